@@ -1,0 +1,67 @@
+//! Checks our C layouts against libtirpc's headers, builds the few lines of C, and sets how the
+//! shared library is linked.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+#[allow(dead_code)]
+#[path = "src/abi/layout.rs"]
+mod layout;
+
+fn main() {
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    compile_c(&out);
+    link();
+}
+
+/// One `_Static_assert` for the size of each structure and for the place of each field.
+fn layout_assertions() -> String {
+    let mut c = String::from("#include <stddef.h>\n");
+    for header in layout::HEADERS {
+        writeln!(c, "#include <{header}>").unwrap();
+    }
+    // The header turns this name into a call, which hides the structure of the same name.
+    c.push_str("#undef rpc_createerr\n");
+    for (name, size, fields) in layout::LAYOUTS {
+        writeln!(c, "_Static_assert(sizeof({name}) == {size}, \"{name}\");").unwrap();
+        for (field, offset) in *fields {
+            let field = field.trim_start_matches("r#");
+            let claim = format!("offsetof({name}, {field}) == {offset}");
+            writeln!(c, "_Static_assert({claim}, \"{name}: {field}\");").unwrap();
+        }
+    }
+    c
+}
+
+fn compile_c(out: &Path) {
+    let tirpc = pkg_config::Config::new()
+        .cargo_metadata(false)
+        .probe("libtirpc")
+        .expect("libtirpc's headers define the ABI: install libtirpc-dev");
+    let assertions = out.join("layout.c");
+    fs::write(&assertions, layout_assertions()).expect("OUT_DIR is writable");
+    println!("cargo::rerun-if-changed=src/abi/layout.rs");
+    println!("cargo::rerun-if-changed=src/sys/cancel.c");
+    cc::Build::new()
+        .includes(tirpc.include_paths)
+        .file(assertions)
+        .file("src/sys/cancel.c")
+        .warnings_into_errors(true)
+        .compile("rdmarpc_c");
+}
+
+fn link() {
+    let root = env::var("CARGO_MANIFEST_DIR").expect("cargo sets CARGO_MANIFEST_DIR");
+    println!("cargo::rerun-if-changed=build/versions.map");
+    for argument in [
+        &format!("--version-script={root}/build/versions.map"),
+        "-soname,librdmarpc.so.0",
+        // glibc exports old versions of many of our names; our own calls must not land there.
+        "-Bsymbolic-functions",
+        // Worker threads and fork handlers outlive a dlclose.
+        "-z,nodelete",
+    ] {
+        println!("cargo::rustc-cdylib-link-arg=-Wl,{argument}");
+    }
+}

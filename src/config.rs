@@ -1,0 +1,208 @@
+//! The `RDMARPC_*` settings, read once from the environment.
+
+use crate::log::{self, Level};
+use once_cell::race::OnceBox;
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::ops::RangeInclusive;
+
+pub const MAX_THREADS: usize = 4096;
+
+/// What carries a connection's calls.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Transport {
+    Tcp,
+    Shm,
+    Rdma,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tcp => "tcp",
+            Self::Shm => "shm",
+            Self::Rdma => "rdma",
+        })
+    }
+}
+
+/// Whether a waiting thread polls before it sleeps.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Polling {
+    Adaptive,
+    Always,
+    Never,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    /// `None` is `auto`.
+    pub transport: Option<Transport>,
+    /// Zero runs handlers on the thread that serves.
+    pub threads: usize,
+    pub listen: Option<SocketAddr>,
+    pub log: Level,
+    pub polling: Polling,
+    /// The longest RPC message that is sent or received, in bytes.
+    pub max_message: usize,
+    /// How deep XDR pointers and arrays may nest.
+    pub max_depth: usize,
+    /// The type of service of RDMA connections, which RoCE maps to a traffic class.
+    pub tos: Option<u8>,
+    /// The only RDMA device to use.
+    pub device: Option<String>,
+    /// Why the settings cannot be used. No handle or transport is created while this is set.
+    pub error: Option<String>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            transport: None,
+            threads: 0,
+            listen: None,
+            log: Level::Off,
+            polling: Polling::Adaptive,
+            max_message: 1 << 30,
+            max_depth: 1_000_000,
+            tos: None,
+            device: None,
+            error: None,
+        }
+    }
+}
+
+/// Stores a value, or says what the value should have been.
+type Setter = fn(&mut Config, &str) -> Result<(), String>;
+
+const SETTINGS: &[(&str, Setter)] = &[
+    ("RDMARPC_TRANSPORT", |config, value| {
+        let choices = [
+            ("auto", None),
+            ("rdma", Some(Transport::Rdma)),
+            ("shm", Some(Transport::Shm)),
+            ("tcp", Some(Transport::Tcp)),
+        ];
+        one_of(value, &choices).map(|choice| config.transport = choice)
+    }),
+    ("RDMARPC_THREADS", |config, value| {
+        number(value, 0..=MAX_THREADS).map(|threads| config.threads = threads)
+    }),
+    ("RDMARPC_LISTEN", |config, value| {
+        listen_address(value).map(|address| config.listen = Some(address))
+    }),
+    ("RDMARPC_LOG", |config, value| {
+        let choices = [("off", Level::Off), ("error", Level::Error), ("info", Level::Info)];
+        one_of(value, &choices).map(|level| config.log = level)
+    }),
+    ("RDMARPC_POLL", |config, value| {
+        let choices = [
+            ("adaptive", Polling::Adaptive),
+            ("always", Polling::Always),
+            ("never", Polling::Never),
+        ];
+        one_of(value, &choices).map(|polling| config.polling = polling)
+    }),
+    ("RDMARPC_MAX_MESSAGE", |config, value| {
+        number(value, 1 << 16..=i32::MAX as usize).map(|bytes| config.max_message = bytes)
+    }),
+    ("RDMARPC_MAX_DEPTH", |config, value| {
+        number(value, 16..=i32::MAX as usize).map(|depth| config.max_depth = depth)
+    }),
+    ("RDMARPC_TOS", |config, value| number(value, 0..=255).map(|tos| config.tos = Some(tos as u8))),
+    ("RDMARPC_DEVICE", |config, value| {
+        config.device = Some(value.to_owned());
+        Ok(())
+    }),
+];
+
+fn one_of<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(value));
+    found.map(|&(_, choice)| choice).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
+        format!("one of {}", names.join(", "))
+    })
+}
+
+fn number(value: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
+    let number = value.parse().ok().filter(|number| range.contains(number));
+    number.ok_or_else(|| format!("a whole number from {} to {}", range.start(), range.end()))
+}
+
+fn listen_address(value: &str) -> Result<SocketAddr, String> {
+    let any = |port| SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), port);
+    let address = value.parse().map(any).or_else(|_| value.parse()).ok();
+    address
+        .filter(|address| address.port() != 0)
+        .ok_or_else(|| "a port or address:port, such as 20049 or [2001:db8::1]:20049".into())
+}
+
+impl Config {
+    /// Reads each setting through `lookup`. Blank values count as unset.
+    pub fn parse(lookup: impl Fn(&str) -> Option<String>) -> Self {
+        let mut config = Self::default();
+        for (name, set) in SETTINGS {
+            let value = lookup(name).unwrap_or_default();
+            let value = value.trim();
+            if !value.is_empty()
+                && let Err(wanted) = set(&mut config, value)
+            {
+                config.error = Some(format!("{name}={value:?} is not valid: use {wanted}"));
+            }
+        }
+        config
+    }
+}
+
+/// The process's settings. A bad one is reported on standard error, because many programs do not
+/// print why a transport could not be created.
+pub fn config() -> &'static Config {
+    static CONFIG: OnceBox<Config> = OnceBox::new();
+    CONFIG.get_or_init(|| {
+        let config = Config::parse(crate::sys::environment);
+        log::set_level(config.log);
+        if let Some(error) = &config.error {
+            log::line(format_args!("{error}"));
+        }
+        Box::new(config)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Config {
+        Config::parse(|asked| (asked == name).then(|| value.to_owned()))
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        for value in ["shm", "SHM", " Shm\r\n"] {
+            assert_eq!(with("RDMARPC_TRANSPORT", value).transport, Some(Transport::Shm));
+        }
+        assert_eq!(with("RDMARPC_THREADS", " 16\r").threads, 16);
+        assert_eq!(with("RDMARPC_TRANSPORT", "  "), Config::default());
+    }
+
+    #[test]
+    fn listen_takes_a_port_or_an_address() {
+        for (value, address) in
+            [("20049", "[::]:20049"), ("192.0.2.1:7", "192.0.2.1:7"), ("[::1]:7", "[::1]:7")]
+        {
+            assert_eq!(with("RDMARPC_LISTEN", value).listen, address.parse().ok());
+        }
+    }
+
+    #[test]
+    fn a_bad_value_names_the_setting_and_the_fix() {
+        for (name, value, fix) in [
+            ("RDMARPC_TRANSPORT", "rmda", "auto, rdma, shm"),
+            ("RDMARPC_THREADS", "-1", "from 0 to 4096"),
+            ("RDMARPC_LISTEN", "70000", "address:port"),
+        ] {
+            let error = with(name, value).error.unwrap();
+            assert!([name, value, fix].iter().all(|part| error.contains(part)), "{error}");
+        }
+    }
+}

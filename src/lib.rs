@@ -1,0 +1,16 @@
+//! ONC RPC over RDMA and shared memory, behind libtirpc's C interface.
+//!
+//! Modules are listed from the top down; each uses only those after it.
+#![allow(dead_code, unused_imports, unused_macros)]
+
+mod capi;
+
+mod pool;
+
+mod abi;
+
+mod config;
+
+mod log;
+
+mod sys;

@@ -1,0 +1,39 @@
+/* A wait that a thread can be cancelled in, without unwinding through Rust.
+ *
+ * glibc cancels a thread by unwinding its stack, and an unwind that meets Rust's catch_unwind
+ * aborts the process. So the cancellation is caught here, with the calls that
+ * pthread_cleanup_push expands to, and reported as ECANCELED. The guard in guard.rs ends the
+ * thread once Rust's frames have returned. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stddef.h>
+
+#ifndef __sigsetjmp_cancel
+#if !__GLIBC_PREREQ(2, 33)
+#define __sigsetjmp_cancel(buffer, mask) __sigsetjmp((struct __jmp_buf_tag *)(void *)(buffer), mask)
+#endif
+#endif
+
+/* Called with cancellation disabled, and returns with it disabled. */
+__attribute__((visibility("hidden"))) int
+rdmarpc_cancellable_poll(struct pollfd *fds, nfds_t count, const struct timespec *timeout)
+{
+	__pthread_unwind_buf_t landing;
+	int ready, error;
+
+	if (__sigsetjmp_cancel(landing.__cancel_jmp_buf, 0)) {
+		ready = -1;
+		error = ECANCELED;
+	} else {
+		__pthread_register_cancel(&landing);
+		pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, NULL);
+		ready = ppoll(fds, count, timeout, NULL);
+		error = errno;
+	}
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
+	__pthread_unregister_cancel(&landing);
+	errno = error;
+	return ready;
+}

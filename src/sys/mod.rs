@@ -1,0 +1,40 @@
+//! The operating system, behind safe functions.
+
+mod guard;
+mod poll;
+mod process;
+pub mod socket;
+
+pub use guard::{cancelled, guard};
+pub use poll::{interest, poll, poll_once, wait_for};
+pub use process::{PerProcess, Process};
+
+use std::io;
+
+/// Turns a system call's negative result into its errno.
+pub fn check<T: Default + PartialOrd>(result: T) -> io::Result<T> {
+    if result < T::default() {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(result)
+}
+
+pub fn set_errno(errno: libc::c_int) {
+    // SAFETY: the location is this thread's own.
+    unsafe { *libc::__errno_location() = errno };
+}
+
+/// Bytes from the kernel's generator, fit for secrets.
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the kernel gives random bytes");
+    bytes
+}
+
+/// An environment variable. Programs that run with raised privileges see none.
+pub fn environment(name: &str) -> Option<String> {
+    // SAFETY: the call has no preconditions.
+    let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+    let value = std::env::var_os(name).filter(|_| !privileged)?;
+    Some(value.to_string_lossy().into_owned())
+}

@@ -1,0 +1,75 @@
+//! Telling a forked child from its parent, without a system call.
+
+use std::marker::PhantomData;
+use std::sync::Once;
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// The process that made something. Threads, verbs objects and locks do not survive a fork, and
+/// shared memory and epoll sets stay the parent's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Process(u32);
+
+impl Process {
+    pub fn current() -> Self {
+        extern "C" fn forked() {
+            FORKS.fetch_add(1, Ordering::Relaxed);
+        }
+        static WATCH: Once = Once::new();
+        WATCH.call_once(|| {
+            // SAFETY: the handler only counts, and the library is never unloaded.
+            unsafe { libc::pthread_atfork(None, None, Some(forked)) };
+        });
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    #[inline]
+    pub fn is_current(self) -> bool {
+        self.0 == FORKS.load(Ordering::Relaxed)
+    }
+}
+
+/// A static made on first use in each process. A child leaves its parent's value untouched.
+pub struct PerProcess<T>(AtomicPtr<(Process, T)>, PhantomData<T>);
+
+impl<T: Send + Sync> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()), PhantomData)
+    }
+
+    /// This process's value, if it has been made.
+    #[inline]
+    pub fn get(&self) -> Option<&T> {
+        // SAFETY: a stored value is never freed.
+        let (process, value) = unsafe { self.0.load(Ordering::Acquire).as_ref() }?;
+        process.is_current().then_some(value)
+    }
+
+    /// Threads that race each run `make`, and all but one result is dropped.
+    pub fn get_or_try<E>(&self, make: impl FnOnce() -> Result<T, E>) -> Result<&T, E> {
+        let seen = self.0.load(Ordering::Acquire);
+        if let Some(value) = self.get() {
+            return Ok(value);
+        }
+        let made = Box::into_raw(Box::new((Process::current(), make()?)));
+        let stored = self.0.compare_exchange(seen, made, Ordering::AcqRel, Ordering::Acquire);
+        // SAFETY: the loser's box was never shared, and the winner's is never freed.
+        unsafe {
+            let winner = stored.map_or_else(
+                |winner| {
+                    drop(Box::from_raw(made));
+                    winner
+                },
+                |_| made,
+            );
+            Ok(&(*winner).1)
+        }
+    }
+
+    #[inline]
+    pub fn get_or(&self, make: impl FnOnce() -> T) -> &T {
+        let Ok(value) = self.get_or_try(|| Ok::<_, std::convert::Infallible>(make()));
+        value
+    }
+}
