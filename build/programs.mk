@@ -1,0 +1,36 @@
+# The C programs: tests, examples and benchmarks. All are built into $(BIN).
+
+CFLAGS ?= -O2 -g
+# Every use of TI-RPC casts functions to xdrproc_t.
+WARNINGS := -Wall -Wextra -Werror -Wno-cast-function-type
+TIRPC_CFLAGS = $(shell pkg-config --cflags libtirpc)
+COMPILE = $(CC) $(CFLAGS) -D_GNU_SOURCE= -pthread -MMD -MP -Iinclude $(TIRPC_CFLAGS)
+LINK = $(CC) $(CFLAGS) $(LDFLAGS) -pthread -o $@ $(filter %.o %.a,$^)
+WITH_TIRPC := -Wl,--no-as-needed -ltirpc -Wl,--as-needed
+WITH_RDMARPC := -L$(OUT) -Wl,--no-as-needed -lrdmarpc -Wl,--as-needed,-rpath,'$(abspath $(OUT))'
+
+programs = $(patsubst ctest/%.c,$(BIN)/%,$(wildcard $(1:%=ctest/%/*.c)))
+SUPPORT := $(BIN)/support.a
+TEST_LIBS := -ldl -lm -lgssapi_krb5
+
+$(BIN)/obj/ctest/%.o: ctest/%.c
+	@mkdir -p $(@D)
+	$(COMPILE) $(WARNINGS) -I. -Ictest -Ictest/support -c -o $@ $<
+
+$(SUPPORT): $(patsubst %.c,$(BIN)/obj/%.o,$(wildcard ctest/support/*.c))
+	@mkdir -p $(@D)
+	rm -f $@ && $(AR) rcs $@ $^
+
+$(call programs,unit rpc): $(BIN)/%: $(BIN)/obj/ctest/%.o $(SUPPORT) | $(LIBRARY)
+	@mkdir -p $(@D)
+	$(LINK) $(WITH_RDMARPC) $(TEST_LIBS)
+
+$(call programs,diff tools): $(BIN)/%: $(BIN)/obj/ctest/%.o $(SUPPORT)
+	@mkdir -p $(@D)
+	$(LINK) $(WITH_TIRPC) $(TEST_LIBS)
+
+# What test scripts find below $BIN.
+.PHONY: script-programs
+script-programs: $(call programs,tools)
+
+-include $(shell find $(BIN)/obj -name '*.d' 2>/dev/null)
