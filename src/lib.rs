@@ -5,6 +5,8 @@
 
 mod capi;
 
+mod auth;
+
 mod pool;
 
 mod abi;

@@ -50,6 +50,9 @@ pub const AUTH_FAILED: AuthStat = 7;
 pub const RPCSEC_GSS_CREDPROBLEM: AuthStat = 13;
 pub const RPCSEC_GSS_CTXPROBLEM: AuthStat = 14;
 
+/// `cl_control` request: store in a `const char *` the cause of the last error, if it has one.
+pub const CLGET_CAUSE: libc::c_uint = 0x5244_0001;
+
 // Authentication flavours
 pub const AUTH_NONE: c_int = 0;
 pub const AUTH_SYS: c_int = 1;

@@ -51,6 +51,8 @@ pub type Bool = c_int;
 pub type ClntStat = c_int;
 /// `enum auth_stat`
 pub type AuthStat = c_int;
+/// `des_block`
+pub type DesBlock = [u32; 2];
 /// `xdrproc_t`. The third argument lets programs pass `xdr_string` itself as a routine.
 pub type XdrProc = callback!((*mut Xdr, *mut c_void, c_uint) -> Bool);
 /// A service's dispatch routine.
@@ -79,6 +81,15 @@ c_types! {
         x_handy: c_uint,
     }
 
+    struct XdrDiscrim = "struct xdr_discrim" {
+        value: c_int,
+        proc: XdrProc,
+    }
+    struct Netobj = "struct netobj" {
+        n_len: c_uint,
+        n_bytes: *mut c_char,
+    }
+
     struct Netbuf = "struct netbuf" {
         maxlen: c_uint,
         len: c_uint,
@@ -100,6 +111,14 @@ c_types! {
         oa_flavor: c_int,
         oa_base: *mut c_char,
         oa_length: c_uint,
+    }
+    struct AuthUnixParms = "struct authunix_parms" {
+        aup_time: c_ulong,
+        aup_machname: *mut c_char,
+        aup_uid: libc::uid_t,
+        aup_gid: libc::gid_t,
+        aup_len: c_uint,
+        aup_gids: *mut libc::gid_t,
     }
     struct AuthOps = "struct auth_ops" {
         ah_nextverf: callback!((*mut Auth)),

@@ -6,4 +6,9 @@
 #[macro_use]
 mod export;
 
+mod auth;
+mod clnt_error;
 mod pending;
+mod rpc_msg;
+mod svc_auth;
+mod xdr;

@@ -1,6 +1,7 @@
 //! The operating system, behind safe functions.
 
 mod guard;
+pub mod identity;
 mod poll;
 mod process;
 pub mod socket;

@@ -1,0 +1,109 @@
+//! RPC messages (RFC 5531, section 9) as C structures, on any XDR stream.
+//!
+//! Every function here needs an initialised stream and a valid structure.
+
+use super::scalar::word;
+use super::*;
+
+const RPC_VERSION: u32 = 2;
+
+pub unsafe fn opaque_auth(xdrs: *mut Xdr, auth: *mut OpaqueAuth) -> bool {
+    let (body, len) = (&raw mut (*auth).oa_base, &raw mut (*auth).oa_length);
+    word(xdrs, &raw mut (*auth).oa_flavor)
+        && opaque::short::<{ MAX_AUTH_BYTES as u32 }>(xdrs, body.cast(), len)
+}
+
+/// A call up to its version number.
+unsafe fn call_start(xdrs: *mut Xdr, message: *mut RpcMsg) -> bool {
+    let call = &raw mut (*message).ru.RM_cmb;
+    word(xdrs, &raw mut (*message).rm_xid)
+        && word(xdrs, &raw mut (*message).rm_direction)
+        && (*message).rm_direction == CALL
+        && word(xdrs, &raw mut (*call).cb_rpcvers)
+        && (*call).cb_rpcvers == RPC_VERSION
+        && word(xdrs, &raw mut (*call).cb_prog)
+        && word(xdrs, &raw mut (*call).cb_vers)
+}
+
+/// Encodes the part of a call that is the same for every procedure.
+pub unsafe fn call_header(xdrs: *mut Xdr, message: *mut RpcMsg) -> bool {
+    (*message).rm_direction = CALL;
+    (*message).ru.RM_cmb.cb_rpcvers = RPC_VERSION;
+    (*xdrs).x_op == XDR_ENCODE && call_start(xdrs, message)
+}
+
+pub unsafe fn call(xdrs: *mut Xdr, message: *mut RpcMsg) -> bool {
+    let call = &raw mut (*message).ru.RM_cmb;
+    call_start(xdrs, message)
+        && word(xdrs, &raw mut (*call).cb_proc)
+        && opaque_auth(xdrs, &raw mut (*call).cb_cred)
+        && opaque_auth(xdrs, &raw mut (*call).cb_verf)
+}
+
+unsafe fn versions(xdrs: *mut Xdr, range: *mut [u32; 2]) -> bool {
+    word(xdrs, &raw mut (*range)[0]) && word(xdrs, &raw mut (*range)[1])
+}
+
+pub unsafe fn accepted_reply(xdrs: *mut Xdr, reply: *mut AcceptedReply) -> bool {
+    opaque_auth(xdrs, &raw mut (*reply).ar_verf)
+        && word(xdrs, &raw mut (*reply).ar_stat)
+        && match (*reply).ar_stat {
+            SUCCESS => {
+                let results = (*reply).ru.AR_results;
+                xdr::run(results.proc, xdrs, results.r#where)
+            }
+            PROG_MISMATCH => versions(xdrs, &raw mut (*reply).ru.AR_versions),
+            _ => true,
+        }
+}
+
+pub unsafe fn rejected_reply(xdrs: *mut Xdr, reply: *mut RejectedReply) -> bool {
+    word(xdrs, &raw mut (*reply).rj_stat)
+        && match (*reply).rj_stat {
+            RPC_MISMATCH => versions(xdrs, &raw mut (*reply).ru),
+            AUTH_ERROR => word(xdrs, &raw mut (*reply).ru[0]),
+            _ => false,
+        }
+}
+
+pub unsafe fn reply(xdrs: *mut Xdr, message: *mut RpcMsg) -> bool {
+    let reply = &raw mut (*message).ru.RM_rmb;
+    word(xdrs, &raw mut (*message).rm_xid)
+        && word(xdrs, &raw mut (*message).rm_direction)
+        && (*message).rm_direction == REPLY
+        && word(xdrs, &raw mut (*reply).rp_stat)
+        && match (*reply).rp_stat {
+            MSG_ACCEPTED => accepted_reply(xdrs, &raw mut (*reply).ru.RP_ar),
+            MSG_DENIED => rejected_reply(xdrs, &raw mut (*reply).ru.RP_dr),
+            _ => false,
+        }
+}
+
+/// Stores what a reply means to a client. Details that do not apply are left as they were.
+pub unsafe fn reply_error(message: *const RpcMsg, error: *mut RpcErr) {
+    let reply = &raw const (*message).ru.RM_rmb;
+    let (accepted, rejected) = (&raw const (*reply).ru.RP_ar, &raw const (*reply).ru.RP_dr);
+    let set = |status, detail: &[u32]| {
+        (*error).re_status = status;
+        for (index, &value) in detail.iter().enumerate() {
+            (*error).ru[index] = value as _;
+        }
+    };
+    match (*reply).rp_stat {
+        MSG_ACCEPTED => match (*accepted).ar_stat {
+            SUCCESS => set(RPC_SUCCESS, &[]),
+            PROG_UNAVAIL => set(RPC_PROGUNAVAIL, &[]),
+            PROG_MISMATCH => set(RPC_PROGVERSMISMATCH, &(*accepted).ru.AR_versions),
+            PROC_UNAVAIL => set(RPC_PROCUNAVAIL, &[]),
+            GARBAGE_ARGS => set(RPC_CANTDECODEARGS, &[]),
+            SYSTEM_ERR => set(RPC_SYSTEMERROR, &[]),
+            other => set(RPC_FAILED, &[MSG_ACCEPTED as u32, other as u32]),
+        },
+        MSG_DENIED => match (*rejected).rj_stat {
+            RPC_MISMATCH => set(RPC_VERSMISMATCH, &(*rejected).ru),
+            AUTH_ERROR => set(RPC_AUTHERROR, &[(*rejected).ru[0]]),
+            other => set(RPC_FAILED, &[MSG_DENIED as u32, other as u32]),
+        },
+        other => set(RPC_FAILED, &[other as u32]),
+    }
+}

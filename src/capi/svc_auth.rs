@@ -1,0 +1,44 @@
+//! `rpc/svc_auth.h`
+
+use crate::abi::*;
+use crate::auth::{self, server};
+use libc::c_int;
+
+export! { "TIRPC_PRIVATE":
+    static svc_auth_none: SvcAuth = server::PLAIN;
+}
+
+export! { "TIRPC_0.3.0":
+    fn _authenticate(request: *mut SvcReq, message: *mut RpcMsg) -> AuthStat, or AUTH_FAILED, {
+        auth::authenticate(request, message, &mut false)
+    }
+
+    fn _gss_authenticate(
+        request: *mut SvcReq,
+        message: *mut RpcMsg,
+        no_dispatch: *mut Bool,
+    ) -> AuthStat, or AUTH_FAILED, {
+        let mut answered = false;
+        let status = auth::authenticate(request, message, &mut answered);
+        *no_dispatch = answered.into();
+        status
+    }
+
+    /// Returns 0, or 1 if the flavour is taken.
+    fn svc_auth_reg(flavour: c_int, handler: server::Handler) -> c_int, or -1, {
+        (!server::register(flavour, handler)).into()
+    }
+
+    fn _svcauth_none(_request: *mut SvcReq, _message: *mut RpcMsg) -> AuthStat, or AUTH_FAILED, {
+        AUTH_OK
+    }
+
+    fn _svcauth_unix(request: *mut SvcReq, message: *mut RpcMsg) -> AuthStat, or AUTH_FAILED, {
+        server::accept_sys(request, message)
+    }
+
+    /// The server never hands out short credentials, so it knows none.
+    fn _svcauth_short(_request: *mut SvcReq, _message: *mut RpcMsg) -> AuthStat, or AUTH_FAILED, {
+        AUTH_REJECTEDCRED
+    }
+}
