@@ -7,9 +7,15 @@ mod capi;
 
 mod auth;
 
+mod fabric;
+
 mod pool;
 
 mod abi;
+
+mod wire;
+
+mod stats;
 
 mod config;
 

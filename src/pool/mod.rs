@@ -1,6 +1,19 @@
-//! Registered memory.
+//! Memory that fabrics send from and receive into, registered once and reused.
+//!
+//! A [`Span`] is a counted view of a block. Blocks come in size classes and go back to their home
+//! when the last span is dropped. A region is registered with a device when it is first used there,
+//! and stays so while it waits for reuse, within a budget taken from `RLIMIT_MEMLOCK`.
 
-/// Frees `bytes`, whether the pool lent them to the program or `malloc` did.
-pub unsafe fn release(bytes: *mut u8) {
-    libc::free(bytes.cast());
-}
+mod class;
+mod heap;
+mod loans;
+mod pins;
+mod span;
+mod store;
+
+pub use class::{SLACK, capacity_for};
+pub use heap::Heap;
+pub use loans::{borrow_back, lend, release};
+pub use pins::{DomainId, Keys, Registrar, Registration, largest_chunk};
+pub use span::{Home, Span};
+pub use store::{allocate, forget_domain, register};

@@ -2,13 +2,17 @@
 
 mod guard;
 pub mod identity;
+
+mod mapping;
 mod poll;
 mod process;
 pub mod socket;
 
 pub use guard::{cancelled, guard};
+pub use mapping::{Mapping, lockable_memory, physical_memory};
 pub use poll::{interest, poll, poll_once, wait_for};
-pub use process::{PerProcess, Process};
+pub(crate) use process::inherited_mutex;
+pub use process::{PerProcess, Process, around_fork};
 
 use std::io;
 

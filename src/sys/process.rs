@@ -73,3 +73,35 @@ impl<T: Send + Sync> PerProcess<T> {
         value
     }
 }
+
+/// Defines `fn $name() -> MutexGuard<$type>` over a static that a child inherits whole: a fork
+/// waits for the lock, so the child never finds it held by a thread that it lacks.
+macro_rules! inherited_mutex {
+    ($(#[$meta:meta])* fn $name:ident() -> $type:ty = $value:expr;) => {
+        $(#[$meta])*
+        fn $name() -> std::sync::MutexGuard<'static, $type> {
+            use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+            static VALUE: Mutex<$type> = Mutex::new($value);
+            static WATCH: Once = Once::new();
+            thread_local! {
+                static HELD: std::cell::Cell<Option<MutexGuard<'static, $type>>> =
+                    const { std::cell::Cell::new(None) };
+            }
+            extern "C" fn hold() {
+                let _ = HELD.try_with(|held| held.set(Some($name())));
+            }
+            extern "C" fn release() {
+                let _ = HELD.try_with(|held| drop(held.take()));
+            }
+            WATCH.call_once(|| $crate::sys::around_fork(hold, release));
+            VALUE.lock().unwrap_or_else(PoisonError::into_inner)
+        }
+    };
+}
+pub(crate) use inherited_mutex;
+
+/// Runs `before` ahead of every fork, and `after` in both processes.
+pub fn around_fork(before: extern "C" fn(), after: extern "C" fn()) {
+    // SAFETY: the library is never unloaded.
+    unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
+}

@@ -1,0 +1,104 @@
+//! What RPC-over-RDMA needs of a fabric, and the two fabrics that provide it.
+
+use crate::config::Transport;
+use crate::pool::{Heap, Span};
+use crate::wire::rpcrdma::Segment;
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+/// The longest Send that either fabric takes: a 4 KiB payload travels inline with its headers.
+pub const INLINE_SIZE: usize = Heap::SMALL;
+/// The receives that each end of a new link has posted.
+pub const FIRST_RECEIVES: usize = 4;
+/// The most receives that a link posts.
+pub const MAX_RECEIVES: usize = 64;
+
+/// Numbers the operations of a link in the order posted, which is the order they finish in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub struct Serial(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+/// The peer's right to reach one span. The link holds the span until the lease is revoked or the
+/// link is dropped, so exposed memory is never recycled.
+#[must_use]
+#[derive(Debug)]
+pub struct Lease {
+    pub segment: Segment,
+}
+
+/// The memory side of a link. Encoders use it without holding the link.
+pub trait Memory: Send + Sync {
+    /// `len` bytes that the link can transfer, and on the connecting side expose.
+    fn stage(&self, len: usize) -> io::Result<Span>;
+
+    /// Readies a span of the pool for transfer in place; false if it has to be staged instead.
+    fn admit(&self, span: &Span) -> bool;
+
+    /// The most to stage at once.
+    fn largest_chunk(&self) -> usize;
+
+    /// The peer's memory itself, on a fabric where it is mapped.
+    fn map(&self, _segment: Segment) -> Option<Span> {
+        None
+    }
+}
+
+/// One end of a reliable connection. No method waits for the peer, and none fails because a queue
+/// is full. After an error the link is dead, and every later `receive` fails once what had arrived
+/// has been returned.
+///
+/// Dropping a link ends it and revokes its leases. In a forked child, dropping only closes the
+/// child's descriptors; nothing else may be called there.
+pub trait Link: Send {
+    fn transport(&self) -> Transport;
+
+    fn memory(&self) -> Arc<dyn Memory>;
+
+    /// Posts receives until there are `wanted`, or no more can be had. Returns how many there are.
+    fn ensure_receives(&mut self, wanted: usize) -> usize;
+
+    /// Returns the next Send from the peer, whose receive has been posted again, and notes finished
+    /// operations. Makes no system call and, in a steady stream, no allocation.
+    fn receive(&mut self) -> io::Result<Option<Heap>>;
+
+    /// Sends a copy of `pieces`, [`INLINE_SIZE`] bytes at most. Earlier exposures and writes are
+    /// posted with it, at once. Unless `prompt`, [`finished`](Self::finished) may reach it only
+    /// some sends later.
+    fn send(&mut self, pieces: &[&[u8]], prompt: bool) -> io::Result<Serial>;
+
+    /// Queues an RDMA Write of staged or admitted memory, to be posted with the next `send`.
+    fn write(&mut self, from: Span, to: Segment) -> io::Result<()>;
+
+    /// Posts RDMA Reads into staged memory. Returns the serial of the last, which is prompt.
+    fn read(&mut self, transfers: &[(Span, Segment)]) -> io::Result<Serial>;
+
+    /// The last operation known to have succeeded, as of the last `receive`. The link holds the
+    /// spans of later ones.
+    fn finished(&self) -> Serial;
+
+    /// Lets the peer reach staged or admitted memory, from the next `send` on.
+    fn expose(&mut self, span: Span, access: Access) -> io::Result<Lease>;
+
+    /// Ends the leases. When this returns, a device no longer lets the peer reach their memory.
+    fn revoke(&mut self, leases: Vec<Lease>);
+
+    /// Descriptors that become readable when an armed link has news; -1 for none.
+    fn descriptors(&self) -> [RawFd; 2];
+
+    /// Asks for a wake-up at the next Send, prompt completion or failure. Call `receive` again
+    /// before sleeping, for what came just before.
+    fn arm(&mut self) -> io::Result<()>;
+
+    /// Consumes what made the descriptors readable. If that is the end of the link, `receive` says so.
+    fn acknowledge(&mut self);
+
+    /// Ends the link and wakes whoever sleeps on it, here and at the peer. When this returns, the
+    /// device touches none of its memory.
+    fn abort(&mut self);
+}

@@ -1,0 +1,88 @@
+//! What the pool needs to know of a device's registrations.
+
+use crate::stats;
+use crate::sys::{Process, lockable_memory};
+use std::io;
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// Names a protection domain. No two are alike, even across a fork.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DomainId(u64);
+
+impl DomainId {
+    pub fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// How work requests name a registered region. Valid while a span of the region lives.
+#[derive(Clone, Copy, Debug)]
+pub struct Keys {
+    pub lkey: u32,
+    /// The address of the device's own record of the registration.
+    pub handle: usize,
+}
+
+/// Deregisters when dropped.
+pub trait Registration: Send {
+    fn keys(&self) -> Keys;
+}
+
+/// A protection domain.
+pub trait Registrar {
+    fn id(&self) -> DomainId;
+    /// Registers a range that stays mapped for as long as the registration lives.
+    fn register(&self, start: *mut u8, len: usize) -> io::Result<Box<dyn Registration>>;
+}
+
+/// A registration, counted against the budget.
+pub(super) struct Pin {
+    pub domain: DomainId,
+    pub keys: Keys,
+    len: usize,
+    process: Process,
+    registration: ManuallyDrop<Box<dyn Registration>>,
+}
+
+impl Pin {
+    pub fn new(registrar: &dyn Registrar, start: *mut u8, len: usize) -> io::Result<Self> {
+        let limit = lockable_memory();
+        // The rest is for the rings of queue pairs, and for what the program itself locks.
+        let budget = limit - limit / 8;
+        if (stats::REGISTERED_BYTES.get() as usize).saturating_add(len) > budget {
+            let advice = "raise it with ulimit -l or LimitMEMLOCK";
+            let cause =
+                format!("the locked-memory limit of {} KiB is used up: {advice}", limit >> 10);
+            return Err(io::Error::new(io::ErrorKind::OutOfMemory, cause));
+        }
+        let registration = ManuallyDrop::new(registrar.register(start, len)?);
+        stats::REGISTRATIONS.add(1);
+        stats::REGISTERED_BYTES.add(len);
+        let (domain, keys) = (registrar.id(), registration.keys());
+        Ok(Self { domain, keys, len, process: Process::current(), registration })
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        !self.process.is_current()
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        stats::REGISTERED_BYTES.subtract(self.len);
+        // A child shares the device's descriptor, so it would end the parent's registration.
+        if !self.is_inherited() {
+            // SAFETY: this is the only drop, and the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.registration) };
+        }
+    }
+}
+
+/// The most that one transfer should pin, so that several fit in the budget. Longer messages
+/// travel in pieces.
+pub fn largest_chunk() -> usize {
+    let share = (lockable_memory() / 8).clamp(16 << 10, 16 << 20);
+    (1 << share.ilog2()) + super::SLACK
+}

@@ -1,0 +1,107 @@
+//! Counted views of mapped memory.
+
+use crate::sys::Mapping;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// Where a block goes when its last span is dropped.
+pub trait Home: Send + Sync {
+    fn take_back(&self, mapping: &Arc<Mapping>, block: Range<usize>);
+}
+
+struct Block {
+    mapping: Arc<Mapping>,
+    range: Range<usize>,
+    home: Option<Arc<dyn Home>>,
+    shared: bool,
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Some(home) = &self.home {
+            home.take_back(&self.mapping, self.range.clone());
+        }
+    }
+}
+
+/// Bytes that a device, a peer or the program may be writing as well. They are therefore copied
+/// in and out, and never parsed in place.
+#[derive(Clone)]
+pub struct Span {
+    block: Arc<Block>,
+    /// From the start of the mapping.
+    offset: usize,
+    len: usize,
+}
+
+impl Span {
+    pub(super) fn private(mapping: Arc<Mapping>, range: Range<usize>, home: Arc<dyn Home>) -> Self {
+        Self::whole(Block { mapping, range, home: Some(home), shared: false })
+    }
+
+    /// A block of a mapping that a peer has too.
+    pub fn shared(mapping: Arc<Mapping>, range: Range<usize>, home: Option<Arc<dyn Home>>) -> Self {
+        Self::whole(Block { mapping, range, home, shared: true })
+    }
+
+    fn whole(block: Block) -> Self {
+        assert!(block.range.start <= block.range.end && block.range.end <= block.mapping.len());
+        Self { offset: block.range.start, len: block.range.len(), block: Arc::new(block) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.block.mapping.start().wrapping_add(self.offset)
+    }
+
+    pub fn mapping(&self) -> &Arc<Mapping> {
+        &self.block.mapping
+    }
+
+    /// Where the span starts in its mapping.
+    pub fn offset(&self) -> usize {
+        self.offset
+    }
+
+    /// Whether a peer can reach these bytes at any time.
+    pub fn is_shared(&self) -> bool {
+        self.block.shared
+    }
+
+    /// The bytes from the start of the span to the end of its block.
+    pub fn room(&self) -> usize {
+        self.block.range.end - self.offset
+    }
+
+    /// `range` may reach past the span's end, as far as its [`room`](Self::room).
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.room());
+        Self { block: self.block.clone(), offset: self.offset + range.start, len: range.len() }
+    }
+
+    /// The same start with another length, within the span's [`room`](Self::room).
+    pub fn with_len(mut self, len: usize) -> Self {
+        self.set_len(len);
+        self
+    }
+
+    pub fn set_len(&mut self, len: usize) {
+        assert!(len <= self.room());
+        self.len = len;
+    }
+
+    /// The bytes, as the source of a copy.
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the range is mapped while the block lives, and any bit pattern is a valid byte.
+        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+    }
+
+    pub fn write(&self, at: usize, bytes: &[u8]) {
+        assert!(at + bytes.len() <= self.len);
+        // SAFETY: the range is mapped. The copy allows overlap, which a peer could arrange.
+        unsafe { self.start().add(at).copy_from(bytes.as_ptr(), bytes.len()) };
+    }
+}

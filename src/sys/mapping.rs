@@ -1,0 +1,83 @@
+//! Memory from `mmap`, and how much of it may be pinned.
+
+use super::check;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+pub struct Mapping {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: a mapping is only an address range; users of the bytes order their own accesses.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub fn private(len: usize) -> io::Result<Self> {
+        Self::new(len, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
+    }
+
+    pub fn shared(file: BorrowedFd, len: usize) -> io::Result<Self> {
+        Self::new(len, libc::MAP_SHARED | libc::MAP_NORESERVE, file.as_raw_fd())
+    }
+
+    fn new(len: usize, flags: libc::c_int, fd: libc::c_int) -> io::Result<Self> {
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: the kernel chooses an unused range.
+        let start = unsafe { libc::mmap(std::ptr::null_mut(), len, access, flags, fd, 0) };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Self { start: start.cast(), len })
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Gives the pages of a shared mapping's range back to the kernel. They read as zeros after.
+    pub fn discard(&self, offset: usize, len: usize) -> io::Result<()> {
+        assert!(offset + len <= self.len);
+        // SAFETY: the range is inside the mapping, and stays mapped.
+        check(unsafe { libc::madvise(self.start.add(offset).cast(), len, libc::MADV_REMOVE) })?;
+        Ok(())
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and everything that points into it holds this mapping.
+        unsafe { libc::munmap(self.start.cast(), self.len) };
+    }
+}
+
+pub fn physical_memory() -> usize {
+    // SAFETY: the calls have no preconditions.
+    let (pages, size) =
+        unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
+    (pages as usize).saturating_mul(size as usize)
+}
+
+/// How many bytes the process may pin: `RLIMIT_MEMLOCK`, which `CAP_IPC_LOCK` lifts.
+pub fn lockable_memory() -> usize {
+    const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
+    const CAP_IPC_LOCK: u32 = 14;
+    let mut header = [CAPABILITY_VERSION_3, 0];
+    let mut sets = [0u32; 6];
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the buffers have the sizes of capget(2) and getrlimit(2). A failure leaves zeros.
+    unsafe {
+        libc::syscall(libc::SYS_capget, header.as_mut_ptr(), sets.as_mut_ptr());
+        libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit);
+    }
+    match sets[0] & (1 << CAP_IPC_LOCK) {
+        0 => usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX),
+        _ => usize::MAX,
+    }
+}

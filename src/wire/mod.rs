@@ -1,0 +1,10 @@
+//! Headers as they travel. Everything here works on plain bytes.
+#![forbid(unsafe_code)]
+
+pub mod control;
+pub mod private_data;
+pub mod rpc;
+pub mod rpcrdma;
+mod words;
+
+pub use words::{Malformed, Reader, Writer};

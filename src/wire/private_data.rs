@@ -1,0 +1,78 @@
+//! The private data of an RDMA connection: RFC 8797's block, then ours.
+
+use super::control::Token;
+use super::{Malformed, Reader, Writer};
+
+const FORMAT: u32 = 0xf6ab_0e18;
+const VERSION: u8 = 1;
+/// "RRPC"
+const UPGRADE_FORMAT: u32 = 0x5252_5043;
+/// What a peer that says nothing can take (RFC 8166, section 3.3.3).
+const DEFAULT_INLINE: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PrivateData {
+    /// The longest Send that the peer will make, and that it can take.
+    pub send_size: usize,
+    pub receive_size: usize,
+    /// Binds the connection to the TCP connection that it upgrades.
+    pub token: Option<Token>,
+}
+
+impl PrivateData {
+    pub fn write(&self) -> Writer {
+        let size = |bytes: usize| (bytes / 1024 - 1) as u8;
+        let mut data = Writer::default();
+        // The flags stay clear: we do not take Send With Invalidate.
+        data.words([FORMAT]).raw(&[VERSION, 0, size(self.send_size), size(self.receive_size)]);
+        if let Some(token) = self.token {
+            data.words([UPGRADE_FORMAT]).raw(&token.0);
+        }
+        data
+    }
+
+    /// Anything that is not understood stands for the defaults (RFC 8797, section 5.2).
+    pub fn read(bytes: &[u8]) -> Self {
+        let mut data =
+            Self { send_size: DEFAULT_INLINE, receive_size: DEFAULT_INLINE, token: None };
+        // The block may follow data of another layer, at any offset.
+        let start = bytes.windows(4).position(|word| word == FORMAT.to_be_bytes());
+        let _ = start.map(|start| data.fill(&mut Reader::new(&bytes[start + 4..])));
+        data
+    }
+
+    fn fill(&mut self, from: &mut Reader) -> Result<(), Malformed> {
+        if let [VERSION, _flags, send, receive] = from.array()? {
+            [self.send_size, self.receive_size] =
+                [send, receive].map(|size| (size as usize + 1) * 1024);
+            if from.u32()? == UPGRADE_FORMAT {
+                self.token = Some(Token(from.array()?));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_standard_block_comes_first() {
+        let data = PrivateData { send_size: 4096, receive_size: 8192, token: Some(Token([7; 16])) };
+        let written = data.write();
+        assert_eq!(written.bytes()[..8], [0xf6, 0xab, 0x0e, 0x18, 1, 0, 3, 7]);
+        assert_eq!(PrivateData::read(written.bytes()), data);
+    }
+
+    #[test]
+    fn zero_padding_is_no_token_and_silence_is_one_kibibyte() {
+        let mut padded = [0; 56];
+        assert_eq!(PrivateData::read(&padded).receive_size, 1024);
+        padded[..8].copy_from_slice(&[0xf6, 0xab, 0x0e, 0x18, 1, 1, 3, 3]);
+        assert_eq!(
+            PrivateData::read(&padded),
+            PrivateData { send_size: 4096, receive_size: 4096, token: None }
+        );
+    }
+}
