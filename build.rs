@@ -1,10 +1,13 @@
-//! Checks our C layouts against libtirpc's headers, builds the few lines of C, and sets how the
-//! shared library is linked.
+//! Checks our C layouts against libtirpc's headers, builds the few lines of C, generates our
+//! header, and sets how the shared library is linked.
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs};
 
+#[path = "build/header.rs"]
+mod header;
 #[allow(dead_code)]
 #[path = "src/abi/layout.rs"]
 mod layout;
@@ -12,6 +15,8 @@ mod layout;
 fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     compile_c(&out);
+    header::generate(&out);
+    choose_linker();
     link();
 }
 
@@ -49,6 +54,21 @@ fn compile_c(out: &Path) {
         .file("src/sys/cancel.c")
         .warnings_into_errors(true)
         .compile("rdmarpc_c");
+}
+
+/// GNU ld refuses our version script beside rustc's own, so link with lld: the one that rustup
+/// ships, or else the system's.
+fn choose_linker() {
+    let rustc = env::var_os("RUSTC").expect("cargo sets RUSTC");
+    let printed = Command::new(rustc).arg("--print=target-libdir").output().expect("rustc runs");
+    let libraries = String::from_utf8_lossy(&printed.stdout);
+    let bundled = Path::new(libraries.trim_end()).with_file_name("bin/gcc-ld");
+    if bundled.join("ld.lld").exists() {
+        println!("cargo::rustc-cdylib-link-arg=-B{}", bundled.display());
+    } else if Command::new("ld.lld").arg("--version").output().is_err() {
+        println!("cargo::error=symbol versions need the linker lld: install the package lld");
+    }
+    println!("cargo::rustc-cdylib-link-arg=-fuse-ld=lld");
 }
 
 fn link() {

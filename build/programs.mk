@@ -29,8 +29,20 @@ $(call programs,diff tools): $(BIN)/%: $(BIN)/obj/ctest/%.o $(SUPPORT)
 	@mkdir -p $(@D)
 	$(LINK) $(WITH_TIRPC) $(TEST_LIBS)
 
+# The file example is built by its own Makefile, three ways, each in $(BIN)/examples/WAY.
+EXAMPLES := example-stock example-relinked example-zerocopy
+example-stock: RPC_LIBS = -ltirpc
+example-relinked example-zerocopy: RPC_LIBS = -L../../.. -lrdmarpc -Wl,-rpath,'$(abspath $(OUT))'
+example-relinked example-zerocopy: | $(LIBRARY)
+example-zerocopy: EXAMPLE_FLAGS = ZEROCOPY=1
+$(EXAMPLES): example-%:
+	@mkdir -p $(BIN)/examples/$*
+	$(MAKE) -C $(BIN)/examples/$* -f ../../../../../examples/file/Makefile $(EXAMPLE_FLAGS) \
+	    WARNINGS='$(WARNINGS)' RPC_CFLAGS='-I../../../../../include $(TIRPC_CFLAGS)' RPC_LIBS="$(RPC_LIBS)"
+
+.PHONY: $(EXAMPLES) script-programs all-programs
 # What test scripts find below $BIN.
-.PHONY: script-programs
-script-programs: $(call programs,tools)
+script-programs: $(call programs,tools) example-stock
+all-programs: script-programs $(call programs,unit rpc diff)
 
 -include $(shell find $(BIN)/obj -name '*.d' 2>/dev/null)

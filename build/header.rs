@@ -1,0 +1,49 @@
+//! Generates `rdmarpc.h` from the extensions' signatures and doc comments. `make header` copies it
+//! to `include/`.
+
+use cbindgen::{Builder, Config, DocumentationStyle, Language, Style};
+use std::path::Path;
+
+const SOURCE: &str = "src/capi/ext";
+
+const BANNER: &str = "\
+/* What librdmarpc adds to TI-RPC. Programs that use only <rpc/rpc.h> do not need this file.
+ * Generated from src/capi/ext by `make header`. */";
+
+/// Our names for the types that the included headers declare.
+const C_NAMES: &[(&str, &str)] = &[
+    ("Bool", "bool_t"),
+    ("Client", "CLIENT"),
+    ("ClntStat", "enum clnt_stat"),
+    ("SvcXprt", "SVCXPRT"),
+    ("Xdr", "XDR"),
+    ("XdrProc", "xdrproc_t"),
+    ("timeval", "struct timeval"),
+];
+
+pub fn generate(out: &Path) {
+    let mut config = Config {
+        language: Language::C,
+        style: Style::Both,
+        cpp_compat: true,
+        usize_is_size_t: true,
+        documentation_style: DocumentationStyle::Doxy,
+        header: Some(BANNER.into()),
+        include_guard: Some("RDMARPC_H".into()),
+        no_includes: true,
+        sys_includes: ["rpc/rpc.h", "stddef.h", "stdint.h"].map(String::from).into(),
+        ..Config::default()
+    };
+    config.export.rename = C_NAMES.iter().map(|&(rust, c)| (rust.into(), c.into())).collect();
+    let mut builder = Builder::new().with_config(config);
+    println!("cargo::rerun-if-changed=src/capi/mod.rs");
+    if Path::new(SOURCE).exists() {
+        println!("cargo::rerun-if-changed={SOURCE}");
+        builder = builder.with_src(Path::new(SOURCE).join("mod.rs"));
+    }
+    // A syntax error is left for rustc, which explains it better.
+    match builder.generate() {
+        Ok(header) => _ = header.write_to_file(out.join("rdmarpc.h")),
+        Err(error) => println!("cargo::warning=rdmarpc.h was not generated: {error}"),
+    }
+}
