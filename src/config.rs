@@ -34,6 +34,54 @@ pub enum Polling {
     Never,
 }
 
+/// Ceilings on what an RDMA device is asked to do, to try a program as if on a lesser one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeviceLimits {
+    /// Bytes inside a work request.
+    pub inline: usize,
+    /// RDMA Reads in flight.
+    pub reads: usize,
+    /// Work requests in a queue.
+    pub queue: usize,
+    /// Bytes in one RDMA Read or Write.
+    pub transfer: usize,
+    pub windows: bool,
+}
+
+impl DeviceLimits {
+    const ANY: usize = i32::MAX as usize;
+    const NONE: Self = Self {
+        inline: Self::ANY,
+        reads: Self::ANY,
+        queue: Self::ANY,
+        transfer: Self::ANY,
+        windows: true,
+    };
+
+    fn parse(list: &str) -> Result<Self, String> {
+        let mut limits = Self::NONE;
+        for item in list.split(',').filter(|item| !item.trim().is_empty()) {
+            let (name, value) = item.split_once('=').unwrap_or((item, ""));
+            let name = name.trim().to_ascii_lowercase();
+            let within =
+                |range| number(value.trim(), range).map_err(|any| format!("{any} for {name}"));
+            match name.as_str() {
+                "inline" => limits.inline = within(0..=Self::ANY)?,
+                "reads" => limits.reads = within(1..=Self::ANY)?,
+                "queue" => limits.queue = within(4..=Self::ANY)?,
+                "transfer" => limits.transfer = within(8192..=Self::ANY)?,
+                "windows" => limits.windows = within(0..=1)? == 1,
+                _ => {
+                    return Err(
+                        "a list like inline=0,reads=1,queue=16,transfer=65536,windows=0".into()
+                    );
+                }
+            }
+        }
+        Ok(limits)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     /// `None` is `auto`.
@@ -51,6 +99,7 @@ pub struct Config {
     pub tos: Option<u8>,
     /// The only RDMA device to use.
     pub device: Option<String>,
+    pub device_limits: DeviceLimits,
     /// Why the settings cannot be used. No handle or transport is created while this is set.
     pub error: Option<String>,
 }
@@ -67,6 +116,7 @@ impl Default for Config {
             max_depth: 1_000_000,
             tos: None,
             device: None,
+            device_limits: DeviceLimits::NONE,
             error: None,
         }
     }
@@ -110,6 +160,9 @@ const SETTINGS: &[(&str, Setter)] = &[
         number(value, 16..=i32::MAX as usize).map(|depth| config.max_depth = depth)
     }),
     ("RDMARPC_TOS", |config, value| number(value, 0..=255).map(|tos| config.tos = Some(tos as u8))),
+    ("RDMARPC_DEVICE_LIMITS", |config, value| {
+        DeviceLimits::parse(value).map(|limits| config.device_limits = limits)
+    }),
     ("RDMARPC_DEVICE", |config, value| {
         config.device = Some(value.to_owned());
         Ok(())
@@ -200,6 +253,7 @@ mod tests {
             ("RDMARPC_TRANSPORT", "rmda", "auto, rdma, shm"),
             ("RDMARPC_THREADS", "-1", "from 0 to 4096"),
             ("RDMARPC_LISTEN", "70000", "address:port"),
+            ("RDMARPC_DEVICE_LIMITS", "inline=0, queue=1", "for queue"),
         ] {
             let error = with(name, value).error.unwrap();
             assert!([name, value, fix].iter().all(|part| error.contains(part)), "{error}");

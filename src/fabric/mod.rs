@@ -1,5 +1,7 @@
 //! What RPC-over-RDMA needs of a fabric, and the two fabrics that provide it.
 
+pub mod verbs;
+
 use crate::config::Transport;
 use crate::pool::{Heap, Span};
 use crate::wire::rpcrdma::Segment;

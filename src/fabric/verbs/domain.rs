@@ -1,0 +1,154 @@
+//! Protection domains, and the pool's memory in them.
+//!
+//! Pool regions are registered for local access only. A peer reaches memory through a window, or
+//! through a registration that is made for one transfer.
+
+use super::cm::Id;
+use super::device::{self, Device};
+use super::owned::Owned;
+use crate::config::config;
+use crate::fabric::{INLINE_SIZE, Memory};
+use crate::pool::{self, DomainId, Keys, Registrar, Registration, Span};
+use crate::stats;
+use crate::sys::PerProcess;
+use parking_lot::Mutex;
+use rdma_sys::*;
+use std::io;
+use std::sync::Arc;
+
+/// Pool memory with its key.
+pub struct Buffer {
+    pub span: Span,
+    pub lkey: u32,
+}
+
+impl Buffer {
+    pub fn element(&self) -> ibv_sge {
+        ibv_sge { addr: self.span.start() as u64, length: self.span.len() as u32, lkey: self.lkey }
+    }
+}
+
+pub struct Domain {
+    pub pd: Owned<ibv_pd>,
+    pub device: Arc<Device>,
+    id: DomainId,
+    /// It serves one link, whose leases are registrations.
+    private: bool,
+}
+
+impl Domain {
+    fn new(device: Arc<Device>, private: bool) -> io::Result<Arc<Self>> {
+        let attempt = "cannot make an RDMA protection domain";
+        // SAFETY: the context is live, and the call returns a new domain or null.
+        let pd = unsafe { Owned::new(attempt, ibv_alloc_pd(device.context.raw()))? };
+        Ok(Arc::new(Self { pd, device, id: DomainId::unique(), private }))
+    }
+
+    /// The domain that the process's links share on the device of `id`.
+    pub fn shared(id: &Id) -> io::Result<Arc<Self>> {
+        static SHARED: PerProcess<Mutex<Vec<Arc<Domain>>>> = PerProcess::new();
+        let device = id.device().ok_or_else(|| io::Error::other("no RDMA device"))?;
+        let name = device::name(device);
+        if let Some(wanted) = config().device.as_ref().filter(|wanted| **wanted != name) {
+            let cause = format!("the route uses {name}, but RDMARPC_DEVICE is {wanted}");
+            return Err(io::Error::other(cause));
+        }
+        let mut shared = SHARED.get_or(Mutex::default).lock();
+        shared.retain(|domain| !domain.device.is_removed());
+        let known = shared.iter().find(|domain| std::ptr::eq(domain.device.context.device, device));
+        if let Some(domain) = known {
+            return Ok(domain.clone());
+        }
+        let domain = Self::new(Arc::new(Device::open(device)?), false)?;
+        shared.push(domain.clone());
+        Ok(domain)
+    }
+
+    /// The domain for a link that exposes memory. A registration's key works on every connection
+    /// of its domain, so without windows the link needs one to itself.
+    pub fn for_exposing(id: &Id) -> io::Result<Arc<Self>> {
+        let shared = Self::shared(id)?;
+        if shared.device.windows { Ok(shared) } else { Self::new(shared.device.clone(), true) }
+    }
+
+    pub fn keys(&self, span: &Span) -> io::Result<Keys> {
+        pool::register(span, self)
+    }
+
+    pub fn buffer(&self, span: Span) -> io::Result<Buffer> {
+        Ok(Buffer { lkey: self.keys(&span)?.lkey, span })
+    }
+
+    /// Room for any Send.
+    pub fn message_buffer(&self) -> io::Result<Buffer> {
+        self.buffer(pool::allocate(INLINE_SIZE)?)
+    }
+
+    /// Opens exactly `span` to the peer, until the result is dropped.
+    pub fn open(&self, span: &Span, access: ibv_access_flags) -> io::Result<Owned<ibv_mr>> {
+        stats::REGISTRATIONS.add(1);
+        self.region(span.start(), span.len().max(1), access)
+    }
+
+    fn region(
+        &self,
+        start: *mut u8,
+        len: usize,
+        access: ibv_access_flags,
+    ) -> io::Result<Owned<ibv_mr>> {
+        let access = access | ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        // SAFETY: the domain is live; the kernel checks the range, and pins its pages.
+        unsafe {
+            let region = ibv_reg_mr(self.pd.raw(), start.cast(), len, access.0 as _);
+            Owned::new("cannot register memory for RDMA", region)
+        }
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        pool::forget_domain(self.id);
+    }
+}
+
+impl Registration for Owned<ibv_mr> {
+    fn keys(&self) -> Keys {
+        Keys { lkey: self.lkey, handle: self.raw() as usize }
+    }
+}
+
+impl Registrar for Domain {
+    fn id(&self) -> DomainId {
+        self.id
+    }
+
+    fn register(&self, start: *mut u8, len: usize) -> io::Result<Box<dyn Registration>> {
+        let access = match self.device.windows {
+            true => ibv_access_flags::IBV_ACCESS_MW_BIND,
+            false => ibv_access_flags(0),
+        };
+        Ok(Box::new(self.region(start, len, access)?))
+    }
+}
+
+/// In a private domain each lease registers its own bytes, so nothing is locked in advance.
+impl Memory for Domain {
+    fn stage(&self, len: usize) -> io::Result<Span> {
+        let span = pool::allocate(len)?;
+        if !self.private {
+            self.keys(&span)?;
+        }
+        Ok(span)
+    }
+
+    fn admit(&self, span: &Span) -> bool {
+        match self.private {
+            true => !span.is_shared() && span.len() <= self.largest_chunk(),
+            false => self.keys(span).is_ok(),
+        }
+    }
+
+    fn largest_chunk(&self) -> usize {
+        pool::largest_chunk()
+    }
+}

@@ -1,0 +1,102 @@
+//! The memory that a link has opened to its peer.
+
+use super::domain::Domain;
+use super::owned::Owned;
+use super::sends::{Sends, Work};
+use crate::fabric::{Access, Lease};
+use crate::pool::Span;
+use crate::wire::rpcrdma::Segment;
+use rdma_sys::*;
+use std::collections::VecDeque;
+use std::io;
+use std::ptr::null_mut;
+
+/// Dropping either kind shuts the peer out.
+enum Door {
+    Window(Owned<ibv_mw>),
+    Region { _open: Owned<ibv_mr> },
+}
+
+pub struct Grant {
+    // Before the span, so that it shuts before the memory is reused.
+    door: Door,
+    key: u32,
+    _span: Span,
+}
+
+impl Grant {
+    /// The work that ends the grant and leaves its window fit for reuse.
+    pub fn invalidation(&self) -> Option<Work> {
+        matches!(self.door, Door::Window(_)).then_some(Work::Invalidate(self.key))
+    }
+}
+
+#[derive(Default)]
+pub struct Leases {
+    grants: Vec<Grant>,
+    /// Used in turn, since a window has only 256 keys.
+    spare_windows: VecDeque<Owned<ibv_mw>>,
+}
+
+impl Leases {
+    pub fn grant(
+        &mut self,
+        span: Span,
+        access: Access,
+        domain: &Domain,
+        sends: &mut Sends,
+    ) -> io::Result<Lease> {
+        let access = match access {
+            Access::Read => ibv_access_flags::IBV_ACCESS_REMOTE_READ,
+            Access::Write => ibv_access_flags::IBV_ACCESS_REMOTE_WRITE,
+        };
+        let (offset, length) = (span.start() as u64, span.len() as u32);
+        // A window cannot be bound to no bytes.
+        let (door, key) = if domain.device.windows && length > 0 {
+            let mr = domain.keys(&span)?.handle as *mut ibv_mr;
+            let window = self.window(domain)?;
+            // SAFETY: the function only does arithmetic.
+            let rkey = unsafe { ibv_inc_rkey(window.rkey) };
+            let bind_info = ibv_mw_bind_info {
+                mr,
+                addr: offset,
+                length: length.into(),
+                mw_access_flags: access.0,
+            };
+            sends.push(Work::Bind(bind_mw_t { mw: window.raw(), rkey, bind_info }), false);
+            (Door::Window(window), rkey)
+        } else {
+            let region =
+                domain.open(&span, if length > 0 { access } else { ibv_access_flags(0) })?;
+            let key = region.rkey;
+            (Door::Region { _open: region }, key)
+        };
+        self.grants.push(Grant { door, key, _span: span });
+        Ok(Lease { segment: Segment { handle: key, length, offset } })
+    }
+
+    fn window(&mut self, domain: &Domain) -> io::Result<Owned<ibv_mw>> {
+        if let Some(window) = self.spare_windows.pop_front() {
+            return Ok(window);
+        }
+        // SAFETY: the domain is live, and the call returns a new window or null.
+        unsafe {
+            let window = ibv_alloc_mw(domain.pd.raw(), ibv_mw_type::IBV_MW_TYPE_2);
+            Owned::new("cannot make an RDMA memory window", window.unwrap_or(null_mut()))
+        }
+    }
+
+    pub fn remove(&mut self, lease: &Lease) -> Option<Grant> {
+        let index = self.grants.iter().position(|grant| grant.key == lease.segment.handle)?;
+        Some(self.grants.swap_remove(index))
+    }
+
+    /// Keeps the window of a grant whose invalidation has finished.
+    pub fn recycle(&mut self, grant: Grant) {
+        if let Door::Window(window) = grant.door {
+            // SAFETY: the window is ours, and libibverbs leaves this field to its owner.
+            unsafe { (*window.raw()).rkey = grant.key };
+            self.spare_windows.push_back(window);
+        }
+    }
+}

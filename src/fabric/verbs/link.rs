@@ -1,0 +1,383 @@
+//! One end of a connection.
+
+use super::cm::{Greeting, Id};
+use super::domain::{Buffer, Domain};
+use super::leases::{Grant, Leases};
+use super::queue_pair::{Capacity, Completions, QueuePair, RETRIES, RNR_RETRIES};
+use super::receives::{RECEIVE, Receives};
+use super::sends::{Sends, Work};
+use crate::config::Transport;
+use crate::fabric::{Access, FIRST_RECEIVES, Lease, Link, Memory, Serial};
+use crate::pool::{Heap, Span};
+use crate::sys::interest;
+use crate::wire::rpcrdma::Segment;
+use rdma_sys::rdma_cm_event_type::*;
+use rdma_sys::*;
+use smallvec::SmallVec;
+use std::ffi::CStr;
+use std::io::{self, ErrorKind};
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+const BATCH: usize = 16;
+/// A wait for the local device polls, and then naps for a fifth of a second in all. A NIC answers
+/// within the polls; a software device needs the processor.
+const POLLS: usize = 256;
+const NAPS: usize = 1000;
+const NAP: Duration = Duration::from_micros(200);
+
+pub struct VerbsLink {
+    // In the order of destruction: the device lets go of memory before it is released.
+    /// `None` once the link has ended.
+    pair: Option<QueuePair>,
+    leases: Leases,
+    sends: Sends,
+    receives: Receives,
+    completions: Completions,
+    id: Id,
+    domain: Arc<Domain>,
+    most_receives: usize,
+    longest_transfer: usize,
+    /// On iWARP the side that connected sends first (RFC 5044 section 7.1.2).
+    muted: bool,
+    failure: Option<io::Error>,
+}
+
+fn closed() -> io::Error {
+    io::Error::new(ErrorKind::ConnectionReset, "the RDMA connection was closed")
+}
+
+fn completion_error(status: ibv_wc_status::Type) -> io::Error {
+    match status {
+        ibv_wc_status::IBV_WC_WR_FLUSH_ERR => closed(),
+        ibv_wc_status::IBV_WC_RETRY_EXC_ERR => {
+            io::Error::new(ErrorKind::ConnectionAborted, "the RDMA path to the peer is dead")
+        }
+        _ => {
+            // SAFETY: the call returns a static string for any status.
+            let words = unsafe { CStr::from_ptr(ibv_wc_status_str(status)) }.to_string_lossy();
+            io::Error::new(
+                ErrorKind::ConnectionAborted,
+                format!("an RDMA transfer failed: {words}"),
+            )
+        }
+    }
+}
+
+impl VerbsLink {
+    /// A link with its first receives posted, ready for the handshake.
+    pub fn new(id: Id, domain: Arc<Domain>, accepting: bool) -> io::Result<Box<Self>> {
+        let longest_transfer = domain.device.longest_transfer(&id)?;
+        let capacity = Capacity::wanted(&domain);
+        let completions = Completions::new(&domain, capacity)?;
+        let (pair, capacity) = QueuePair::new(&id, &domain, &completions, capacity)?;
+        let sends = Sends::new(domain.clone(), capacity)?;
+        let mut link = Box::new(Self {
+            pair: Some(pair),
+            leases: Leases::default(),
+            sends,
+            receives: Receives::default(),
+            completions,
+            id,
+            most_receives: capacity.receives,
+            longest_transfer,
+            muted: accepting && domain.device.iwarp,
+            domain,
+            failure: None,
+        });
+        link.add_receives(FIRST_RECEIVES)?;
+        Ok(link)
+    }
+
+    pub fn id(&self) -> &Id {
+        &self.id
+    }
+
+    /// Our half of the handshake, which points to `private_data`.
+    pub fn greeting(&self, private_data: &[u8]) -> io::Result<rdma_conn_param> {
+        Ok(rdma_conn_param {
+            private_data: private_data.as_ptr().cast(),
+            private_data_len: private_data.len().try_into().map_err(io::Error::other)?,
+            responder_resources: self.domain.device.reads_in,
+            initiator_depth: self.domain.device.reads_out,
+            flow_control: 1,
+            retry_count: RETRIES,
+            rnr_retry_count: RNR_RETRIES,
+            srq: 0,
+            qp_num: self.pair()?.number(),
+        })
+    }
+
+    /// Joins the peer's queue pair. Returns the Reads that can be served at once, and be in flight.
+    pub fn start(&self, peer: &Greeting) -> io::Result<(u8, u8)> {
+        let device = &self.domain.device;
+        let reads = (device.reads_in.min(peer.reads_in), device.reads_out.min(peer.reads_out));
+        self.pair()?.start(&self.id, reads.0, reads.1)?;
+        Ok(reads)
+    }
+
+    fn pair(&self) -> io::Result<&QueuePair> {
+        self.pair.as_ref().ok_or_else(|| self.error())
+    }
+
+    fn error(&self) -> io::Error {
+        self.failure
+            .as_ref()
+            .map_or_else(closed, |error| io::Error::new(error.kind(), error.to_string()))
+    }
+
+    fn add_receives(&mut self, wanted: usize) -> io::Result<()> {
+        let Some(pair) = &self.pair else { return Err(self.error()) };
+        self.receives.grow_to(wanted.min(self.most_receives), &self.domain, pair)
+    }
+
+    /// Runs `action` on a live link, and ends the link if it fails.
+    #[inline]
+    fn attempt<T>(&mut self, action: impl FnOnce(&mut Self) -> io::Result<T>) -> io::Result<T> {
+        self.pair()?;
+        action(self).map_err(|error| {
+            self.end(error);
+            self.error()
+        })
+    }
+
+    fn post(&mut self) -> io::Result<Serial> {
+        if let Some(pair) = self.pair.as_ref().filter(|_| !self.muted) {
+            self.sends.post(pair)?;
+        }
+        Ok(self.sends.last())
+    }
+
+    /// Empties the completion queue. Returns the first failure in it.
+    #[inline]
+    fn collect(&mut self) -> io::Result<()> {
+        let mut batch = [const { MaybeUninit::uninit() }; BATCH];
+        let mut result = Ok(());
+        loop {
+            let completions = self.completions.poll(&mut batch)?;
+            for completion in completions {
+                let succeeded = completion.status == ibv_wc_status::IBV_WC_SUCCESS;
+                if completion.wr_id & RECEIVE != 0 {
+                    self.receives.complete(completion);
+                } else if succeeded {
+                    self.sends.complete(Serial(completion.wr_id));
+                }
+                if !succeeded && result.is_ok() {
+                    result = Err(completion_error(completion.status));
+                }
+            }
+            if completions.len() < BATCH {
+                return result;
+            }
+        }
+    }
+
+    #[inline]
+    fn progress(&mut self) -> io::Result<()> {
+        self.collect()?;
+        let unmuted = self.muted && self.receives.any_arrived();
+        self.muted &= !unmuted;
+        if unmuted || self.sends.is_backlogged() {
+            self.post()?;
+        }
+        Ok(())
+    }
+
+    /// Repeats `step` until it returns true, for a short while.
+    fn await_device(&mut self, mut step: impl FnMut(&mut Self) -> bool) {
+        for turn in 0..POLLS + NAPS {
+            if step(self) {
+                return;
+            }
+            if turn >= POLLS {
+                std::thread::sleep(NAP);
+            }
+        }
+    }
+
+    fn end(&mut self, cause: io::Error) {
+        let Some(pair) = self.pair.take() else { return };
+        self.failure = Some(cause);
+        // SAFETY: the identifier is live. The call fails harmlessly if it never connected.
+        unsafe { rdma_disconnect(self.id.raw()) };
+        // The flushed receives wake a sleeper, and come after every message that has arrived.
+        if pair.flush() {
+            self.await_device(|link| {
+                let _ = link.collect();
+                !link.receives.any_posted()
+            });
+        }
+        drop(pair);
+        self.leases = Leases::default();
+        self.sends.clear();
+    }
+
+    /// Queues a transfer, in as many work requests as the device needs.
+    fn transfer(
+        &mut self,
+        local: &Span,
+        remote: Segment,
+        work: impl Fn(&Domain, Span, Segment) -> io::Result<Work>,
+    ) -> io::Result<()> {
+        for start in (0..local.len()).step_by(self.longest_transfer) {
+            let len = self.longest_transfer.min(local.len() - start);
+            let work =
+                work(&self.domain, local.slice(start..start + len), remote.slice(start, len))?;
+            self.sends.push(work, false);
+        }
+        Ok(())
+    }
+
+    fn take_events(&mut self) -> io::Result<()> {
+        while let Some(event) = self.id.next_event()? {
+            match event.kind {
+                RDMA_CM_EVENT_ESTABLISHED | RDMA_CM_EVENT_TIMEWAIT_EXIT => {}
+                RDMA_CM_EVENT_DEVICE_REMOVAL => self.end(io::Error::new(
+                    ErrorKind::ConnectionAborted,
+                    "the RDMA device was removed",
+                )),
+                _ => self.end(closed()),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn read_work(domain: &Domain, span: Span, from: Segment) -> io::Result<Work> {
+    if !domain.device.iwarp {
+        return Ok(Work::Read { _open: None, into: domain.buffer(span)?, from });
+    }
+    let open = domain.open(&span, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)?;
+    Ok(Work::Read { into: Buffer { span, lkey: open.lkey }, _open: Some(open), from })
+}
+
+impl Link for VerbsLink {
+    fn transport(&self) -> Transport {
+        Transport::Rdma
+    }
+
+    fn memory(&self) -> Arc<dyn Memory> {
+        self.domain.clone()
+    }
+
+    fn ensure_receives(&mut self, wanted: usize) -> usize {
+        // Falling short is an answer, not a failure.
+        let _ = self.add_receives(wanted);
+        self.receives.count()
+    }
+
+    fn receive(&mut self) -> io::Result<Option<Heap>> {
+        // A failure is kept, and reported after the messages that came before it.
+        if !self.receives.any_arrived() {
+            let _ = self.attempt(Self::progress);
+        }
+        let Some((message, index)) = self.receives.take()? else {
+            return self.pair().map(|_| None);
+        };
+        if let Some(pair) = &self.pair
+            && let Err(error) = self.receives.post(index, pair)
+        {
+            self.end(error);
+        }
+        Ok(Some(message))
+    }
+
+    fn send(&mut self, pieces: &[&[u8]], prompt: bool) -> io::Result<Serial> {
+        self.attempt(|link| {
+            link.sends.push_message(pieces, prompt)?;
+            link.post()
+        })
+    }
+
+    fn write(&mut self, from: Span, to: Segment) -> io::Result<()> {
+        self.attempt(|link| {
+            link.transfer(&from, to, |domain, span, to| Ok(Work::Write(domain.buffer(span)?, to)))
+        })
+    }
+
+    fn read(&mut self, transfers: &[(Span, Segment)]) -> io::Result<Serial> {
+        self.attempt(|link| {
+            let before = link.sends.last();
+            transfers.iter().try_for_each(|(into, from)| link.transfer(into, *from, read_work))?;
+            if link.sends.last() == before {
+                return Ok(link.sends.finished());
+            }
+            link.sends.prompt_last();
+            link.post()
+        })
+    }
+
+    fn finished(&self) -> Serial {
+        self.sends.finished()
+    }
+
+    fn expose(&mut self, span: Span, access: Access) -> io::Result<Lease> {
+        self.attempt(|link| link.leases.grant(span, access, &link.domain, &mut link.sends))
+    }
+
+    fn revoke(&mut self, leases: Vec<Lease>) {
+        let grants: SmallVec<[Grant; 4]> =
+            leases.iter().filter_map(|lease| self.leases.remove(lease)).collect();
+        let before = self.sends.last();
+        for work in grants.iter().filter_map(Grant::invalidation) {
+            self.sends.push(work, false);
+        }
+        let serial = self.sends.last();
+        if serial == before {
+            return;
+        }
+        self.sends.prompt_last();
+        if self.attempt(Self::post).is_ok() {
+            self.await_device(|link| {
+                link.attempt(Self::progress).is_err() || link.finished() >= serial
+            });
+        }
+        // Otherwise the windows are destroyed, which shuts them as surely. The link outlives that
+        // only if the device has already acted on the work that names them.
+        if self.finished() >= serial && self.pair.is_some() {
+            grants.into_iter().for_each(|grant| self.leases.recycle(grant));
+        } else if self.sends.is_backlogged() {
+            self.end(io::Error::new(
+                ErrorKind::ConnectionAborted,
+                "the RDMA peer takes no messages",
+            ));
+        }
+    }
+
+    fn descriptors(&self) -> [RawFd; 2] {
+        [self.completions.descriptor(), self.id.descriptor()]
+    }
+
+    fn arm(&mut self) -> io::Result<()> {
+        match self.pair {
+            Some(_) => self.attempt(|link| link.completions.arm()),
+            None => Ok(()),
+        }
+    }
+
+    fn acknowledge(&mut self) {
+        let mut fds = self.descriptors().map(|fd| interest(fd, libc::POLLIN));
+        // SAFETY: the array is as long as stated. The call does not wait.
+        unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as _, 0) };
+        let completions = if fds[0].revents != 0 { self.completions.acknowledge() } else { Ok(()) };
+        let events = if fds[1].revents != 0 { self.take_events() } else { Ok(()) };
+        if let Err(error) = completions.and(events) {
+            self.end(error);
+        }
+    }
+
+    fn abort(&mut self) {
+        self.end(closed());
+    }
+}
+
+impl Drop for VerbsLink {
+    fn drop(&mut self) {
+        if self.pair.is_some() && !self.id.is_inherited() {
+            // SAFETY: the identifier is live. The call fails harmlessly if it never connected.
+            unsafe { rdma_disconnect(self.id.raw()) };
+        }
+    }
+}
