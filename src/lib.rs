@@ -5,6 +5,8 @@
 
 mod capi;
 
+mod rpcbind;
+
 mod auth;
 
 mod fabric;

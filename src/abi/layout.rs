@@ -5,8 +5,14 @@ use libc::{c_char, c_int, c_long, c_uint, c_ulong, c_ushort, c_void};
 
 /// The headers that declare the structures below.
 #[allow(dead_code)]
-pub const HEADERS: &[&str] =
-    &["rpc/rpc.h", "rpc/svc_auth.h", "rpc/svc_mt.h", "rpc/svc_dg.h", "netconfig.h"];
+pub const HEADERS: &[&str] = &[
+    "rpc/rpc.h",
+    "rpc/svc_auth.h",
+    "rpc/svc_mt.h",
+    "rpc/svc_dg.h",
+    "rpc/pmap_rmt.h",
+    "netconfig.h",
+];
 
 /// A C type's name, its size, and the offset of each field.
 #[allow(dead_code)]
@@ -105,6 +111,98 @@ c_types! {
         nc_nlookups: c_ulong,
         nc_lookups: *mut *mut c_char,
         nc_unused: [c_ulong; 9],
+    }
+    struct TBind = "struct t_bind" {
+        addr: Netbuf,
+        qlen: c_uint,
+    }
+    struct SockInfo = "struct __rpc_sockinfo" {
+        si_af: c_int,
+        si_proto: c_int,
+        si_socktype: c_int,
+        si_alen: c_int,
+    }
+
+    struct PmapList = "struct pmaplist" {
+        pml_map: [c_long; 4],
+        pml_next: *mut PmapList,
+    }
+    struct PmapCallArgs = "struct rmtcallargs" {
+        prog: c_long,
+        vers: c_long,
+        proc: c_long,
+        arglen: c_long,
+        args_ptr: *mut c_void,
+        xdr_args: XdrProc,
+    }
+    struct PmapCallRes = "struct rmtcallres" {
+        port_ptr: *mut c_long,
+        resultslen: c_long,
+        results_ptr: *mut c_void,
+        xdr_results: XdrProc,
+    }
+    struct Rpcb = "struct rpcb" {
+        r_prog: u32,
+        r_vers: u32,
+        r_netid: *mut c_char,
+        r_addr: *mut c_char,
+        r_owner: *mut c_char,
+    }
+    struct RpcbList = "struct rp__list" {
+        rpcb_map: Rpcb,
+        rpcb_next: *mut RpcbList,
+    }
+    struct RpcbEntry = "struct rpcb_entry" {
+        r_maddr: *mut c_char,
+        r_nc_netid: *mut c_char,
+        r_nc_semantics: c_uint,
+        r_nc_protofmly: *mut c_char,
+        r_nc_proto: *mut c_char,
+    }
+    struct RpcbEntryList = "struct rpcb_entry_list" {
+        rpcb_entry_map: RpcbEntry,
+        rpcb_entry_next: *mut RpcbEntryList,
+    }
+    struct RpcbPayload = "__typeof__(((struct r_rpcb_rmtcallargs *)0)->args)" {
+        args_len: c_uint,
+        args_val: *mut c_void,
+    }
+    struct RpcbCallArgs = "struct r_rpcb_rmtcallargs" {
+        prog: u32,
+        vers: u32,
+        proc: u32,
+        args: RpcbPayload,
+        xdr_args: XdrProc,
+    }
+    struct RpcbCallRes = "struct r_rpcb_rmtcallres" {
+        addr: *mut c_char,
+        results: RpcbPayload,
+        xdr_res: XdrProc,
+    }
+    struct RpcbLookupStat = "struct rpcbs_addrlist" {
+        prog: u32,
+        vers: u32,
+        success: c_int,
+        failure: c_int,
+        netid: *mut c_char,
+        next: *mut RpcbLookupStat,
+    }
+    struct RpcbCallStat = "struct rpcbs_rmtcalllist" {
+        prog: u32,
+        vers: u32,
+        proc: u32,
+        success: c_int,
+        failure: c_int,
+        indirect: c_int,
+        netid: *mut c_char,
+        next: *mut RpcbCallStat,
+    }
+    struct RpcbStat = "struct rpcb_stat" {
+        info: [c_int; 13],
+        setinfo: c_int,
+        unsetinfo: c_int,
+        addrinfo: *mut RpcbLookupStat,
+        rmtinfo: *mut RpcbCallStat,
     }
 
     struct OpaqueAuth = "struct opaque_auth" {

@@ -7,6 +7,7 @@
 mod export;
 
 mod auth;
+mod binding;
 mod clnt_error;
 mod pending;
 mod rpc_msg;
