@@ -1,26 +1,7 @@
-/* Calls that rpcbind forwards, to one host and by broadcast, on a network of the test's own. */
+/* Calls that rpcbind forwards, to one host and by broadcast, on the sandbox's own network. */
 #include "binding.h"
-#include <sched.h>
-#include <sys/mount.h>
 
 static int value = 21, result;
-
-/* Debian's rpcbind forwards calls only with -r. */
-static pid_t start_rpcbind(void)
-{
-	pid_t child;
-
-	CHECK(unshare(CLONE_NEWNET | CLONE_NEWNS) == 0 && mount("none", "/run", "tmpfs", 0, NULL) == 0);
-	unsetenv("LD_PRELOAD");
-	CHECK(system("ip link set lo up && mkdir /run/rpcbind") == 0);
-	if ((child = fork()) == 0) {
-		execlp("rpcbind", "rpcbind", "-f", "-r", NULL);
-		_exit(127);
-	}
-	for (int tries = 0; !rpcb_unset(DOUBLER, 1, NULL); tries++)
-		CHECK(tries < 2000 && usleep(10000) == 0);
-	return child;
-}
 
 static void setup(void)
 {
@@ -85,7 +66,7 @@ static void broadcast(rpcprog_t program, void *each, int first_wait, int last_wa
 	printf("broadcast to %x over %s: status %d\n", program, text(nettype), status);
 }
 
-static void with_rpcbind(void)
+int main(void)
 {
 	struct timeval patient = { 20, 0 }, brief = { 0, 100000 };
 	void *first = first_answer, *first_old = first_old_answer;
@@ -114,19 +95,5 @@ static void with_rpcbind(void)
 	SHOW(clnt_broadcast(DOUBLER, 1, DOUBLE, ROUTINE(xdr_int), &value, ROUTINE(xdr_int), &result,
 			    (resultproc_t)first_old));
 	stop_child(server);
-}
-
-int main(void)
-{
-	pid_t rpcbind = start_rpcbind(), test = fork();
-	int status;
-
-	/* In a child, so that rpcbind is stopped even if a check fails. */
-	if (test == 0) {
-		with_rpcbind();
-		return 0;
-	}
-	CHECK(waitpid(test, &status, 0) == test);
-	stop_child(rpcbind);
-	return status != 0;
+	return 0;
 }

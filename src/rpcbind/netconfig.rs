@@ -36,10 +36,8 @@ impl Entry {
 
     fn parse(fields: &[&[u8]]) -> Result<Self, String> {
         let &[netid, semantics, flags, family, protocol, device, libraries, ..] = fields else {
-            return Err(format!(
-                "expected 7 fields (netid semantics flags family protocol device libraries), found {}",
-                fields.len()
-            ));
+            let names = "netid semantics flags family protocol device libraries";
+            return Err(format!("expected 7 fields ({names}), found {}", fields.len()));
         };
         let text = |field: &[u8]| CString::new(field).map_err(|_| "it holds a NUL byte".to_owned());
         let libraries = libraries.split(|&byte| byte == b',').filter(|name| *name != b"-");

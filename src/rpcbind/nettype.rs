@@ -49,16 +49,19 @@ pub fn select(database: &Database, nettype: &[u8]) -> Option<Vec<Entry>> {
         matches!(entry.family.to_bytes(), b"inet" | b"inet6")
             && entry.protocol.to_bytes() == protocol
     };
-    let (mut entries, wanted): (_, &dyn Fn(&Entry) -> bool) = match &nettype.to_ascii_lowercase()[..]
-    {
-        b"" | b"netpath" => (netpath(database), &|entry| circuit(entry) || datagram(entry)),
+    let either = |entry: &Entry| circuit(entry) || datagram(entry);
+    let tcp = |entry: &Entry| circuit(entry) && internet(entry, b"tcp");
+    let udp = |entry: &Entry| datagram(entry) && internet(entry, b"udp");
+    let nettype = nettype.to_ascii_lowercase();
+    let (mut entries, wanted): (_, &dyn Fn(&Entry) -> bool) = match &nettype[..] {
+        b"" | b"netpath" => (netpath(database), &either),
         b"circuit_n" => (netpath(database), &circuit),
         b"datagram_n" => (netpath(database), &datagram),
-        b"visible" => (visible(database), &|entry| circuit(entry) || datagram(entry)),
+        b"visible" => (visible(database), &either),
         b"circuit_v" => (visible(database), &circuit),
         b"datagram_v" => (visible(database), &datagram),
-        b"tcp" => (database.entries.clone(), &|entry| circuit(entry) && internet(entry, b"tcp")),
-        b"udp" => (database.entries.clone(), &|entry| datagram(entry) && internet(entry, b"udp")),
+        b"tcp" => (database.entries.clone(), &tcp),
+        b"udp" => (database.entries.clone(), &udp),
         _ => return None,
     };
     entries.retain(wanted);
