@@ -48,10 +48,12 @@ fn compile_c(out: &Path) {
     fs::write(&assertions, layout_assertions()).expect("OUT_DIR is writable");
     println!("cargo::rerun-if-changed=src/abi/layout.rs");
     println!("cargo::rerun-if-changed=src/sys/cancel.c");
+    println!("cargo::rerun-if-changed=src/capi/variadic.c");
     cc::Build::new()
         .includes(tirpc.include_paths)
         .file(assertions)
         .file("src/sys/cancel.c")
+        .file("src/capi/variadic.c")
         .warnings_into_errors(true)
         .compile("rdmarpc_c");
 }

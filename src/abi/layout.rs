@@ -12,6 +12,9 @@ pub const HEADERS: &[&str] = &[
     "rpc/svc_dg.h",
     "rpc/pmap_rmt.h",
     "netconfig.h",
+    "rpc/auth_gss.h",
+    "rpc/rpcsec_gss.h",
+    "rpc/key_prot.h",
 ];
 
 /// A C type's name, its size, and the offset of each field.
@@ -367,5 +370,86 @@ c_types! {
         rq_xprt: *mut SvcXprt,
         rq_clntname: *mut c_char,
         rq_svcname: *mut c_char,
+    }
+
+    struct GssBuffer = "gss_buffer_desc" {
+        length: usize,
+        value: *mut c_void,
+    }
+    struct GssOid = "gss_OID_desc" {
+        length: u32,
+        elements: *mut c_void,
+    }
+    struct GssSec = "struct rpc_gss_sec" {
+        mech: *const GssOid,
+        qop: u32,
+        svc: c_int,
+        cred: *mut c_void,
+        req_flags: c_uint,
+    }
+    struct GssPrivateData = "struct authgss_private_data" {
+        pd_ctx: *mut c_void,
+        pd_ctx_hndl: GssBuffer,
+        pd_seq_win: c_uint,
+    }
+    struct GssCred = "struct rpc_gss_cred" {
+        gc_v: c_uint,
+        gc_proc: c_int,
+        gc_seq: c_uint,
+        gc_svc: c_int,
+        gc_ctx: GssBuffer,
+    }
+    struct GssInitRes = "struct rpc_gss_init_res" {
+        gr_ctx: GssBuffer,
+        gr_major: c_uint,
+        gr_minor: c_uint,
+        gr_win: c_uint,
+        gr_token: GssBuffer,
+    }
+    struct GssPrincipal = "__typeof__(*(rpc_gss_principal_t)0)" {
+        len: c_int,
+        name: [c_char; 1],
+    }
+    struct GssOptionsReq = "rpc_gss_options_req_t" {
+        req_flags: c_int,
+        time_req: c_int,
+        my_cred: *mut c_void,
+        input_channel_bindings: *mut c_void,
+    }
+    struct GssOptionsRet = "rpc_gss_options_ret_t" {
+        major_status: c_int,
+        minor_status: c_int,
+        rpcsec_version: c_uint,
+        ret_flags: c_int,
+        time_ret: c_int,
+        gss_context: *mut c_void,
+        actual_mechanism: [c_char; 128],
+    }
+    struct GssRawCred = "rpc_gss_rawcred_t" {
+        version: c_uint,
+        mechanism: *const c_char,
+        qop: *const c_char,
+        client_principal: *mut GssPrincipal,
+        svc_principal: *const c_char,
+        service: c_int,
+    }
+    struct GssUcred = "rpc_gss_ucred_t" {
+        uid: libc::uid_t,
+        gid: libc::gid_t,
+        gidlen: libc::c_short,
+        gidlist: *mut libc::gid_t,
+    }
+    struct GssLock = "rpc_gss_lock_t" {
+        locked: Bool,
+        raw_cred: *mut GssRawCred,
+    }
+    struct GssCallback = "rpc_gss_callback_t" {
+        program: c_uint,
+        version: c_uint,
+        callback: callback!((*mut SvcReq, *mut c_void, *mut c_void, *mut GssLock, *mut *mut c_void) -> Bool),
+    }
+    struct GssError = "rpc_gss_error_t" {
+        rpc_gss_error: c_int,
+        system_error: c_int,
     }
 }

@@ -8,7 +8,7 @@ use super::{Bool, FALSE, TRUE, Xdr, XdrOps};
 use libc::{c_char, c_int, c_uint, c_void};
 use std::ptr;
 
-static OPS: XdrOps = XdrOps {
+pub(super) const OPS: XdrOps = XdrOps {
     x_getlong: Some(window_getlong),
     x_putlong: Some(window_putlong),
     x_getbytes: Some(get_bytes),
@@ -34,7 +34,7 @@ unsafe extern "C-unwind" fn put_bytes(xdrs: *mut Xdr, from: *const c_char, len: 
     advance(xdrs, len).map(|at| ptr::copy(from.cast(), at, len as usize)).is_some().into()
 }
 
-unsafe extern "C-unwind" fn position(xdrs: *mut Xdr) -> c_uint {
+pub(super) unsafe extern "C-unwind" fn position(xdrs: *mut Xdr) -> c_uint {
     (*xdrs).x_private.addr().wrapping_sub((*xdrs).x_base.addr()) as c_uint
 }
 

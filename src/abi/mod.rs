@@ -3,6 +3,7 @@
 pub mod composite;
 pub mod constants;
 pub mod error;
+pub mod growing;
 mod layout;
 pub mod memory;
 mod nesting;

@@ -1,5 +1,6 @@
 //! Authentication flavours, for clients and for servers.
 
+pub mod gss;
 mod none;
 pub mod server;
 pub mod sys;
@@ -12,3 +13,13 @@ use crate::abi::{AUTH_NONE, OpaqueAuth};
 /// An empty credential or verifier.
 pub const NO_AUTH: OpaqueAuth =
     OpaqueAuth { oa_flavor: AUTH_NONE, oa_base: std::ptr::null_mut(), oa_length: 0 };
+
+/// The `len` bytes at `start`, which must be valid for `'a`, or null if there are none.
+unsafe fn bytes<'a>(start: *const u8, len: usize) -> &'a [u8] {
+    if len == 0 { &[] } else { std::slice::from_raw_parts(start, len) }
+}
+
+/// The body of a credential or verifier, which must be valid.
+unsafe fn body(auth: &OpaqueAuth) -> &[u8] {
+    bytes(auth.oa_base.cast(), auth.oa_length as usize)
+}

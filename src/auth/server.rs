@@ -1,11 +1,13 @@
 //! Authenticating the calls that a server receives.
 
-use super::NO_AUTH;
+use super::body;
 use super::none::unprotected;
 use super::sys::{MAX_GROUPS, MAX_MACHINE_NAME};
 use crate::abi::*;
 use libc::{c_int, gid_t};
 use parking_lot::Mutex;
+
+const CREDENTIAL_AREA: usize = 1024;
 
 /// A program's own flavour.
 pub type Handler = Option<unsafe extern "C-unwind" fn(*mut SvcReq, *mut RpcMsg) -> AuthStat>;
@@ -21,19 +23,22 @@ pub const PLAIN: SvcAuth = SvcAuth { svc_ah_ops: &PLAIN_OPS, svc_ah_private: std
 
 static REGISTERED: Mutex<Vec<(c_int, Handler)>> = Mutex::new(Vec::new());
 
-unsafe extern "C-unwind" fn destroy(_: *mut SvcAuth) -> Bool {
+pub(super) unsafe extern "C-unwind" fn destroy(_: *mut SvcAuth) -> Bool {
     TRUE
 }
 
-/// Adds a flavour, unless it is taken.
-pub fn register(flavour: c_int, handler: Handler) -> bool {
+/// Adds a flavour, and answers as `svc_auth_reg` does: 0, or 1 if the flavour is taken, or -1 if it
+/// is one of RFC 5531's own.
+pub fn register(flavour: c_int, handler: Handler) -> c_int {
     let mut registered = REGISTERED.lock();
-    let taken = matches!(flavour, AUTH_NONE | AUTH_SYS | AUTH_SHORT | RPCSEC_GSS)
-        || registered.iter().any(|&(known, _)| known == flavour);
-    if !taken {
-        registered.push((flavour, handler));
+    if (AUTH_NONE..=AUTH_DES).contains(&flavour) {
+        return -1;
     }
-    !taken
+    if flavour == RPCSEC_GSS || registered.iter().any(|&(known, _)| known == flavour) {
+        return 1;
+    }
+    registered.push((flavour, handler));
+    0
 }
 
 /// The place of the transport's `SVCAUTH`.
@@ -41,12 +46,37 @@ pub(super) unsafe fn svc_auth(xprt: *mut SvcXprt) -> *mut SvcAuth {
     &raw mut (*(*xprt).xp_p3.cast::<SvcXprtExt>()).xp_auth
 }
 
+/// Sets the verifier of the reply, unless the transport has no room for its body.
+pub(super) unsafe fn set_verifier(xprt: *mut SvcXprt, flavour: c_int, body: &[u8]) -> bool {
+    let oa_base = (*xprt).xp_verf.oa_base;
+    if !body.is_empty() {
+        if oa_base.is_null() || body.len() > MAX_AUTH_BYTES {
+            return false;
+        }
+        std::ptr::copy(body.as_ptr(), oa_base.cast(), body.len());
+    }
+    (*xprt).xp_verf = OpaqueAuth { oa_flavor: flavour, oa_base, oa_length: body.len() as u32 };
+    true
+}
+
 /// Checks the call in `message`, and sets `rq_cred` and the transport's verifier and `SVCAUTH`.
 /// `no_dispatch` says that the flavour has dealt with the call itself.
 ///
-/// `rq_xprt` must have its `SVCXPRT_EXT`, and `rq_clntcred` must point to at least 400 aligned
-/// bytes that last until the call has been dispatched.
+/// `rq_xprt` must have its `SVCXPRT_EXT`. `rq_clntcred` must point to 1024 aligned bytes that last
+/// until the reply is sent, as they also hold the verifier's body.
 pub unsafe fn authenticate(
+    request: *mut SvcReq,
+    message: *mut RpcMsg,
+    no_dispatch: &mut bool,
+) -> AuthStat {
+    let room = (*request).rq_clntcred.byte_add(CREDENTIAL_AREA - MAX_AUTH_BYTES);
+    (*(*request).rq_xprt).xp_verf.oa_base = room.cast();
+    check(request, message, no_dispatch)
+}
+
+/// [`authenticate`] for transports that follow libtirpc: `rq_clntcred` has 400 bytes, and so has
+/// `xp_verf.oa_base` unless it is null.
+pub unsafe fn check(
     request: *mut SvcReq,
     message: *mut RpcMsg,
     no_dispatch: &mut bool,
@@ -54,12 +84,12 @@ pub unsafe fn authenticate(
     let xprt = (*request).rq_xprt;
     (*request).rq_cred = (*message).ru.RM_cmb.cb_cred;
     *svc_auth(xprt) = PLAIN;
-    // `oa_base` stays: it is the transport's room for the verifiers of programs' own flavours.
-    (*xprt).xp_verf = OpaqueAuth { oa_base: (*xprt).xp_verf.oa_base, ..NO_AUTH };
+    set_verifier(xprt, AUTH_NONE, &[]);
     *no_dispatch = false;
     match (*request).rq_cred.oa_flavor {
         AUTH_NONE => AUTH_OK,
         AUTH_SYS => accept_sys(request, message),
+        RPCSEC_GSS => super::gss::server::accept(request, message, no_dispatch),
         flavour => {
             let found = REGISTERED.lock().iter().find(|(known, _)| *known == flavour).copied();
             let handler = found.and_then(|(_, handler)| handler);
@@ -76,7 +106,7 @@ struct SysCredential {
     groups: [gid_t; MAX_GROUPS],
 }
 
-/// Decodes an AUTH_SYS credential into `rq_clntcred`. The contract is that of [`authenticate`].
+/// Decodes an AUTH_SYS credential into `rq_clntcred`. The contract is that of [`check`].
 pub unsafe fn accept_sys(request: *mut SvcReq, message: *mut RpcMsg) -> AuthStat {
     const { assert!(size_of::<SysCredential>() <= MAX_AUTH_BYTES) };
     let area = (*request).rq_clntcred.cast::<SysCredential>();
@@ -90,11 +120,8 @@ pub unsafe fn accept_sys(request: *mut SvcReq, message: *mut RpcMsg) -> AuthStat
     if !super::sys::parms(&mut xdrs, &raw mut (*area).parms) {
         return AUTH_BADCRED;
     }
-    let reply = &raw mut (*(*request).rq_xprt).xp_verf;
     // libtirpc sends back a verifier that is not empty.
-    *reply = match verifier.oa_length {
-        0 => OpaqueAuth { oa_base: (*reply).oa_base, ..NO_AUTH },
-        _ => verifier,
-    };
+    let flavour = if verifier.oa_length == 0 { AUTH_NONE } else { verifier.oa_flavor };
+    set_verifier((*request).rq_xprt, flavour, body(&verifier));
     AUTH_OK
 }

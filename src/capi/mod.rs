@@ -8,8 +8,10 @@ mod export;
 
 mod auth;
 mod binding;
+mod auth_gss;
 mod clnt_error;
 mod pending;
 mod rpc_msg;
+mod rpcsec_gss;
 mod svc_auth;
 mod xdr;

@@ -1,7 +1,7 @@
 //! `rpc/svc_auth.h`
 
 use crate::abi::*;
-use crate::auth::{self, server};
+use crate::auth::{gss, server};
 use libc::c_int;
 
 export! { "TIRPC_PRIVATE":
@@ -10,7 +10,7 @@ export! { "TIRPC_PRIVATE":
 
 export! { "TIRPC_0.3.0":
     fn _authenticate(request: *mut SvcReq, message: *mut RpcMsg) -> AuthStat, or AUTH_FAILED, {
-        auth::authenticate(request, message, &mut false)
+        server::check(request, message, &mut false)
     }
 
     fn _gss_authenticate(
@@ -19,14 +19,13 @@ export! { "TIRPC_0.3.0":
         no_dispatch: *mut Bool,
     ) -> AuthStat, or AUTH_FAILED, {
         let mut answered = false;
-        let status = auth::authenticate(request, message, &mut answered);
+        let status = server::check(request, message, &mut answered);
         *no_dispatch = answered.into();
         status
     }
 
-    /// Returns 0, or 1 if the flavour is taken.
     fn svc_auth_reg(flavour: c_int, handler: server::Handler) -> c_int, or -1, {
-        (!server::register(flavour, handler)).into()
+        server::register(flavour, handler)
     }
 
     fn _svcauth_none(_request: *mut SvcReq, _message: *mut RpcMsg) -> AuthStat, or AUTH_FAILED, {
@@ -35,6 +34,17 @@ export! { "TIRPC_0.3.0":
 
     fn _svcauth_unix(request: *mut SvcReq, message: *mut RpcMsg) -> AuthStat, or AUTH_FAILED, {
         server::accept_sys(request, message)
+    }
+
+    fn _svcauth_gss(
+        request: *mut SvcReq,
+        message: *mut RpcMsg,
+        no_dispatch: *mut Bool,
+    ) -> AuthStat, or AUTH_FAILED, {
+        let mut answered = false;
+        let status = gss::server::accept(request, message, &mut answered);
+        *no_dispatch = answered.into();
+        status
     }
 
     /// The server never hands out short credentials, so it knows none.
