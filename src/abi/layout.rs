@@ -62,6 +62,8 @@ pub type ClntStat = c_int;
 pub type AuthStat = c_int;
 /// `des_block`
 pub type DesBlock = [u32; 2];
+/// `keybuf`: a key in hexadecimal.
+pub type KeyBuf = [c_char; 48];
 /// `xdrproc_t`. The third argument lets programs pass `xdr_string` itself as a routine.
 pub type XdrProc = callback!((*mut Xdr, *mut c_void, c_uint) -> Bool);
 /// A service's dispatch routine.
@@ -451,5 +453,41 @@ c_types! {
     struct GssError = "rpc_gss_error_t" {
         rpc_gss_error: c_int,
         system_error: c_int,
+    }
+
+    struct CryptKeyArg = "cryptkeyarg" {
+        remotename: *mut c_char,
+        deskey: DesBlock,
+    }
+    struct CryptKeyArg2 = "cryptkeyarg2" {
+        remotename: *mut c_char,
+        remotekey: Netobj,
+        deskey: DesBlock,
+    }
+    struct CryptKeyRes = "cryptkeyres" {
+        status: c_int,
+        cryptkeyres_u: DesBlock,
+    }
+    struct UnixGroups = "__typeof__(((unixcred *)0)->gids)" {
+        gids_len: c_uint,
+        gids_val: *mut c_uint,
+    }
+    struct UnixCred = "unixcred" {
+        uid: c_uint,
+        gid: c_uint,
+        gids: UnixGroups,
+    }
+    struct GetCredRes = "getcredres" {
+        status: c_int,
+        getcredres_u: UnixCred,
+    }
+    struct KeyNetstArg = "key_netstarg" {
+        st_priv_key: KeyBuf,
+        st_pub_key: KeyBuf,
+        st_netname: *mut c_char,
+    }
+    struct KeyNetstRes = "key_netstres" {
+        status: c_int,
+        key_netstres_u: KeyNetstArg,
     }
 }

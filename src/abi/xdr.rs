@@ -137,3 +137,9 @@ pub unsafe fn free(routine: XdrProc, object: *mut c_void) -> bool {
     let mut xdrs = Xdr { x_op: XDR_FREE, ..Xdr::default() };
     run(routine, &mut xdrs, object)
 }
+
+/// A routine for one type, as the `xdrproc_t` that C would cast it to.
+pub fn routine<T>(typed: unsafe extern "C-unwind" fn(*mut Xdr, *mut T) -> Bool) -> XdrProc {
+    // SAFETY: in the C calling convention, a function ignores arguments beyond its own.
+    unsafe { std::mem::transmute::<*const (), XdrProc>(typed as *const ()) }
+}

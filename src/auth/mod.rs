@@ -1,7 +1,9 @@
 //! Authentication flavours, for clients and for servers.
 
 pub mod gss;
+pub mod netname;
 mod none;
+pub mod rtime;
 pub mod server;
 pub mod sys;
 

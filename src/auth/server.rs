@@ -89,6 +89,7 @@ pub unsafe fn check(
     match (*request).rq_cred.oa_flavor {
         AUTH_NONE => AUTH_OK,
         AUTH_SYS => accept_sys(request, message),
+        AUTH_DES => AUTH_FAILED,
         RPCSEC_GSS => super::gss::server::accept(request, message, no_dispatch),
         flavour => {
             let found = REGISTERED.lock().iter().find(|(known, _)| *known == flavour).copied();

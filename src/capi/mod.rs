@@ -7,9 +7,12 @@
 mod export;
 
 mod auth;
-mod binding;
+mod auth_des;
 mod auth_gss;
+mod binding;
 mod clnt_error;
+mod key_call;
+mod key_prot;
 mod pending;
 mod rpc_msg;
 mod rpcsec_gss;

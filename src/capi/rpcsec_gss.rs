@@ -85,7 +85,6 @@ fn report(created: &Result<(*mut Auth, client::Granted), Failure>) -> GssOptions
 }
 
 export! { "TIRPC_0.3.0":
-    /// Like libtirpc's, this also stores the handle in `cl_auth`.
     fn rpc_gss_seccreate(
         client: *mut Client,
         principal: *mut c_char,
@@ -109,7 +108,6 @@ export! { "TIRPC_0.3.0":
                 creation_failed(failure.into());
                 libc::EPERM
             })?;
-            (*client).cl_auth = auth;
             Ok(auth)
         })
     }
