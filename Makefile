@@ -51,6 +51,11 @@ test:
 	$(CARGO) test --target-dir target
 	scripts/test
 
+bench:
+	@scripts/install-packages build sandbox bench
+	@$(MAKE) -s library $(BENCHMARKS)
+	@bench/run $(ARGS)
+
 # Under sudo there is often no cargo, and what `make` left is what is meant.
 install: $(if $(SUDO_USER),$(LIBRARY),library)
 	@$(MAKE) --no-print-directory install-files

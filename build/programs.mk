@@ -40,9 +40,22 @@ $(EXAMPLES): example-%:
 	$(MAKE) -C $(BIN)/examples/$* -f ../../../../../examples/file/Makefile $(EXAMPLE_FLAGS) \
 	    WARNINGS='$(WARNINGS)' RPC_CFLAGS='-I../../../../../include $(TIRPC_CFLAGS)' RPC_LIBS="$(RPC_LIBS)"
 
+$(BIN)/obj/bench/%.o: bench/%.c
+	@mkdir -p $(@D)
+	$(COMPILE) $(WARNINGS) -c -o $@ $<
+
+BENCHMARKS := $(BIN)/bench/rpcbench $(BIN)/bench/verbsbench
+$(BIN)/bench/rpcbench: $(patsubst %,$(BIN)/obj/bench/%.o,rpcbench server client xdr limit common)
+	@mkdir -p $(@D)
+	$(LINK) -ltirpc -ldl
+
+$(BIN)/bench/verbsbench: $(patsubst %,$(BIN)/obj/bench/%.o,verbsbench common)
+	@mkdir -p $(@D)
+	$(LINK) -lrdmacm -libverbs
+
 .PHONY: $(EXAMPLES) script-programs all-programs
 # What test scripts find below $BIN.
-script-programs: $(call programs,tools) example-stock
+script-programs: $(call programs,tools) example-stock $(BENCHMARKS)
 all-programs: script-programs $(call programs,unit rpc diff)
 
 -include $(shell find $(BIN)/obj -name '*.d' 2>/dev/null)

@@ -1,0 +1,212 @@
+"""The things that can be measured, and how to run each once."""
+
+import json
+import os
+import shlex
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import IO
+
+Metrics = dict[str, float]
+STOCK = "libtirpc"
+KIB, MIB = 1 << 10, 1 << 20
+PATIENCE = 300
+
+
+class Failure(Exception):
+    """A measurement that could not be made, and why."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where and for how long measurements run."""
+
+    build: Path
+    address: str
+    shell: tuple[str, ...]
+    """Runs a line of shell on the server's host."""
+    seconds: float
+    emulated: bool
+
+    def program(self, name: str, command: str, **settings: object) -> list[str]:
+        given = [f"{key}={value}" for key, value in settings.items()]
+        return [f"{self.build}/c/bench/{name}", command, f"seconds={self.seconds}", *given]
+
+    def library(self, transport: str) -> list[str]:
+        """What goes before a command to run it on libtirpc, or on a transport of librdmarpc."""
+        if transport == STOCK:
+            return ["env"]
+        # Shared memory is measured as an unmodified program gets it, by the upgrade.
+        setting = "auto" if transport == "shm" else transport
+        return ["env", f"LD_PRELOAD={self.build}/librdmarpc.so", f"RDMARPC_TRANSPORT={setting}"]
+
+    @contextmanager
+    def serving(self, command: list[str]) -> Iterator[IO[str]]:
+        # Ending with its input, the server cannot outlive us even at the far end of ssh.
+        line = f"{shlex.join(command)} & exec >&-; read -r _; kill $! 2>/dev/null; wait"
+        with started([*self.shell, line]) as output:
+            yield output
+
+
+@contextmanager
+def started(command: list[str]) -> Iterator[IO[str]]:
+    """Runs a command that ends when its input does, and gives its output."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+        assert process.stdout
+        yield process.stdout
+
+
+def first_line(output: IO[str]) -> str:
+    if line := output.readline().strip():
+        return line
+    raise Failure("a program ended before it was ready")
+
+
+def run(command: list[str]) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Failure(str(error)) from error
+    if done.returncode:
+        said = (done.stderr or done.stdout).strip() or f"exit status {done.returncode}"
+        raise Failure(said.splitlines()[0])
+    return done.stdout
+
+
+def run_when_served(command: list[str]) -> str:
+    """For the client of a tool whose server does not say when it listens."""
+    for pause in (0.2, 0.5, 1, 2, 4):
+        time.sleep(pause)
+        with suppress(Failure):
+            return run(command)
+    return run(command)
+
+
+def metrics(line: str) -> Metrics:
+    return dict(json.loads(line))
+
+
+@dataclass(frozen=True)
+class Case:
+    def measure(self, site: Site) -> Metrics:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        given = (
+            f"{f.name}={getattr(self, f.name)}"
+            for f in fields(self)
+            if getattr(self, f.name) != f.default
+        )
+        return " ".join([type(self).__name__.lower(), *given])
+
+
+@dataclass(frozen=True)
+class Rpc(Case):
+    """Calls by rpcbench, whose usage text explains the work."""
+
+    transport: str
+    work: str
+    size: int = 0
+    buffers: str = "plain"
+    clients: int = 1
+    workers: int = 0
+    cores: int = 0
+    """How many cores server and clients share; 0 is all."""
+    idle: int = 0
+    """How many other connections are open and silent."""
+
+    def measure(self, site: Site) -> Metrics:
+        start = site.library(self.transport)
+        if self.cores:
+            cores = sorted(os.sched_getaffinity(0))[: self.cores]
+            start = ["taskset", "-c", ",".join(map(str, cores)), *start]
+
+        def rpcbench(command: str, **more: object) -> list[str]:
+            return site.program(
+                "rpcbench",
+                command,
+                address=site.address,
+                size=self.size,
+                buffers=self.buffers,
+                expect="" if self.transport == STOCK else self.transport,
+                **more,
+            )
+
+        with_rpcbind = self.work == "create"
+        workers = [f"RDMARPC_THREADS={self.workers}"] if self.workers else []
+        with site.serving(start + workers + rpcbench("server", rpcbind=int(with_rpcbind))) as said:
+            port = first_line(said)
+            port = "0" if with_rpcbind else port
+            client = start + rpcbench("client", port=port, work=self.work, clients=self.clients)
+            if not self.idle:
+                return metrics(run(client))
+            with started(start + rpcbench("idle", port=port, connections=self.idle)) as idler:
+                return metrics(first_line(idler)) | metrics(run(client))
+
+
+@dataclass(frozen=True)
+class Alone(Case):
+    """Work that needs no server: rpcbench xdr or rpcbench limit."""
+
+    transport: str
+    command: str
+    work: str
+
+    def measure(self, site: Site) -> Metrics:
+        program = site.program("rpcbench", self.command, work=self.work)
+        return metrics(run(site.library(self.transport) + program))
+
+
+@dataclass(frozen=True)
+class Verbs(Case):
+    """Large replies by verbsbench."""
+
+    model: str
+    size: int
+
+    def measure(self, site: Site) -> Metrics:
+        def verbsbench(side: str, port: str) -> list[str]:
+            return site.program(
+                "verbsbench", side, address=site.address, port=port, **vars(self)
+            )
+
+        with site.serving(verbsbench("server", "0")) as said:
+            return metrics(run(verbsbench("client", first_line(said))))
+
+
+@dataclass(frozen=True)
+class Ucx(Case):
+    """Round trips of UCX's active messages over shared memory."""
+
+    def measure(self, site: Site) -> Metrics:
+        tool = ["env", "UCX_TLS=sm", "ucx_perftest"]
+        test = f"-t ucp_am_lat -s 8 -w 1000 -n {int(site.seconds * 1e6)} -f -v".split()
+        with site.serving(tool):
+            names, values = run_when_served([*tool, site.address, *test]).splitlines()[-2:]
+        one_way_us = dict(zip(names.split(","), values.split(","), strict=True))["overall_lat"]
+        return {"rate": 1e6 / (2 * float(one_way_us))}
+
+
+@dataclass(frozen=True)
+class Perftest(Case):
+    """Round trips of 64-byte Sends, or a stream of 1 MiB Writes."""
+
+    tool: str
+
+    def measure(self, site: Site) -> Metrics:
+        latency = self.tool == "ib_send_lat"
+        if latency:
+            options = f"-s 64 -n {2000 if site.emulated else 100000} --output=latency"
+        else:
+            options = f"-s {MIB} -n {50 if site.emulated else 5000} -t 8"
+            options += " --report_gbits --output=bandwidth"
+        command = [self.tool, "--rdma_cm", "--CPU-freq", *options.split()]
+        with site.serving(command):
+            figure = float(run_when_served([*command, site.address]).split()[-1])
+        # The latency is of one way, in microseconds; the bandwidth is in gigabits a second.
+        return {"rate": 1e6 / (2 * figure)} if latency else {"mb_per_s": figure * 125}

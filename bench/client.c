@@ -1,0 +1,357 @@
+/* rpcbench client and rpcbench idle. Each client is a process with a handle of its own. */
+#include "rpcbench.h"
+
+#include <arpa/inet.h>
+#include <dlfcn.h>
+#include <err.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { MAX_CLIENTS = 256, MAX_WINDOW = 1024, SAMPLES = 1 << 16 };
+
+static const struct timeval patience = { .tv_sec = 120 };
+
+struct tally {
+	double calls, seconds;
+	struct usage before, after;
+	size_t samples;
+	float latency[SAMPLES]; /* the most recent */
+};
+
+/* Shared by the client processes. */
+static struct {
+	pthread_barrier_t barrier;
+	struct usage server_before, server_after;
+	struct tally tallies[MAX_CLIENTS];
+} *shared;
+
+static CLIENT *client;
+static enum buffers buffers;
+static struct block block;
+static char *payload;
+static unsigned window;
+static void *(*submit)(CLIENT *, rpcproc_t, xdrproc_t, void *, xdrproc_t, void *, struct timeval);
+static enum clnt_stat (*finish)(void *);
+
+static void call(rpcproc_t procedure, void *encode, void *args, void *decode, void *results)
+{
+	if (clnt_call(client, procedure, (xdrproc_t)encode, args, (xdrproc_t)decode, results, patience))
+		errx(1, "%s", clnt_sperror(client, "call"));
+}
+
+static void call_null(void)
+{
+	call(BENCH_NULL, xdr_void, NULL, xdr_void, NULL);
+}
+
+static void call_sleep(void)
+{
+	call(BENCH_SLEEP, xdr_void, NULL, xdr_void, NULL);
+}
+
+static void call_read(void)
+{
+	struct block result = { .data = buffers == REUSED ? payload : NULL };
+
+	block.stamp += 65537;
+	call(BENCH_READ, xdr_block, &block, xdr_block, &result);
+	if (result.length != block.size)
+		errx(1, "%u bytes came, not %u", result.length, block.size);
+	check_payload(result.data, block.size, block.stamp, block.check_every_byte);
+	if (buffers != REUSED)
+		clnt_freeres(client, (xdrproc_t)xdr_block, (char *)&result);
+}
+
+static void call_write(void)
+{
+	block.stamp += 65537;
+	block.data = payload;
+	block.length = block.size;
+	stamp_payload(payload, block.size, block.stamp);
+	call(BENCH_WRITE, xdr_block, &block, xdr_void, NULL);
+}
+
+/* What clnt_create does once rpcbind has answered; with port=0, clnt_create itself. */
+static void open_client(void)
+{
+	struct sockaddr_in address = { .sin_family = AF_INET, .sin_port = htons(number("port", NULL)) };
+	struct netbuf server = { sizeof address, sizeof address, &address };
+	const char *host = text("address", NULL);
+	static struct netconfig *tcp;
+
+	if (!tcp)
+		tcp = getnetconfigent("tcp");
+	if (inet_pton(AF_INET, host, &address.sin_addr) != 1)
+		errx(2, "address= must be an IPv4 address");
+	client = address.sin_port ?
+			 clnt_tli_create(RPC_ANYFD, tcp, &server, BENCH_PROG, BENCH_VERS, 0, 0) :
+			 clnt_create(host, BENCH_PROG, BENCH_VERS, "tcp");
+	if (!client)
+		errx(1, "%s", clnt_spcreateerror(host));
+}
+
+static void create_call_destroy(void)
+{
+	CLIENT *kept = client;
+
+	open_client();
+	call_null();
+	clnt_destroy(client);
+	client = kept;
+}
+
+static void *in_flight[MAX_WINDOW];
+
+static void finish_slot(unsigned slot)
+{
+	enum clnt_stat status = in_flight[slot] ? finish(in_flight[slot]) : RPC_SUCCESS;
+
+	if (status)
+		errx(1, "an asynchronous call failed: %s", clnt_sperrno(status));
+}
+
+/* Waits for the oldest call in flight, and submits another. */
+static void call_async(void)
+{
+	static unsigned slot;
+
+	finish_slot(slot);
+	in_flight[slot] = submit(client, BENCH_NULL, (xdrproc_t)xdr_void, NULL, (xdrproc_t)xdr_void,
+				 NULL, patience);
+	if (!in_flight[slot])
+		errx(1, "%s", clnt_sperror(client, "rdmarpc_submit"));
+	if (++slot == window)
+		slot = 0;
+}
+
+static void (*chosen_work(void))(void)
+{
+	static const struct {
+		const char *name;
+		void (*step)(void);
+	} works[] = {
+		{ "null", call_null },   { "sleep", call_sleep }, { "read", call_read },
+		{ "write", call_write }, { "async", call_async }, { "create", create_call_destroy },
+	};
+
+	for (size_t i = 0; i < sizeof works / sizeof *works; i++)
+		if (is("work", works[i].name))
+			return works[i].step;
+	errx(2, "no such work: %s", text("work", NULL));
+}
+
+/* Calls until the handle is on the transport that is meant to be measured. */
+static void await_transport(void)
+{
+	const char *expected = text("expect", "");
+	const char *(*transport)(CLIENT *), *(*reason)(CLIENT *);
+	double start = now();
+
+	if (!*expected)
+		return;
+	transport = extension("rdmarpc_clnt_transport");
+	reason = extension("rdmarpc_clnt_reason");
+	do {
+		if (now() - start > 10)
+			errx(1, "on %s, not %s: %s", transport(client), expected, reason(client));
+		call_null();
+	} while (strcmp(transport(client), expected));
+}
+
+static struct usage server_usage(void)
+{
+	struct usage usage;
+
+	call(BENCH_USAGE, xdr_void, NULL, xdr_usage, &usage);
+	return usage;
+}
+
+/* Asking is itself a call, which is to be left out of the counts that follow. */
+static struct usage server_baseline(void)
+{
+	struct usage first = server_usage(), second = server_usage();
+
+	for (int i = 0; i < COUNTER_COUNT; i++)
+		second.counters[i] += second.counters[i] - first.counters[i];
+	return second;
+}
+
+/* Returns how many calls to make for each that is timed: the clock would slow the quickest. */
+static int warm_up(void (*step)(void), double seconds)
+{
+	double start = now();
+	long calls = 0;
+
+	block.check_every_byte = true;
+	while (calls < 3 || now() - start < seconds / 2)
+		step(), calls++;
+	block.check_every_byte = false;
+	for (start = now(), calls = 0; calls < 1 || now() - start < seconds / 2; calls++)
+		step();
+	return (now() - start) / calls < 20e-6 ? 17 : 1;
+}
+
+static void measure(int index)
+{
+	struct tally *tally = &shared->tallies[index];
+	void (*step)(void) = chosen_work();
+	double seconds = number("seconds", "1"), start, time;
+	int stride;
+
+	open_client();
+	await_transport();
+	if (buffers == ZEROCOPY)
+		((int (*)(CLIENT *, int))extension("rdmarpc_clnt_lend"))(client, 1);
+	payload = new_payload(block.size);
+	block.stamp = getpid() << 16;
+	stride = warm_up(step, seconds / 3);
+
+	pthread_barrier_wait(&shared->barrier);
+	if (index == 0)
+		shared->server_before = server_baseline();
+	pthread_barrier_wait(&shared->barrier);
+	tally->before = own_usage();
+	start = now();
+	do {
+		double before;
+
+		for (int i = 1; i < stride; i++)
+			step();
+		before = now();
+		step();
+		time = now();
+		tally->latency[tally->samples++ % SAMPLES] = time - before;
+		tally->calls += stride;
+	} while (time - start < seconds);
+	tally->seconds = time - start;
+	tally->after = own_usage();
+	for (unsigned slot = 0; slot < window; slot++)
+		finish_slot(slot);
+	pthread_barrier_wait(&shared->barrier);
+	if (index == 0)
+		shared->server_after = server_usage();
+	await_transport();
+	clnt_destroy(client);
+}
+
+static int ascending(const void *a, const void *b)
+{
+	float x = *(const float *)a, y = *(const float *)b;
+
+	return (x > y) - (x < y);
+}
+
+static void report_latency(int clients)
+{
+	float *all = malloc(clients * sizeof shared->tallies->latency);
+	size_t count = 0;
+
+	if (!all)
+		err(1, "latencies");
+	for (struct tally *tally = shared->tallies; tally < shared->tallies + clients; tally++) {
+		size_t samples = MIN(tally->samples, SAMPLES);
+
+		memcpy(all + count, tally->latency, samples * sizeof *all);
+		count += samples;
+	}
+	qsort(all, count, sizeof *all, ascending);
+	report("p50_us", all[count / 2] * 1e6);
+	report("p99_us", all[count * 99 / 100] * 1e6);
+	free(all);
+}
+
+static void report_all(int clients)
+{
+	const struct usage *before = &shared->server_before, *after = &shared->server_after;
+	double calls = 0, seconds = 0, cpu = 0, counts[COUNTER_COUNT] = { 0 };
+
+	for (struct tally *tally = shared->tallies; tally < shared->tallies + clients; tally++) {
+		calls += tally->calls;
+		seconds = MAX(seconds, tally->seconds);
+		cpu += tally->after.cpu_seconds - tally->before.cpu_seconds;
+		for (int i = 0; i < COUNTER_COUNT; i++)
+			counts[i] += tally->after.counters[i] - tally->before.counters[i];
+	}
+	report("rate", calls / seconds);
+	report("mean_us", seconds * clients / calls * 1e6);
+	report("mb_per_s", calls / seconds * block.size / 1e6);
+	/* A step of asynchronous work is not one call from start to end. */
+	if (!window)
+		report_latency(clients);
+	report("client_cpu_us", cpu / calls * 1e6);
+	report("server_cpu_us", (after->cpu_seconds - before->cpu_seconds) / calls * 1e6);
+	report("client_mib", shared->tallies->after.resident_bytes / (1 << 20));
+	report("server_mib", after->resident_bytes / (1 << 20));
+	for (int i = 0; dlsym(RTLD_DEFAULT, "rdmarpc_counter") && i < COUNTER_COUNT; i++)
+		report(counter_names[i], (counts[i] + after->counters[i] - before->counters[i]) / calls);
+	end_report();
+}
+
+void run_client(void)
+{
+	int clients = number("clients", "1"), status;
+	pthread_barrierattr_t between_processes;
+
+	block.size = number("size", "0");
+	buffers = chosen_buffers();
+	if (is("work", "async")) {
+		window = number("window", "32");
+		submit = extension("rdmarpc_submit");
+		finish = extension("rdmarpc_wait");
+	}
+	if (clients < 1 || clients > MAX_CLIENTS || window > MAX_WINDOW || (submit && !window))
+		errx(2, "clients= is from 1 to %d, and window= from 1 to %d", MAX_CLIENTS, MAX_WINDOW);
+	shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	if (shared == MAP_FAILED)
+		err(1, "mmap");
+	pthread_barrierattr_init(&between_processes);
+	pthread_barrierattr_setpshared(&between_processes, PTHREAD_PROCESS_SHARED);
+	pthread_barrier_init(&shared->barrier, &between_processes, clients);
+
+	for (int index = 0; index < clients; index++) {
+		pid_t child = fork();
+
+		if (child < 0)
+			err(1, "fork");
+		if (child == 0) {
+			prctl(PR_SET_PDEATHSIG, SIGKILL);
+			measure(index);
+			exit(0);
+		}
+	}
+	while (wait(&status) > 0)
+		if (status)
+			errx(1, "a client failed (wait status %#x)", status);
+	report_all(clients);
+}
+
+/* Reports what the connections cost the server, then holds them until standard input ends. */
+void run_idle(void)
+{
+	double seconds = number("seconds", "1"), start;
+	struct usage before, after;
+
+	for (int left = number("connections", NULL); left > 0; left--) {
+		open_client();
+		await_transport();
+		call_null();
+	}
+	usleep(100000);
+	before = server_usage();
+	start = now();
+	usleep(seconds * 1e6);
+	after = server_usage();
+	report("idle_cpu_percent", (after.cpu_seconds - before.cpu_seconds) / (now() - start) * 100);
+	report("idle_server_mib", after.resident_bytes / (1 << 20));
+	end_report();
+	while (getchar() != EOF)
+		;
+}

@@ -1,0 +1,146 @@
+"""Turns results into tables, plots and the figures of docs/performance.md."""
+
+import json
+import re
+import subprocess
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import median
+
+from cases import Case, Metrics
+from suite import Plot, Row
+
+UNITS = {
+    "rate": "/s",
+    "mb_per_s": " MB/s",
+    "mean_us": " µs",
+    "idle_cpu_percent": "% of a core",
+    "idle_server_mib": " MiB",
+}
+DETAILS = {
+    "rate": "Calls/s",
+    "p50_us": "p50 µs",
+    "p99_us": "p99 µs",
+    "mb_per_s": "MB/s",
+    "client_cpu_us": "Client CPU µs",
+    "server_cpu_us": "Server CPU µs",
+    "client_mib": "Client MiB",
+    "server_mib": "Server MiB",
+}
+SETTINGS = {"native": "native", "lab": "emulated", "device": "RDMA device"}
+
+
+@dataclass
+class Results:
+    """One run, as its JSON file holds it. Cases are known by their descriptions."""
+
+    setting: str
+    provenance: str
+    names: list[str]
+    samples: dict[str, list[Metrics]] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def load(path: Path) -> "Results":
+        return Results(**json.loads(path.read_text()))
+
+    def save(self, path: Path) -> None:
+        # A line for each sample.
+        text = json.dumps(asdict(self), separators=(", ", ": "))
+        path.write_text(re.sub(r'(?<=[\[\]{}]), (?=["{])', ",\n", text) + "\n")
+
+    def median(self, case: Case | str, metric: str) -> float | None:
+        values = [sample[metric] for sample in self.samples.get(str(case), []) if metric in sample]
+        return median(values) if values and str(case) not in self.failures else None
+
+
+def figure(value: float | None, unit: str = "") -> str:
+    if value is None:
+        return ""
+    return (f"{value:,.0f}" if value >= 100 else f"{round(value, 3):.3g}") + unit
+
+
+def markdown(lines: list[list[str]]) -> str:
+    lines = [[cell.replace("|", r"\|") for cell in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+
+
+def judged(row: Row, results: Results) -> list[str]:
+    unit = UNITS.get(row.metric, "")
+    ours = results.median(row.subject, row.metric)
+    theirs = results.median(row.reference, row.metric) if row.reference else None
+    value, value_unit = ours, unit
+    if row.reference:
+        value, value_unit = ours / theirs if ours and theirs else None, "×"
+    target, met = "", True
+    if row.at_least is not None:
+        target, met = f"≥ {figure(row.at_least, value_unit)}", (value or 0) >= row.at_least
+    if row.at_most is not None:
+        target, met = f"≤ {figure(row.at_most, value_unit)}", (value or 0) <= row.at_most
+    verdict = "FAILED" if value is None else "" if not target else "met" if met else "missed"
+    figures = [figure(ours, unit), figure(theirs, unit), figure(value, value_unit)]
+    return [f"`{row.name}`", row.title, *figures, target, verdict]
+
+
+def targets(rows: list[Row], results: Results) -> str:
+    head = ["Row", "Work", "Measured", "Reference", "Result", "Target", ""]
+    return markdown([head, *(judged(row, results) for row in rows)])
+
+
+def details(rows: list[Row], results: Results) -> str:
+    cases = dict.fromkeys(str(case) for row in rows for case in row.cases())
+    lines = [
+        [re.sub(r"^rpc|transport=|work=", "", case).strip()]
+        + [figure(results.median(case, metric)) for metric in DETAILS]
+        for case in cases
+        if results.median(case, "client_cpu_us") is not None
+    ]
+    return markdown([["Case", *DETAILS.values()], *lines]) if lines else ""
+
+
+def draw(plot: Plot, results: Results, directory: Path) -> Path:
+    xs = sorted({x for line in plot.lines.values() for x in line})
+    # The axis is logarithmic, so 0 stands one step before the first value.
+    place = {x: x or xs[1] // 16 for x in xs}
+    names = {x: f"{x >> 20}M" if x >> 20 else f"{x >> 10}K" if x >> 10 else str(x) for x in xs}
+    script = [
+        "set terminal svg size 640,400 noenhanced font 'sans-serif,12' background 'white'",
+        f"set title '{plot.title} ({SETTINGS[results.setting]})'",
+        f"set xlabel '{plot.x_label}'",
+        f"set ylabel '{DETAILS[plot.metric]}'",
+        "set logscale xy; set format y '%.0s%c'; set grid; set key below; unset mxtics",
+        "set xtics (" + ", ".join(f"'{names[x]}' {place[x]}" for x in xs) + ")",
+        "plot " + ", ".join(f"'-' with linespoints lw 2 title '{label}'" for label in plot.lines),
+    ]
+    for line in plot.lines.values():
+        script += [f"{place[x]} {results.median(case, plot.metric)}" for x, case in line.items()]
+        script.append("e")
+    path = directory / f"{results.setting}-{plot.name}.svg"
+    with path.open("w") as file:
+        subprocess.run(["gnuplot"], input="\n".join(script), text=True, stdout=file, check=True)
+    return path
+
+
+def write(items: list[Row | Plot], results: Results, directory: Path) -> str:
+    """Leaves the JSON and the plots in the directory, and returns Markdown that shows them."""
+    directory.mkdir(parents=True, exist_ok=True)
+    results.save(directory / f"{results.setting}.json")
+    rows = [item for item in items if isinstance(item, Row)]
+    parts = [results.provenance + "\n", targets(rows, results) if rows else "", details(rows, results)]
+    for plot in items:
+        if isinstance(plot, Plot) and not results.failures.keys() & map(str, plot.cases()):
+            parts.append(f"![{plot.title}]({directory.name}/{draw(plot, results, directory).name})\n")
+    parts.append("".join(f"- `{case}` failed: {why}\n" for case, why in results.failures.items()))
+    return "\n".join(filter(None, parts))
+
+
+def publish(items: list[Row | Plot], results: Results, page: Path) -> None:
+    """Rewrites the part of the page that lies between this setting's two marks."""
+    begin, end = (f"<!-- {word} {results.setting} -->\n" for word in ("begin", "end"))
+    before, _, rest = page.read_text().partition(begin)
+    _, found, after = rest.partition(end)
+    if not found:
+        raise SystemExit(f"{page} lacks the marks {begin.strip()} and {end.strip()}")
+    page.write_text(before + begin + write(items, results, page.with_suffix("")) + end + after)

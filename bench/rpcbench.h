@@ -1,0 +1,54 @@
+/* The benchmark's RPC program, and the parts of rpcbench. */
+#ifndef BENCH_RPCBENCH_H
+#define BENCH_RPCBENCH_H
+
+#include "common.h"
+
+#include <rpc/rpc.h>
+
+enum { BENCH_PROG = 0x20000f12, BENCH_VERS = 1 };
+
+enum {
+	BENCH_NULL,
+	BENCH_READ,  /* struct block without data -> struct block */
+	BENCH_WRITE, /* struct block -> nothing */
+	BENCH_SLEEP, /* takes 1 ms */
+	BENCH_USAGE, /* -> struct usage */
+};
+
+struct block {
+	u_int size, stamp;
+	bool_t check_every_byte;
+	u_int length;
+	char *data;
+};
+
+/* librdmarpc's counters that are reported for each call. */
+#define COUNTERS { "registrations", "copied_bytes", "sends", "writes", "reads", "posts", "sleeps" }
+extern const char *const counter_names[];
+enum { COUNTER_COUNT = sizeof((const char *[])COUNTERS) / sizeof(char *) };
+
+struct usage {
+	double cpu_seconds, resident_bytes, counters[COUNTER_COUNT];
+};
+
+bool_t xdr_block(XDR *, struct block *);
+bool_t xdr_usage(XDR *, struct usage *);
+struct usage own_usage(void);
+
+/* The setting `buffers`: where payloads live. */
+enum buffers {
+	PLAIN,    /* XDR allocates what it decodes, as with rpcgen's stubs */
+	REUSED,   /* the program decodes into a buffer that it keeps */
+	ZEROCOPY, /* rdma_buf_alloc and the lend extensions */
+};
+enum buffers chosen_buffers(void);
+char *new_payload(size_t size);
+
+/* The program is linked with libtirpc, so it looks librdmarpc's additions up. This one exits if
+ * the name is not there. */
+void *extension(const char *name);
+
+void run_server(void), run_client(void), run_idle(void), run_xdr(void), run_limit(void);
+
+#endif

@@ -1,0 +1,109 @@
+/* rpcbench server: prints its port, then serves with svc_run. */
+#include "rpcbench.h"
+
+#include <arpa/inet.h>
+#include <err.h>
+#include <stdio.h>
+#include <unistd.h>
+
+static enum buffers buffers;
+static size_t size;
+
+/* Each worker has its own. */
+static char *payload(void)
+{
+	static __thread char *data;
+
+	return data ? data : (data = new_payload(size));
+}
+
+static void reply(SVCXPRT *transport, xdrproc_t encode, void *result)
+{
+	if (!svc_sendreply(transport, encode, result))
+		errx(1, "svc_sendreply failed");
+}
+
+static void get_block(SVCXPRT *transport, struct block *block)
+{
+	if (!svc_getargs(transport, (xdrproc_t)xdr_block, (char *)block) || block->size != size)
+		errx(1, "bad arguments");
+}
+
+static void serve_read(SVCXPRT *transport)
+{
+	struct block block = { 0 };
+
+	get_block(transport, &block);
+	block.data = payload();
+	block.length = size;
+	stamp_payload(block.data, size, block.stamp);
+	reply(transport, (xdrproc_t)xdr_block, &block);
+}
+
+static void serve_write(SVCXPRT *transport)
+{
+	struct block block = { .data = buffers == REUSED ? payload() : NULL };
+
+	get_block(transport, &block);
+	if (block.length != size)
+		errx(1, "%u bytes came, not %zu", block.length, size);
+	check_payload(block.data, size, block.stamp, block.check_every_byte);
+	reply(transport, (xdrproc_t)xdr_void, NULL);
+	if (buffers != REUSED && !svc_freeargs(transport, (xdrproc_t)xdr_block, (char *)&block))
+		errx(1, "svc_freeargs failed");
+}
+
+static void dispatch(struct svc_req *request, SVCXPRT *transport)
+{
+	struct usage usage;
+
+	switch (request->rq_proc) {
+	case BENCH_SLEEP:
+		usleep(1000);
+		/* fall through */
+	case BENCH_NULL:
+		reply(transport, (xdrproc_t)xdr_void, NULL);
+		break;
+	case BENCH_READ:
+		serve_read(transport);
+		break;
+	case BENCH_WRITE:
+		serve_write(transport);
+		break;
+	case BENCH_USAGE:
+		usage = own_usage();
+		reply(transport, (xdrproc_t)xdr_usage, &usage);
+		break;
+	default:
+		svcerr_noproc(transport);
+	}
+}
+
+void run_server(void)
+{
+	struct sockaddr_in address = { .sin_family = AF_INET };
+	socklen_t length = sizeof address;
+	struct netconfig *tcp = getnetconfigent("tcp");
+	bool with_rpcbind = number("rpcbind", "0");
+	int fd = socket(AF_INET, SOCK_STREAM, 0);
+	SVCXPRT *transport;
+
+	size = number("size", "0");
+	buffers = chosen_buffers();
+	if (inet_pton(AF_INET, text("address", NULL), &address.sin_addr) != 1)
+		errx(2, "address= must be an IPv4 address");
+	if (bind(fd, (struct sockaddr *)&address, length) || listen(fd, SOMAXCONN) ||
+	    getsockname(fd, (struct sockaddr *)&address, &length))
+		err(1, "%s", text("address", NULL));
+	if (buffers == ZEROCOPY)
+		((int (*)(SVCXPRT *, int))extension("rdmarpc_svc_lend"))(NULL, 1);
+	if (with_rpcbind)
+		rpcb_unset(BENCH_PROG, BENCH_VERS, NULL);
+	transport = svc_tli_create(fd, tcp, NULL, 0, 0);
+	if (!transport || !svc_reg(transport, BENCH_PROG, BENCH_VERS, dispatch, with_rpcbind ? tcp : NULL))
+		errx(1, "cannot create or register the transport");
+	printf("%d\n", ntohs(address.sin_port));
+	fflush(stdout);
+	svc_run();
+	errx(1, "svc_run returned");
+}

@@ -1,0 +1,166 @@
+"""What the benchmark compares: the rows of its table, with their targets, and its plots."""
+
+from dataclasses import dataclass, replace
+
+from cases import KIB, MIB, STOCK, Alone, Case, Perftest, Rpc, Ucx, Verbs
+
+
+@dataclass(frozen=True)
+class Row:
+    """A metric of the subject, divided by the reference's if there is one."""
+
+    name: str
+    title: str
+    subject: Case
+    reference: Case | None = None
+    metric: str = "rate"
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def cases(self) -> list[Case]:
+        return [self.reference, self.subject] if self.reference else [self.subject]
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    title: str
+    x_label: str
+    metric: str
+    lines: dict[str, dict[int, Case]]
+
+    def cases(self) -> list[Case]:
+        """By x and then by line, so that points to be compared are measured close in time."""
+        points = [point for line in self.lines.values() for point in line.items()]
+        return [case for _, case in sorted(points, key=lambda point: point[0])]
+
+
+def against_stock(name: str, title: str, case: Rpc | Alone, at_least: float | None = None) -> Row:
+    stock = replace(case, transport=STOCK)
+    if isinstance(stock, Rpc):
+        buffers = stock.buffers.replace("zerocopy", "plain")
+        stock = replace(stock, buffers=buffers, workers=0, work=stock.work.replace("async", "null"))
+    return Row(name, title, case, stock, at_least=at_least)
+
+
+def bulk_rows(transport: str, plain: float | None, zerocopy: float | None) -> list[Row]:
+    return [
+        against_stock(
+            f"{work}-1m{suffix}", f"1 MiB {work}{how}", Rpc(transport, work, MIB, buffers), target
+        )
+        for suffix, how, buffers, target in (
+            ("", "", "plain", plain),
+            ("-reused", ", decoded into a kept buffer", "reused", None),
+            ("-zerocopy", ", with rdma_buf_alloc", "zerocopy", zerocopy),
+        )
+        for work in ("read", "write")
+    ]
+
+
+def sweeps(transport: str, sizes: list[int], counts: list[int]) -> list[Plot]:
+    libraries = {STOCK: STOCK, f"rdmarpc, {transport}": transport}
+    ways = [(label, which, "plain") for label, which in libraries.items()]
+    ways.append((f"rdmarpc, {transport}, rdma_buf_alloc", transport, "zerocopy"))
+    by_size = [
+        Plot(
+            f"sweep-{work}",
+            f"{work.capitalize()}s by size",
+            "bytes",
+            "rate",
+            {label: {n: Rpc(which, work, n, how) for n in sizes} for label, which, how in ways},
+        )
+        for work in ("read", "write")
+    ]
+    clients = Plot(
+        "sweep-clients",
+        "Null calls by number of clients",
+        "clients",
+        "rate",
+        {
+            label: {n: Rpc(which, "null", clients=n) for n in counts}
+            for label, which in libraries.items()
+        },
+    )
+    workers = Plot(
+        "sweep-workers",
+        "16 clients by number of workers",
+        "workers",
+        "rate",
+        {
+            label: {n: Rpc(transport, work, size, clients=16, workers=n) for n in counts}
+            for label, work, size in (("handler sleeps 1 ms", "sleep", 0), ("64 KiB read", "read", 64 * KIB))
+        },
+    )
+    return [*by_size, clients, workers]
+
+
+def native() -> list[Row | Plot]:
+    """One host, with no RDMA device."""
+    null, idle = Rpc("shm", "null"), Rpc("shm", "null", idle=1000)
+    return [
+        against_stock("null", "Null call", null, 25),
+        Row("ucx", "Null call, against UCX's round trip", null, Ucx()),
+        Row("limit-roundtrip", "Null call, against a polled cache line", null, Alone(STOCK, "limit", "roundtrip")),
+        against_stock("read-4k", "4 KiB read", Rpc("shm", "read", 4 * KIB), 15),
+        *bulk_rows("shm", 4, 8),
+        Row("limit-copy", "1 MiB read, against one memcpy", Rpc("shm", "read", MIB), Alone(STOCK, "limit", "copy")),
+        against_stock("clients-8", "8 clients on two cores", replace(null, clients=8, cores=2), 3),
+        against_stock("one-core", "Client and server on one core", replace(null, cores=1), 1.2),
+        against_stock("async", "Null calls, 32 in flight", Rpc("shm", "async"), 100),
+        against_stock("workers-16", "16 workers, 16 clients, handler sleeps 1 ms", Rpc("shm", "sleep", clients=16, workers=16), 10),
+        against_stock("tcp-null", "TCP only: null call", Rpc("tcp", "null"), 1.3),
+        against_stock("tcp-read-1m", "TCP only: 1 MiB read", Rpc("tcp", "read", MIB), 1.2),
+        against_stock("tcp-write-1m", "TCP only: 1 MiB write", Rpc("tcp", "write", MIB), 1.2),
+        Row("create", "Create, one call, destroy", Rpc("shm", "create"), Rpc(STOCK, "create"), "mean_us", at_most=1.2),
+        against_stock("xdr-integers", "XDR of 16,384 integers", Alone("shm", "xdr", "integers"), 3),
+        against_stock("xdr-listing", "XDR of 1,000 directory entries", Alone("shm", "xdr", "listing"), 1.3),
+        Row("idle-1-cpu", "Idle server, one connection", replace(null, idle=1), None, "idle_cpu_percent", at_most=0.1),
+        Row("idle-1000-cpu", "1,000 idle connections: server's CPU", idle, None, "idle_cpu_percent", at_most=1),
+        Row("idle-1000-memory", "1,000 idle connections: server's memory", idle, None, "idle_server_mib", at_most=64),
+        Row("idle-1000-rate", "Null call beside 1,000 idle connections, against none", idle, null, at_least=0.8),
+        *sweeps("shm", [0, 256, 4 * KIB, 64 * KIB, MIB, 16 * MIB], [1, 2, 4, 8, 16]),
+    ]
+
+
+def verbs() -> list[Row | Plot]:
+    """Over an RDMA device, real or emulated. Counts are for each call, and of both sides."""
+    null, large = Rpc("rdma", "null"), Rpc("rdma", "read", MIB, "zerocopy")
+    sleepers = Rpc("rdma", "sleep", clients=16, workers=1)
+    readers = Rpc("rdma", "read", 64 * KIB, clients=16, workers=1)
+    return [
+        Row("perftest-roundtrip", "Null call, against ib_send_lat", null, Perftest("ib_send_lat"), at_least=0.8),
+        Row("perftest-bandwidth", "1 MiB read with rdma_buf_alloc, against ib_write_bw", large, Perftest("ib_write_bw"), "mb_per_s", at_least=0.9),
+        against_stock("null", "Null call", null),
+        *bulk_rows("rdma", None, None),
+        Row("count-small-sends", "Null call: Sends", null, None, "sends", at_most=2),
+        Row("count-small-registrations", "Null call: registrations", null, None, "registrations", at_most=0),
+        Row("count-large-sends", "1 MiB reply: Sends", large, None, "sends", at_most=2),
+        Row("count-large-posts", "1 MiB reply: calls of ibv_post_send", large, None, "posts", at_most=2),
+        Row("count-large-reads", "1 MiB reply: RDMA Reads", large, None, "reads", at_most=0),
+        Row("count-large-copies", "1 MiB reply: bytes copied", large, None, "copied_bytes", at_most=0),
+        *(
+            Row(f"{name}-{size // KIB}k", f"{size // KIB} KiB reply: {title}", Verbs("push", size), Verbs(model, size))
+            for name, title, model in (
+                ("push-pull", "pushed against pulled", "pull"),
+                ("pool-register", "pool against registering for each call", "register"),
+            )
+            for size in (4 * KIB, 64 * KIB, MIB)
+        ),
+        Row("workers-sleep", "16 workers against one: handler sleeps 1 ms", replace(sleepers, workers=16), sleepers),
+        Row("workers-read", "16 workers against one: 64 KiB read", replace(readers, workers=16), readers),
+        Plot(
+            "sweep-models",
+            "Ways to return a reply, on raw verbs",
+            "bytes",
+            "mb_per_s",
+            {
+                label: {4**n * KIB: Verbs(model, 4**n * KIB) for n in range(1, 7)}
+                for label, model in (
+                    ("pushed", "push"),
+                    ("pulled", "pull"),
+                    ("pushed, registering for each call", "register"),
+                )
+            },
+        ),
+        *sweeps("rdma", [0, 4 * KIB, 64 * KIB, MIB, 16 * MIB], [1, 4, 16]),
+    ]
