@@ -171,9 +171,7 @@ class Verbs(Case):
 
     def measure(self, site: Site) -> Metrics:
         def verbsbench(side: str, port: str) -> list[str]:
-            return site.program(
-                "verbsbench", side, address=site.address, port=port, **vars(self)
-            )
+            return site.program("verbsbench", side, address=site.address, port=port, **vars(self))
 
         with site.serving(verbsbench("server", "0")) as said:
             return metrics(run(verbsbench("client", first_line(said))))

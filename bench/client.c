@@ -336,7 +336,8 @@ void run_client(void)
 /* Reports what the connections cost the server, then holds them until standard input ends. */
 void run_idle(void)
 {
-	double seconds = number("seconds", "1"), start;
+	/* Long enough for the cost of asking not to show. */
+	double seconds = MAX(number("seconds", "1"), 1), start;
 	struct usage before, after;
 
 	for (int left = number("connections", NULL); left > 0; left--) {

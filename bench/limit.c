@@ -2,6 +2,7 @@
 #include "rpcbench.h"
 
 #include <err.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -31,6 +32,20 @@ static void round_trips(bool warming_up)
 	}
 }
 
+/* Two pollers on one core would measure the scheduler. */
+static void take_core(int index)
+{
+	cpu_set_t cores;
+
+	if (sched_getaffinity(0, sizeof cores, &cores) || CPU_COUNT(&cores) < 2)
+		errx(1, "a polled round trip needs two cores");
+	for (int core = 0; core < CPU_SETSIZE; core++)
+		if (CPU_ISSET(core, &cores) && index-- != 0)
+			CPU_CLR(core, &cores);
+	if (sched_setaffinity(0, sizeof cores, &cores))
+		err(1, "sched_setaffinity");
+}
+
 /* Two processes that each poll a cache line. */
 static double round_trip_rate(void)
 {
@@ -39,6 +54,7 @@ static double round_trip_rate(void)
 	lines = mmap(NULL, sizeof *lines, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	if (lines == MAP_FAILED || (child = fork()) < 0)
 		err(1, "the echoing process");
+	take_core(child > 0);
 	if (child > 0)
 		return rate_of(round_trips) * TRIPS_IN_A_STEP;
 	prctl(PR_SET_PDEATHSIG, SIGKILL);

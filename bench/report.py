@@ -128,10 +128,16 @@ def write(items: list[Row | Plot], results: Results, directory: Path) -> str:
     directory.mkdir(parents=True, exist_ok=True)
     results.save(directory / f"{results.setting}.json")
     rows = [item for item in items if isinstance(item, Row)]
-    parts = [results.provenance + "\n", targets(rows, results) if rows else "", details(rows, results)]
+    parts = [
+        results.provenance + "\n",
+        targets(rows, results) if rows else "",
+        details(rows, results),
+    ]
     for plot in items:
         if isinstance(plot, Plot) and not results.failures.keys() & map(str, plot.cases()):
-            parts.append(f"![{plot.title}]({directory.name}/{draw(plot, results, directory).name})\n")
+            parts.append(
+                f"![{plot.title}]({directory.name}/{draw(plot, results, directory).name})\n"
+            )
     parts.append("".join(f"- `{case}` failed: {why}\n" for case, why in results.failures.items()))
     return "\n".join(filter(None, parts))
 

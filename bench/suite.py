@@ -88,7 +88,10 @@ def sweeps(transport: str, sizes: list[int], counts: list[int]) -> list[Plot]:
         "rate",
         {
             label: {n: Rpc(transport, work, size, clients=16, workers=n) for n in counts}
-            for label, work, size in (("handler sleeps 1 ms", "sleep", 0), ("64 KiB read", "read", 64 * KIB))
+            for label, work, size in (
+                ("handler sleeps 1 ms", "sleep", 0),
+                ("64 KiB read", "read", 64 * KIB),
+            )
         },
     )
     return [*by_size, clients, workers]
@@ -100,24 +103,75 @@ def native() -> list[Row | Plot]:
     return [
         against_stock("null", "Null call", null, 25),
         Row("ucx", "Null call, against UCX's round trip", null, Ucx()),
-        Row("limit-roundtrip", "Null call, against a polled cache line", null, Alone(STOCK, "limit", "roundtrip")),
+        Row(
+            "limit-roundtrip",
+            "Null call, against a polled cache line",
+            null,
+            Alone(STOCK, "limit", "roundtrip"),
+        ),
         against_stock("read-4k", "4 KiB read", Rpc("shm", "read", 4 * KIB), 15),
         *bulk_rows("shm", 4, 8),
-        Row("limit-copy", "1 MiB read, against one memcpy", Rpc("shm", "read", MIB), Alone(STOCK, "limit", "copy")),
+        Row(
+            "limit-copy",
+            "1 MiB read, against one memcpy",
+            Rpc("shm", "read", MIB),
+            Alone(STOCK, "limit", "copy"),
+        ),
         against_stock("clients-8", "8 clients on two cores", replace(null, clients=8, cores=2), 3),
         against_stock("one-core", "Client and server on one core", replace(null, cores=1), 1.2),
         against_stock("async", "Null calls, 32 in flight", Rpc("shm", "async"), 100),
-        against_stock("workers-16", "16 workers, 16 clients, handler sleeps 1 ms", Rpc("shm", "sleep", clients=16, workers=16), 10),
+        against_stock(
+            "workers-16",
+            "16 workers, 16 clients, handler sleeps 1 ms",
+            Rpc("shm", "sleep", clients=16, workers=16),
+            10,
+        ),
         against_stock("tcp-null", "TCP only: null call", Rpc("tcp", "null"), 1.3),
         against_stock("tcp-read-1m", "TCP only: 1 MiB read", Rpc("tcp", "read", MIB), 1.2),
         against_stock("tcp-write-1m", "TCP only: 1 MiB write", Rpc("tcp", "write", MIB), 1.2),
-        Row("create", "Create, one call, destroy", Rpc("shm", "create"), Rpc(STOCK, "create"), "mean_us", at_most=1.2),
+        Row(
+            "create",
+            "Create, one call, destroy",
+            Rpc("shm", "create"),
+            Rpc(STOCK, "create"),
+            "mean_us",
+            at_most=1.2,
+        ),
         against_stock("xdr-integers", "XDR of 16,384 integers", Alone("shm", "xdr", "integers"), 3),
-        against_stock("xdr-listing", "XDR of 1,000 directory entries", Alone("shm", "xdr", "listing"), 1.3),
-        Row("idle-1-cpu", "Idle server, one connection", replace(null, idle=1), None, "idle_cpu_percent", at_most=0.1),
-        Row("idle-1000-cpu", "1,000 idle connections: server's CPU", idle, None, "idle_cpu_percent", at_most=1),
-        Row("idle-1000-memory", "1,000 idle connections: server's memory", idle, None, "idle_server_mib", at_most=64),
-        Row("idle-1000-rate", "Null call beside 1,000 idle connections, against none", idle, null, at_least=0.8),
+        against_stock(
+            "xdr-listing", "XDR of 1,000 directory entries", Alone("shm", "xdr", "listing"), 1.3
+        ),
+        Row(
+            "idle-1-cpu",
+            "Idle server, one connection",
+            replace(null, idle=1),
+            None,
+            "idle_cpu_percent",
+            at_most=0.1,
+        ),
+        Row(
+            "idle-1000-cpu",
+            "1,000 idle connections: server's CPU",
+            idle,
+            None,
+            "idle_cpu_percent",
+            at_most=1,
+        ),
+        Row(
+            "idle-1000-memory",
+            "1,000 idle connections: server's memory",
+            idle,
+            None,
+            "idle_server_mib",
+            at_most=64,
+        ),
+        Row(
+            "idle-1000-rate",
+            "Null call beside 1,000 idle connections, against none",
+            idle,
+            null,
+            at_least=0.8,
+        ),
         *sweeps("shm", [0, 256, 4 * KIB, 64 * KIB, MIB, 16 * MIB], [1, 2, 4, 8, 16]),
     ]
 
@@ -128,26 +182,75 @@ def verbs() -> list[Row | Plot]:
     sleepers = Rpc("rdma", "sleep", clients=16, workers=1)
     readers = Rpc("rdma", "read", 64 * KIB, clients=16, workers=1)
     return [
-        Row("perftest-roundtrip", "Null call, against ib_send_lat", null, Perftest("ib_send_lat"), at_least=0.8),
-        Row("perftest-bandwidth", "1 MiB read with rdma_buf_alloc, against ib_write_bw", large, Perftest("ib_write_bw"), "mb_per_s", at_least=0.9),
+        Row(
+            "perftest-roundtrip",
+            "Null call, against ib_send_lat",
+            null,
+            Perftest("ib_send_lat"),
+            at_least=0.8,
+        ),
+        Row(
+            "perftest-bandwidth",
+            "1 MiB read with rdma_buf_alloc, against ib_write_bw",
+            large,
+            Perftest("ib_write_bw"),
+            "mb_per_s",
+            at_least=0.9,
+        ),
         against_stock("null", "Null call", null),
         *bulk_rows("rdma", None, None),
         Row("count-small-sends", "Null call: Sends", null, None, "sends", at_most=2),
-        Row("count-small-registrations", "Null call: registrations", null, None, "registrations", at_most=0),
+        Row(
+            "count-small-registrations",
+            "Null call: registrations",
+            null,
+            None,
+            "registrations",
+            at_most=0,
+        ),
         Row("count-large-sends", "1 MiB reply: Sends", large, None, "sends", at_most=2),
-        Row("count-large-posts", "1 MiB reply: calls of ibv_post_send", large, None, "posts", at_most=2),
+        Row(
+            "count-large-posts",
+            "1 MiB reply: calls of ibv_post_send",
+            large,
+            None,
+            "posts",
+            at_most=2,
+        ),
         Row("count-large-reads", "1 MiB reply: RDMA Reads", large, None, "reads", at_most=0),
-        Row("count-large-copies", "1 MiB reply: bytes copied", large, None, "copied_bytes", at_most=0),
+        Row(
+            "count-large-copies",
+            "1 MiB reply: bytes copied",
+            large,
+            None,
+            "copied_bytes",
+            at_most=0,
+        ),
         *(
-            Row(f"{name}-{size // KIB}k", f"{size // KIB} KiB reply: {title}", Verbs("push", size), Verbs(model, size))
+            Row(
+                f"{name}-{size // KIB}k",
+                f"{size // KIB} KiB reply: {title}",
+                Verbs("push", size),
+                Verbs(model, size),
+            )
             for name, title, model in (
                 ("push-pull", "pushed against pulled", "pull"),
                 ("pool-register", "pool against registering for each call", "register"),
             )
             for size in (4 * KIB, 64 * KIB, MIB)
         ),
-        Row("workers-sleep", "16 workers against one: handler sleeps 1 ms", replace(sleepers, workers=16), sleepers),
-        Row("workers-read", "16 workers against one: 64 KiB read", replace(readers, workers=16), readers),
+        Row(
+            "workers-sleep",
+            "16 workers against one: handler sleeps 1 ms",
+            replace(sleepers, workers=16),
+            sleepers,
+        ),
+        Row(
+            "workers-read",
+            "16 workers against one: 64 KiB read",
+            replace(readers, workers=16),
+            readers,
+        ),
         Plot(
             "sweep-models",
             "Ways to return a reply, on raw verbs",
