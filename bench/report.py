@@ -85,7 +85,7 @@ def judged(row: Row, results: Results) -> list[str]:
 
 
 def targets(rows: list[Row], results: Results) -> str:
-    head = ["Row", "Work", "Measured", "Reference", "Result", "Target", ""]
+    head = ["Row", "Work", "Measured", "Reference", "Result", "Target", "Verdict"]
     return markdown([head, *(judged(row, results) for row in rows)])
 
 
