@@ -53,6 +53,19 @@ $(BIN)/bench/verbsbench: $(patsubst %,$(BIN)/obj/bench/%.o,verbsbench common)
 	@mkdir -p $(@D)
 	$(LINK) -lrdmacm -libverbs
 
+.PHONY: example-nfs
+script-programs: example-nfs
+example-nfs:
+	@mkdir -p $(BIN)/examples/nfs
+	$(MAKE) -C $(BIN)/examples/nfs -f ../../../../../examples/nfs/Makefile WARNINGS='$(WARNINGS)'
+
+# The Rust tests as one program, for those of them that need the lab's device.
+.PHONY: $(BIN)/rust-tests
+$(BIN)/rust-tests:
+	@mkdir -p $(@D)
+	cp "$$($(CARGO) test -q --lib --no-run --target-dir target --message-format json-render-diagnostics | \
+	    sed -n 's|.*"executable":"\([^"]*\)".*|\1|p')" $@
+
 .PHONY: $(EXAMPLES) script-programs all-programs
 # What test scripts find below $BIN.
 script-programs: $(call programs,tools) example-stock $(BENCHMARKS)

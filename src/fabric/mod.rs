@@ -1,5 +1,7 @@
 //! What RPC-over-RDMA needs of a fabric, and the two fabrics that provide it.
 
+#[cfg(test)]
+mod tests;
 pub mod verbs;
 
 use crate::config::Transport;

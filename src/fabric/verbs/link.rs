@@ -286,6 +286,10 @@ impl Link for VerbsLink {
 
     fn send(&mut self, pieces: &[&[u8]], prompt: bool) -> io::Result<Serial> {
         self.attempt(|link| {
+            // A link that only sends must still get its slots and buffers back.
+            if link.sends.is_crowded() {
+                link.progress()?;
+            }
             link.sends.push_message(pieces, prompt)?;
             link.post()
         })

@@ -15,6 +15,8 @@ mod owned;
 mod queue_pair;
 mod receives;
 mod sends;
+#[cfg(test)]
+mod tests;
 
 pub use connector::Connector;
 pub use device::check_host;

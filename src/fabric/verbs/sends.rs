@@ -88,6 +88,10 @@ impl Sends {
         self.backlogged
     }
 
+    pub fn is_crowded(&self) -> bool {
+        self.posted >= SPARE_BUFFERS.min(self.capacity.sends / 2) || self.spares.is_empty()
+    }
+
     pub fn push(&mut self, work: Work, prompt: bool) {
         self.entries.push_back(Entry { work, prompt });
     }

@@ -1,0 +1,141 @@
+//! Tests on a device that has the address `$TEST_HOST`. ctest/lab/verbs.sh runs them, one at a
+//! time, because they watch the whole process.
+
+use super::{Connector, Listener, Request};
+use crate::fabric::Access;
+use crate::fabric::tests::*;
+use crate::stats;
+use crate::sys::{interest, poll};
+use crate::wire::rpcrdma::Segment;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+fn host() -> IpAddr {
+    std::env::var("TEST_HOST").expect("TEST_HOST is the device's address").parse().unwrap()
+}
+
+fn listen() -> Listener {
+    Listener::bind("[::]:0".parse().unwrap()).unwrap()
+}
+
+/// Connects to `peer`, giving what reaches `listener` to `answer`.
+fn dial(
+    listener: &mut Listener,
+    peer: SocketAddr,
+    mut answer: impl FnMut(Request),
+) -> io::Result<(End, Vec<u8>)> {
+    let mut connector = Connector::start(peer, b"hello")?;
+    loop {
+        let mut fds =
+            [connector.descriptor(), listener.descriptor()].map(|fd| interest(fd, libc::POLLIN));
+        assert!(poll(&mut fds, deadline()).unwrap() > 0);
+        listener.next().map(&mut answer);
+        if let Some(connected) = connector.advance()? {
+            return Ok(connected);
+        }
+    }
+}
+
+fn connect_to(listener: &mut Listener) -> (End, End) {
+    let (mut server, peer) = (None, (host(), listener.port()).into());
+    let (client, greeting) = dial(listener, peer, |request| {
+        assert!(request.private_data().starts_with(b"hello"));
+        assert_eq!((request.peer().ip(), request.local()), (host(), peer));
+        server = Some(request.accept(b"welcome").unwrap());
+    })
+    .unwrap();
+    assert!(greeting.starts_with(b"welcome"));
+    (client, server.unwrap())
+}
+
+fn connect() -> (End, End) {
+    connect_to(&mut listen())
+}
+
+link_tests!(connect, #[ignore = "needs an RDMA device"]);
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn failures_to_connect_name_their_cause() {
+    let mut listener = listen();
+    let (open, closed) = (listener.port(), listen().port());
+    let mut cause = |peer: SocketAddr| dial(&mut listener, peer, drop).err().unwrap().to_string();
+    assert!(cause((host(), open).into()).contains("refused the RDMA connection"));
+    assert!(cause((host(), closed).into()).contains("nothing listens for RDMA"));
+}
+
+fn write_is_refused(server: &mut End, to: Segment) -> bool {
+    server.write(staged(server, &vec![1; to.length as usize]), to).unwrap();
+    server.send(&[b"reply"], true).and_then(|serial| finish(server, serial)).is_err()
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_peer_reaches_only_what_is_leased_to_it_now() {
+    for case in ["revoked", "foreign", "beyond", "read-only"] {
+        let (mut client, mut server) = connect();
+        let (mut other_client, mut other_server) = connect();
+        let memory = staged(&client, &[0; 20_000]);
+        let access = if case == "read-only" { Access::Read } else { Access::Write };
+        let lease = client.expose(memory.slice(0..10_000), access).unwrap();
+        let segment = lease.segment;
+        pass(&mut client, &mut server, b"call");
+        pass(&mut other_client, &mut other_server, b"call");
+        let refused = match case {
+            "revoked" => {
+                client.revoke(vec![lease]);
+                write_is_refused(&mut server, segment)
+            }
+            "foreign" => write_is_refused(&mut other_server, segment),
+            // Soft-RoCE holds a window only to the bounds of its region, which is one block.
+            "beyond" => write_is_refused(&mut server, segment.slice(memory.room(), 1)),
+            _ => write_is_refused(&mut server, segment),
+        };
+        assert!(refused && memory.bytes() == [0; 20_000], "{case}");
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_reply_is_one_post_and_buffers_are_reused() {
+    let (mut client, mut server) = connect();
+    let lease = client.expose(staged(&client, &[0; 16_000]), Access::Write).unwrap();
+    pass(&mut client, &mut server, b"call");
+    let from = staged(&server, &[1; 8000]);
+    let counts =
+        || [&stats::POSTS, &stats::WRITES, &stats::SENDS, &stats::REGISTRATIONS].map(|c| c.get());
+    let before = counts();
+    server.write(from.clone(), lease.segment.slice(0, 8000)).unwrap();
+    server.write(from, lease.segment.slice(8000, 8000)).unwrap();
+    pass(&mut server, &mut client, b"reply");
+    assert_eq!(counts()[..3], [before[0] + 1, before[1] + 2, before[2] + 1]);
+    (0..500).for_each(|_| pass(&mut client, &mut server, &[2; 4096]));
+    assert!(counts()[3] <= before[3] + 4);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn descriptors_close_on_exec_and_on_drop() {
+    let count = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    drop(connect());
+    let before = count();
+    let ends = connect();
+    for fd in ends.0.descriptors().into_iter().chain(ends.1.descriptors()) {
+        // SAFETY: the call only asks.
+        assert_eq!(unsafe { libc::fcntl(fd, libc::F_GETFD) }, libc::FD_CLOEXEC);
+    }
+    drop(ends);
+    assert_eq!(count(), before);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_listener_survives_giving_up_root() {
+    in_child(|| {
+        let mut listener = listen();
+        // SAFETY: the call has no preconditions.
+        assert_eq!(unsafe { libc::setuid(65534) }, 0);
+        let (mut client, mut server) = connect_to(&mut listener);
+        pass(&mut client, &mut server, b"call");
+    });
+}
