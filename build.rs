@@ -28,7 +28,7 @@ fn layout_assertions() -> String {
     }
     // The header turns this name into a call, which hides the structure of the same name.
     c.push_str("#undef rpc_createerr\n");
-    for (name, size, fields) in layout::LAYOUTS {
+    for (name, size, fields) in layout::LAYOUTS.iter().chain(layout::security::LAYOUTS) {
         writeln!(c, "_Static_assert(sizeof({name}) == {size}, \"{name}\");").unwrap();
         for (field, offset) in *fields {
             let field = field.trim_start_matches("r#");
@@ -47,6 +47,7 @@ fn compile_c(out: &Path) {
     let assertions = out.join("layout.c");
     fs::write(&assertions, layout_assertions()).expect("OUT_DIR is writable");
     println!("cargo::rerun-if-changed=src/abi/layout.rs");
+    println!("cargo::rerun-if-changed=src/abi/layout_security.rs");
     println!("cargo::rerun-if-changed=src/sys/cancel.c");
     println!("cargo::rerun-if-changed=src/capi/variadic.c");
     cc::Build::new()

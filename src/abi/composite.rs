@@ -6,7 +6,7 @@
 use super::nesting::Level;
 use super::opaque::ON_TRUST;
 use super::scalar::{self, Number, Truth};
-use super::{XDR_DECODE, XDR_FREE, Xdr, XdrProc, xdr};
+use super::{Bool, FALSE, TRUE, XDR_DECODE, XDR_FREE, Xdr, XdrProc, xdr};
 use std::cell::Cell;
 use std::ptr;
 
@@ -87,28 +87,42 @@ pub unsafe fn array(
     count: *mut u32,
     max: u32,
     element: Element,
-) -> bool {
+) -> Bool {
     if (*xdrs).x_op == XDR_FREE {
-        return free(xdrs, slot, *count as usize, element);
+        return free(xdrs, slot, *count as usize, element).into();
     }
-    let Some(total) = array_len(xdrs, slot, count, max, element.size) else { return false };
+    let Element { size, routine, number } = element;
+    let Some(total) = array_len(xdrs, slot, count, max, size) else { return FALSE };
     if total == 0 {
-        return true;
+        return TRUE;
     }
-    let Some(_level) = Level::enter() else { return too_deep() };
     if (*xdrs).x_op == XDR_DECODE && (*slot).is_null() {
-        if !is_plausible(xdrs, total, element.size) {
-            return decode_growing(xdrs, slot, count, element.size, element.routine);
+        if !is_plausible(xdrs, total, size) {
+            return decode_growing(xdrs, slot, count, size, routine).into();
         }
-        *slot = match element.number {
-            Some(_) => libc::malloc(total * element.size).cast(),
-            None => zeroed(total * element.size),
-        };
+        *slot =
+            if number.is_some() { libc::malloc(total * size).cast() } else { zeroed(total * size) };
         if (*slot).is_null() {
-            return false;
+            return FALSE;
         }
     }
-    vector(xdrs, *slot, total, element)
+    match number {
+        Some(number) => numbers(xdrs, *slot, total, number, routine).into(),
+        None => nested(xdrs, *slot, total, size, routine),
+    }
+}
+
+/// Elements that may hold more arrays. Reached by a tail call, its small frame replaces `array`'s.
+#[inline(never)]
+unsafe fn nested(
+    xdrs: *mut Xdr,
+    start: *mut u8,
+    count: usize,
+    size: usize,
+    routine: XdrProc,
+) -> Bool {
+    let Some(_level) = Level::enter() else { return too_deep().into() };
+    vector(xdrs, start, count, Element { size, routine, number: None }).into()
 }
 
 /// Encodes or decodes an array's length, and checks it.
@@ -162,7 +176,7 @@ unsafe fn decode_growing(
         let fresh = grown.add(done * size);
         fresh.write_bytes(0, step * size);
         done += step;
-        if !vector(xdrs, fresh, step, Element { size, routine, number: None }) {
+        if nested(xdrs, fresh, step, size, routine) == FALSE {
             break;
         }
         if done == total {
@@ -192,6 +206,9 @@ pub unsafe fn reference(xdrs: *mut Xdr, slot: *mut *mut u8, size: u32, routine: 
 /// `xdr_pointer`
 #[inline(always)]
 pub unsafe fn pointer(xdrs: *mut Xdr, slot: *mut *mut u8, size: u32, routine: XdrProc) -> bool {
+    if (*xdrs).x_op == XDR_FREE {
+        return reference(xdrs, slot, size, routine);
+    }
     match is_present(xdrs, slot) {
         Some(true) => reference(xdrs, slot, size, routine),
         answer => answer.is_some(),

@@ -16,4 +16,5 @@ pub mod stdio;
 pub mod xdr;
 
 pub use constants::*;
+pub use layout::security::*;
 pub use layout::*;

@@ -37,7 +37,7 @@ pub unsafe fn parms(xdrs: *mut Xdr, parms: *mut AuthUnixParms) -> bool {
         && opaque::string(xdrs, (&raw mut (*parms).aup_machname).cast(), MAX_MACHINE_NAME as u32)
         && scalar::word(xdrs, &raw mut (*parms).aup_uid)
         && scalar::word(xdrs, &raw mut (*parms).aup_gid)
-        && composite::array(xdrs, groups.cast(), count, MAX_GROUPS as u32, group)
+        && composite::array(xdrs, groups.cast(), count, MAX_GROUPS as u32, group) != FALSE
 }
 
 /// What `ah_private` points to. Threads may share it.

@@ -104,7 +104,7 @@ export! { "TIRPC_0.3.0":
         routine: XdrProc,
     ) -> Bool {
         let element = Element::new(size, routine, number(routine));
-        composite::array(xdrs, elements.cast(), count, max, element).into()
+        composite::array(xdrs, elements.cast(), count, max, element)
     }
 
     unguarded fn xdr_vector(

@@ -44,6 +44,9 @@ impl From<Failure> for RpcError {
             // A minor status means nothing outside the process that gave it.
             Failure::Refused(status) => refusal(AUTH_REJECTEDCRED)
                 .because(format_args!("the server says: {}", Status { minor: 0, ..status })),
+            Failure::Call(RpcErr { re_status: RPC_AUTHERROR, ru: [why, _] }) => {
+                refusal(why).because(format_args!("the server refuses with auth_stat {why}"))
+            }
             Failure::Call(error) => error.into(),
         }
     }

@@ -53,15 +53,15 @@ pub fn set_callback(callback: GssCallback) {
     CALLBACKS.lock().push(callback);
 }
 
-/// Copies an exported name into a `rpc_gss_principal_t` from `malloc`. Null without memory.
-pub fn principal(exported: &[u8]) -> *mut GssPrincipal {
+/// Copies a name into a `rpc_gss_principal_t` from `malloc`. Null without memory.
+pub fn principal(name: &[u8]) -> *mut GssPrincipal {
     // SAFETY: the block has room for the structure and the name that runs on from it.
     unsafe {
-        let size = size_of::<GssPrincipal>() + exported.len();
+        let size = size_of::<GssPrincipal>() + name.len();
         let principal = libc::calloc(1, size).cast::<GssPrincipal>();
         if !principal.is_null() {
-            (*principal).len = exported.len() as c_int;
-            ptr::copy(exported.as_ptr(), (&raw mut (*principal).name).cast(), exported.len());
+            (*principal).len = name.len() as c_int;
+            ptr::copy(name.as_ptr(), (&raw mut (*principal).name).cast(), name.len());
         }
         principal
     }
@@ -98,7 +98,8 @@ unsafe impl Sync for Peer {}
 impl Peer {
     pub(super) fn new(name: Name, delegated: Credential, server: CString) -> Result<Self, Status> {
         let text = c_string(&name.text()?);
-        let client_principal = principal(&name.export()?);
+        // libtirpc's manual promises the exported form, but programs get the text.
+        let client_principal = principal(text.as_bytes());
         if client_principal.is_null() {
             return Err(Status::FAILED);
         }

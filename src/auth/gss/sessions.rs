@@ -5,7 +5,7 @@ use super::api::Context;
 use super::peer::Peer;
 use super::window::Window;
 use parking_lot::Mutex;
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::{Arc, OnceLock};
 
 /// Beyond this many, a new context replaces an unfinished one, or else the longest idle.
@@ -44,8 +44,8 @@ impl Sessions {
         }
         loop {
             let id = crate::sys::random();
-            if !self.all.contains_key(&id) {
-                self.all.insert(id, (session, 0));
+            if let Entry::Vacant(place) = self.all.entry(id) {
+                place.insert((session, 0));
                 return id;
             }
         }
