@@ -85,7 +85,7 @@ static void versions(void)
 static void one_transport(const char *netid, const char *host)
 {
 	struct netconfig *entry = getnetconfigent(netid), *other = getnetconfigent(strchr(netid, '6') ? "tcp" : "tcp6");
-	struct sockaddr_storage storage;
+	struct sockaddr_storage storage = { 0 };
 	struct netbuf address = { sizeof storage, 0, &storage };
 	struct timeval timeout = { 7, 0 };
 	int fd;

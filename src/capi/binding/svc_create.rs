@@ -112,7 +112,7 @@ unsafe fn register(
         return Ok(());
     }
     let netid = text((*nconf).nc_netid).unwrap_or_default();
-    let cause = format!("cannot register {program} version {version} on {netid:?} with rpcbind");
+    let cause = format!("cannot register program {program} version {version} on {netid:?}");
     Err(RpcError::new(RPC_FAILED).because(cause).into())
 }
 
