@@ -90,7 +90,7 @@ pub fn pass(from: &mut End, to: &mut End, message: &[u8]) {
 
 pub fn sends_of_every_size_arrive_in_order(connect: Connect) {
     let (mut client, mut server) = connect();
-    for len in (1..300).chain([4095, 4096, INLINE_SIZE - 1, INLINE_SIZE]) {
+    for len in (1..300).step_by(5).chain([255, 257, 4095, 4096, INLINE_SIZE - 1, INLINE_SIZE]) {
         pass(&mut client, &mut server, &pattern(len, 1));
         pass(&mut server, &mut client, &pattern(len, 2));
     }

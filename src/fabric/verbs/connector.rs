@@ -10,7 +10,7 @@ use rdma_sys::rdma_cm_event_type::*;
 use rdma_sys::*;
 use socket2::SockAddr;
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::RawFd;
 use std::ptr::null_mut;
 
@@ -130,8 +130,11 @@ fn failure(event: &Event, peer: SocketAddr) -> io::Error {
 /// `peer` if that is on it, else the first.
 fn bound_to_device(name: &str, peer: SocketAddr) -> io::Result<Id> {
     let mut addresses = local_addresses()?;
-    let loopback = peer.ip().is_loopback();
-    addresses.retain(|own| own.is_ipv4() == peer.is_ipv4() && own.ip().is_loopback() == loopback);
+    let scope = |address: &SocketAddr| match address.ip() {
+        IpAddr::V4(ip) => (4, ip.is_loopback(), ip.is_link_local()),
+        IpAddr::V6(ip) => (6, ip.is_loopback(), ip.is_unicast_link_local()),
+    };
+    addresses.retain(|own| scope(own) == scope(&peer));
     // Connecting a datagram socket only consults the routing table.
     let routed = UdpSocket::bind(if peer.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })
         .and_then(|socket| socket.connect(peer).and_then(|()| socket.local_addr()));

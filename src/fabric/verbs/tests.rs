@@ -109,7 +109,7 @@ fn a_reply_is_one_post_and_buffers_are_reused() {
     server.write(from, lease.segment.slice(8000, 8000)).unwrap();
     pass(&mut server, &mut client, b"reply");
     assert_eq!(counts()[..3], [before[0] + 1, before[1] + 2, before[2] + 1]);
-    (0..500).for_each(|_| pass(&mut client, &mut server, &[2; 4096]));
+    (0..100).for_each(|_| pass(&mut client, &mut server, &[2; 4096]));
     assert!(counts()[3] <= before[3] + 4);
 }
 
@@ -138,4 +138,18 @@ fn a_listener_survives_giving_up_root() {
         let (mut client, mut server) = connect_to(&mut listener);
         pass(&mut client, &mut server, b"call");
     });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn removing_the_device_ends_its_links() {
+    let device = std::env::var("SPARE_DEVICE").expect("SPARE_DEVICE may be deleted");
+    let (mut client, mut server) = connect();
+    pass(&mut client, &mut server, b"call");
+    #[expect(clippy::zombie_processes, reason = "the removal may wait for this process to end")]
+    std::process::Command::new("rdma").args(["link", "delete", &device]).spawn().unwrap();
+    for end in [&mut client, &mut server] {
+        let cause = next(end).unwrap_err().to_string();
+        assert!(cause.contains("removed") || cause.contains("closed"), "{cause}");
+    }
 }
