@@ -9,6 +9,8 @@ mod rpcbind;
 
 mod auth;
 
+mod message;
+
 mod fabric;
 
 mod pool;

@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod tests;
+pub mod shm;
 pub mod verbs;
 
 use crate::config::Transport;
@@ -36,6 +37,16 @@ pub struct Lease {
     pub segment: Segment,
 }
 
+/// Names an item that the peer could copy while it was being written.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stamp(std::num::NonZeroU32);
+
+/// The copy of such an item, and where the original is in the shared mapping.
+pub struct Preview {
+    pub offset: usize,
+    pub copy: Heap,
+}
+
 /// The memory side of a link. Encoders use it without holding the link.
 pub trait Memory: Send + Sync {
     /// `len` bytes that the link can transfer, and on the connecting side expose.
@@ -49,6 +60,14 @@ pub trait Memory: Send + Sync {
 
     /// The peer's memory itself, on a fabric where it is mapped.
     fn map(&self, _segment: Segment) -> Option<Span> {
+        None
+    }
+
+    /// Copies an item into staged or mapped memory. With a stamp, the peer has been let copy it out
+    /// at the same time, so that the two copies overlap. It uses that copy only if the Send is
+    /// [vouched for](Link::vouch).
+    fn fill(&self, span: &Span, bytes: &[u8]) -> Option<Stamp> {
+        span.write(0, bytes);
         None
     }
 }
@@ -105,4 +124,17 @@ pub trait Link: Send {
     /// Ends the link and wakes whoever sleeps on it, here and at the peer. When this returns, the
     /// device touches none of its memory.
     fn abort(&mut self);
+
+    /// Promises that the next Send's message holds the stamped item, unchanged.
+    fn vouch(&mut self, _stamp: Stamp) {}
+
+    /// The item that was vouched for in the Send last received.
+    fn take_preview(&mut self) -> Option<Preview> {
+        None
+    }
+
+    /// Whether the last `receive` copied some of an item, so that more polling will pay.
+    fn is_previewing(&self) -> bool {
+        false
+    }
 }

@@ -4,6 +4,8 @@ use super::check;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+const READ_WRITE: libc::c_int = libc::PROT_READ | libc::PROT_WRITE;
+
 pub struct Mapping {
     start: *mut u8,
     len: usize,
@@ -16,15 +18,28 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn private(len: usize) -> io::Result<Self> {
-        Self::new(len, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
+        Self::new(len, READ_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
     }
 
+    /// Maps a large, sparse file. Neither `mlockall` nor a core dump will fill it in.
     pub fn shared(file: BorrowedFd, len: usize) -> io::Result<Self> {
-        Self::new(len, libc::MAP_SHARED | libc::MAP_NORESERVE, file.as_raw_fd())
+        let mapping = Self::new(len, libc::PROT_NONE, libc::MAP_SHARED, file.as_raw_fd())?;
+        let start = mapping.start.cast();
+        // SAFETY: the range is the new mapping, which nothing uses yet.
+        unsafe {
+            check(libc::munlock(start, len))?;
+            check(libc::madvise(start, len, libc::MADV_DONTDUMP))?;
+            check(libc::mprotect(start, len, READ_WRITE))?;
+        }
+        Ok(mapping)
     }
 
-    fn new(len: usize, flags: libc::c_int, fd: libc::c_int) -> io::Result<Self> {
-        let access = libc::PROT_READ | libc::PROT_WRITE;
+    fn new(
+        len: usize,
+        access: libc::c_int,
+        flags: libc::c_int,
+        fd: libc::c_int,
+    ) -> io::Result<Self> {
         // SAFETY: the kernel chooses an unused range.
         let start = unsafe { libc::mmap(std::ptr::null_mut(), len, access, flags, fd, 0) };
         if start == libc::MAP_FAILED {

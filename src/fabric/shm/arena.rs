@@ -1,0 +1,57 @@
+//! The client's allocator for the arena.
+
+use super::layout::ARENA;
+use crate::pool::{Home, Span, capacity_for};
+use crate::sys::{Mapping, Process};
+use parking_lot::Mutex;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// Pages past this offset go back to the kernel after each use.
+const KEPT: usize = ARENA.start + (36 << 20);
+/// A multiple of every page size that Linux has.
+const PAGE: usize = 64 << 10;
+
+pub struct Arena {
+    /// In order of offset.
+    used: Mutex<Vec<Range<usize>>>,
+    process: Process,
+}
+
+impl Arena {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self { used: Mutex::default(), process: Process::current() })
+    }
+
+    /// Takes the first gap that fits, which keeps the resident part small.
+    pub fn allocate(self: &Arc<Self>, mapping: &Arc<Mapping>, len: usize) -> io::Result<Span> {
+        let capacity = capacity_for(len).next_multiple_of(PAGE);
+        let mut used = self.used.lock();
+        let (mut index, mut start) = (0, ARENA.start);
+        while let Some(block) = used.get(index).filter(|block| block.start < start + capacity) {
+            (index, start) = (index + 1, block.end);
+        }
+        let block = start..start + capacity;
+        if block.end > ARENA.end {
+            return Err(io::Error::new(io::ErrorKind::OutOfMemory, "the shared memory is used up"));
+        }
+        used.insert(index, block.clone());
+        Ok(Span::shared(mapping.clone(), block, Some(self.clone())).with_len(len))
+    }
+}
+
+impl Home for Arena {
+    fn take_back(&self, mapping: &Arc<Mapping>, block: Range<usize>) {
+        // In a forked child, the block is still the parent's.
+        if !self.process.is_current() {
+            return;
+        }
+        let surplus = block.start.max(KEPT)..block.end;
+        if !surplus.is_empty() {
+            // Pages that cannot be discarded are merely kept.
+            let _ = mapping.discard(surplus.start, surplus.len());
+        }
+        self.used.lock().retain(|used| *used != block);
+    }
+}

@@ -1,0 +1,68 @@
+//! The part of a link that needs no lock: its memory and its doorbell.
+
+use super::arena::Arena;
+use super::layout::{Shared, Side, in_arena};
+use super::preview::Announcer;
+use crate::fabric::{Memory, Stamp};
+use crate::pool::{self, SLACK, Span};
+use crate::wire::rpcrdma::Segment;
+use rustix::net::{SendFlags, send};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+pub struct ShmMemory {
+    pub shared: Shared,
+    pub socket: OwnedFd,
+    arena: Arc<Arena>,
+    announcer: Announcer,
+}
+
+impl ShmMemory {
+    pub fn new(shared: Shared, socket: OwnedFd) -> Self {
+        Self { shared, socket, arena: Arena::new(), announcer: Announcer::default() }
+    }
+
+    /// Wakes the peer if it sleeps.
+    #[inline]
+    pub fn ring(&self) {
+        // Pairs with the fence in `arm`: either the peer sees our news or we see its flag.
+        fence(Ordering::SeqCst);
+        let asleep = &self.shared.outgoing().asleep.0;
+        if asleep.load(Ordering::Relaxed) != 0 && asleep.swap(0, Ordering::Relaxed) != 0 {
+            // A full socket is readable already, and a closed one is noticed when we read.
+            let _ = send(&self.socket, &[0], SendFlags::NOSIGNAL);
+        }
+    }
+}
+
+impl Memory for ShmMemory {
+    fn stage(&self, len: usize) -> io::Result<Span> {
+        match self.shared.side {
+            Side::Client => self.arena.allocate(&self.shared.mapping, len),
+            Side::Server => pool::allocate(len),
+        }
+    }
+
+    fn admit(&self, span: &Span) -> bool {
+        Arc::ptr_eq(span.mapping(), &self.shared.mapping)
+    }
+
+    fn largest_chunk(&self) -> usize {
+        (64 << 20) + SLACK
+    }
+
+    fn map(&self, segment: Segment) -> Option<Span> {
+        Some(Span::shared(
+            self.shared.mapping.clone(),
+            in_arena(segment.offset, segment.length)?,
+            None,
+        ))
+    }
+
+    fn fill(&self, span: &Span, bytes: &[u8]) -> Option<Stamp> {
+        let notice = self.admit(span).then(|| &self.shared.outgoing().notice.0);
+        self.announcer.fill(notice, span, bytes, || self.ring())
+    }
+}

@@ -1,0 +1,16 @@
+//! The fabric between two processes of one host: a sealed `memfd` that the client makes, and a
+//! local socket for wake-ups.
+//!
+//! The mapping holds a ring of Sends for each direction, and an arena that stands for the client's
+//! registered memory. It belongs to one connection, so a peer can reach nothing else. The peer may
+//! change any byte of it at any time: values are read once and checked, and Sends are copied out.
+
+mod arena;
+mod handshake;
+mod layout;
+mod link;
+mod memory;
+mod preview;
+mod ring;
+
+pub use handshake::{Connector, Listener, Request};

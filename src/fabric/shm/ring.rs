@@ -1,0 +1,72 @@
+//! Sends, through the rings. Credits keep a sender from overtaking its receiver.
+
+use super::layout::{CELL_BYTES, CELLS, Shared};
+use crate::fabric::INLINE_SIZE;
+use crate::pool::Heap;
+use crate::wire::Malformed;
+use std::io;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+#[derive(Default)]
+pub struct Rings {
+    sent: u32,
+    received: u32,
+    /// How many of our Sends the peer says it has read.
+    acknowledged: u32,
+    /// The sequence number of the last Send in each slot.
+    slots: [u32; CELLS],
+}
+
+impl Rings {
+    /// The first free slot, so that few pages are ever touched and those stay in the cache.
+    fn take_slot(&mut self) -> usize {
+        let unread = self.sent.wrapping_sub(self.acknowledged);
+        let free = self.slots.iter().position(|last| self.sent.wrapping_sub(*last) >= unread);
+        let slot = free.unwrap_or(0);
+        self.slots[slot] = self.sent.wrapping_add(1);
+        slot
+    }
+
+    #[inline]
+    pub fn send(&mut self, shared: &Shared, pieces: &[&[u8]], stamp: u32) {
+        let len: usize = pieces.iter().map(|piece| piece.len()).sum();
+        assert!(len <= INLINE_SIZE);
+        let cell = &shared.outgoing().cells[self.sent as usize % CELLS];
+        let slot = (len > CELL_BYTES).then(|| self.take_slot());
+        let mut to = slot.map_or(cell.bytes.get().cast(), |slot| shared.outgoing_slot(slot));
+        for piece in pieces {
+            // SAFETY: the cell or the slot has room for all the pieces.
+            unsafe {
+                to.copy_from(piece.as_ptr(), piece.len());
+                to = to.add(piece.len());
+            }
+        }
+        self.sent = self.sent.wrapping_add(1);
+        cell.place.store((slot.unwrap_or(0) << 16 | len) as u32, Relaxed);
+        cell.consumed.store(self.received, Relaxed);
+        cell.stamp.store(stamp, Relaxed);
+        cell.sequence.store(self.sent, Release);
+    }
+
+    /// The next Send, and the stamp that it vouches for.
+    #[inline]
+    pub fn receive(&mut self, shared: &Shared) -> io::Result<Option<(Heap, u32)>> {
+        let cell = &shared.incoming().cells[self.received as usize % CELLS];
+        if cell.sequence.load(Acquire) != self.received.wrapping_add(1) {
+            return Ok(None);
+        }
+        let place = cell.place.load(Relaxed) as usize;
+        let len = place & 0xffff;
+        let from = match len {
+            ..=CELL_BYTES => Some(cell.bytes.get().cast()),
+            _ => shared.incoming_slot(place >> 16).filter(|_| len <= INLINE_SIZE),
+        };
+        let from = from.ok_or(Malformed("a Send lies outside its ring"))?;
+        let mut message = Heap::with_capacity(INLINE_SIZE)?;
+        // SAFETY: the cell or the slot holds `len` bytes, which are only copied.
+        message.extend(unsafe { std::slice::from_raw_parts(from, len) })?;
+        self.acknowledged = cell.consumed.load(Relaxed);
+        self.received = self.received.wrapping_add(1);
+        Ok(Some((message, cell.stamp.load(Relaxed))))
+    }
+}

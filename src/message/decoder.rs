@@ -1,0 +1,194 @@
+//! The XDR stream that reads a message.
+//!
+//! It is windowed (see [`crate::abi::xdr`]), and keeps its state behind `x_base`. The operations
+//! need a stream that [`Decoder::run`] made.
+
+use super::encoder::inline;
+use super::{ITEM_TAIL, Message, Part, count_copy};
+use crate::abi::xdr::{self, Adoption, window_getlong, window_putlong};
+use crate::abi::{Bool, XDR_DECODE, Xdr, XdrOps};
+use crate::pool::{self, Heap};
+use libc::{c_char, c_int, c_uint, c_void};
+use std::io;
+
+pub struct Decoder {
+    message: Message,
+    /// Whether large items may be handed to the program in pool memory.
+    pub lend: bool,
+    /// The part under the cursor, the bytes of it that were read when the last run ended, and the
+    /// bytes of the parts after it.
+    index: usize,
+    offset: usize,
+    later: usize,
+    /// Bytes before this position may have been given away.
+    floor: usize,
+}
+
+static OPS: XdrOps = XdrOps {
+    x_getlong: Some(window_getlong),
+    x_putlong: Some(window_putlong),
+    x_getbytes: Some(get_bytes),
+    x_putbytes: None,
+    x_getpostn: Some(get_position),
+    x_setpostn: Some(set_position),
+    x_inline: Some(inline),
+    x_destroy: None,
+    x_control: Some(control),
+};
+
+impl Decoder {
+    #[inline]
+    pub fn new(message: Message, lend: bool) -> Self {
+        let (offset, later) = (message.skipped, message.len - message.head().len());
+        Self { message, lend, index: 0, offset, later, floor: 0 }
+    }
+
+    /// Has `decode` read on from where the last run stopped.
+    #[inline]
+    pub fn run<T>(&mut self, decode: impl FnOnce(*mut Xdr) -> T) -> T {
+        let mut xdrs = Xdr { x_op: XDR_DECODE, x_ops: &OPS, ..Xdr::default() };
+        self.open_window(&mut xdrs, self.offset);
+        xdrs.x_base = (&raw mut *self).cast();
+        let result = decode(&mut xdrs);
+        self.offset = self.part().len().saturating_sub(xdrs.x_handy as usize);
+        result
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.later == 0 && self.offset == self.part().len()
+    }
+
+    /// Copies what is still to be read out of the peer's memory.
+    pub fn make_private(&mut self) -> io::Result<()> {
+        self.message.parts.iter_mut().skip(self.index).try_for_each(Part::make_private)
+    }
+
+    #[inline]
+    fn part(&self) -> &[u8] {
+        self.message.parts.get(self.index).map_or(&[], Part::bytes)
+    }
+
+    #[inline]
+    fn open_window(&self, xdrs: &mut Xdr, offset: usize) {
+        let window = &self.part()[offset..];
+        xdrs.x_private = window.as_ptr().cast_mut();
+        xdrs.x_handy = window.len() as c_uint;
+    }
+
+    fn remaining(&self, xdrs: &Xdr) -> usize {
+        xdrs.x_handy as usize + self.later
+    }
+
+    /// Steps to the next part that has bytes, if the window is used up.
+    fn refill(&mut self, xdrs: &mut Xdr) {
+        while xdrs.x_handy == 0 && self.later > 0 {
+            self.index += 1;
+            self.later -= self.part().len();
+            self.open_window(xdrs, 0);
+        }
+    }
+
+    /// Moves on by `len` bytes, which must remain, and shows them to `take` with their offset.
+    fn consume(
+        &mut self,
+        xdrs: &mut Xdr,
+        len: usize,
+        mut take: impl FnMut(usize, *const u8, usize),
+    ) {
+        let mut done = 0;
+        while done < len {
+            self.refill(xdrs);
+            let step = (len - done).min(xdrs.x_handy as usize);
+            take(done, xdrs.x_private, step);
+            xdrs.x_private = xdrs.x_private.wrapping_add(step);
+            xdrs.x_handy -= step as c_uint;
+            done += step;
+        }
+    }
+
+    /// `to` must have room for `len` bytes.
+    unsafe fn copy_out(&mut self, xdrs: &mut Xdr, to: *mut u8, len: usize) {
+        count_copy(len);
+        self.consume(xdrs, len, |done, from, step| to.add(done).copy_from(from, step));
+    }
+
+    fn seek(&mut self, xdrs: &mut Xdr, target: usize) -> bool {
+        if !(self.floor..=self.message.len).contains(&target) {
+            return false;
+        }
+        // Counted from the end, because earlier parts may be gone.
+        let wanted = self.message.len - target;
+        while self.part().len() + self.later < wanted {
+            self.later += self.part().len();
+            self.index -= 1;
+        }
+        self.open_window(xdrs, 0);
+        self.consume(xdrs, self.remaining(xdrs) - wanted, |_, _, _| {});
+        true
+    }
+
+    /// Gives away the memory that holds the next `len` bytes, if it holds them but for a tail.
+    fn adopt(&mut self, xdrs: &mut Xdr, len: usize) -> Option<*mut u8> {
+        self.refill(xdrs);
+        let here = len.min(xdrs.x_handy as usize);
+        if len > self.remaining(xdrs) || len - here > ITEM_TAIL {
+            return None;
+        }
+        let offset = self.part().len() - xdrs.x_handy as usize;
+        let start = match self.message.parts.get_mut(self.index)? {
+            Part::Heap(heap) if offset == 0 && here == heap.len() && len <= heap.capacity() => {
+                std::mem::replace(heap, Heap::with_capacity(0).ok()?).into_raw()
+            }
+            // A span that has a tail to take in is a Read chunk, with a block of its own.
+            Part::Staged(span)
+                if self.lend
+                    && !span.is_shared()
+                    && (len == here || (offset == 0 && len <= span.room())) =>
+            {
+                pool::lend(span.slice(offset..offset + len))
+            }
+            _ => return None,
+        };
+        self.consume(xdrs, here, |_, _, _| {});
+        // SAFETY: both arms have checked that the memory has room for `len` bytes.
+        unsafe { self.copy_out(xdrs, start.add(here), len - here) };
+        self.floor = self.message.len - self.remaining(xdrs);
+        Some(start)
+    }
+}
+
+unsafe fn decoder<'a>(xdrs: *mut Xdr) -> &'a mut Decoder {
+    &mut *(*xdrs).x_base.cast()
+}
+
+unsafe extern "C-unwind" fn get_bytes(xdrs: *mut Xdr, to: *mut c_char, len: c_uint) -> Bool {
+    let enough = len as usize <= decoder(xdrs).remaining(&*xdrs);
+    if enough {
+        decoder(xdrs).copy_out(&mut *xdrs, to.cast(), len as usize);
+    }
+    enough.into()
+}
+
+unsafe extern "C-unwind" fn get_position(xdrs: *mut Xdr) -> c_uint {
+    (decoder(xdrs).message.len - decoder(xdrs).remaining(&*xdrs)) as c_uint
+}
+
+unsafe extern "C-unwind" fn set_position(xdrs: *mut Xdr, position: c_uint) -> Bool {
+    decoder(xdrs).seek(&mut *xdrs, position as usize).into()
+}
+
+unsafe extern "C-unwind" fn control(xdrs: *mut Xdr, request: c_int, argument: *mut c_void) -> Bool {
+    let done = match request {
+        xdr::CONTROL_REMAINING => {
+            argument.cast::<usize>().write(decoder(xdrs).remaining(&*xdrs));
+            true
+        }
+        xdr::CONTROL_ADOPT => {
+            let adoption = &mut *argument.cast::<Adoption>();
+            let bytes = decoder(xdrs).adopt(&mut *xdrs, adoption.len);
+            bytes.map(|bytes| adoption.bytes = bytes).is_some()
+        }
+        _ => false,
+    };
+    done.into()
+}

@@ -1,0 +1,343 @@
+//! The XDR stream that writes a message.
+//!
+//! It is windowed (see [`crate::abi::xdr`]), and keeps its state behind `x_base`. The operations
+//! need a stream that [`Encoder::run`] made.
+
+use super::{Message, Part, count_copy};
+use crate::abi::xdr::{advance, window_getlong, window_putlong};
+use crate::abi::{Bool, FALSE, XDR_ENCODE, Xdr, XdrOps};
+use crate::fabric::Stamp;
+use crate::pool::{Heap, Span};
+use libc::{c_char, c_uint};
+use std::io;
+
+/// An item of this size that does not fit the window gets a part of its own,
+const LARGE_ITEM: usize = 4 << 10;
+/// as long as the message has fewer parts than this.
+const FEW_PARTS: usize = 8;
+/// A stream gets bytes early only from this size on, where libtirpc would fragment too.
+const STREAMED: usize = 64 << 10;
+const LARGEST_WINDOW: usize = 16 << 20;
+
+/// Where a message that outgrows its first buffer is bound. Each method may decline.
+pub trait Sink {
+    /// Memory that the transport can send from, for up to `len` bytes at `position`.
+    fn stage(&self, _position: usize, _len: usize) -> Option<Span> {
+        None
+    }
+
+    /// The span of the program's `bytes`, if they can be sent in place.
+    fn admit(&self, _bytes: &[u8]) -> Option<Span> {
+        None
+    }
+
+    /// Copies an item into staged memory. See [`crate::fabric::Memory::fill`].
+    fn fill(&self, span: &Span, bytes: &[u8]) -> Option<Stamp> {
+        span.write(0, bytes);
+        None
+    }
+
+    /// Sends the message so far at once. More of it will follow.
+    fn drain(&self, _slices: &[&[u8]]) -> bool {
+        false
+    }
+}
+
+/// Keeps the whole message in ordinary memory.
+pub struct HeapOnly;
+
+impl Sink for HeapOnly {}
+
+pub struct Encoder<'a> {
+    sink: &'a dyn Sink,
+    message: Message,
+    limit: usize,
+    /// The part under the cursor, and its position in the message.
+    index: usize,
+    base: usize,
+    /// The bytes that have been drained.
+    gone: usize,
+    /// The program has asked for its position, and so may come back: nothing leaves early.
+    marked: bool,
+    error: Option<io::Error>,
+}
+
+static OPS: XdrOps = XdrOps {
+    x_getlong: Some(window_getlong),
+    x_putlong: Some(window_putlong),
+    x_getbytes: None,
+    x_putbytes: Some(put_bytes),
+    x_getpostn: Some(get_position),
+    x_setpostn: Some(set_position),
+    x_inline: Some(inline),
+    x_destroy: None,
+    x_control: None,
+};
+
+/// Why a message was not encoded: the library's cause, or none if the program's routine failed.
+pub type Failure = Option<io::Error>;
+
+impl<'a> Encoder<'a> {
+    /// Has `encode` write a message of up to `limit` bytes. Returns what was not drained.
+    #[inline]
+    pub fn run(
+        sink: &'a dyn Sink,
+        limit: usize,
+        encode: impl FnOnce(*mut Xdr) -> bool,
+    ) -> Result<Message, Failure> {
+        let message = Heap::with_capacity(Heap::SMALL)?.into();
+        let mut encoder =
+            Self { sink, message, limit, index: 0, base: 0, gone: 0, marked: false, error: None };
+        let mut xdrs = Xdr { x_op: XDR_ENCODE, x_ops: &OPS, ..Xdr::default() };
+        encoder.open_window(&mut xdrs, 0);
+        xdrs.x_base = (&raw mut encoder).cast();
+        if !encode(&mut xdrs) {
+            return Err(encoder.error);
+        }
+        encoder.finish(&xdrs)
+    }
+
+    /// The message ends at the cursor, as it does on libtirpc's streams.
+    #[inline]
+    fn finish(mut self, xdrs: &Xdr) -> Result<Message, Failure> {
+        let offset = self.offset(xdrs);
+        self.check_length(self.base + offset)?;
+        self.message.parts.truncate(self.index + 1);
+        self.set_part_len(offset);
+        if offset == 0 {
+            self.message.parts.pop();
+        }
+        self.message.len = self.base + offset - self.gone;
+        Ok(self.message)
+    }
+
+    fn check_length(&self, len: usize) -> io::Result<()> {
+        if len <= self.limit {
+            return Ok(());
+        }
+        let cause = format!("the message is longer than the limit of {} bytes", self.limit);
+        Err(io::Error::new(io::ErrorKind::FileTooLarge, cause))
+    }
+
+    #[inline]
+    fn part(&self) -> &Part {
+        &self.message.parts[self.index]
+    }
+
+    #[inline]
+    fn at_last_part(&self) -> bool {
+        self.index + 1 == self.message.parts.len()
+    }
+
+    /// How far the cursor is into its part.
+    #[inline]
+    fn offset(&self, xdrs: &Xdr) -> usize {
+        xdrs.x_private.addr() - self.part().bytes().as_ptr().addr()
+    }
+
+    #[inline]
+    fn set_part_len(&mut self, len: usize) {
+        match &mut self.message.parts[self.index] {
+            // SAFETY: the cursor has passed these bytes.
+            Part::Heap(heap) => unsafe { heap.set_len(len) },
+            Part::Staged(span) | Part::Lent(span) => span.set_len(len),
+        }
+    }
+
+    /// Notes what has been written through the window, and returns the cursor's position.
+    fn settle(&mut self, xdrs: &Xdr) -> usize {
+        let offset = self.offset(xdrs);
+        self.set_part_len(offset.max(self.part().bytes().len()));
+        self.base + offset
+    }
+
+    /// Only the last part can grow. It is never the program's, nor an item's own.
+    #[inline]
+    fn open_window(&self, xdrs: &mut Xdr, offset: usize) {
+        let (start, end) = match self.part() {
+            Part::Heap(heap) if self.at_last_part() => (heap.start(), heap.capacity()),
+            Part::Heap(heap) => (heap.start(), heap.len()),
+            Part::Staged(span) if self.at_last_part() => (span.start(), span.room() & !3),
+            Part::Staged(span) | Part::Lent(span) => (span.start(), span.len()),
+        };
+        xdrs.x_private = start.wrapping_add(offset);
+        xdrs.x_handy = (end - offset) as c_uint;
+    }
+
+    fn append(&mut self, part: Part) {
+        self.base += self.part().bytes().len();
+        self.message.parts.push(part);
+        self.index += 1;
+    }
+
+    /// Moves the cursor into a part that exists, to write over it.
+    fn revisit(&mut self, xdrs: &mut Xdr, index: usize, offset: usize) -> io::Result<()> {
+        let parts = &mut self.message.parts;
+        if matches!(parts[index], Part::Lent(_)) {
+            parts[index].make_private()?;
+        }
+        self.base = self.gone + parts[..index].iter().map(|part| part.bytes().len()).sum::<usize>();
+        (self.index, self.message.stamp) = (index, None);
+        self.open_window(xdrs, offset);
+        Ok(())
+    }
+
+    /// Offers the sink every part, and then `item`.
+    fn drain(&mut self, xdrs: &mut Xdr, item: &[u8]) -> io::Result<bool> {
+        let end = self.base + self.part().bytes().len() + item.len();
+        if self.marked || end - self.gone < STREAMED {
+            return Ok(false);
+        }
+        let next = Heap::with_capacity(if item.is_empty() { Heap::MEDIUM } else { Heap::SMALL })?;
+        let slices: Vec<_> = self.message.parts.iter().map(Part::bytes).chain([item]).collect();
+        if !self.sink.drain(&slices) {
+            return Ok(false);
+        }
+        (self.message, self.index, self.base, self.gone) = (next.into(), 0, end, end);
+        self.open_window(xdrs, 0);
+        Ok(true)
+    }
+
+    /// Takes all but the last few bytes of an item without a window, and returns how many.
+    fn put_item(&mut self, xdrs: &mut Xdr, position: usize, item: &[u8]) -> io::Result<usize> {
+        // A record's last fragment must not be empty, so a stream leaves a word for it.
+        let most = item.len() - 4;
+        if item.len() >= STREAMED && self.drain(xdrs, &item[..most])? {
+            return Ok(most);
+        }
+        // Parts end on whole words, so that no chunk needs padding.
+        let body = &item[..item.len() & !3];
+        if !position.is_multiple_of(4) || self.message.parts.len() >= FEW_PARTS {
+            return Ok(0);
+        }
+        let part = if let Some(span) = self.sink.admit(body) {
+            Part::Lent(span)
+        } else if let Some(span) =
+            self.sink.stage(position, body.len()).filter(|span| span.len() == body.len())
+        {
+            count_copy(body.len());
+            match self.message.stamp {
+                None if !self.marked => self.message.stamp = self.sink.fill(&span, body),
+                _ => span.write(0, body),
+            }
+            Part::Staged(span)
+        } else {
+            return Ok(0);
+        };
+        let tail = Heap::with_capacity(Heap::SMALL)?;
+        self.append(part);
+        self.append(Part::Heap(tail));
+        self.open_window(xdrs, 0);
+        Ok(body.len())
+    }
+
+    /// Moves on from a full window, with at least `wanted` bytes still to write.
+    fn next_window(&mut self, xdrs: &mut Xdr, wanted: usize) -> io::Result<()> {
+        let position = self.settle(xdrs);
+        if !self.at_last_part() {
+            return self.revisit(xdrs, self.index + 1, 0);
+        }
+        if self.drain(xdrs, &[])? {
+            return Ok(());
+        }
+        let len = (position - self.gone)
+            .clamp(Heap::MEDIUM, LARGEST_WINDOW)
+            .max(wanted)
+            .next_multiple_of(4);
+        self.append(match self.sink.stage(position, len).filter(|span| span.len() >= 4) {
+            Some(span) => Part::Staged(span.with_len(0)),
+            None => Part::Heap(Heap::with_capacity(len)?),
+        });
+        self.open_window(xdrs, 0);
+        Ok(())
+    }
+
+    fn put(&mut self, xdrs: &mut Xdr, mut bytes: &[u8]) -> io::Result<()> {
+        let position = self.settle(xdrs);
+        self.check_length(position + bytes.len())?;
+        let appending = self.at_last_part() && self.offset(xdrs) == self.part().bytes().len();
+        if appending && bytes.len() >= LARGE_ITEM {
+            bytes = &bytes[self.put_item(xdrs, position, bytes)?..];
+        }
+        count_copy(bytes.len());
+        loop {
+            let (now, later) = bytes.split_at(bytes.len().min(xdrs.x_handy as usize));
+            // SAFETY: the window has room for `now`.
+            unsafe { copy_to_window(xdrs, now) };
+            if later.is_empty() {
+                return Ok(());
+            }
+            self.next_window(xdrs, later.len())?;
+            bytes = later;
+        }
+    }
+
+    fn seek(&mut self, xdrs: &mut Xdr, target: usize) -> io::Result<()> {
+        self.settle(xdrs);
+        let mut offset = target
+            .checked_sub(self.gone)
+            .ok_or_else(|| io::Error::other("xdr_setpos went back to bytes that have been sent"))?;
+        self.check_length(target)?;
+        let last = self.message.parts.len() - 1;
+        let mut index = 0;
+        while index < last && offset >= self.message.parts[index].bytes().len() {
+            offset -= self.message.parts[index].bytes().len();
+            index += 1;
+        }
+        let written = offset.min(self.message.parts[index].bytes().len());
+        self.marked = true;
+        self.revisit(xdrs, index, written)?;
+        // What is skipped is zeroed, not left as the buffer's last use had it.
+        let zeros = [0; 256];
+        (written..offset)
+            .step_by(zeros.len())
+            .try_for_each(|at| self.put(xdrs, &zeros[..zeros.len().min(offset - at)]))
+    }
+
+    fn report(&mut self, result: io::Result<()>) -> Bool {
+        result.map_err(|error| self.error = Some(error)).is_ok().into()
+    }
+}
+
+unsafe fn encoder<'a>(xdrs: *mut Xdr) -> &'a mut Encoder<'a> {
+    &mut *(*xdrs).x_base.cast()
+}
+
+/// False if the window is too short.
+#[inline]
+unsafe fn copy_to_window(xdrs: *mut Xdr, bytes: &[u8]) -> bool {
+    advance(xdrs, bytes.len() as c_uint)
+        .map(|at| at.copy_from(bytes.as_ptr(), bytes.len()))
+        .is_some()
+}
+
+unsafe extern "C-unwind" fn put_bytes(xdrs: *mut Xdr, from: *const c_char, len: c_uint) -> Bool {
+    if len == 0 || from.is_null() {
+        return if len == 0 { true.into() } else { FALSE };
+    }
+    let bytes = std::slice::from_raw_parts(from.cast(), len as usize);
+    if bytes.len() < Heap::SMALL && copy_to_window(xdrs, bytes) {
+        count_copy(bytes.len());
+        return true.into();
+    }
+    let result = encoder(xdrs).put(&mut *xdrs, bytes);
+    encoder(xdrs).report(result)
+}
+
+unsafe extern "C-unwind" fn get_position(xdrs: *mut Xdr) -> c_uint {
+    encoder(xdrs).marked = true;
+    encoder(xdrs).settle(&*xdrs) as c_uint
+}
+
+unsafe extern "C-unwind" fn set_position(xdrs: *mut Xdr, position: c_uint) -> Bool {
+    let result = encoder(xdrs).seek(&mut *xdrs, position as usize);
+    encoder(xdrs).report(result)
+}
+
+/// Either stream's `x_inline`: words of the window, if it has them and is aligned.
+pub(super) unsafe extern "C-unwind" fn inline(xdrs: *mut Xdr, len: c_uint) -> *mut i32 {
+    if !(*xdrs).x_private.cast::<i32>().is_aligned() {
+        return std::ptr::null_mut();
+    }
+    advance(xdrs, len).unwrap_or_default().cast()
+}

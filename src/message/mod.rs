@@ -1,0 +1,194 @@
+//! An RPC message in memory, and the XDR streams that write and read one.
+//!
+//! A message is a list of parts, so that a large item can stay where a device put it, or where the
+//! program keeps it.
+
+mod decoder;
+mod encoder;
+#[cfg(test)]
+mod tests;
+
+pub use decoder::Decoder;
+pub use encoder::{Encoder, HeapOnly, Sink};
+
+use crate::fabric::{Preview, Stamp};
+use crate::pool::{Heap, Span};
+use crate::stats;
+use crate::wire::rpc::Xid;
+use smallvec::SmallVec;
+use std::io;
+use std::ops::Range;
+
+/// Buffers that hold a received item have this much to spare, for the few last bytes that travel
+/// apart from it.
+pub const ITEM_TAIL: usize = 8;
+
+pub enum Part {
+    Heap(Heap),
+    /// The library's own, or the peer's.
+    Staged(Span),
+    /// The program's, which it gets back when its call into the library returns.
+    Lent(Span),
+}
+
+impl Part {
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Heap(heap) => heap,
+            Self::Staged(span) | Self::Lent(span) => span.bytes(),
+        }
+    }
+
+    pub fn span(&self) -> Option<&Span> {
+        match self {
+            Self::Heap(_) => None,
+            Self::Staged(span) | Self::Lent(span) => Some(span),
+        }
+    }
+
+    /// Some of the bytes as a part of their own.
+    pub fn slice(&self, range: Range<usize>) -> io::Result<Self> {
+        Ok(match self {
+            Self::Heap(heap) => Self::Heap(Heap::copy_of(&heap[range])?),
+            Self::Staged(span) => Self::Staged(span.slice(range)),
+            Self::Lent(span) => Self::Lent(span.slice(range)),
+        })
+    }
+
+    /// Moves the bytes to memory that nobody else has.
+    pub fn make_private(&mut self) -> io::Result<()> {
+        if matches!(self, Self::Lent(_)) || self.span().is_some_and(Span::is_shared) {
+            count_copy(self.bytes().len());
+            *self = Self::Heap(Heap::copy_of(self.bytes())?);
+        }
+        Ok(())
+    }
+}
+
+/// Counts a copy of payload. Shorter runs are headers and names.
+#[inline]
+pub fn count_copy(len: usize) {
+    if len >= 256 {
+        stats::COPIED_BYTES.add(len);
+    }
+}
+
+#[derive(Default)]
+pub struct Message {
+    parts: SmallVec<[Part; 1]>,
+    /// The bytes of the first part that come before the message.
+    skipped: usize,
+    len: usize,
+    /// Names the item that the peer may have begun to copy while it was written.
+    pub stamp: Option<Stamp>,
+}
+
+impl From<Heap> for Message {
+    #[inline]
+    fn from(heap: Heap) -> Self {
+        Self { len: heap.len(), parts: [Part::Heap(heap)].into(), skipped: 0, stamp: None }
+    }
+}
+
+impl Message {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn push(&mut self, part: Part) {
+        if !part.bytes().is_empty() {
+            self.len += part.bytes().len();
+            self.parts.push(part);
+        }
+    }
+
+    /// Drops `len` bytes of the first part: a transport's header.
+    #[inline]
+    pub fn skip(&mut self, len: usize) {
+        assert!(len <= self.head().len());
+        self.skipped += len;
+        self.len -= len;
+    }
+
+    /// The first part's bytes.
+    #[inline]
+    pub fn head(&self) -> &[u8] {
+        self.parts.first().map_or(&[], |part| &part.bytes()[self.skipped..])
+    }
+
+    /// The parts that overlap `range`, each with the bytes of it that do.
+    #[inline]
+    pub fn pieces(&self, range: Range<usize>) -> impl Iterator<Item = (&Part, Range<usize>)> {
+        let (from, to) = (range.start + self.skipped, range.end + self.skipped);
+        let mut position = 0;
+        self.parts.iter().filter_map(move |part| {
+            let start = position;
+            position += part.bytes().len();
+            let (first, last) = (from.max(start), to.min(position));
+            (first < last).then(|| (part, first - start..last - start))
+        })
+    }
+
+    #[inline]
+    pub fn slices(&self, range: Range<usize>) -> impl Iterator<Item = &[u8]> {
+        self.pieces(range).map(|(part, range)| &part.bytes()[range])
+    }
+
+    #[inline]
+    pub fn all_slices(&self) -> impl Iterator<Item = &[u8]> {
+        self.slices(0..self.len)
+    }
+
+    /// Copies bytes from `start` on, and returns the filled part of `to`.
+    pub fn copy_into<'a>(&self, start: usize, to: &'a mut [u8]) -> &'a [u8] {
+        let mut filled = 0;
+        for slice in self.slices(start..start + to.len()) {
+            to[filled..][..slice.len()].copy_from_slice(slice);
+            filled += slice.len();
+        }
+        &to[..filled]
+    }
+
+    pub fn word(&self, position: usize) -> Option<u32> {
+        self.copy_into(position, &mut [0; 4]).try_into().ok().map(u32::from_be_bytes)
+    }
+
+    pub fn xid(&self) -> Option<Xid> {
+        self.word(0).map(Xid)
+    }
+
+    pub fn to_vec(&self) -> Vec<u8> {
+        self.all_slices().collect::<Vec<_>>().concat()
+    }
+
+    /// Whether any of it is the program's memory.
+    #[inline]
+    pub fn borrows(&self) -> bool {
+        self.parts.iter().any(|part| matches!(part, Part::Lent(_)))
+    }
+
+    /// Lets go of the program's memory and the peer's.
+    pub fn make_private(&mut self) -> io::Result<()> {
+        self.stamp = None;
+        self.parts.iter_mut().try_for_each(Part::make_private)
+    }
+
+    /// Puts a copy that was made early in the place of the shared bytes that it was made from.
+    pub fn use_preview(&mut self, Preview { offset, copy }: Preview) {
+        let holder = self.parts.iter().enumerate().find_map(|(index, part)| {
+            let span = part.span().filter(|span| span.is_shared())?;
+            let start = offset.checked_sub(span.offset())?;
+            (start + copy.len() <= span.len()).then(|| (index, span.clone(), start))
+        });
+        if let Some((index, span, start)) = holder.filter(|_| self.skipped == 0) {
+            let before = Part::Staged(span.slice(0..start));
+            let after = Part::Staged(span.slice(start + copy.len()..span.len()));
+            let parts = [before, Part::Heap(copy), after];
+            self.parts.remove(index);
+            self.parts
+                .insert_many(index, parts.into_iter().filter(|part| !part.bytes().is_empty()));
+        }
+    }
+}

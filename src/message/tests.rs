@@ -1,0 +1,160 @@
+//! The streams against a plain vector, on seeded random scripts.
+
+use super::*;
+use crate::abi::{Xdr, xdr};
+use crate::pool;
+use fastrand::Rng;
+use std::cell::RefCell;
+
+#[derive(Default)]
+struct TestSink {
+    stages: bool,
+    drained: Option<RefCell<Vec<u8>>>,
+}
+
+impl Sink for TestSink {
+    fn stage(&self, _: usize, len: usize) -> Option<Span> {
+        self.stages.then(|| pool::allocate(len).unwrap())
+    }
+
+    fn admit(&self, bytes: &[u8]) -> Option<Span> {
+        pool::borrow_back(bytes).filter(|_| self.stages)
+    }
+
+    fn drain(&self, slices: &[&[u8]]) -> bool {
+        self.drained.as_ref().map(|sent| sent.borrow_mut().extend(slices.concat())).is_some()
+    }
+}
+
+fn random_bytes(random: &mut Rng, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    random.fill(&mut bytes);
+    bytes
+}
+
+fn put(xdrs: *mut Xdr, bytes: &[u8]) -> bool {
+    // SAFETY: the tests pass live streams.
+    unsafe { xdr::put_bytes(xdrs, bytes.as_ptr(), bytes.len() as u32) }
+}
+
+fn get(xdrs: *mut Xdr, len: usize) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; len];
+    // SAFETY: the tests pass live streams.
+    unsafe { xdr::get_bytes(xdrs, bytes.as_mut_ptr(), len as u32) }.then_some(bytes)
+}
+
+fn position(xdrs: *mut Xdr) -> usize {
+    // SAFETY: the tests pass live streams.
+    unsafe { (*(*xdrs).x_ops).x_getpostn.unwrap()(xdrs) as usize }
+}
+
+fn seek(xdrs: *mut Xdr, position: usize) -> bool {
+    // SAFETY: the tests pass live streams.
+    unsafe { (*(*xdrs).x_ops).x_setpostn.unwrap()(xdrs, position as u32) != 0 }
+}
+
+fn adopt(xdrs: *mut Xdr, len: usize) -> Option<Vec<u8>> {
+    // SAFETY: the stream is live, and gives away `len` bytes for `release` to free.
+    unsafe {
+        let start = xdr::adopt(xdrs, len as u32)?;
+        let bytes = std::slice::from_raw_parts(start, len).to_vec();
+        pool::release(start);
+        Some(bytes)
+    }
+}
+
+#[test]
+fn patched_messages_match_a_vector_and_leave_lent_memory_alone() {
+    let original = random_bytes(&mut Rng::with_seed(0), 100_000);
+    let lent = pool::allocate(original.len()).unwrap();
+    lent.write(0, &original);
+    pool::lend(lent.clone());
+    for seed in 0..300 {
+        let random = &mut Rng::with_seed(seed);
+        let sink =
+            TestSink { stages: seed % 3 == 1, drained: (seed % 3 == 2).then(RefCell::default) };
+        let (mut model, mut cursor, mut marks) = (Vec::new(), 0, Vec::new());
+        let message = Encoder::run(&sink, 1 << 30, |xdrs| {
+            for _ in 0..random.usize(..30) {
+                let len = random.usize(..100_000) >> random.u32(..12)
+                    & if random.bool() { !3 } else { !0 };
+                let own = random_bytes(random, len);
+                match random.u8(..12) {
+                    0 => marks.push(position(xdrs)),
+                    1 if !marks.is_empty() => {
+                        cursor = marks[random.usize(..marks.len())] + random.usize(..600);
+                        assert!(seek(xdrs, cursor), "seed {seed}");
+                        model.resize(model.len().max(cursor), 0);
+                    }
+                    choice => {
+                        let bytes = if choice < 5 { &lent.bytes()[..len] } else { &own };
+                        assert!(put(xdrs, bytes));
+                        model.resize(model.len().max(cursor + len), 0);
+                        model[cursor..][..len].copy_from_slice(bytes);
+                        cursor += len;
+                    }
+                }
+            }
+            true
+        });
+        let mut sent = sink.drained.unwrap_or_default().into_inner();
+        sent.extend(message.unwrap().to_vec());
+        assert!(sent == model[..cursor], "seed {seed}");
+        assert!(lent.bytes() == original);
+    }
+}
+
+#[test]
+fn decoding_matches_a_vector_whatever_the_parts() {
+    let mut adoptions = 0;
+    for seed in 0..300 {
+        let random = &mut Rng::with_seed(seed);
+        let (mut message, mut model, mut ends) = (Message::default(), Vec::new(), Vec::new());
+        for _ in 0..random.usize(1..6) {
+            let len = random.usize(1..20_000);
+            let bytes = random_bytes(random, len);
+            message.push(if random.bool() {
+                let mut heap = Heap::with_capacity(len + ITEM_TAIL).unwrap();
+                heap.extend(&bytes).unwrap();
+                Part::Heap(heap)
+            } else {
+                let span = pool::allocate(len + ITEM_TAIL).unwrap().with_len(len);
+                span.write(0, &bytes);
+                Part::Staged(span)
+            });
+            model.extend(bytes);
+            ends.push(model.len());
+        }
+        let (mut decoder, mut cursor, mut floor) = (Decoder::new(message, true), 0, 0);
+        for _ in 0..30 {
+            let to_end = ends.iter().find(|&&end| end > cursor).map_or(1, |end| end - cursor);
+            let len = [to_end, to_end + 3, random.usize(1..9000)][random.usize(..3)];
+            let expected = model.get(cursor..cursor + len);
+            decoder.run(|xdrs| {
+                assert_eq!(position(xdrs), cursor, "seed {seed}");
+                if random.u8(..4) == 0 {
+                    let target = random.usize(..model.len() + 100);
+                    let possible = (floor..=model.len()).contains(&target);
+                    assert_eq!(seek(xdrs, target), possible, "seed {seed}");
+                    cursor = if possible { target } else { cursor };
+                } else if let Some(bytes) = adopt(xdrs, len) {
+                    assert!(Some(&bytes[..]) == expected, "seed {seed}");
+                    (cursor, floor, adoptions) = (cursor + len, cursor + len, adoptions + 1);
+                } else {
+                    assert!(get(xdrs, len).as_deref() == expected, "seed {seed}");
+                    cursor += expected.map_or(0, <[u8]>::len);
+                }
+            });
+        }
+    }
+    assert!(adoptions > 100);
+}
+
+#[test]
+fn a_message_over_the_limit_names_it() {
+    for len in [2000, 200_000] {
+        let failure =
+            Encoder::run(&HeapOnly, 1000, |xdrs| put(xdrs, &vec![0; len])).err().flatten();
+        assert!(failure.unwrap().to_string().contains("limit of 1000 bytes"));
+    }
+}
