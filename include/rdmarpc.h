@@ -8,4 +8,118 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/**
+ * rpc_control request: run handlers on this many worker threads, or with 0, one at a time on the
+ * thread that serves. The argument is an int *. It overrides RDMARPC_THREADS.
+ */
+#define RDMARPC_SVC_THREADS_SET 1380188161
+
+/**
+ * rpc_control request: store the number of worker threads in an int.
+ */
+#define RDMARPC_SVC_THREADS_GET 1380188162
+
+/**
+ * A call in flight. Finish or cancel every one before destroying its handle or its cl_auth.
+ */
+typedef struct rdmarpc_call rdmarpc_call;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+/**
+ * Starts a call, with the arguments of clnt_call, and returns without waiting for the server.
+ * The arguments have been encoded by then, but any in rdma_buf memory must stay unchanged, and
+ * results must stay valid, until the call is finished. Returns NULL if the call could not be
+ * started; clnt_geterr tells why.
+ */
+struct rdmarpc_call *rdmarpc_submit(CLIENT *client,
+                                    uint32_t procedure,
+                                    xdrproc_t encode,
+                                    void *arguments,
+                                    xdrproc_t decode,
+                                    void *results,
+                                    struct timeval timeout);
+
+/**
+ * Returns RPC_INPROGRESS at once if the call has neither its reply nor timed out. Otherwise it
+ * acts as rdmarpc_wait.
+ */
+enum clnt_stat rdmarpc_poll(struct rdmarpc_call *call);
+
+/**
+ * Waits for the reply, decodes the results on this thread, frees the call, and returns what
+ * clnt_call would have.
+ */
+enum clnt_stat rdmarpc_wait(struct rdmarpc_call *call);
+
+/**
+ * Frees the call without touching its results. The server may still run it. NULL is ignored.
+ */
+void rdmarpc_cancel(struct rdmarpc_call *call);
+
+/**
+ * A descriptor for an event loop: it is readable when the handle's calls should be polled, because
+ * of a reply, a timeout or other work. Do not read or close it; it lasts as long as the handle.
+ * Returns -1 with errno set on failure.
+ */
+int rdmarpc_clnt_fd(CLIENT *client);
+
+/**
+ * Allocates memory that xdr_bytes and xdr_opaque send over RDMA without a copy. Leave it unchanged
+ * from when it is encoded until the call or svc_sendreply returns. It is ordinary memory on other
+ * transports, and where there is no device. Returns NULL with errno ENOMEM if there is none left.
+ */
+void *rdma_buf_alloc(size_t size);
+
+/**
+ * Frees memory from rdma_buf_alloc, or data that xdr_bytes has allocated. NULL is ignored.
+ */
+void rdma_buf_free(void *buffer);
+
+/**
+ * While on, xdr_bytes does not copy large results that came over RDMA: where it would have called
+ * malloc, it returns the rdma_buf memory that they arrived in. Release such results with
+ * clnt_freeres, xdr_free or rdma_buf_free, never with free. Returns 0, or -1 with errno EINVAL.
+ */
+int rdmarpc_clnt_lend(CLIENT *client, int on);
+
+/**
+ * Like rdmarpc_clnt_lend, for the arguments of a transport's calls, which svc_freeargs releases.
+ * A listener passes the choice on to its later connections. NULL stands for every transport.
+ */
+int rdmarpc_svc_lend(SVCXPRT *xprt, int on);
+
+/**
+ * What carries a handle's calls now: "rdma", "shm", "tcp" (also for a local socket), "udp" or
+ * "raw". Returns NULL for a handle that this library did not make.
+ */
+const char *rdmarpc_clnt_transport(CLIENT *client);
+
+/**
+ * Why it is that transport, as one line for people to read. The handle owns the text.
+ */
+const char *rdmarpc_clnt_reason(CLIENT *client);
+
+/**
+ * What carried the current call of a transport, named as by rdmarpc_clnt_transport.
+ */
+const char *rdmarpc_svc_transport(SVCXPRT *xprt);
+
+/**
+ * A counter of this process, such as "registrations" or "copied_bytes". Returns UINT64_MAX with
+ * errno EINVAL if there is none of that name.
+ */
+uint64_t rdmarpc_counter(const char *name);
+
+/**
+ * The name of each counter from index 0 on, and then NULL.
+ */
+const char *rdmarpc_counter_name(size_t index);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
 #endif  /* RDMARPC_H */

@@ -16,13 +16,19 @@ pub enum Transport {
     Rdma,
 }
 
+impl Transport {
+    pub fn name(self) -> &'static std::ffi::CStr {
+        match self {
+            Self::Tcp => c"tcp",
+            Self::Shm => c"shm",
+            Self::Rdma => c"rdma",
+        }
+    }
+}
+
 impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Tcp => "tcp",
-            Self::Shm => "shm",
-            Self::Rdma => "rdma",
-        })
+        f.write_str(&self.name().to_string_lossy())
     }
 }
 

@@ -1,13 +1,22 @@
 //! ONC RPC over RDMA and shared memory, behind libtirpc's C interface.
 //!
 //! Modules are listed from the top down; each uses only those after it.
-#![allow(dead_code, unused_imports, unused_macros)]
+
+// First, because a macro must be defined before it is used.
+#[macro_use]
+mod export;
 
 mod capi;
+
+mod server;
+
+mod client;
 
 mod rpcbind;
 
 mod auth;
+
+mod transport;
 
 mod message;
 

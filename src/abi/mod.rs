@@ -1,5 +1,6 @@
 //! What C sees: structure layouts, XDR streams, and calls back into the program.
 
+pub mod c_memory;
 pub mod composite;
 pub mod constants;
 pub mod error;

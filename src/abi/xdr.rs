@@ -132,6 +132,11 @@ pub unsafe fn run(routine: XdrProc, xdrs: *mut Xdr, object: *mut c_void) -> bool
     routine.is_some_and(|routine| routine(xdrs, object, c_uint::MAX) != FALSE)
 }
 
+/// The routine for no data.
+pub unsafe extern "C-unwind" fn nothing(_: *mut Xdr, _: *mut c_void, _: c_uint) -> Bool {
+    true.into()
+}
+
 /// Frees what `routine` allocated when it decoded `object`.
 pub unsafe fn free(routine: XdrProc, object: *mut c_void) -> bool {
     let mut xdrs = Xdr { x_op: XDR_FREE, ..Xdr::default() };

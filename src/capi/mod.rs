@@ -3,18 +3,17 @@
 //! Each one's pointers must be what libtirpc's manual pages ask for; a function says so only where
 //! it needs or allows more.
 
-#[macro_use]
-mod export;
-
 mod auth;
 mod auth_des;
 mod auth_gss;
 mod binding;
+mod clnt;
 mod clnt_error;
+mod ext;
 mod key_call;
 mod key_prot;
-mod pending;
 mod rpc_msg;
 mod rpcsec_gss;
+mod svc;
 mod svc_auth;
 mod xdr;

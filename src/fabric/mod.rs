@@ -1,8 +1,8 @@
 //! What RPC-over-RDMA needs of a fabric, and the two fabrics that provide it.
 
+pub mod shm;
 #[cfg(test)]
 mod tests;
-pub mod shm;
 pub mod verbs;
 
 use crate::config::Transport;

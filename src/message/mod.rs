@@ -48,7 +48,7 @@ impl Part {
     }
 
     /// Some of the bytes as a part of their own.
-    pub fn slice(&self, range: Range<usize>) -> io::Result<Self> {
+    fn slice(&self, range: Range<usize>) -> io::Result<Self> {
         Ok(match self {
             Self::Heap(heap) => Self::Heap(Heap::copy_of(&heap[range])?),
             Self::Staged(span) => Self::Staged(span.slice(range)),
@@ -102,6 +102,13 @@ impl Message {
             self.len += part.bytes().len();
             self.parts.push(part);
         }
+    }
+
+    /// Adds `range` of `other`, sharing its spans and copying the rest.
+    pub fn append(&mut self, other: &Self, range: Range<usize>) -> io::Result<()> {
+        other
+            .pieces(range)
+            .try_for_each(|(part, range)| part.slice(range).map(|part| self.push(part)))
     }
 
     /// Drops `len` bytes of the first part: a transport's header.

@@ -14,6 +14,6 @@ mod store;
 pub use class::{SLACK, capacity_for};
 pub use heap::Heap;
 pub use loans::{borrow_back, lend, release};
-pub use pins::{DomainId, Keys, Registrar, Registration, largest_chunk};
+pub use pins::{DomainId, Keys, LARGEST_CHUNK, Registrar, Registration, largest_chunk};
 pub use span::{Home, Span};
 pub use store::{allocate, forget_domain, register};

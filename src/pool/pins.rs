@@ -80,9 +80,12 @@ impl Drop for Pin {
     }
 }
 
+/// The longest chunk that a device transfers, however much may be pinned.
+pub const LARGEST_CHUNK: usize = (16 << 20) + super::SLACK;
+
 /// The most that one transfer should pin, so that several fit in the budget. Longer messages
 /// travel in pieces.
 pub fn largest_chunk() -> usize {
-    let share = (lockable_memory() / 8).clamp(16 << 10, 16 << 20);
+    let share = (lockable_memory() / 8).clamp(16 << 10, LARGEST_CHUNK);
     (1 << share.ilog2()) + super::SLACK
 }

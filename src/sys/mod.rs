@@ -1,5 +1,6 @@
 //! The operating system, behind safe functions.
 
+pub mod datagram;
 mod guard;
 pub mod identity;
 
@@ -7,10 +8,11 @@ mod mapping;
 mod poll;
 mod process;
 pub mod socket;
+pub mod stream;
 
 pub use guard::{cancelled, guard};
 pub use mapping::{Mapping, lockable_memory, physical_memory};
-pub use poll::{interest, poll, poll_once, wait_for};
+pub use poll::{interest, poll, wait_for};
 pub(crate) use process::inherited_mutex;
 pub use process::{PerProcess, Process, around_fork};
 

@@ -30,7 +30,7 @@ pub fn poll(fds: &mut [pollfd], deadline: Option<Instant>) -> io::Result<usize> 
 }
 
 /// Like [`poll`], but a signal ends the wait with `EINTR`.
-pub fn poll_once(fds: &mut [pollfd], deadline: Option<Instant>) -> io::Result<usize> {
+fn poll_once(fds: &mut [pollfd], deadline: Option<Instant>) -> io::Result<usize> {
     let timeout = deadline.map(|deadline| {
         let left = deadline.saturating_duration_since(Instant::now());
         libc::timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos() as _ }

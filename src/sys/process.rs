@@ -78,10 +78,13 @@ impl<T: Send + Sync> PerProcess<T> {
 /// waits for the lock, so the child never finds it held by a thread that it lacks.
 macro_rules! inherited_mutex {
     ($(#[$meta:meta])* fn $name:ident() -> $type:ty = $value:expr;) => {
+        mod $name {
+            use super::*;
+            pub(super) static VALUE: std::sync::Mutex<$type> = std::sync::Mutex::new($value);
+        }
         $(#[$meta])*
         fn $name() -> std::sync::MutexGuard<'static, $type> {
-            use std::sync::{Mutex, MutexGuard, Once, PoisonError};
-            static VALUE: Mutex<$type> = Mutex::new($value);
+            use std::sync::{MutexGuard, Once, PoisonError};
             static WATCH: Once = Once::new();
             thread_local! {
                 static HELD: std::cell::Cell<Option<MutexGuard<'static, $type>>> =
@@ -94,7 +97,7 @@ macro_rules! inherited_mutex {
                 let _ = HELD.try_with(|held| drop(held.take()));
             }
             WATCH.call_once(|| $crate::sys::around_fork(hold, release));
-            VALUE.lock().unwrap_or_else(PoisonError::into_inner)
+            $name::VALUE.lock().unwrap_or_else(PoisonError::into_inner)
         }
     };
 }

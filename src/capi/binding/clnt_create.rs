@@ -3,7 +3,7 @@
 use super::convert::*;
 use crate::abi::error::{RpcError, create_cause, create_error};
 use crate::abi::*;
-use crate::capi::pending::{clnt_dg_create, clnt_vc_create};
+use crate::capi::clnt::{clnt_dg_create, clnt_vc_create};
 use crate::capi::xdr::xdr_void;
 use crate::rpcbind::lookup::{self, DEFAULT_TIMEOUT};
 use crate::rpcbind::socket::{self, Kind};

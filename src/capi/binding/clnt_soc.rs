@@ -4,7 +4,7 @@ use super::clnt_create::*;
 use super::convert::{ANY_SOCKET, Transport, old_service};
 use super::pmap_clnt::take_host;
 use crate::abi::*;
-use crate::capi::pending::clnt_raw_create;
+use crate::capi::clnt::clnt_raw_create;
 use crate::rpcbind::socket::{self, Kind};
 use crate::rpcbind::{Failure, Service, lookup, netconfig, reserved};
 use crate::sys::socket::{Borrowed, address_from};

@@ -2,6 +2,7 @@
 //!
 //! Every pointer given here must be null or valid, and stay so while a result borrows from it.
 
+pub use crate::abi::c_memory::*;
 use crate::abi::error::{RpcError, set_create_error};
 use crate::abi::*;
 use crate::rpcbind::lookup::RemoteCall;
@@ -21,15 +22,6 @@ pub const ANY_SOCKET: libc::c_int = -1;
 /// No datagram holds more, and rpcbind passes calls on only as datagrams.
 const MAX_REMOTE_ARGUMENTS: usize = 65_000;
 
-pub unsafe fn text<'a>(text: *const c_char) -> Option<&'a CStr> {
-    (!text.is_null()).then(|| CStr::from_ptr(text))
-}
-
-pub unsafe fn netbuf_bytes<'a>(netbuf: *const Netbuf) -> Option<&'a [u8]> {
-    let netbuf = netbuf.as_ref().filter(|netbuf| !netbuf.buf.is_null())?;
-    Some(std::slice::from_raw_parts(netbuf.buf.cast(), netbuf.len as usize))
-}
-
 /// The interfaces older than TI-RPC pass these numbers as `u_long`.
 pub fn old_service(program: c_ulong, version: c_ulong) -> Service {
     Service { program: program as u32, version: version as u32 }
@@ -39,39 +31,6 @@ pub fn old_service(program: c_ulong, version: c_ulong) -> Service {
 pub fn duration(time: &timeval) -> Option<Duration> {
     let seconds = Duration::from_secs(u64::try_from(time.tv_sec).ok()?.min(u32::MAX.into()));
     Some(seconds + Duration::from_micros(u32::try_from(time.tv_usec).ok()?.into()))
-}
-
-/// Zeroed `malloc` memory. Without any, panics, which the export's guard turns into its failure.
-pub fn allocate<T>(count: usize) -> *mut T {
-    // SAFETY: the call has no preconditions.
-    let memory = unsafe { libc::calloc(count.max(1), size_of::<T>()) };
-    assert!(!memory.is_null(), "out of memory");
-    memory.cast()
-}
-
-/// A copy of `bytes` at the start of `capacity` zeroed bytes of `malloc` memory.
-fn padded_copy(bytes: &[u8], capacity: usize) -> *mut u8 {
-    let copy = allocate::<u8>(capacity.max(bytes.len()));
-    // SAFETY: the new memory is long enough.
-    unsafe { copy.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-    copy
-}
-
-pub fn new_string(bytes: &[u8]) -> *mut c_char {
-    padded_copy(bytes, bytes.len() + 1).cast()
-}
-
-/// `slot` must hold null or `malloc` memory.
-pub unsafe fn replace_string(slot: *mut *mut c_char, text: &CStr) {
-    libc::free(slot.replace(new_string(text.to_bytes())).cast());
-}
-
-/// The caller frees the buffer and the structure.
-pub fn new_netbuf(bytes: &[u8], capacity: usize) -> *mut Netbuf {
-    let (netbuf, buf) = (allocate::<Netbuf>(1), padded_copy(bytes, capacity).cast());
-    // SAFETY: the memory is new.
-    unsafe { netbuf.write(Netbuf { maxlen: capacity as _, len: bytes.len() as _, buf }) };
-    netbuf
 }
 
 /// Lends `address` to C, to read.

@@ -4,7 +4,7 @@
 mod broadcast;
 pub mod clnt_create;
 mod clnt_soc;
-mod convert;
+pub mod convert;
 pub mod netconfig;
 pub mod pmap_clnt;
 pub mod rpc_com;

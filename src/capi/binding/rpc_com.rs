@@ -51,6 +51,16 @@ fn descriptor_limit(pick: fn(libc::rlimit) -> libc::rlim_t) -> c_int {
     pick(limit).try_into().unwrap_or(c_int::MAX)
 }
 
+/// The size of a transport's buffer, where the program asked for `size`.
+pub fn buffer_size(protocol: c_int, size: c_uint) -> c_uint {
+    match (size, protocol) {
+        (0, libc::IPPROTO_TCP) => 64 << 10,
+        (0, libc::IPPROTO_UDP) => 8800,
+        (0, _) => 9000,
+        _ => MAX_BUFFER.min(size),
+    }
+}
+
 export! { "TIRPC_0.3.0":
     fn taddr2uaddr(nconf: *const Netconfig, netbuf: *const Netbuf) -> *mut c_char, or null_mut(), {
         Transport::from_c(nconf)
@@ -150,12 +160,7 @@ export! { "TIRPC_0.3.0":
     }
 
     fn __rpc_get_t_size(_family: c_int, protocol: c_int, size: c_int) -> c_uint, or 0, {
-        match (size, protocol) {
-            (0, libc::IPPROTO_TCP) => 64 << 10,
-            (0, libc::IPPROTO_UDP) => 8800,
-            (0, _) => 9000,
-            _ => MAX_BUFFER.min(size as c_uint),
-        }
+        buffer_size(protocol, size as c_uint)
     }
 
     fn __rpc_dtbsize() -> c_int, or 0, {

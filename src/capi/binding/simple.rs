@@ -4,7 +4,7 @@ use super::clnt_create::{CLGET_FD, CLSET_RETRY_TIMEOUT, Handle, clnt_create};
 use super::convert::text;
 use super::svc_create::{for_class, serve_shared};
 use crate::abi::*;
-use crate::capi::pending::{svc_sendreply, svcerr_decode, svcerr_noproc};
+use crate::capi::svc::{svc_sendreply, svcerr_decode, svcerr_noproc};
 use crate::capi::xdr::xdr_void;
 use crate::rpcbind::Service;
 use crate::sys::socket::Borrowed;

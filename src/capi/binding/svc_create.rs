@@ -7,7 +7,7 @@ use super::convert::*;
 use super::rpcb_clnt::rpcb_unset;
 use crate::abi::error::RpcError;
 use crate::abi::*;
-use crate::capi::pending::{svc_dg_create, svc_fd_create, svc_reg, svc_vc_create};
+use crate::capi::svc::{svc_dg_create, svc_fd_create, svc_reg, svc_vc_create};
 use crate::log;
 use crate::rpcbind::netconfig::Entry;
 use crate::rpcbind::socket::{self, Kind};
@@ -39,7 +39,7 @@ impl Binding {
 }
 
 /// Runs `body` for the export `name`.
-pub(super) fn serving<T>(name: &str, body: impl FnOnce() -> Result<T, Failure>) -> Option<T> {
+pub fn serving<T>(name: &str, body: impl FnOnce() -> Result<T, Failure>) -> Option<T> {
     reporting(|| {
         check_settings().and_then(|()| body()).inspect_err(|Failure { error, .. }| match error {
             RpcError { cause: Some(cause), .. } => log::error!("{name}: {cause}"),

@@ -5,7 +5,7 @@ use super::clnt_soc::local_address;
 use super::convert::Transport;
 use super::svc_create::{Binding, open, serving};
 use crate::abi::*;
-use crate::capi::pending::{svc_fd_create, svc_raw_create};
+use crate::capi::svc::{svc_fd_create, svc_raw_create};
 use crate::rpcbind::socket::Kind;
 use crate::rpcbind::{Failure, netconfig};
 use crate::sys::socket::Borrowed;

@@ -4,7 +4,7 @@ use super::arena::Arena;
 use super::layout::{Shared, Side, in_arena};
 use super::preview::Announcer;
 use crate::fabric::{Memory, Stamp};
-use crate::pool::{self, SLACK, Span};
+use crate::pool::{self, Span};
 use crate::wire::rpcrdma::Segment;
 use rustix::net::{SendFlags, send};
 use std::io;
@@ -50,7 +50,7 @@ impl Memory for ShmMemory {
     }
 
     fn largest_chunk(&self) -> usize {
-        (64 << 20) + SLACK
+        super::LARGEST_CHUNK
     }
 
     fn map(&self, segment: Segment) -> Option<Span> {

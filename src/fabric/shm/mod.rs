@@ -14,3 +14,6 @@ mod preview;
 mod ring;
 
 pub use handshake::{Connector, Listener, Request};
+
+/// A longer message travels in pieces.
+pub const LARGEST_CHUNK: usize = (64 << 20) + crate::pool::SLACK;

@@ -1,0 +1,59 @@
+//! `rpc/clnt.h`: handles on a socket that the caller has made.
+
+use super::binding::convert::{check_settings, reporting};
+use super::binding::rpc_com::buffer_size;
+use crate::abi::c_memory::netbuf_bytes;
+use crate::abi::*;
+use crate::client::{self, Channel, Datagram, Handle, Raw, Stream};
+use crate::rpcbind::{Failure, socket};
+use crate::server;
+use crate::sys::socket::{Borrowed, address_bytes, address_from};
+use libc::{c_int, c_uint};
+use socket2::SockAddr;
+use std::ptr::null_mut;
+
+unsafe fn create<C: Channel + 'static>(
+    address: *const Netbuf,
+    program: u32,
+    version: u32,
+    channel: impl FnOnce(&SockAddr) -> Result<C, Failure>,
+) -> *mut Client {
+    let client = reporting(|| {
+        check_settings()?;
+        let address = netbuf_bytes(address).and_then(address_from).ok_or(RPC_UNKNOWNADDR)?;
+        let handle = Handle::new(Box::new(channel(&address)?), program, version);
+        Ok(client::into_client(handle, address_bytes(&address)))
+    });
+    client.unwrap_or_default()
+}
+
+export! { "TIRPC_0.3.0":
+    /// Buffers follow the messages, so the sizes are not needed.
+    fn clnt_vc_create(fd: c_int, address: *const Netbuf, program: u32, version: u32, _send: c_uint, _receive: c_uint) -> *mut Client, or null_mut(), {
+        create(address, program, version, |address| {
+            let stream = Borrowed::new(fd);
+            match stream.peer_addr() {
+                Err(error) if error.raw_os_error() == Some(libc::ENOTCONN) => socket::connect(&stream, address, None)?,
+                peer => drop(peer?),
+            }
+            Ok(Stream::new(fd)?)
+        })
+    }
+
+    fn clnt_dg_create(fd: c_int, address: *const Netbuf, program: u32, version: u32, send: c_uint, receive: c_uint) -> *mut Client, or null_mut(), {
+        create(address, program, version, |address| {
+            let (kind, _) = socket::Kind::of_socket(&Borrowed::new(fd)).map_err(|_| RPC_TLIERROR)?;
+            let [send, receive] = [send, receive].map(|size| buffer_size(kind.protocol, size).next_multiple_of(4) as usize);
+            Ok(Datagram::new(fd, address.clone(), send, receive))
+        })
+    }
+
+    fn clnt_raw_create(program: u32, version: u32) -> *mut Client, or null_mut(), {
+        client::into_client(Handle::new(Box::new(Raw::new(server::raw::serve)), program, version), &[])
+    }
+}
+
+export! { "TIRPC_0.3.0":
+    /// libtirpc's raw transports pass their messages through this buffer. Ours need none.
+    static __rpc_rawcombuf: *mut libc::c_char = null_mut();
+}

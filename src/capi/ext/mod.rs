@@ -1,0 +1,14 @@
+//! `rdmarpc.h`, which is generated from these files: the doc comments are written for C.
+#![allow(clippy::missing_safety_doc)]
+
+mod asynchronous;
+mod buffers;
+mod status;
+
+use libc::c_int;
+
+/// rpc_control request: run handlers on this many worker threads, or with 0, one at a time on the
+/// thread that serves. The argument is an int *. It overrides RDMARPC_THREADS.
+pub const RDMARPC_SVC_THREADS_SET: c_int = 0x52440001;
+/// rpc_control request: store the number of worker threads in an int.
+pub const RDMARPC_SVC_THREADS_GET: c_int = 0x52440002;

@@ -1,0 +1,212 @@
+//! `rpc/svc.h`: transports on a socket that the caller has made, services, replies and event loops.
+
+use super::binding::convert::old_service;
+use super::binding::pmap_clnt::{pmap_set, pmap_unset};
+use super::binding::rpc_com::buffer_size;
+use super::binding::rpcb_clnt::{rpcb_set, rpcb_unset};
+use super::binding::svc_create::serving;
+use super::ext::{RDMARPC_SVC_THREADS_GET, RDMARPC_SVC_THREADS_SET};
+use crate::abi::c_memory::{new_string, text};
+use crate::abi::*;
+use crate::config::MAX_THREADS;
+use crate::rpcbind::Service;
+use crate::rpcbind::socket::Kind;
+use crate::server::registry::{self, Member};
+use crate::server::{self, DatagramSocket, Xprt, dispatch, run, services, workers};
+use crate::sys::socket::Borrowed;
+use crate::{log, sys};
+use libc::{c_int, c_uint, c_ulong, c_void, fd_set, pollfd};
+use std::any::Any;
+use std::io;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+const RPC_SVC_CONNMAXREC_SET: c_int = 0;
+const RPC_SVC_CONNMAXREC_GET: c_int = 1;
+
+fn create(name: &str, open: impl FnOnce() -> io::Result<Arc<Xprt>>) -> *mut SvcXprt {
+    serving(name, || Ok(open()?.c())).unwrap_or_default()
+}
+
+fn serve_descriptors(ready: impl Iterator<Item = c_int>) {
+    run::adopt_transports();
+    ready.for_each(run::serve_descriptor);
+}
+
+export! { "TIRPC_0.3.0":
+    /// Buffers follow the messages, so the sizes are not needed.
+    fn svc_vc_create(fd: c_int, _send: c_uint, _receive: c_uint) -> *mut SvcXprt, or null_mut(), {
+        create("svc_vc_create", || server::open_listener(fd))
+    }
+
+    fn svc_fd_create(fd: c_int, _send: c_uint, _receive: c_uint) -> *mut SvcXprt, or null_mut(), {
+        create("svc_fd_create", || server::open_connection(fd))
+    }
+
+    fn svc_dg_create(fd: c_int, send: c_uint, receive: c_uint) -> *mut SvcXprt, or null_mut(), {
+        create("svc_dg_create", || {
+            let (kind, _) = Kind::of_socket(&Borrowed::new(fd))?;
+            let size = buffer_size(kind.protocol, send).max(buffer_size(kind.protocol, receive));
+            server::open_datagram(fd, size.next_multiple_of(4) as usize)
+        })
+    }
+
+    fn svc_raw_create() -> *mut SvcXprt, or null_mut(), {
+        server::raw::open().c()
+    }
+
+    fn svc_dg_enablecache(xprt: *mut SvcXprt, size: c_uint) -> c_int, or 0, {
+        let socket = Xprt::if_ours(xprt).and_then(|xprt| (&*xprt.origin as &dyn Any).downcast_ref::<DatagramSocket>());
+        socket.is_some_and(|socket| socket.enable_cache(size as usize)).into()
+    }
+
+    fn xprt_register(xprt: *mut SvcXprt) {
+        match Xprt::if_ours(xprt) {
+            Some(ours) => {
+                ours.register();
+                ours.origin.resume();
+            }
+            None if (*xprt).xp_fd >= 0 => registry::add((*xprt).xp_fd, Member::Foreign(xprt)),
+            None => {}
+        }
+    }
+
+    fn xprt_unregister(xprt: *mut SvcXprt) {
+        match Xprt::if_ours(xprt) {
+            Some(ours) => ours.unregister(),
+            None => _ = registry::remove((*xprt).xp_fd, |member| matches!(member, Member::Foreign(known) if *known == xprt)),
+        }
+    }
+
+    fn svc_reg(xprt: *mut SvcXprt, program: u32, version: u32, dispatch: Dispatch, nconf: *const Netconfig) -> Bool, or FALSE, {
+        let netid = text((*xprt).xp_netid)
+            .or_else(|| text(nconf.as_ref()?.nc_netid))
+            .or_else(|| Kind::of_socket(&Borrowed::new((*xprt).xp_fd)).ok()?.0.netid());
+        if !services::register(Service { program, version }, netid, dispatch) {
+            return FALSE;
+        }
+        if let Some(netid) = netid.filter(|_| (*xprt).xp_netid.is_null()) {
+            (*xprt).xp_netid = new_string(netid.to_bytes());
+        }
+        if nconf.is_null() { TRUE } else { rpcb_set(program, version, nconf, &raw mut (*xprt).xp_ltaddr) }
+    }
+
+    fn svc_unreg(program: u32, version: u32) {
+        rpcb_unset(program, version, null());
+        services::unregister(Service { program, version });
+    }
+
+    fn svc_register(xprt: *mut SvcXprt, program: c_ulong, version: c_ulong, dispatch: Dispatch, protocol: c_int) -> Bool, or FALSE, {
+        match services::register(old_service(program, version), None, dispatch) {
+            true if protocol != 0 => pmap_set(program, version, protocol, (*xprt).xp_port.into()),
+            registered => registered.into(),
+        }
+    }
+
+    fn svc_unregister(program: c_ulong, version: c_ulong) {
+        if services::unregister(old_service(program, version)) {
+            pmap_unset(program, version);
+        }
+    }
+
+    fn svc_sendreply(xprt: *mut SvcXprt, routine: XdrProc, results: *mut c_void) -> Bool, or FALSE, {
+        dispatch::accept(xprt, SUCCESS, AcceptedDetail { AR_results: Results { r#where: results, proc: routine } }).into()
+    }
+
+    fn svcerr_noprog(xprt: *mut SvcXprt) {
+        dispatch::accept(xprt, PROG_UNAVAIL, AcceptedDetail::default());
+    }
+
+    fn svcerr_progvers(xprt: *mut SvcXprt, low: u32, high: u32) {
+        dispatch::accept(xprt, PROG_MISMATCH, AcceptedDetail { AR_versions: [low, high] });
+    }
+
+    fn svcerr_noproc(xprt: *mut SvcXprt) {
+        dispatch::accept(xprt, PROC_UNAVAIL, AcceptedDetail::default());
+    }
+
+    fn svcerr_decode(xprt: *mut SvcXprt) {
+        dispatch::accept(xprt, GARBAGE_ARGS, AcceptedDetail::default());
+    }
+
+    fn svcerr_systemerr(xprt: *mut SvcXprt) {
+        dispatch::accept(xprt, SYSTEM_ERR, AcceptedDetail::default());
+    }
+
+    fn svcerr_auth(xprt: *mut SvcXprt, why: AuthStat) {
+        dispatch::deny(xprt, why);
+    }
+
+    fn svcerr_weakauth(xprt: *mut SvcXprt) {
+        dispatch::deny(xprt, AUTH_TOOWEAK);
+    }
+
+    fn svc_run() {
+        if let Err(error) = run::run() && !sys::cancelled() {
+            log::error!("svc_run: {error}");
+        }
+    }
+
+    fn svc_exit() {
+        run::exit();
+    }
+
+    fn svc_getreq_common(fd: c_int) {
+        serve_descriptors([fd].into_iter());
+    }
+
+    fn svc_getreq(ready: c_int) {
+        serve_descriptors((0..c_int::BITS as c_int).filter(|fd| ready >> fd & 1 != 0));
+    }
+
+    fn svc_getreqset(ready: *mut fd_set) {
+        // A copy, because programs pass `svc_fdset` itself.
+        let ready = *ready;
+        serve_descriptors((0..libc::FD_SETSIZE as c_int).filter(|&fd| libc::FD_ISSET(fd, &ready)));
+    }
+
+    fn svc_getreq_poll(fds: *mut pollfd, count: c_int) {
+        let ready = (0..registry::slots_used()).map(|slot| *fds.add(slot)).filter(|slot| slot.fd >= 0 && slot.revents != 0);
+        let ready: smallvec::SmallVec<[pollfd; 16]> = ready.take(count.max(0) as usize).collect();
+        for closed in ready.iter().filter(|slot| slot.revents & libc::POLLNVAL != 0) {
+            if let Some(Member::Ours(xprt)) = registry::remove(closed.fd, |_| true) {
+                xprt.unregister();
+            }
+        }
+        serve_descriptors(ready.iter().map(|slot| slot.fd));
+    }
+
+    fn rpc_control(request: c_int, info: *mut c_void) -> Bool, or FALSE, {
+        let Some(value) = info.cast::<c_int>().as_mut() else { return FALSE };
+        match request {
+            RPC_SVC_CONNMAXREC_SET if *value > 0 => server::MAX_RECORD.store(*value, Relaxed),
+            RPC_SVC_CONNMAXREC_GET => *value = server::MAX_RECORD.load(Relaxed),
+            RDMARPC_SVC_THREADS_SET if (0..=MAX_THREADS as c_int).contains(value) => workers::set_count(*value as usize),
+            RDMARPC_SVC_THREADS_GET => *value = workers::count() as c_int,
+            _ => return FALSE,
+        }
+        TRUE
+    }
+
+    fn __rpc_get_local_uid(xprt: *mut SvcXprt, uid: *mut libc::uid_t) -> c_int, or -1, {
+        let socket = Borrowed::new((*xprt).xp_fd);
+        if !socket.local_addr().is_ok_and(|address| address.is_unix()) {
+            return -1;
+        }
+        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let mut len = size_of_val(&peer) as libc::socklen_t;
+        let result = libc::getsockopt((*xprt).xp_fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len);
+        if result == 0 {
+            *uid = peer.uid;
+        }
+        result
+    }
+}
+
+export! { "TIRPC_PRIVATE":
+    /// Closes nothing, as in Debian's libtirpc.
+    fn __svc_clean_idle(_fds: *mut fd_set, _timeout: c_int, _blocking: Bool) -> Bool, or FALSE, {
+        FALSE
+    }
+}

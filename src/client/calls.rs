@@ -1,0 +1,86 @@
+//! The calls of a channel that wait for their replies.
+
+use super::{Call, Expect};
+use crate::abi::error::RpcError;
+use crate::message::Message;
+use crate::wire::rpc::{CallHeader, Xid};
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+pub struct Entry {
+    pub header: CallHeader,
+    pub outcome: Option<Result<Message, RpcError>>,
+    /// Memory that must outlive the wait.
+    pub kept: Option<Message>,
+    pub deadline: Instant,
+    timeout: Duration,
+}
+
+/// In the order made.
+#[derive(Default)]
+pub struct Calls {
+    entries: VecDeque<Entry>,
+    /// Whether some call has had its outcome since this was last cleared.
+    pub news: bool,
+}
+
+impl Calls {
+    #[inline]
+    pub fn add(&mut self, Call { header, expect }: Call) {
+        if let Expect::Reply(timeout) = expect {
+            let deadline = Instant::now() + timeout;
+            self.entries.push_back(Entry { header, outcome: None, kept: None, deadline, timeout });
+        }
+    }
+
+    #[inline]
+    pub fn get(&self, xid: Xid) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.header.xid == xid)
+    }
+
+    #[inline]
+    pub fn unanswered(&mut self, xid: Xid) -> Option<&mut Entry> {
+        self.entries.iter_mut().find(|entry| entry.header.xid == xid && entry.outcome.is_none())
+    }
+
+    /// False if nobody waits for it: a late reply, or a second one.
+    #[inline]
+    pub fn deliver(&mut self, xid: Xid, outcome: Result<Message, RpcError>) -> bool {
+        let wanted = self.unanswered(xid).map(|entry| entry.outcome = Some(outcome)).is_some();
+        self.news |= wanted;
+        wanted
+    }
+
+    pub fn fail_all(&mut self, error: &RpcError) {
+        for entry in &mut self.entries {
+            entry.outcome.get_or_insert_with(|| Err(error.clone()));
+        }
+        self.news = true;
+    }
+
+    #[inline]
+    pub fn remove(&mut self, xid: Xid) -> Option<Entry> {
+        self.entries.remove(self.entries.iter().position(|entry| entry.header.xid == xid)?)
+    }
+
+    /// A long message is moving. As with libtirpc, a lone call times out only when it stops.
+    pub fn note_progress(&mut self) {
+        if self.entries.len() == 1 {
+            self.entries[0].deadline = Instant::now() + self.entries[0].timeout;
+        }
+    }
+
+    /// When some call can next be collected; `None` if there is no call.
+    pub fn next_due(&self) -> Option<Due> {
+        let due = |entry: &Entry| {
+            if entry.outcome.is_some() { Due::Now } else { Due::At(entry.deadline) }
+        };
+        self.entries.iter().map(due).min()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Due {
+    Now,
+    At(Instant),
+}

@@ -1,0 +1,188 @@
+//! The server's side of an upgrade: offers, and the listeners where clients take them up.
+
+use super::hub::{Hub, Watcher};
+use crate::config::Transport;
+use crate::fabric::{Link, shm, verbs};
+use crate::sys::{self, PerProcess};
+use crate::transport::rpcrdma;
+use crate::transport::upgrade::Ends;
+use crate::wire::control::{LinkId, Offer, Token};
+use crate::wire::private_data::PrivateData;
+use crate::{log, pool};
+use parking_lot::Mutex;
+use rustix::event::epoll::EventFlags;
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::{Arc, Weak};
+
+/// Any local process can connect, so only this many may be waited for to show a token.
+const MAX_STRANGERS: usize = 64;
+
+/// A connection that has made an offer.
+pub trait Offerer: Send + Sync {
+    fn take_link(self: Arc<Self>, link: io::Result<Box<dyn Link>>, id: LinkId);
+}
+
+#[derive(Default)]
+struct State {
+    offers: HashMap<Token, (Weak<dyn Offerer>, LinkId, [bool; 2])>,
+    shm: Option<shm::Listener>,
+    strangers: VecDeque<shm::Request>,
+    /// By local address, with port zero.
+    verbs: HashMap<SocketAddr, verbs::Listener>,
+}
+
+#[derive(Default)]
+struct Acceptor(Mutex<State>);
+
+static ACCEPTOR: PerProcess<Arc<Acceptor>> = PerProcess::new();
+
+/// An offer that stands until it is taken up or dropped.
+pub struct Standing(Token);
+
+impl Drop for Standing {
+    fn drop(&mut self) {
+        if let Some(acceptor) = ACCEPTOR.get() {
+            acceptor.0.lock().offers.remove(&self.0);
+        }
+    }
+}
+
+/// Offers the fabrics that the client has asked for, as far as this host has them.
+pub fn offer(
+    hub: io::Result<&'static Hub>,
+    ends: Ends,
+    [shm, rdma]: [bool; 2],
+    offerer: Weak<dyn Offerer>,
+    link: LinkId,
+) -> (Offer, Standing) {
+    let acceptor = ACCEPTOR.get_or(Arc::default);
+    let mut state = acceptor.0.lock();
+    let allowed = |asked: bool, fabric| {
+        ends.allow(fabric).and(if asked { Ok(()) } else { Err("it was not asked for".into()) })?;
+        hub.as_ref().copied().map_err(io::Error::to_string)
+    };
+    let shm = allowed(shm, Transport::Shm)
+        .and_then(|hub| state.shm_name(hub, acceptor).map_err(|error| error.to_string()));
+    let rdma = allowed(rdma, Transport::Rdma).and_then(|hub| {
+        let local = ends.local.expect("RDMA is allowed only with an address");
+        state.rdma_port(hub, acceptor, local).map_err(|error| error.to_string())
+    });
+    let token = Token(sys::random());
+    state.offers.insert(token, (offerer, link, [shm.is_ok(), rdma.is_ok()]));
+    (
+        Offer {
+            link,
+            token,
+            largest_chunk: if shm.is_ok() { shm::LARGEST_CHUNK } else { pool::largest_chunk() }
+                as u32,
+            shm,
+            rdma,
+        },
+        Standing(token),
+    )
+}
+
+/// A link, or why it was not made, for the connection that offered it.
+type Taken = (Arc<dyn Offerer>, io::Result<Box<dyn Link>>, LinkId);
+
+impl State {
+    fn shm_name(&mut self, hub: &Hub, acceptor: &Arc<Acceptor>) -> io::Result<String> {
+        if self.shm.is_none() {
+            let listener = shm::Listener::bind()?;
+            // Edge-triggered, so that a connection that cannot be accepted does not keep us awake.
+            hub.watch(listener.descriptor(), EventFlags::IN | EventFlags::ET, acceptor.clone())?;
+            self.shm = Some(listener);
+        }
+        Ok(self.shm.as_ref().expect("just made").name().into())
+    }
+
+    fn rdma_port(
+        &mut self,
+        hub: &Hub,
+        acceptor: &Arc<Acceptor>,
+        mut local: SocketAddr,
+    ) -> io::Result<u16> {
+        local.set_port(0);
+        if !self.verbs.contains_key(&local) {
+            let listener = verbs::Listener::bind(local)?;
+            hub.watch(listener.descriptor(), EventFlags::IN, acceptor.clone())?;
+            self.verbs.insert(local, listener);
+        }
+        Ok(self.verbs[&local].port())
+    }
+
+    /// A token works once, and only on a fabric that was offered with it.
+    fn redeem(&mut self, token: Token, fabric: Transport) -> Option<(Arc<dyn Offerer>, LinkId)> {
+        let offer = self
+            .offers
+            .remove(&token)
+            .filter(|(_, _, offered)| offered[(fabric == Transport::Rdma) as usize]);
+        if offer.is_none() {
+            log::error!("refused a {fabric} link whose token is not valid");
+        }
+        offer.and_then(|(offerer, link, _)| Some((offerer.upgrade()?, link)))
+    }
+
+    fn hear(
+        &mut self,
+        mut request: shm::Request,
+        hub: &Hub,
+        acceptor: &Arc<Acceptor>,
+    ) -> Option<Taken> {
+        let Some(token) = request.read_token().ok()? else {
+            hub.watch(request.descriptor(), EventFlags::IN, acceptor.clone()).ok()?;
+            self.strangers.push_back(request);
+            if self.strangers.len() > MAX_STRANGERS {
+                hub.unwatch(self.strangers.pop_front()?.descriptor());
+            }
+            return None;
+        };
+        self.redeem(token, Transport::Shm).map(|(offerer, link)| (offerer, request.accept(), link))
+    }
+}
+
+impl Watcher for Acceptor {
+    fn ready(self: Arc<Self>, fd: RawFd, hub: &'static Hub) {
+        let (mut state, mut taken) = (self.0.lock(), Vec::new());
+        if let Some(index) = state.strangers.iter().position(|request| request.descriptor() == fd) {
+            hub.unwatch(fd);
+            let request = state.strangers.remove(index).expect("just found");
+            taken.extend(state.hear(request, hub, &self));
+        }
+        while let Some(next) = state
+            .shm
+            .as_ref()
+            .filter(|listener| listener.descriptor() == fd)
+            .map(shm::Listener::next)
+        {
+            match next {
+                Ok(Some(request)) => taken.extend(state.hear(request, hub, &self)),
+                Ok(None) => break,
+                Err(error) => {
+                    log::error!("cannot accept a shm link: {error}");
+                    // Closing the socket refuses those that wait. The next offer makes another.
+                    hub.unwatch(fd);
+                    state.shm = None;
+                }
+            }
+        }
+        while let Some(request) = state
+            .verbs
+            .values_mut()
+            .find(|listener| listener.descriptor() == fd)
+            .and_then(verbs::Listener::next)
+        {
+            let offer = PrivateData::read(request.private_data())
+                .token
+                .and_then(|token| state.redeem(token, Transport::Rdma));
+            taken.extend(offer.map(|(offerer, link)| {
+                (offerer, request.accept(rpcrdma::private_data(None).bytes()), link)
+            }));
+        }
+        drop(state);
+        taken.into_iter().for_each(|(offerer, link, id)| offerer.take_link(link, id));
+    }
+}

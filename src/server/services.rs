@@ -1,0 +1,88 @@
+//! The programs and versions that the process serves.
+//!
+//! Servers unregister from signal handlers, so this list has no lock: an entry is never freed, only
+//! emptied, and filled again by a later registration.
+
+use crate::abi::Dispatch;
+use crate::rpcbind::Service;
+use std::ffi::{CStr, CString};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+struct Entry {
+    service: Service,
+    /// `None` stands for every netid.
+    netid: Option<CString>,
+    dispatch: AtomicPtr<()>,
+    next: *mut Entry,
+}
+
+static NEWEST: AtomicPtr<Entry> = AtomicPtr::new(null_mut());
+
+impl Entry {
+    fn dispatch(&self) -> Dispatch {
+        // SAFETY: the pointer is null or was stored from a `Dispatch`.
+        unsafe { std::mem::transmute(self.dispatch.load(Ordering::Acquire)) }
+    }
+}
+
+fn entries() -> impl Iterator<Item = &'static Entry> {
+    // SAFETY: entries are whole before they are listed, and are never freed.
+    let follow = |entry: *mut Entry| unsafe { entry.as_ref() };
+    std::iter::successors(follow(NEWEST.load(Ordering::Acquire)), move |entry| follow(entry.next))
+}
+
+fn entries_of(Service { program, version }: Service) -> impl Iterator<Item = &'static Entry> {
+    entries()
+        .filter(move |entry| (entry.service.program, entry.service.version) == (program, version))
+}
+
+/// False if the service already has another routine on that netid.
+pub fn register(service: Service, netid: Option<&CStr>, dispatch: Dispatch) -> bool {
+    let routine = dispatch.map_or(null_mut(), |routine| routine as *mut ());
+    let overlapping = entries_of(service)
+        .filter(|entry| entry.netid.as_deref().zip(netid).is_none_or(|(known, new)| known == new));
+    if let Some(known) = overlapping
+        .map(|entry| entry.dispatch.load(Ordering::Acquire))
+        .find(|known| !known.is_null())
+    {
+        return known == routine;
+    }
+    if let Some(empty) = entries_of(service).find(|entry| entry.netid.as_deref() == netid) {
+        empty.dispatch.store(routine, Ordering::Release);
+        return true;
+    }
+    let entry = Box::leak(Box::new(Entry {
+        service,
+        netid: netid.map(CStr::to_owned),
+        dispatch: routine.into(),
+        next: null_mut(),
+    }));
+    let linked = NEWEST.fetch_update(Ordering::AcqRel, Ordering::Acquire, |newest| {
+        entry.next = newest;
+        Some(&raw mut *entry)
+    });
+    linked.is_ok()
+}
+
+/// False if the service was not registered.
+pub fn unregister(service: Service) -> bool {
+    entries_of(service).fold(false, |found, entry| {
+        !entry.dispatch.swap(null_mut(), Ordering::AcqRel).is_null() || found
+    })
+}
+
+#[inline]
+pub fn find(service: Service) -> Dispatch {
+    entries_of(service).find_map(Entry::dispatch)
+}
+
+/// The lowest and highest version served of `program`.
+pub fn versions(program: u32) -> Option<[u32; 2]> {
+    let served = || {
+        entries()
+            .filter(move |entry| entry.service.program == program && entry.dispatch().is_some())
+            .map(|entry| entry.service.version)
+    };
+    Some([served().min()?, served().max()?])
+}

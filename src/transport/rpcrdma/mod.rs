@@ -1,0 +1,96 @@
+//! RPC-over-RDMA version 1 (RFC 8166) on any fabric.
+//!
+//! [`Requester`] and [`Responder`] are state machines. They never wait, read no clock and call
+//! nothing in the program. An error from either means that the link must be given up.
+#![forbid(unsafe_code)]
+
+mod credits;
+mod offer;
+mod pull;
+mod push;
+mod requester;
+mod responder;
+mod staging;
+#[cfg(test)]
+mod tests;
+
+pub use requester::{Outcome, Requester, Submission, Unfinished};
+pub use responder::{Arrived, Delivery, Responder};
+pub use staging::Staging;
+
+use crate::fabric::{INLINE_SIZE, Link, Serial};
+use crate::message::Message;
+use crate::wire::Writer;
+use crate::wire::control::Token;
+use crate::wire::private_data::PrivateData;
+use crate::wire::rpcrdma::Header;
+use smallvec::SmallVec;
+use std::io;
+
+/// What the two ends of a link have agreed.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    /// The longest Send to make, and to expect.
+    pub send_inline: usize,
+    pub receive_inline: usize,
+    /// The peer is rdmarpc, and has a TCP connection beside the link.
+    pub extended: bool,
+    /// The most that the responder pulls for one Send.
+    pub largest_chunk: usize,
+    pub max_message: usize,
+}
+
+impl Terms {
+    /// Between two rdmarpc peers.
+    pub fn extended(largest_chunk: usize) -> Self {
+        let max_message = crate::config::config().max_message;
+        Self {
+            send_inline: INLINE_SIZE,
+            receive_inline: INLINE_SIZE,
+            extended: true,
+            largest_chunk,
+            max_message,
+        }
+    }
+
+    /// Pure RFC 8166, with a peer that sent `private_data`.
+    pub fn standard(private_data: &[u8]) -> Self {
+        let peer = PrivateData::read(private_data);
+        Self {
+            send_inline: peer.receive_size.min(INLINE_SIZE),
+            receive_inline: peer.send_size.min(INLINE_SIZE),
+            extended: false,
+            ..Self::extended(crate::pool::LARGEST_CHUNK)
+        }
+    }
+}
+
+/// Our private data for an RDMA connection.
+pub fn private_data(token: Option<Token>) -> Writer {
+    PrivateData { send_size: INLINE_SIZE, receive_size: INLINE_SIZE, token }.write()
+}
+
+#[inline]
+fn encoded(header: &Header) -> Writer {
+    let mut bytes = Writer::default();
+    header.write(&mut bytes);
+    bytes
+}
+
+/// Sends `header` and `inline`, which with the chunks make up `message`.
+#[inline]
+fn send<'a>(
+    link: &mut dyn Link,
+    header: &'a Writer,
+    inline: impl Iterator<Item = &'a [u8]>,
+    message: &Message,
+    prompt: bool,
+) -> io::Result<Serial> {
+    let mut pieces = SmallVec::<[&[u8]; 4]>::new();
+    pieces.push(header.bytes());
+    inline.for_each(|piece| pieces.push(piece));
+    if let Some(stamp) = message.stamp {
+        link.vouch(stamp);
+    }
+    link.send(&pieces, prompt)
+}

@@ -1,0 +1,363 @@
+//! The client's end: calls that wait for a credit, and calls in flight.
+
+use super::credits::{Credit, Credits};
+use super::{Staging, Terms, encoded, offer, send};
+use crate::fabric::{Access, Lease, Link, Memory, Serial};
+use crate::message::{Message, Part};
+use crate::pool::{self, Heap, Span};
+use crate::stats;
+use crate::wire::control::CallNumber;
+use crate::wire::rpc::Xid;
+use crate::wire::rpcrdma::{ERR_VERS, Header, Kind, ReadSegment, chunk_len};
+use crate::wire::{Malformed, Reader};
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+pub struct Submission {
+    pub xid: Xid,
+    pub message: Message,
+    /// How long a reply to make room for.
+    pub expected: usize,
+    /// Nobody waits for the reply, but the call must still arrive.
+    pub one_way: bool,
+}
+
+pub enum Outcome {
+    Reply(Message),
+    /// The server has the call, and any reply will come over TCP. A process that it forked may
+    /// still read the call from shared memory, so the message is handed back to be kept.
+    Taken(Message),
+    /// `RDMA_ERROR`, in words.
+    Refused(&'static str),
+}
+
+/// A call that a failed link leaves behind.
+pub struct Unfinished {
+    /// Present if the server may have it.
+    pub number: Option<CallNumber>,
+    pub xid: Xid,
+    pub message: Message,
+    pub one_way: bool,
+}
+
+struct Call {
+    submission: Submission,
+    /// Whether the caller still waits.
+    wanted: bool,
+    number: CallNumber,
+    credit: Credit,
+    /// The bytes of the call that have been sent, and the Send that did it last.
+    sent: usize,
+    serial: Serial,
+    /// For the exchange under way.
+    read_leases: Vec<Lease>,
+    offered: Option<(Span, Lease)>,
+    /// The length of a reply that is being fetched, and what has come of it.
+    fetching: Option<Box<(usize, Message)>>,
+}
+
+pub struct Requester {
+    link: Box<dyn Link>,
+    memory: Arc<dyn Memory>,
+    terms: Terms,
+    credits: Credits,
+    waiting: VecDeque<Submission>,
+    /// In the order sent.
+    calls: VecDeque<Call>,
+    next_number: CallNumber,
+}
+
+impl Requester {
+    pub fn new(mut link: Box<dyn Link>, mut terms: Terms) -> Self {
+        let (memory, credits) = (link.memory(), Credits::new(&mut *link, terms.extended));
+        if terms.extended {
+            terms.largest_chunk =
+                terms.largest_chunk.min(memory.largest_chunk()).max(crate::fabric::INLINE_SIZE)
+                    & !3;
+        }
+        let (waiting, calls) = Default::default();
+        Self { link, memory, terms, credits, waiting, calls, next_number: CallNumber(0) }
+    }
+
+    /// For sleeping on it.
+    #[inline]
+    pub fn link(&mut self) -> &mut dyn Link {
+        &mut *self.link
+    }
+
+    pub fn staging(&self) -> Staging {
+        Staging { memory: self.memory.clone(), longest: self.terms.largest_chunk }
+    }
+
+    /// Even after an error, the call is among the [unfinished](Self::into_unfinished).
+    #[inline]
+    pub fn submit(&mut self, submission: Submission) -> io::Result<()> {
+        self.waiting.push_back(submission);
+        self.send_waiting()
+    }
+
+    /// Whether some call has not left yet.
+    pub fn is_backed_up(&self) -> bool {
+        !self.waiting.is_empty() || self.is_sending_pieces()
+    }
+
+    /// Whether every one-way call would reach the server even if this process ended now.
+    pub fn has_handed_over(&self) -> bool {
+        let self_sufficient = |call: &Call| {
+            let mapped =
+                call.read_leases.iter().all(|lease| self.memory.map(lease.segment).is_some());
+            mapped
+                && call.sent == call.submission.message.len()
+                && call.serial <= self.link.finished()
+        };
+        !self.waiting.iter().any(|waiting| waiting.one_way)
+            && self.calls.iter().filter(|call| call.submission.one_way).all(self_sufficient)
+    }
+
+    /// A call in pieces has the link to itself, so that calls arrive whole and in order.
+    #[inline]
+    fn is_sending_pieces(&self) -> bool {
+        let last = self.calls.back();
+        last.is_some_and(|call| call.sent < call.submission.message.len())
+    }
+
+    #[inline]
+    fn send_waiting(&mut self) -> io::Result<()> {
+        while !self.waiting.is_empty() && !self.is_sending_pieces() {
+            let Some(credit) = self.credits.take(&mut *self.link) else { break };
+            let submission = self.waiting.pop_front().expect("not empty");
+            let (wanted, number) = (!submission.one_way, self.next_number);
+            self.next_number.0 += 1;
+            let (sent, serial, read_leases, offered, fetching) = Default::default();
+            self.calls.push_back(Call {
+                submission,
+                wanted,
+                number,
+                credit,
+                sent,
+                serial,
+                read_leases,
+                offered,
+                fetching,
+            });
+            self.send_call(self.calls.len() - 1)?;
+        }
+        Ok(())
+    }
+
+    /// Sends a call, or its next piece.
+    fn send_call(&mut self, index: usize) -> io::Result<()> {
+        let Self { link, memory, terms, calls, credits, .. } = self;
+        let (link, memory, call) = (&mut **link, &**memory, &mut calls[index]);
+        let Submission { xid, ref mut message, expected, one_way } = call.submission;
+        let mut header = Header::new(xid, credits.requested(), Kind::Msg);
+        let last_piece = message.len() - call.sent <= terms.largest_chunk;
+        if last_piece && Header::MIN_LEN + expected > terms.receive_inline {
+            // Between rdmarpc peers an offer only saves time, so it can be done without.
+            let span = match terms.extended {
+                true => memory.stage(pool::capacity_for(expected).min(terms.largest_chunk)).ok(),
+                false => Some(memory.stage(expected)?),
+            };
+            call.offered = span.map(|span| offer_reply(link, &mut header, span)).transpose()?;
+        }
+        let mut head = encoded(&header);
+        if call.sent == 0 && head.bytes().len() + message.len() <= terms.send_inline {
+            call.sent = message.len();
+            call.serial = send(link, &head, message.all_slices(), message, one_way)?;
+            return Ok(());
+        }
+        let reducible = terms.extended && call.sent == 0;
+        let items =
+            reducible.then(|| offer::items(memory, terms, message, head.bytes().len())).flatten();
+        let reads = if let Some(items) = items {
+            call.sent = message.len();
+            items
+        } else {
+            let piece = call.sent..message.len().min(call.sent + terms.largest_chunk);
+            let spans = offer::segments(memory, message, piece)?;
+            call.sent += spans.iter().map(Span::len).sum::<usize>();
+            header.kind = if call.sent < message.len() { Kind::Piece } else { Kind::NoMsg };
+            if header.kind == Kind::Piece && !terms.extended {
+                return Err(io::Error::other("the call is too long for one RDMA chunk"));
+            }
+            message.stamp = None;
+            spans.into_iter().map(|span| (0, span)).collect()
+        };
+        for (position, span) in reads {
+            let lease = link.expose(span, Access::Read)?;
+            header.reads.push(ReadSegment { position: position as u32, target: lease.segment });
+            call.read_leases.push(lease);
+        }
+        head = encoded(&header);
+        let inline = message
+            .pieces(0..message.len())
+            .filter(|(part, _)| header.kind == Kind::Msg && part.span().is_none());
+        call.serial =
+            send(link, &head, inline.map(|(part, range)| &part.bytes()[range]), message, one_way)?;
+        Ok(())
+    }
+
+    /// Asks for the next bytes of a reply that the responder holds, or has it discarded.
+    fn send_fetch(&mut self, index: usize) -> io::Result<()> {
+        let call = &mut self.calls[index];
+        let mut header = Header::new(call.submission.xid, self.credits.requested(), Kind::Fetch);
+        if let Some((total, reply)) = call.fetching.as_deref().filter(|_| call.wanted) {
+            let span = offer::stage_some(
+                &*self.memory,
+                self.terms.largest_chunk.min(total - reply.len()),
+            )?;
+            call.offered = Some(offer_reply(&mut *self.link, &mut header, span)?);
+        }
+        self.link.send(&[encoded(&header).bytes()], false).map(drop)
+    }
+
+    /// Handles the next Send from the responder, if there is one.
+    #[inline]
+    pub fn poll(&mut self, deliver: impl FnOnce(Xid, Outcome)) -> io::Result<bool> {
+        let Some(bytes) = self.link.receive()? else { return Ok(false) };
+        let reader = &mut Reader::new(&bytes);
+        let header = Header::read(reader).map_err(|rejected| rejected.why)?;
+        let header_len = bytes.len() - reader.rest().len();
+        let index = self.calls.iter().position(|call| call.submission.xid == header.xid);
+        let index = index.ok_or(Malformed("a reply answers no call"))?;
+        self.credits.grant(header.credits);
+        if let Some(outcome) = self.advance(index, &header, bytes, header_len)? {
+            self.credits.restore(self.calls.remove(index).expect("just found").credit);
+            deliver(header.xid, outcome);
+        }
+        self.send_waiting()?;
+        Ok(true)
+    }
+
+    /// Takes a call one step on, and returns its outcome if that was the last.
+    #[inline]
+    fn advance(
+        &mut self,
+        index: usize,
+        header: &Header,
+        bytes: Heap,
+        header_len: usize,
+    ) -> io::Result<Option<Outcome>> {
+        let call = &mut self.calls[index];
+        let mut leases = std::mem::take(&mut call.read_leases);
+        let offered = call.offered.take().map(|(span, lease)| {
+            leases.push(lease);
+            span
+        });
+        if !leases.is_empty() {
+            self.link.revoke(leases);
+        }
+        let whole = call.sent == call.submission.message.len();
+        let reply = match header.kind {
+            Kind::Error(ERR_VERS) => {
+                return Ok(Some(Outcome::Refused(
+                    "the server does not speak RPC-over-RDMA version 1",
+                )));
+            }
+            Kind::Error(_) => {
+                let cause =
+                    "the call or its reply is too long for the server's RDMA transport (ERR_CHUNK)";
+                return Ok(Some(Outcome::Refused(cause)));
+            }
+            Kind::Msg if whole => {
+                let mut reply = Message::from(bytes);
+                reply.skip(header_len);
+                reply
+            }
+            Kind::NoMsg if whole => {
+                let len = header.reply.as_deref().map_or(0, chunk_len);
+                let span = offered.filter(|span| (1..=span.len()).contains(&len));
+                let mut part = Part::Staged(
+                    span.ok_or(Malformed("a reply is not in the chunk offered"))?.with_len(len),
+                );
+                let (total, mut reply) =
+                    call.fetching.take().map_or((len, Message::default()), |fetching| *fetching);
+                if len < total {
+                    // The block goes back at once, so that a long reply pins only one.
+                    part = Part::Heap(Heap::copy_of(part.bytes())?);
+                    crate::message::count_copy(len);
+                }
+                reply.push(part);
+                if reply.len() < total {
+                    call.fetching = Some(Box::new((total, reply)));
+                    return self.send_fetch(index).map(|()| None);
+                }
+                if let Some(preview) = self.link.take_preview() {
+                    reply.use_preview(preview);
+                }
+                reply
+            }
+            Kind::Taken if self.terms.extended && !whole => {
+                return self.send_call(index).map(|()| None);
+            }
+            Kind::Taken if self.terms.extended => {
+                return Ok(Some(Outcome::Taken(std::mem::take(&mut call.submission.message))));
+            }
+            Kind::Outgrown(total)
+                if self.terms.extended && whole && total as usize <= self.terms.max_message =>
+            {
+                stats::OUTGROWN_REPLIES.add(1);
+                call.fetching = Some(Box::new((total as usize, Message::default())));
+                return self.send_fetch(index).map(|()| None);
+            }
+            Kind::Outgrown(_) => {
+                return Err(Malformed("a reply is longer than RDMARPC_MAX_MESSAGE").into());
+            }
+            _ => return Err(Malformed("an answer does not suit its call").into()),
+        };
+        Ok(Some(Outcome::Reply(reply)))
+    }
+
+    /// The caller is leaving. The call keeps its credit and the library's memory until it is
+    /// answered. Fails if the responder may yet read the program's memory: only ending the link
+    /// keeps it from running the call with bytes that the program has changed since.
+    pub fn abandon(&mut self, xid: Xid) -> io::Result<()> {
+        self.waiting.retain(|waiting| waiting.xid != xid || waiting.one_way);
+        let Some(call) = self.wanted(xid) else { return Ok(()) };
+        call.wanted = false;
+        match call.submission.message.borrows() && call.fetching.is_none() {
+            true => Err(io::Error::other("a call ended while its buffer was lent to the server")),
+            false => Ok(()),
+        }
+    }
+
+    /// The call has been answered over TCP, so the server has read all that it will.
+    pub fn settle(&mut self, xid: Xid) {
+        let Some(call) = self.wanted(xid) else { return };
+        call.wanted = false;
+        let leases = std::mem::take(&mut call.read_leases);
+        self.link.revoke(leases);
+    }
+
+    fn wanted(&mut self, xid: Xid) -> Option<&mut Call> {
+        self.calls.iter_mut().find(|call| call.submission.xid == xid && call.wanted)
+    }
+
+    /// Ends the link, delivers what had arrived, and returns the calls that still matter, in order.
+    pub fn into_unfinished(mut self, mut deliver: impl FnMut(Xid, Outcome)) -> Vec<Unfinished> {
+        self.link.abort();
+        let waiting = std::mem::take(&mut self.waiting);
+        // An answer that needs another Send fails here, but leaves its call in the list.
+        for _ in 0..self.calls.len() {
+            let _ = self.poll(&mut deliver);
+        }
+        let sent = self.calls.into_iter().filter(|call| call.wanted || call.submission.one_way);
+        let all = sent
+            .map(|call| (Some(call.number), call.submission))
+            .chain(waiting.into_iter().map(|waiting| (None, waiting)));
+        all.map(|(number, Submission { xid, message, one_way, .. })| Unfinished {
+            number,
+            xid,
+            message,
+            one_way,
+        })
+        .collect()
+    }
+}
+
+fn offer_reply(link: &mut dyn Link, header: &mut Header, span: Span) -> io::Result<(Span, Lease)> {
+    let lease = link.expose(span.clone(), Access::Write)?;
+    header.reply = Some(vec![lease.segment]);
+    Ok((span, lease))
+}

@@ -1,0 +1,414 @@
+//! The server's end: calls that are arriving, calls that are open, and replies on their way.
+
+use super::pull::{self, Pull};
+use super::push::push;
+use super::{Staging, Terms, encoded, send};
+use crate::fabric::{FIRST_RECEIVES, Link, MAX_RECEIVES, Memory, Preview, Serial};
+use crate::message::{Message, Part, count_copy};
+use crate::pool::{Heap, Span};
+use crate::wire::control::CallNumber;
+use crate::wire::rpc::Xid;
+use crate::wire::rpcrdma::{Chunk, ERR_CHUNK, Header, Kind, chunk_len};
+use crate::wire::{Malformed, Reader};
+use smallvec::SmallVec;
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A whole call. It must get a [`reply`](Responder::reply) or be [declined](Responder::decline).
+pub struct Arrived {
+    pub number: CallNumber,
+    pub message: Message,
+    /// The Reply chunk itself, where the fabric maps it: the reply can be encoded in place.
+    pub reply_place: Option<Span>,
+}
+
+pub enum Delivery {
+    Sent,
+    /// The link reads the program's memory until it has finished this.
+    Borrowing(Serial),
+    /// It outgrew its chunk, and leaves as polls see the requester fetch it.
+    Held(Xid),
+    /// The link will not carry it.
+    Returned(Message),
+}
+
+struct Arrival {
+    header: Header,
+    inline: Message,
+    preview: Option<Preview>,
+    pull: Option<Pull>,
+}
+
+struct Open {
+    number: CallNumber,
+    xid: Xid,
+    writes: Vec<Chunk>,
+    reply: Option<Chunk>,
+}
+
+/// A reply that outgrew its chunk.
+struct Held {
+    xid: Xid,
+    message: Message,
+    fetched: usize,
+}
+
+pub struct Responder {
+    link: Box<dyn Link>,
+    memory: Arc<dyn Memory>,
+    terms: Terms,
+    /// The receives posted, which is what we grant.
+    credits: usize,
+    /// Calls are accepted in order, so these wait for the first one's chunks.
+    arriving: VecDeque<Arrival>,
+    /// The pieces so far of a call that comes in several.
+    pieces: Message,
+    accepted: CallNumber,
+    open: VecDeque<Open>,
+    held: Vec<Held>,
+    /// Replies that the requester may not have, to be sent over TCP if the link fails.
+    unconfirmed: VecDeque<(Serial, Message)>,
+    /// An error that came up outside [`poll`](Self::poll), which reports it.
+    failure: Option<io::Error>,
+}
+
+impl Responder {
+    pub fn new(mut link: Box<dyn Link>, terms: Terms) -> Self {
+        let (memory, credits) = (link.memory(), link.ensure_receives(FIRST_RECEIVES));
+        let (arriving, pieces, accepted, open, held, unconfirmed, failure) = Default::default();
+        Self {
+            link,
+            memory,
+            terms,
+            credits,
+            arriving,
+            pieces,
+            accepted,
+            open,
+            held,
+            unconfirmed,
+            failure,
+        }
+    }
+
+    /// For sleeping on it.
+    #[inline]
+    pub fn link(&mut self) -> &mut dyn Link {
+        &mut *self.link
+    }
+
+    pub fn staging(&self) -> Staging {
+        Staging { memory: self.memory.clone(), longest: self.memory.largest_chunk() }
+    }
+
+    /// The number of the next call to be delivered.
+    pub fn accepted(&self) -> CallNumber {
+        self.accepted
+    }
+
+    pub fn holds(&self, xid: Xid) -> bool {
+        self.held.iter().any(|held| held.xid == xid)
+    }
+
+    /// Whether a reply could be lost if the process ended now.
+    pub fn owes_replies(&self) -> bool {
+        !self.held.is_empty()
+            || self.unconfirmed.back().is_some_and(|(serial, _)| *serial > self.link.finished())
+    }
+
+    /// Whether a call waits for memory. Nothing will announce that there is some, so poll again.
+    #[inline]
+    pub fn is_short_of_memory(&self) -> bool {
+        self.arriving.front().is_some_and(|arrival| arrival.pull.is_none())
+    }
+
+    /// Handles the next Send and finished Reads, and delivers whole calls. False if no Send came.
+    #[inline]
+    pub fn poll(&mut self, mut deliver: impl FnMut(Arrived)) -> io::Result<bool> {
+        let bytes = self.link.receive().map_err(|error| self.failure.take().unwrap_or(error))?;
+        let received = bytes.map(|bytes| self.take(bytes, &mut deliver)).transpose()?.is_some();
+        if !self.unconfirmed.is_empty() {
+            self.forget_confirmed();
+        }
+        while !self.arriving.is_empty() && self.start_pull()? {
+            let Arrival { header, inline, preview, pull } =
+                self.arriving.pop_front().expect("not empty");
+            let mut message = pull.expect("it has started").assemble(inline)?;
+            if let Some(preview) = preview {
+                message.use_preview(preview);
+            }
+            self.accept(header, message, &mut deliver)?;
+        }
+        Ok(received)
+    }
+
+    fn forget_confirmed(&mut self) {
+        let finished = self.link.finished();
+        while self.unconfirmed.front().is_some_and(|(serial, _)| *serial <= finished) {
+            self.unconfirmed.pop_front();
+        }
+    }
+
+    #[inline]
+    fn take(&mut self, bytes: Heap, deliver: &mut impl FnMut(Arrived)) -> io::Result<()> {
+        let reader = &mut Reader::new(&bytes);
+        let header = match Header::read(reader) {
+            Ok(header) => header,
+            Err(rejected) => return self.refuse(rejected.xid, rejected.code, rejected.why),
+        };
+        let inline_len = reader.rest().len();
+        if header.credits as usize > self.credits && self.credits < MAX_RECEIVES {
+            self.credits = self.link.ensure_receives(MAX_RECEIVES.min(header.credits as usize));
+        }
+        let checked = match header.kind {
+            Kind::Msg if header.reads.is_empty() => Ok(()),
+            Kind::Fetch if self.terms.extended => return self.fetch(header),
+            Kind::Piece if self.terms.extended => {
+                pull::check(&header, inline_len, self.terms.largest_chunk)
+            }
+            Kind::Msg | Kind::NoMsg => pull::check(
+                &header,
+                inline_len,
+                self.terms.largest_chunk.min(self.terms.max_message),
+            ),
+            // An error is never answered with another (RFC 8166, section 4.2.4).
+            Kind::Error(_) => return Ok(()),
+            _ => Err(Malformed("its RPC-over-RDMA procedure is unknown")),
+        };
+        if let Err(why) = checked {
+            return self.refuse(Some(header.xid), ERR_CHUNK, why);
+        }
+        if self.arriving.len() + self.open.len() + self.held.len() >= self.credits {
+            return Err(Malformed("the client has sent more calls than it has credits").into());
+        }
+        let mut inline = Message::from(bytes);
+        inline.skip(inline.len() - inline_len);
+        if header.reads.is_empty() && self.arriving.is_empty() {
+            return self.accept(header, inline, deliver);
+        }
+        self.arriving.push_back(Arrival {
+            header,
+            inline,
+            preview: self.link.take_preview(),
+            pull: None,
+        });
+        Ok(())
+    }
+
+    /// A standard peer is told. An rdmarpc peer makes no such mistakes, and loses its link.
+    fn refuse(&mut self, xid: Option<Xid>, code: u32, why: Malformed) -> io::Result<()> {
+        match xid {
+            _ if self.terms.extended => Err(why.into()),
+            Some(xid) => self.answer(xid, Kind::Error(code)),
+            None => Ok(()),
+        }
+    }
+
+    fn answer(&mut self, xid: Xid, kind: Kind) -> io::Result<()> {
+        let header = encoded(&Header::new(xid, self.credits as u32, kind));
+        self.link.send(&[header.bytes()], false).map(drop)
+    }
+
+    /// Starts on the first arrival's chunks, and tells whether they have all come.
+    fn start_pull(&mut self) -> io::Result<bool> {
+        let Some(arrival) = self.arriving.front_mut() else { return Ok(false) };
+        if arrival.pull.is_none() {
+            match Pull::start(&mut *self.link, &*self.memory, &arrival.header.reads) {
+                // Finishing an earlier call may free the memory.
+                Err(error)
+                    if error.kind() == io::ErrorKind::OutOfMemory
+                        && !(self.open.is_empty() && self.unconfirmed.is_empty()) => {}
+                started => arrival.pull = Some(started?),
+            }
+        }
+        Ok(arrival.pull.as_ref().is_some_and(|pull| pull.serial <= self.link.finished()))
+    }
+
+    #[inline]
+    fn accept(
+        &mut self,
+        header: Header,
+        mut message: Message,
+        deliver: &mut impl FnMut(Arrived),
+    ) -> io::Result<()> {
+        if header.kind == Kind::Piece || self.pieces.len() > 0 {
+            if self.pieces.len() + message.len() > self.terms.max_message {
+                return Err(Malformed("a call is longer than RDMARPC_MAX_MESSAGE").into());
+            }
+            for slice in message.all_slices() {
+                count_copy(slice.len());
+                self.pieces.push(Part::Heap(Heap::copy_of(slice)?));
+            }
+            if header.kind == Kind::Piece {
+                return self.answer(header.xid, Kind::Taken);
+            }
+            message = std::mem::take(&mut self.pieces);
+        }
+        let Header { xid, writes, reply, .. } = header;
+        let reply_place = match reply.as_deref() {
+            Some(&[only]) if writes.is_empty() => self.memory.map(only),
+            _ => None,
+        };
+        let number = self.accepted;
+        self.accepted.0 += 1;
+        self.open.push_back(Open { number, xid, writes, reply });
+        deliver(Arrived { number, message, reply_place });
+        Ok(())
+    }
+
+    #[inline]
+    fn close_call(&mut self, number: CallNumber) -> Option<Open> {
+        let index = self.open.iter().position(|open| open.number == number)?;
+        self.open.remove(index)
+    }
+
+    /// Keeps an error for `poll`, and wakes whoever would call that.
+    fn fail(&mut self, error: io::Error) {
+        self.failure.get_or_insert(error);
+        self.link.abort();
+    }
+
+    /// Gives up a call without a reply. An rdmarpc peer gets its credit back.
+    pub fn decline(&mut self, number: CallNumber) {
+        if let Some(open) = self.close_call(number).filter(|_| self.terms.extended)
+            && let Err(error) = self.answer(open.xid, Kind::Taken)
+        {
+            self.fail(error);
+        }
+    }
+
+    /// `eligible` are the data of the items that the program's binding lets go in Write chunks:
+    /// the first in the first chunk, and so on.
+    #[inline]
+    pub fn reply(
+        &mut self,
+        number: CallNumber,
+        mut message: Message,
+        eligible: &[Range<usize>],
+    ) -> Delivery {
+        let Some(open) = self.close_call(number) else { return Delivery::Returned(message) };
+        let xid = open.xid;
+        let (answer, delivery) = match self.transmit(open, &message, eligible) {
+            Ok(Some(serial)) => {
+                let lent_until = message.borrows().then_some(serial);
+                self.keep(serial, message);
+                return lent_until.map_or(Delivery::Sent, Delivery::Borrowing);
+            }
+            _ if !self.terms.extended => (Kind::Error(ERR_CHUNK), Delivery::Returned(message)),
+            Ok(None) if message.make_private().is_ok() => {
+                let outgrown = Kind::Outgrown(message.len() as u32);
+                self.held.push(Held { xid, message, fetched: 0 });
+                (outgrown, Delivery::Held(xid))
+            }
+            // The requester will reuse its Reply chunk, which may hold some of the message.
+            _ => {
+                let _ = message.make_private();
+                (Kind::Taken, Delivery::Returned(message))
+            }
+        };
+        if let Err(error) = self.answer(xid, answer) {
+            self.fail(error);
+        }
+        delivery
+    }
+
+    #[inline]
+    fn keep(&mut self, serial: Serial, message: Message) {
+        if serial > self.link.finished() {
+            self.unconfirmed.push_back((serial, message));
+        }
+    }
+
+    /// `None` if the reply does not fit what was offered.
+    #[inline]
+    fn transmit(
+        &mut self,
+        open: Open,
+        message: &Message,
+        eligible: &[Range<usize>],
+    ) -> io::Result<Option<Serial>> {
+        let (link, memory) = (&mut *self.link, &*self.memory);
+        let mut header = Header {
+            writes: open.writes,
+            reply: open.reply,
+            ..Header::new(open.xid, self.credits as u32, Kind::Msg)
+        };
+        // What is left when the placed items and their padding are taken out.
+        let (mut rest, mut start) = (SmallVec::<[Range<usize>; 2]>::new(), 0);
+        for (item, chunk) in
+            eligible.iter().zip(&header.writes).filter(|(_, chunk)| !chunk.is_empty())
+        {
+            if item.len() > chunk_len(chunk) {
+                return Ok(None);
+            }
+            rest.push(start..item.start);
+            start = item.end.next_multiple_of(4).min(message.len());
+        }
+        rest.push(start..message.len());
+        let rest_len: usize = rest.iter().map(Range::len).sum();
+        let mut head = encoded(&header);
+        let inline = head.bytes().len() + rest_len <= self.terms.send_inline;
+        if !inline && header.reply.as_deref().is_none_or(|chunk| chunk_len(chunk) < rest_len) {
+            return Ok(None);
+        }
+        if header.reply.is_some() || !header.writes.is_empty() {
+            for (index, chunk) in header.writes.iter_mut().enumerate() {
+                push(
+                    link,
+                    memory,
+                    message,
+                    eligible.get(index..=index).unwrap_or_default(),
+                    chunk,
+                )?;
+            }
+            if let Some(chunk) = &mut header.reply {
+                push(link, memory, message, if inline { &[] } else { &rest }, chunk)?;
+            }
+            if !inline {
+                header.kind = Kind::NoMsg;
+                rest.clear();
+            }
+            head = encoded(&header);
+        }
+        let holds_memory = !inline || !header.writes.is_empty() || message.borrows();
+        let slices = rest.iter().flat_map(|range| message.slices(range.clone()));
+        send(link, &head, slices, message, holds_memory).map(Some)
+    }
+
+    fn fetch(&mut self, request: Header) -> io::Result<()> {
+        let index = self.held.iter().position(|held| held.xid == request.xid);
+        let index = index.ok_or(Malformed("it fetches a reply that is not held"))?;
+        let Some(mut chunk) = request.reply else {
+            self.held.remove(index);
+            return self.answer(request.xid, Kind::Taken);
+        };
+        let held = &mut self.held[index];
+        let len = chunk_len(&chunk)
+            .min(held.message.len() - held.fetched)
+            .min(self.memory.largest_chunk());
+        let range = held.fetched..held.fetched + len;
+        push(&mut *self.link, &*self.memory, &held.message, &[range], &mut chunk)?;
+        let header = Header {
+            reply: Some(chunk),
+            ..Header::new(request.xid, self.credits as u32, Kind::NoMsg)
+        };
+        let serial = self.link.send(&[encoded(&header).bytes()], true)?;
+        held.fetched += len;
+        if held.fetched == held.message.len() {
+            let message = self.held.remove(index).message;
+            self.keep(serial, message);
+        }
+        Ok(())
+    }
+
+    /// Ends the link. Returns the number of the first call that was not accepted, and the replies
+    /// that the requester may lack.
+    pub fn close(mut self) -> (CallNumber, Vec<Message>) {
+        self.link.abort();
+        self.forget_confirmed();
+        let unconfirmed = self.unconfirmed.into_iter().map(|(_, message)| message);
+        (self.accepted, unconfirmed.chain(self.held.into_iter().map(|held| held.message)).collect())
+    }
+}

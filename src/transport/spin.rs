@@ -1,0 +1,113 @@
+//! Polling for a short time before a sleep, for as long as that pays.
+
+use crate::config::{Polling, config};
+use std::time::{Duration, Instant};
+
+/// A longer wait is better spent asleep.
+const PATIENCE: Duration = Duration::from_micros(250);
+/// How long to poll before offering the core to another thread.
+const TURN: Duration = Duration::from_micros(10);
+/// A yield that takes this long ran another thread, so the core is shared.
+const SWITCHED: Duration = Duration::from_nanos(1500);
+/// A yield that takes this long fed a thread that does not yield back. A sleeper would have been
+/// woken ahead of it.
+const STARVED: Duration = Duration::from_millis(1);
+/// Polling rests this many times as long as it was starved.
+const REST: u32 = 20;
+const FULL_TRUST: u8 = 8;
+
+/// What one look found.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Look {
+    Nothing,
+    /// Work towards the event, which starts the wait afresh.
+    Progress,
+    Done,
+}
+
+/// What one waiter has learnt of its waits.
+#[derive(Clone, Copy)]
+pub struct Spinner {
+    mode: Polling,
+    /// Short waits raise it and long ones lower it. At zero there is no polling.
+    trust: u8,
+    shared_core: bool,
+    resting_until: Option<Instant>,
+    began: Option<Instant>,
+}
+
+impl Spinner {
+    pub fn new() -> Self {
+        Self {
+            mode: config().polling,
+            trust: FULL_TRUST / 2,
+            shared_core: false,
+            resting_until: None,
+            began: None,
+        }
+    }
+
+    /// Looks until it is done, or until it is time to sleep, which is false. A `cheap` look makes
+    /// no system call. After a sleep, call [`woke`](Self::woke).
+    #[inline]
+    pub fn spin(
+        &mut self,
+        deadline: Option<Instant>,
+        cheap: bool,
+        mut look: impl FnMut() -> Look,
+    ) -> bool {
+        let mut now = Instant::now();
+        self.began = Some(now);
+        let worthwhile = self.trust > 0 && self.resting_until.is_none_or(|until| until < now);
+        let always = self.mode == Polling::Always;
+        if self.mode == Polling::Never || !(worthwhile || always) {
+            return false;
+        }
+        let (mut quiet_since, mut turn_began) = (now, now);
+        loop {
+            if !always && (self.shared_core || now - turn_began > TURN) {
+                turn_began = self.offer_core(now);
+            }
+            let mut progressed = false;
+            for _ in 0..if cheap && !self.shared_core { 16 } else { 1 } {
+                match look() {
+                    Look::Nothing => std::hint::spin_loop(),
+                    Look::Progress => progressed = true,
+                    Look::Done => {
+                        self.trust = FULL_TRUST.min(self.trust + 1);
+                        self.began = None;
+                        return true;
+                    }
+                }
+            }
+            now = Instant::now();
+            if progressed {
+                (quiet_since, turn_began, self.began) = (now, now, Some(now));
+            }
+            let patience = if always { Duration::from_secs(1) } else { PATIENCE };
+            if now - quiet_since > patience || deadline.is_some_and(|deadline| deadline <= now) {
+                return false;
+            }
+        }
+    }
+
+    fn offer_core(&mut self, before: Instant) -> Instant {
+        std::thread::yield_now();
+        let now = Instant::now();
+        self.shared_core = now - before > SWITCHED;
+        if now - before > STARVED {
+            self.resting_until = Some(now + (now - before).min(50 * STARVED) * REST);
+        }
+        now
+    }
+
+    /// Learns from the last wait, if it ended in a sleep.
+    pub fn woke(&mut self) {
+        if let Some(began) = self.began.take() {
+            crate::stats::SLEEPS.add(1);
+            let short = began.elapsed() < PATIENCE;
+            self.trust =
+                if short { FULL_TRUST.min(self.trust + 1) } else { self.trust.saturating_sub(2) };
+        }
+    }
+}
