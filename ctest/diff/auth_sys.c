@@ -94,8 +94,6 @@ int main(void)
 
 	AUTH *auth = authunix_create("damaged", 1, 2, 3, groups);
 	send_credential(auth);
-	call.rm_call.cb_verf.oa_flavor = 9;
-	call.rm_call.cb_verf.oa_length = 4;
 	CHECK(receive_credential() == AUTH_OK);
 	call.rm_call.cb_cred.oa_base[27] = NGRPS + 1;
 	CHECK(receive_credential() == AUTH_BADCRED);

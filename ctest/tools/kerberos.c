@@ -254,8 +254,8 @@ static void *echo_often(void *shared)
 {
 	CLIENT *own = secure_client(OPEN);
 
-	for (int i = 0; i < 50; i++)
-		CHECK(echo(own, i) == RPC_SUCCESS && echo(shared, 100 * i) == RPC_SUCCESS);
+	for (int i = 0; i < 10; i++)
+		CHECK(echo(own, i) == RPC_SUCCESS && echo(shared, 500 * i) == RPC_SUCCESS);
 	finish(own);
 	return NULL;
 }

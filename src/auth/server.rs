@@ -1,13 +1,10 @@
 //! Authenticating the calls that a server receives.
 
-use super::body;
 use super::none::unprotected;
 use super::sys::{MAX_GROUPS, MAX_MACHINE_NAME};
 use crate::abi::*;
 use libc::{c_int, gid_t};
 use parking_lot::Mutex;
-
-const CREDENTIAL_AREA: usize = 1024;
 
 /// A program's own flavour.
 pub type Handler = Option<unsafe extern "C-unwind" fn(*mut SvcReq, *mut RpcMsg) -> AuthStat>;
@@ -62,21 +59,9 @@ pub(super) unsafe fn set_verifier(xprt: *mut SvcXprt, flavour: c_int, body: &[u8
 /// Checks the call in `message`, and sets `rq_cred` and the transport's verifier and `SVCAUTH`.
 /// `no_dispatch` says that the flavour has dealt with the call itself.
 ///
-/// `rq_xprt` must have its `SVCXPRT_EXT`. `rq_clntcred` must point to 1024 aligned bytes that last
-/// until the reply is sent, as they also hold the verifier's body.
+/// `rq_xprt` must have its `SVCXPRT_EXT`. `rq_clntcred` must point to 400 aligned bytes, and so must
+/// `xp_verf.oa_base` unless it is null: the verifier stays with the transport, for late replies.
 pub unsafe fn authenticate(
-    request: *mut SvcReq,
-    message: *mut RpcMsg,
-    no_dispatch: &mut bool,
-) -> AuthStat {
-    let room = (*request).rq_clntcred.byte_add(CREDENTIAL_AREA - MAX_AUTH_BYTES);
-    (*(*request).rq_xprt).xp_verf.oa_base = room.cast();
-    check(request, message, no_dispatch)
-}
-
-/// [`authenticate`] for transports that follow libtirpc: `rq_clntcred` has 400 bytes, and so has
-/// `xp_verf.oa_base` unless it is null.
-pub unsafe fn check(
     request: *mut SvcReq,
     message: *mut RpcMsg,
     no_dispatch: &mut bool,
@@ -107,7 +92,7 @@ struct SysCredential {
     groups: [gid_t; MAX_GROUPS],
 }
 
-/// Decodes an AUTH_SYS credential into `rq_clntcred`. The contract is that of [`check`].
+/// Decodes an AUTH_SYS credential into `rq_clntcred`. The contract is that of [`authenticate`].
 pub unsafe fn accept_sys(request: *mut SvcReq, message: *mut RpcMsg) -> AuthStat {
     const { assert!(size_of::<SysCredential>() <= MAX_AUTH_BYTES) };
     let area = (*request).rq_clntcred.cast::<SysCredential>();
@@ -116,13 +101,11 @@ pub unsafe fn accept_sys(request: *mut SvcReq, message: *mut RpcMsg) -> AuthStat
         aup_gids: (&raw mut (*area).groups).cast(),
         ..AuthUnixParms::default()
     };
-    let CallBody { cb_cred: credential, cb_verf: verifier, .. } = (*message).ru.RM_cmb;
+    let credential = (*message).ru.RM_cmb.cb_cred;
     let mut xdrs = memory::stream(credential.oa_base.cast(), credential.oa_length, XDR_DECODE);
     if !super::sys::parms(&mut xdrs, &raw mut (*area).parms) {
         return AUTH_BADCRED;
     }
-    // libtirpc sends back a verifier that is not empty.
-    let flavour = if verifier.oa_length == 0 { AUTH_NONE } else { verifier.oa_flavor };
-    set_verifier((*request).rq_xprt, flavour, body(&verifier));
+    set_verifier((*request).rq_xprt, AUTH_NONE, &[]);
     AUTH_OK
 }

@@ -10,7 +10,7 @@ export! { "TIRPC_PRIVATE":
 
 export! { "TIRPC_0.3.0":
     fn _authenticate(request: *mut SvcReq, message: *mut RpcMsg) -> AuthStat, or AUTH_FAILED, {
-        server::check(request, message, &mut false)
+        server::authenticate(request, message, &mut false)
     }
 
     fn _gss_authenticate(
@@ -19,7 +19,7 @@ export! { "TIRPC_0.3.0":
         no_dispatch: *mut Bool,
     ) -> AuthStat, or AUTH_FAILED, {
         let mut answered = false;
-        let status = server::check(request, message, &mut answered);
+        let status = server::authenticate(request, message, &mut answered);
         *no_dispatch = answered.into();
         status
     }

@@ -91,7 +91,7 @@ struct Decoded {
 }
 
 /// Checks a call, and answers it if it creates or destroys a context. The contract is that of
-/// [`crate::auth::server::check`].
+/// [`crate::auth::authenticate`].
 pub unsafe fn accept(
     request: *mut SvcReq,
     message: *mut RpcMsg,
