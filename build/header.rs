@@ -35,12 +35,8 @@ pub fn generate(out: &Path) {
         ..Config::default()
     };
     config.export.rename = C_NAMES.iter().map(|&(rust, c)| (rust.into(), c.into())).collect();
-    let mut builder = Builder::new().with_config(config);
-    println!("cargo::rerun-if-changed=src/capi/mod.rs");
-    if Path::new(SOURCE).exists() {
-        println!("cargo::rerun-if-changed={SOURCE}");
-        builder = builder.with_src(Path::new(SOURCE).join("mod.rs"));
-    }
+    println!("cargo::rerun-if-changed={SOURCE}");
+    let builder = Builder::new().with_config(config).with_src(Path::new(SOURCE).join("mod.rs"));
     // A syntax error is left for rustc, which explains it better.
     match builder.generate() {
         Ok(header) => _ = header.write_to_file(out.join("rdmarpc.h")),

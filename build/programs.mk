@@ -68,7 +68,7 @@ $(BIN)/rust-tests:
 
 .PHONY: $(EXAMPLES) script-programs all-programs
 # What test scripts find below $BIN.
-script-programs: $(call programs,tools) example-stock $(BENCHMARKS)
+script-programs: $(call programs,tools) $(EXAMPLES) $(BENCHMARKS)
 all-programs: script-programs $(call programs,unit rpc diff)
 
 -include $(shell find $(BIN)/obj -name '*.d' 2>/dev/null)
