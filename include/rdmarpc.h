@@ -5,6 +5,7 @@
 #define RDMARPC_H
 
 #include <rpc/rpc.h>
+#include <rpc/rpc_com.h>
 #include <stddef.h>
 #include <stdint.h>
 
