@@ -31,7 +31,9 @@ pub fn generate(out: &Path) {
         header: Some(BANNER.into()),
         include_guard: Some("RDMARPC_H".into()),
         no_includes: true,
-        sys_includes: ["rpc/rpc.h", "rpc/rpc_com.h", "stddef.h", "stdint.h"].map(String::from).into(),
+        sys_includes: ["rpc/rpc.h", "rpc/rpc_com.h", "stddef.h", "stdint.h"]
+            .map(String::from)
+            .into(),
         ..Config::default()
     };
     config.export.rename = C_NAMES.iter().map(|&(rust, c)| (rust.into(), c.into())).collect();

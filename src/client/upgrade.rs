@@ -188,7 +188,13 @@ impl Upgrade {
         let reason = match link {
             Ok(Some(link)) => {
                 let made = (
-                    Requester::new(link, Terms::extended(offer.largest_chunk as usize)),
+                    Requester::new(
+                        link,
+                        Terms {
+                            first_credits: offer.credits as usize,
+                            ..Terms::extended(offer.largest_chunk as usize)
+                        },
+                    ),
                     offer.link,
                 );
                 (self.phase, self.linked_at) = (Phase::Linked(fabric), Some(Instant::now()));

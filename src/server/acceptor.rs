@@ -2,7 +2,7 @@
 
 use super::hub::{Hub, Watcher};
 use crate::config::Transport;
-use crate::fabric::{Link, shm, verbs};
+use crate::fabric::{FIRST_RECEIVES, Link, MAX_RECEIVES, shm, verbs};
 use crate::sys::{self, PerProcess};
 use crate::transport::rpcrdma;
 use crate::transport::upgrade::Ends;
@@ -50,6 +50,14 @@ impl Drop for Standing {
     }
 }
 
+/// Enough for one client to occupy every worker before any of them has replied.
+pub fn first_credits(fabric: Transport) -> usize {
+    match fabric {
+        Transport::Shm => shm::CREDITS,
+        _ => super::workers::count().clamp(FIRST_RECEIVES, MAX_RECEIVES),
+    }
+}
+
 /// Offers the fabrics that the client has asked for, as far as this host has them.
 pub fn offer(
     hub: io::Result<&'static Hub>,
@@ -72,17 +80,12 @@ pub fn offer(
     });
     let token = Token(sys::random());
     state.offers.insert(token, (offerer, link, [shm.is_ok(), rdma.is_ok()]));
-    (
-        Offer {
-            link,
-            token,
-            largest_chunk: if shm.is_ok() { shm::LARGEST_CHUNK } else { pool::largest_chunk() }
-                as u32,
-            shm,
-            rdma,
-        },
-        Standing(token),
-    )
+    let (fabric, largest_chunk) = match shm {
+        Ok(_) => (Transport::Shm, shm::LARGEST_CHUNK as u32),
+        Err(_) => (Transport::Rdma, pool::largest_chunk() as u32),
+    };
+    let credits = first_credits(fabric) as u32;
+    (Offer { link, token, largest_chunk, credits, shm, rdma }, Standing(token))
 }
 
 /// A link, or why it was not made, for the connection that offered it.

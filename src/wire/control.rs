@@ -78,8 +78,10 @@ impl Request {
 pub struct Offer {
     pub link: LinkId,
     pub token: Token,
-    /// The longest chunk that the server will pull in one go over RDMA.
+    /// The longest chunk that the server will pull in one go.
     pub largest_chunk: u32,
+    /// The credits that the link starts with.
+    pub credits: u32,
     /// The abstract name of a local socket, or why shared memory is not offered.
     pub shm: Result<String, String>,
     /// An RDMA port at the address of the TCP connection, or why RDMA is not offered.
@@ -89,7 +91,7 @@ pub struct Offer {
 impl Offer {
     pub fn write(&self, xid: Xid) -> Writer {
         let mut reply = rpc::accepted(xid, 0);
-        reply.words([self.link.0]).raw(&self.token.0).words([self.largest_chunk]);
+        reply.words([self.link.0]).raw(&self.token.0).words([self.largest_chunk, self.credits]);
         let (Ok(text) | Err(text)) = &self.shm;
         reply.words([self.shm.is_ok().into()]).opaque(text.as_bytes());
         match &self.rdma {
@@ -111,6 +113,7 @@ impl Offer {
             link: LinkId(from.u32()?),
             token: Token(from.array()?),
             largest_chunk: from.u32()?,
+            credits: from.u32()?,
             shm: if from.bool()? { Ok(text(from)?) } else { Err(text(from)?) },
             rdma: if from.bool()? { Ok(port(from.u32()?)?) } else { Err(text(from)?) },
         }))
@@ -140,6 +143,7 @@ mod tests {
             link: LinkId(1),
             token: Token([5; 16]),
             largest_chunk: 1 << 20,
+            credits: 4,
             shm: Err("another host".into()),
             rdma: Ok(4000),
         };

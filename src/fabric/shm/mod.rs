@@ -14,6 +14,7 @@ mod preview;
 mod ring;
 
 pub use handshake::{Connector, Listener, Request};
+pub use layout::CELLS as CREDITS;
 
 /// A longer message travels in pieces.
 pub const LARGEST_CHUNK: usize = (64 << 20) + crate::pool::SLACK;

@@ -94,6 +94,7 @@ impl Offerer for Connection {
         let fast = link.and_then(|link| {
             let terms = Terms {
                 max_message: self.max_call,
+                first_credits: acceptor::first_credits(link.transport()),
                 ..Terms::extended(link.memory().largest_chunk())
             };
             Fast::new(link, terms, id, self.hub(state)?, self.clone())

@@ -14,9 +14,7 @@ pub struct Credits {
 }
 
 impl Credits {
-    /// A standard responder promises only one receive until it has answered.
-    pub fn new(link: &mut dyn Link, extended: bool) -> Self {
-        let granted = if extended { FIRST_RECEIVES } else { 1 };
+    pub fn new(link: &mut dyn Link, granted: usize) -> Self {
         Self { granted, posted: link.ensure_receives(FIRST_RECEIVES), spent: 0 }
     }
 

@@ -18,7 +18,7 @@ pub use requester::{Outcome, Requester, Submission, Unfinished};
 pub use responder::{Arrived, Delivery, Responder};
 pub use staging::Staging;
 
-use crate::fabric::{INLINE_SIZE, Link, Serial};
+use crate::fabric::{FIRST_RECEIVES, INLINE_SIZE, Link, Serial};
 use crate::message::Message;
 use crate::wire::Writer;
 use crate::wire::control::Token;
@@ -38,6 +38,8 @@ pub struct Terms {
     /// The most that the responder pulls for one Send.
     pub largest_chunk: usize,
     pub max_message: usize,
+    /// The credits that hold until the first reply.
+    pub first_credits: usize,
 }
 
 impl Terms {
@@ -48,6 +50,7 @@ impl Terms {
             send_inline: INLINE_SIZE,
             receive_inline: INLINE_SIZE,
             extended: true,
+            first_credits: FIRST_RECEIVES,
             largest_chunk,
             max_message,
         }
@@ -60,6 +63,7 @@ impl Terms {
             send_inline: peer.receive_size.min(INLINE_SIZE),
             receive_inline: peer.send_size.min(INLINE_SIZE),
             extended: false,
+            first_credits: 1,
             ..Self::extended(crate::pool::LARGEST_CHUNK)
         }
     }

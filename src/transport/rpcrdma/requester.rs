@@ -70,7 +70,8 @@ pub struct Requester {
 
 impl Requester {
     pub fn new(mut link: Box<dyn Link>, mut terms: Terms) -> Self {
-        let (memory, credits) = (link.memory(), Credits::new(&mut *link, terms.extended));
+        let (memory, credits) =
+            (link.memory(), Credits::new(&mut *link, terms.first_credits.max(1)));
         if terms.extended {
             terms.largest_chunk =
                 terms.largest_chunk.min(memory.largest_chunk()).max(crate::fabric::INLINE_SIZE)

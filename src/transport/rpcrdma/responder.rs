@@ -76,7 +76,8 @@ pub struct Responder {
 
 impl Responder {
     pub fn new(mut link: Box<dyn Link>, terms: Terms) -> Self {
-        let (memory, credits) = (link.memory(), link.ensure_receives(FIRST_RECEIVES));
+        let (memory, credits) =
+            (link.memory(), link.ensure_receives(FIRST_RECEIVES.max(terms.first_credits)));
         let (arriving, pieces, accepted, open, held, unconfirmed, failure) = Default::default();
         Self {
             link,
