@@ -175,6 +175,21 @@ const SETTINGS: &[(&str, Setter)] = &[
     }),
 ];
 
+pub fn setting_names() -> impl Iterator<Item = &'static str> {
+    SETTINGS.iter().map(|&(name, _)| name)
+}
+
+/// What to say of a variable that looks like a setting and is none.
+fn misspelling(name: &str) -> Option<String> {
+    let upper = name.to_ascii_uppercase();
+    if !upper.starts_with("RDMARPC_") || setting_names().any(|known| known == name) {
+        return None;
+    }
+    let likeness = |known: &&str| (strsim::jaro(&upper[8..], &known[8..]) * 1e6) as u32;
+    let nearest = setting_names().max_by_key(likeness)?;
+    Some(format!("{name} is not a setting, and is ignored: did you mean {nearest}?"))
+}
+
 fn one_of<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T, String> {
     let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(value));
     found.map(|&(_, choice)| choice).ok_or_else(|| {
@@ -223,6 +238,9 @@ pub fn config() -> &'static Config {
         if let Some(error) = &config.error {
             log::line(format_args!("{error}"));
         }
+        for warning in crate::sys::environment_names().filter_map(|name| misspelling(&name)) {
+            log::line(format_args!("{warning}"));
+        }
         Box::new(config)
     })
 }
@@ -242,6 +260,19 @@ mod tests {
         }
         assert_eq!(with("RDMARPC_THREADS", " 16\r").threads, 16);
         assert_eq!(with("RDMARPC_TRANSPORT", "  "), Config::default());
+    }
+
+    #[test]
+    fn an_unknown_name_is_pointed_to_the_nearest() {
+        for (name, nearest) in [
+            ("RDMARPC_TRANSPORTS", "RDMARPC_TRANSPORT?"),
+            ("RDMARPC_LOG_LEVEL", "RDMARPC_LOG?"),
+            ("RDMARPC_DEV", "RDMARPC_DEVICE?"),
+            ("rdmarpc_threads", "RDMARPC_THREADS?"),
+        ] {
+            assert!(misspelling(name).unwrap().ends_with(nearest), "{name}");
+        }
+        assert_eq!(["RDMARPC_LOG", "LIBRDMARPC"].map(misspelling), [None, None]);
     }
 
     #[test]

@@ -110,6 +110,7 @@ impl Carrier {
     pub fn submit(&mut self, call: Call, message: Message, calls: &mut Calls) {
         let one_way = !matches!(call.expect, Expect::Reply(_));
         let expected = if one_way { 0 } else { self.estimates.get(&call.header.procedure) };
+        self.count(&call);
         let (requester, _) = self.link.as_mut().expect("the link is open");
         let submitted =
             requester.submit(Submission { xid: call.header.xid, message, expected, one_way });
@@ -117,6 +118,12 @@ impl Carrier {
         if let Err(error) = submitted {
             self.fail_over(&error, calls);
         }
+    }
+
+    #[inline]
+    pub fn count(&mut self, call: &Call) {
+        let awaited = matches!(call.expect, Expect::Reply(_));
+        self.upgrade.row.start(awaited.then_some(call.header.xid.0));
     }
 
     /// A call is about to be written to the stream.
@@ -274,6 +281,7 @@ impl Source for Carrier {
 
     #[inline]
     fn leave(&mut self, header: &CallHeader, reply_len: Option<usize>, calls: &mut Calls) {
+        self.upgrade.row.finish(header.xid.0, reply_len.is_some());
         if let Some(len) = reply_len {
             self.estimates.learn(&header.procedure, len);
         }

@@ -185,6 +185,7 @@ impl Connection {
         }
         seat.source.failure.clone().map_or(Ok(()), Err)?;
         seat.source.note_streamed(call.header.xid, !matches!(call.expect, Expect::Reply(_)));
+        seat.source.count(&call);
         seat.calls.add(call);
         let pace = if call.expect == Expect::Batched { Pace::Held } else { Pace::Now };
         if let Err(error) = Guard::unlocked(&mut seat, || route.record.finish(&[], &message, pace))

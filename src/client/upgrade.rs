@@ -53,6 +53,7 @@ pub struct Upgrade {
     linked_at: Option<Instant>,
     /// A control call that the carrier is to send.
     pub request: Option<Writer>,
+    pub row: stats::Row,
 }
 
 impl Upgrade {
@@ -67,6 +68,7 @@ impl Upgrade {
             pause: PAUSE[0],
             linked_at,
             request,
+            row: stats::Row::default(),
         }
     }
 
@@ -91,6 +93,7 @@ impl Upgrade {
     fn begin(&mut self) {
         (self.ends, self.reasons, self.hopeful) = (Ends::of(self.fd), Vec::new(), false);
         self.ask_for(Transport::Shm);
+        self.describe();
     }
 
     fn ask_for(&mut self, fabric: Transport) {
@@ -238,7 +241,15 @@ impl Upgrade {
         }
     }
 
-    fn report(&self) {
+    /// Not before `begin`, so that a short connection pays nothing for it.
+    fn describe(&mut self) {
+        self.row.describe("client", &self.ends.peer_name(), self.transport(), self.reason());
+    }
+
+    fn report(&mut self) {
+        if self.row.is_described() {
+            self.describe();
+        }
         log::info!("client of {}: {} ({})", self.ends.peer_name(), self.transport(), self.reason());
     }
 

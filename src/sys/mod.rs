@@ -38,10 +38,19 @@ pub fn random<const N: usize>() -> [u8; N] {
     bytes
 }
 
+fn is_privileged() -> bool {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
+}
+
 /// An environment variable. Programs that run with raised privileges see none.
 pub fn environment(name: &str) -> Option<String> {
-    // SAFETY: the call has no preconditions.
-    let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
-    let value = std::env::var_os(name).filter(|_| !privileged)?;
+    let value = std::env::var_os(name).filter(|_| !is_privileged())?;
     Some(value.to_string_lossy().into_owned())
+}
+
+/// The names that [`environment`] has values for.
+pub fn environment_names() -> impl Iterator<Item = String> {
+    let variables = (!is_privileged()).then(std::env::vars_os).into_iter().flatten();
+    variables.map(|(name, _)| name.to_string_lossy().into_owned())
 }

@@ -17,7 +17,8 @@ const WARNING_MEMLOCK: libc::rlim_t = 32 << 10;
 pub fn check_host() -> io::Result<()> {
     let devices = std::fs::read_dir("/sys/class/infiniband");
     if !devices.is_ok_and(|mut devices| devices.next().is_some()) {
-        return Err(io::Error::new(ErrorKind::NotFound, "no RDMA device"));
+        let cause = "no RDMA device: load its driver, or ask `rdmarpc info` what is missing";
+        return Err(io::Error::new(ErrorKind::NotFound, cause));
     }
     if !Path::new("/dev/infiniband/rdma_cm").exists() {
         let cause = "no RDMA device file /dev/infiniband/rdma_cm: load the rdma_ucm module";

@@ -78,6 +78,8 @@ impl Connection {
         if let Some(error) = cause.filter(|error| error.kind() != io::ErrorKind::ConnectionReset) {
             stats::FAILOVERS.add(1);
             self.report(state, Transport::Tcp, format_args!("{fabric} failed: {error}"));
+        } else {
+            self.describe(state, Transport::Tcp, format_args!("the {fabric} link has ended"));
         }
         // If the stream has failed too, reading it will tell.
         let _ = replies.iter().try_for_each(|reply| self.outbox.send(&[], reply, Pace::Now));

@@ -11,6 +11,7 @@ use crate::abi::{XPRT_DIED, XPRT_IDLE, XPRT_MOREREQS};
 use crate::config::{Transport, config};
 use crate::log;
 use crate::rpcbind::socket::Kind;
+use crate::stats::Row;
 use crate::sys::{Process, socket::Borrowed};
 use crate::transport::spin::Look;
 use crate::transport::stream::{Inbox, Outbox};
@@ -60,6 +61,7 @@ struct State {
     /// It has kept a handler waiting once, and will not again.
     slow: bool,
     logged: bool,
+    row: Row,
     process: Process,
 }
 
@@ -104,6 +106,7 @@ pub fn adopt_connection(
         ended_links: VecDeque::new(),
         slow: false,
         logged: false,
+        row: Row::default(),
         process: Process::current(),
     };
     let (outbox, ends, state) = (Outbox::new(fd), Ends::between(local, peer), Mutex::new(state));
@@ -143,7 +146,7 @@ impl Connection {
         }
         (state.hold, state.offer, state.flushing, state.running, state.logged) =
             (None, None, false, 0, true);
-        state.process = Process::current();
+        (state.row, state.process) = (Row::default(), Process::current());
     }
 
     /// The hub, listed for the program's loop from now on.
@@ -245,8 +248,13 @@ impl Connection {
         }
     }
 
+    fn describe(&self, state: &mut State, transport: Transport, reason: impl std::fmt::Display) {
+        state.row.describe("server", &self.ends.peer_name(), transport, reason);
+    }
+
     fn report(&self, state: &mut State, transport: Transport, reason: std::fmt::Arguments) {
         state.logged = true;
+        self.describe(state, transport, reason);
         log::info!("server for {}: {transport} ({reason})", self.ends.peer_name());
     }
 }
@@ -270,6 +278,10 @@ impl Origin for Connection {
         if state.hold.is_none() && workers::count() > 0 {
             let _ = self.hub(state);
         }
+        if !state.row.is_described() {
+            self.describe(state, Transport::Tcp, "the client asked for no upgrade");
+        }
+        state.row.start((state.running == 0).then_some(0));
         state.running += 1;
         Some(call)
     }
@@ -299,6 +311,7 @@ impl Origin for Connection {
         self.release(route);
         let state = &mut *self.lock();
         state.running = state.running.saturating_sub(1);
+        state.row.finish(0, true);
         if (state.paused || state.life == Life::Dead)
             && state.hold.is_some()
             && self.needs_service(state)
@@ -346,6 +359,7 @@ impl Origin for Connection {
             self.report(state, Transport::Tcp, format_args!("the client asked for no upgrade"));
         }
         state.ready.clear();
+        state.row = Row::default();
         (state.life, state.offer, state.hold) = (Life::Dead, None, None);
     }
 
