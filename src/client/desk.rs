@@ -170,7 +170,7 @@ impl<S: Source + ?Sized> Desk<S> {
         }
         let (mut spinner, cheap) = (seat.spinner, seat.source.is_cheap());
         let done = MutexGuard::unlocked(seat, || {
-            spinner.spin(Some(deadline), cheap, || look(&mut self.seat.lock()))
+            spinner.spin(Some(deadline), cheap, |_| look(&mut self.seat.lock()))
         });
         if !done {
             let Interests { mut fds, timer } = seat.arm();

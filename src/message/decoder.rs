@@ -109,7 +109,9 @@ impl Decoder {
     /// `to` must have room for `len` bytes.
     unsafe fn copy_out(&mut self, xdrs: &mut Xdr, to: *mut u8, len: usize) {
         count_copy(len);
-        self.consume(xdrs, len, |done, from, step| to.add(done).copy_from(from, step));
+        self.consume(xdrs, len, |done, from, step| {
+            crate::sys::copy_across_cores(to.add(done), from, step)
+        });
     }
 
     fn seek(&mut self, xdrs: &mut Xdr, target: usize) -> bool {

@@ -112,7 +112,9 @@ impl Heap {
             self.grow_to(len.max(self.capacity * 2))?;
         }
         // SAFETY: there is room, and `bytes` cannot be part of a buffer that we borrow mutably.
-        unsafe { self.start().add(self.len).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        unsafe {
+            crate::sys::copy_across_cores(self.start().add(self.len), bytes.as_ptr(), bytes.len())
+        };
         self.len = len;
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Counted views of mapped memory.
 
-use crate::sys::Mapping;
+use crate::sys::{Mapping, copy_across_cores};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -102,6 +102,6 @@ impl Span {
     pub fn write(&self, at: usize, bytes: &[u8]) {
         assert!(at + bytes.len() <= self.len);
         // SAFETY: the range is mapped. The copy allows overlap, which a peer could arrange.
-        unsafe { self.start().add(at).copy_from(bytes.as_ptr(), bytes.len()) };
+        unsafe { copy_across_cores(self.start().add(at), bytes.as_ptr(), bytes.len()) };
     }
 }

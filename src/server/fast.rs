@@ -100,7 +100,7 @@ pub fn see_off(patience: Option<Duration>, mut step: impl FnMut(bool) -> Leaving
         Leaving::Moving => Look::Progress,
         Leaving::Stuck(_) => Look::Nothing,
     };
-    if spinner.spin(None, true, || look(step(false))) {
+    if spinner.spin(None, true, |_| look(step(false))) {
         return true;
     }
     loop {

@@ -98,12 +98,11 @@ impl Loop {
     }
 
     #[inline]
-    fn look(&mut self) -> Look {
+    fn look(&mut self, now: Instant) -> Look {
         let mut found = self.poller.poll();
         if self.is_over() {
             return Look::Done;
         }
-        let now = Instant::now();
         let due = now >= self.next_check;
         if (due || self.poller.hot.is_empty()) && self.serve_sockets() {
             (found, self.check_interval) = (Look::Done, CHECK[0]);
@@ -128,7 +127,7 @@ impl Loop {
     fn run(&mut self) -> io::Result<()> {
         let mut spinner = Spinner::new();
         while !self.is_over() {
-            if spinner.spin(None, !self.poller.hot.is_empty(), || self.look()) {
+            if spinner.spin(None, !self.poller.hot.is_empty(), |now| self.look(now)) {
                 continue;
             }
             self.poller.cool_all();
@@ -230,7 +229,7 @@ fn serve_hub(hub: &'static Hub) {
     // The program's own descriptors wait meanwhile.
     let deadline = Instant::now() + CHECK[1];
     if poller.poll() != Look::Done
-        && (poller.hot.is_empty() || !spinner.spin(Some(deadline), true, || poller.poll()))
+        && (poller.hot.is_empty() || !spinner.spin(Some(deadline), true, |_| poller.poll()))
     {
         poller.cool_all();
     } else if poller.hot.len() > 4 {

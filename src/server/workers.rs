@@ -130,7 +130,7 @@ impl Crew {
     /// Whether a call came while this worker polled.
     fn poll(&self, state: &mut MutexGuard<State>, spinner: &mut Spinner) -> bool {
         if !std::mem::replace(&mut state.polling, true) {
-            let look = || {
+            let look = |_| {
                 if self.waiting.load(Ordering::Relaxed) > 0 { Look::Done } else { Look::Nothing }
             };
             MutexGuard::unlocked(state, || spinner.spin(None, true, look));

@@ -1,5 +1,6 @@
 //! The operating system, behind safe functions.
 
+mod copy;
 pub mod datagram;
 mod guard;
 pub mod identity;
@@ -10,6 +11,7 @@ mod process;
 pub mod socket;
 pub mod stream;
 
+pub use copy::{copy_across_cores, prepare_to_write};
 pub use guard::{cancelled, guard};
 pub use mapping::{Mapping, lockable_memory, physical_memory};
 pub use poll::{interest, poll, wait_for};

@@ -7,8 +7,11 @@ use std::time::{Duration, Instant};
 const PATIENCE: Duration = Duration::from_micros(250);
 /// How long to poll before offering the core to another thread.
 const TURN: Duration = Duration::from_micros(10);
-/// A yield that takes this long ran another thread, so the core is shared.
-const SWITCHED: Duration = Duration::from_nanos(1500);
+/// A yield that takes this long may have run another thread, so the core seems to be shared.
+const SWITCHED: Duration = Duration::from_nanos(1000);
+/// On a shared core a wait yields at once. But yields are slow on some machines anyway, so one wait
+/// in this many polls first, and finds out.
+const PROBE: u8 = 64;
 /// A yield that takes this long fed a thread that does not yield back. A sleeper would have been
 /// woken ahead of it.
 const STARVED: Duration = Duration::from_millis(1);
@@ -31,7 +34,8 @@ pub struct Spinner {
     mode: Polling,
     /// Short waits raise it and long ones lower it. At zero there is no polling.
     trust: u8,
-    shared_core: bool,
+    /// How many more waits take the core to be shared.
+    shared_core: u8,
     resting_until: Option<Instant>,
     began: Option<Instant>,
 }
@@ -41,20 +45,20 @@ impl Spinner {
         Self {
             mode: config().polling,
             trust: FULL_TRUST / 2,
-            shared_core: false,
+            shared_core: 0,
             resting_until: None,
             began: None,
         }
     }
 
-    /// Looks until it is done, or until it is time to sleep, which is false. A `cheap` look makes
+    /// Looks, with a recent time, until it is done, or until it is time to sleep, which is false. A `cheap` look makes
     /// no system call. After a sleep, call [`woke`](Self::woke).
     #[inline]
     pub fn spin(
         &mut self,
         deadline: Option<Instant>,
         cheap: bool,
-        mut look: impl FnMut() -> Look,
+        mut look: impl FnMut(Instant) -> Look,
     ) -> bool {
         let mut now = Instant::now();
         self.began = Some(now);
@@ -63,14 +67,15 @@ impl Spinner {
         if self.mode == Polling::Never || !(worthwhile || always) {
             return false;
         }
+        self.shared_core = self.shared_core.saturating_sub(1);
         let (mut quiet_since, mut turn_began) = (now, now);
         loop {
-            if !always && (self.shared_core || now - turn_began > TURN) {
+            if !always && (self.shared_core > 0 || now - turn_began > TURN) {
                 turn_began = self.offer_core(now);
             }
             let mut progressed = false;
-            for _ in 0..if cheap && !self.shared_core { 16 } else { 1 } {
-                match look() {
+            for _ in 0..if cheap && self.shared_core == 0 { 16 } else { 1 } {
+                match look(now) {
                     Look::Nothing => std::hint::spin_loop(),
                     Look::Progress => progressed = true,
                     Look::Done => {
@@ -94,7 +99,11 @@ impl Spinner {
     fn offer_core(&mut self, before: Instant) -> Instant {
         std::thread::yield_now();
         let now = Instant::now();
-        self.shared_core = now - before > SWITCHED;
+        self.shared_core = match self.shared_core {
+            _ if now - before < SWITCHED => 0,
+            0 => PROBE,
+            waits => waits,
+        };
         if now - before > STARVED {
             self.resting_until = Some(now + (now - before).min(50 * STARVED) * REST);
         }

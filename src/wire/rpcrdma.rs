@@ -104,7 +104,16 @@ impl Header {
         Self { xid, credits, kind, reads: Vec::new(), writes: Vec::new(), reply: None }
     }
 
+    /// The words of the commonest header: an `RDMA_MSG` with no chunks.
     #[inline]
+    pub fn as_plain(&self) -> Option<[u32; 7]> {
+        let plain = self.kind == Kind::Msg
+            && self.reads.is_empty()
+            && self.writes.is_empty()
+            && self.reply.is_none();
+        plain.then_some([self.xid.0, VERSION, self.credits, 0, 0, 0, 0])
+    }
+
     pub fn write(&self, to: &mut Writer) {
         let start = |procedure| [self.xid.0, VERSION, self.credits, procedure];
         match self.kind {
@@ -119,7 +128,6 @@ impl Header {
         }
     }
 
-    #[inline]
     fn write_lists(&self, to: &mut Writer) {
         let write_chunk = |to: &mut Writer, chunk: &Chunk| {
             to.words([1, chunk.len() as u32]);
@@ -139,7 +147,7 @@ impl Header {
 
     /// Reads a header, and leaves `from` at the RPC message. The lists can be no longer than the
     /// Send that carried them.
-    #[inline]
+    #[inline(always)]
     pub fn read(from: &mut Reader) -> Result<Self, Rejected> {
         let fixed = |from: &mut Reader| Ok([from.u32()?, from.u32()?, from.u32()?, from.u32()?]);
         let [xid, version, credits, procedure] =
@@ -148,12 +156,17 @@ impl Header {
         if version != VERSION {
             return Err(reject(ERR_VERS, Malformed("its RPC-over-RDMA version is not 1")));
         }
+        if procedure == 0
+            && let Some(message) = from.rest().strip_prefix(&[0; 12])
+        {
+            *from = Reader::new(message);
+            return Ok(Self::new(Xid(xid), credits, Kind::Msg));
+        }
         let mut header = Self::new(Xid(xid), credits, Kind::Unknown);
         header.read_body(procedure, from).map_err(|why| reject(ERR_CHUNK, why))?;
         Ok(header)
     }
 
-    #[inline]
     fn read_body(&mut self, procedure: u32, from: &mut Reader) -> Result<(), Malformed> {
         self.kind = match procedure {
             0 => Kind::Msg,

@@ -64,9 +64,14 @@ impl<'a> Reader<'a> {
 }
 
 #[derive(Default)]
-pub struct Writer(SmallVec<[u8; 128]>);
+pub struct Writer(SmallVec<[u8; 64]>);
 
 impl Writer {
+    #[inline]
+    pub fn of<const N: usize>(words: [u32; N]) -> Self {
+        Self(SmallVec::from_slice(words.map(u32::to_be_bytes).as_flattened()))
+    }
+
     /// Bytes as they are, with no length or padding.
     #[inline]
     pub fn raw(&mut self, bytes: &[u8]) -> &mut Self {

@@ -14,6 +14,7 @@ pub const VERSION: u32 = 1;
 pub const CELLS: usize = 32;
 /// The longest Send that fits in its cell.
 pub const CELL_BYTES: usize = 240;
+pub const LINE: usize = 64;
 pub const ARENA: Range<usize> = 1 << 20..256 << 20;
 pub const SIZE: usize = ARENA.end;
 
@@ -32,6 +33,14 @@ pub struct Cell {
     /// The stamp vouched for, or zero.
     pub stamp: AtomicU32,
     pub bytes: UnsafeCell<[u8; CELL_BYTES]>,
+}
+
+impl Cell {
+    #[inline]
+    pub fn touch_second_line(&self) {
+        // SAFETY: the byte is inside the cell, and its value is not used.
+        unsafe { self.bytes.get().cast::<u8>().add(LINE).read_volatile() };
+    }
 }
 
 /// The item that the sender is writing.

@@ -1,8 +1,9 @@
 //! Sends, through the rings. Credits keep a sender from overtaking its receiver.
 
-use super::layout::{CELL_BYTES, CELLS, Shared};
+use super::layout::{CELL_BYTES, CELLS, LINE, Shared};
 use crate::fabric::INLINE_SIZE;
 use crate::pool::Heap;
+use crate::sys;
 use crate::wire::Malformed;
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -33,25 +34,33 @@ impl Rings {
         assert!(len <= INLINE_SIZE);
         let cell = &shared.outgoing().cells[self.sent as usize % CELLS];
         let slot = (len > CELL_BYTES).then(|| self.take_slot());
-        let mut to = slot.map_or(cell.bytes.get().cast(), |slot| shared.outgoing_slot(slot));
-        for piece in pieces {
+        let start = slot.map_or(cell.bytes.get().cast(), |slot| shared.outgoing_slot(slot));
+        // From the end, so that the line which the receiver polls is written last and all at once.
+        let mut at = len;
+        for piece in pieces.iter().rev() {
+            at -= piece.len();
             // SAFETY: the cell or the slot has room for all the pieces.
-            unsafe {
-                to.copy_from(piece.as_ptr(), piece.len());
-                to = to.add(piece.len());
-            }
+            unsafe { sys::copy_across_cores(start.add(at), piece.as_ptr(), piece.len()) };
         }
         self.sent = self.sent.wrapping_add(1);
         cell.place.store((slot.unwrap_or(0) << 16 | len) as u32, Relaxed);
         cell.consumed.store(self.received, Relaxed);
         cell.stamp.store(stamp, Relaxed);
         cell.sequence.store(self.sent, Release);
+        // A receiver that is behind is not polling the next cell, so it can be claimed early.
+        if self.sent.wrapping_sub(self.acknowledged) > 1 {
+            let next = &raw const shared.outgoing().cells[self.sent as usize % CELLS];
+            sys::prepare_to_write(next);
+            sys::prepare_to_write(next.wrapping_byte_add(LINE));
+        }
     }
 
     /// The next Send, and the stamp that it vouches for.
     #[inline]
     pub fn receive(&mut self, shared: &Shared) -> io::Result<Option<(Heap, u32)>> {
         let cell = &shared.incoming().cells[self.received as usize % CELLS];
+        // Most Sends reach into the second line, which should be on its way with the first.
+        cell.touch_second_line();
         if cell.sequence.load(Acquire) != self.received.wrapping_add(1) {
             return Ok(None);
         }

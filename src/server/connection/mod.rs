@@ -32,6 +32,8 @@ use std::time::Duration;
 /// with workers.
 const MAX_BACKLOG: usize = 1 << 20;
 const MAX_RUNNING: usize = 128;
+/// The most calls to take from a link before other connections have their turn.
+const BATCH: usize = 16;
 /// How long a closing connection waits for a client that takes none of its last bytes.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -393,6 +395,12 @@ impl Hot for Connection {
     fn poll(&self) -> Look {
         let mut state = self.lock();
         let look = self.poll_link(&mut state);
+        // Calls that have come together are served together.
+        for _ in 0..if state.ready.is_empty() { 0 } else { BATCH } {
+            if self.poll_link(&mut state) == Look::Nothing {
+                break;
+            }
+        }
         if !self.needs_service(&state) {
             return look;
         }

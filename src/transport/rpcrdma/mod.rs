@@ -74,8 +74,11 @@ pub fn private_data(token: Option<Token>) -> Writer {
     PrivateData { send_size: INLINE_SIZE, receive_size: INLINE_SIZE, token }.write()
 }
 
-#[inline]
+#[inline(always)]
 fn encoded(header: &Header) -> Writer {
+    if let Some(words) = header.as_plain() {
+        return Writer::of(words);
+    }
     let mut bytes = Writer::default();
     header.write(&mut bytes);
     bytes

@@ -1,0 +1,77 @@
+//! Copying to or from memory that another core has just used.
+
+/// Below this, `memcpy` is as good.
+const WORTHWHILE: usize = 2 << 10;
+
+/// Like `memcpy`, which for long copies uses `rep movsb`. That does not fetch ahead from another
+/// core's cache, and on AMD Zen 3 it is very slow between buffers that are 16 bytes out of step.
+///
+/// Both ranges must be valid. If they overlap, the bytes written are unspecified.
+#[inline]
+pub unsafe fn copy_across_cores(to: *mut u8, from: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if len >= WORTHWHILE && is_x86_feature_detected!("avx2") {
+        return copy_with_avx2(to, from, len);
+    }
+    to.copy_from(from, len);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn copy_with_avx2(to: *mut u8, from: *const u8, len: usize) {
+    use std::arch::x86_64::*;
+    const LINE: usize = 64;
+    const AHEAD: usize = 1 << 10;
+    let fetch = |at: usize| {
+        _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at).cast());
+        prepare_to_write(to.wrapping_add(at));
+    };
+    let copy_line = |at: usize| {
+        let halves = [at, at + 32].map(|at| _mm256_loadu_si256(from.add(at).cast()));
+        _mm256_storeu_si256(to.add(at).cast(), halves[0]);
+        _mm256_storeu_si256(to.add(at + 32).cast(), halves[1]);
+    };
+    (0..AHEAD).step_by(LINE).for_each(fetch);
+    // The first and last lines overlap their neighbours, so that the rest are stored whole.
+    copy_line(0);
+    for at in (to.align_offset(LINE)..len - LINE).step_by(LINE) {
+        if at + AHEAD < len {
+            fetch(at + AHEAD);
+        }
+        copy_line(at);
+    }
+    copy_line(len - LINE);
+}
+
+/// Asks for the cache line at `address` to be taken from other cores. Any address will do.
+#[inline(always)]
+pub fn prepare_to_write<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch does not fault, and x86-64 processors without this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address.addr(), options(nostack, preserves_flags, readonly));
+    }
+    let _ = address;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_copies_exactly_its_range_at_any_alignment() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let from: Vec<u8> = (0..9000).map(|_| random.u8(1..)).collect();
+        for _ in 0..2000 {
+            let (source, target, len) =
+                (random.usize(..100), random.usize(..100), random.usize(..8800));
+            let (mut to, mut expected) = (vec![0; 9000], vec![0; 9000]);
+            expected[target..][..len].copy_from_slice(&from[source..][..len]);
+            // SAFETY: both ranges are inside their vectors.
+            unsafe {
+                copy_across_cores(to.as_mut_ptr().add(target), from.as_ptr().add(source), len)
+            };
+            assert!(to == expected);
+        }
+    }
+}
