@@ -2,7 +2,7 @@
 
 pub mod shm;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 pub mod verbs;
 
 use crate::config::Transport;

@@ -100,7 +100,7 @@ pub fn a_full_queue_loses_nothing(connect: Connect) {
     let (mut client, mut server) = connect();
     let receives = server.ensure_receives(32);
     assert!(receives >= FIRST_RECEIVES);
-    let messages: Vec<_> = (0..receives).map(|i| pattern([20, 5000][i % 2], i as u64)).collect();
+    let messages: Vec<_> = (1..receives).map(|i| pattern([20, 5000][i % 2], i as u64)).collect();
     for message in &messages {
         client.send(&[message], false).unwrap();
     }

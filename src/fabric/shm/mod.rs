@@ -12,6 +12,8 @@ mod link;
 mod memory;
 mod preview;
 mod ring;
+#[cfg(test)]
+mod tests;
 
 pub use handshake::{Connector, Listener, Request};
 pub use layout::CELLS as CREDITS;

@@ -98,6 +98,12 @@ impl Requester {
         self.send_waiting()
     }
 
+    /// Whether it holds no call, and so has all its credits.
+    #[cfg(test)]
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.calls.is_empty()
+    }
+
     /// Whether some call has not left yet.
     pub fn is_backed_up(&self) -> bool {
         !self.waiting.is_empty() || self.is_sending_pieces()
