@@ -13,7 +13,7 @@ use crate::sys;
 use crate::transport::rpcrdma::{Outcome, Requester, Submission, Unfinished};
 use crate::transport::spin::Look;
 use crate::transport::stream::{Inbox, Outbox, Pace};
-use crate::wire::control::{LinkId, Request};
+use crate::wire::control::{CallNumber, Ended, LinkId, Request};
 use crate::wire::rpc::{CallHeader, REPLY, Xid};
 use libc::{POLLIN, POLLOUT, pollfd};
 use std::ffi::CStr;
@@ -150,6 +150,11 @@ impl Carrier {
             return;
         }
         self.upgrade.link_failed(error);
+        // A call that has timed out may still be on the link, and must not run after later ones.
+        let farewell = Request::Resend { link, number: CallNumber(0) }.write(Ended::XID);
+        if let Err(error) = self.outbox.send(farewell.bytes(), &Message::default(), Pace::Now) {
+            return self.fail(RpcError::io(RPC_CANTSEND, &error), calls);
+        }
         for Unfinished { number, xid, message, one_way } in unfinished {
             self.note_streamed(xid, one_way);
             let prefix = number
@@ -175,12 +180,17 @@ impl Carrier {
             return Look::Nothing;
         }
         let Self { inbox, outbox, upgrade, fence, on_stream, .. } = self;
-        let (mut records, mut answered_link_calls) = (0, Vec::new());
+        let (mut records, mut answered_link_calls, mut ended) = (0, Vec::new(), None);
         let read = inbox.read(outbox.fd(), |record| {
             records += 1;
             let Some(xid) = record.xid().filter(|_| record.word(4) == Some(REPLY)) else { return };
             if upgrade.awaits(xid) {
                 return upgrade.take_answer(&record.to_vec());
+            }
+            if xid == Ended::XID
+                && let Some(Ended(link)) = Ended::read(record.copy_into(0, &mut [0; Ended::LEN]))
+            {
+                return ended = Some(link);
             }
             if *fence == Fence::Behind(xid) {
                 *fence = Fence::Clear;
@@ -199,6 +209,9 @@ impl Carrier {
             Ok(true) if records == 0 => calls.note_progress(),
             Ok(true) => self.advance_upgrade(calls),
             Err(error) => self.fail(RpcError::io(RPC_CANTRECV, &error), calls),
+        }
+        if self.link.as_ref().is_some_and(|(_, link)| ended == Some(*link)) {
+            self.fail_over(&io::Error::other("the server has given the link up"), calls);
         }
         Look::Progress
     }

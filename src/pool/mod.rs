@@ -16,4 +16,4 @@ pub use heap::Heap;
 pub use loans::{borrow_back, lend, release};
 pub use pins::{DomainId, Keys, LARGEST_CHUNK, Registrar, Registration, largest_chunk};
 pub use span::{Home, Span};
-pub use store::{allocate, forget_domain, register};
+pub use store::{PeerId, allocate, dedicate, forget_domain, register};

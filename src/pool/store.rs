@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 /// The size of a region that is cut into small blocks.
 const SLAB: usize = 32 << 10;
@@ -22,6 +23,9 @@ struct Region {
     mapping: Arc<Mapping>,
     capacity: usize,
     blocks_out: usize,
+    /// The peer whose bytes alone its one block holds, in this use and in the last.
+    peer: Option<PeerId>,
+    last_peer: Option<PeerId>,
 }
 
 struct Store {
@@ -46,7 +50,8 @@ impl Store {
         let mapping = Arc::new(Mapping::private(len)?);
         let start = mapping.start() as usize;
         self.free.entry(capacity).or_default().extend((start..start + len).step_by(capacity));
-        self.regions.insert(start, Region { pins: Vec::new(), mapping, capacity, blocks_out: 0 });
+        let (pins, blocks_out, peer, last_peer) = Default::default();
+        self.regions.insert(start, Region { pins, mapping, capacity, blocks_out, peer, last_peer });
         self.idle += len;
         stats::POOL_BYTES.add(len);
         Ok(())
@@ -59,6 +64,7 @@ impl Store {
             self.idle -= region.mapping.len();
         }
         region.blocks_out += 1;
+        region.last_peer = region.peer.take();
         Some((region.mapping.clone(), address - start))
     }
 
@@ -140,6 +146,34 @@ pub fn register(span: &Span, registrar: &dyn Registrar) -> io::Result<Keys> {
     let keys = pin.keys;
     store.region(mapping).expect("the span holds it").pins.push(pin);
     Ok(keys)
+}
+
+/// Names the peer of one link.
+#[derive(Clone, Copy, PartialEq)]
+pub struct PeerId(u64);
+
+impl Default for PeerId {
+    fn default() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// Notes that `span` is about to be opened to `peer`. A peer can claim to have written what it has
+/// not, so a block that is `for_writing` is cleared, unless it last served the same peer.
+pub fn dedicate(span: &Span, peer: PeerId, for_writing: bool) {
+    let mut store = store();
+    let region = store.region(span.mapping()).filter(|region| region.capacity > LARGEST_SHARED);
+    let known = region.is_some_and(|region| {
+        let known = region.last_peer == Some(peer);
+        region.peer = (known || for_writing).then_some(peer);
+        known
+    });
+    drop(store);
+    if for_writing && !known {
+        // SAFETY: the rest of the block is mapped, and holds nothing yet.
+        unsafe { span.start().write_bytes(0, span.room()) };
+    }
 }
 
 /// Ends every registration in a domain that is about to be destroyed.

@@ -91,25 +91,24 @@ pub enum Leaving {
     Stuck([RawFd; 2]),
 }
 
-/// Waits until `step` says that a reply has gone; false if it is stuck for `patience`. `step` polls
+/// Waits until `step` says that a reply has gone; false if that outlasts `patience`. `step` polls
 /// the link, and if its argument is true, first acknowledges and arms it.
-pub fn see_off(patience: Option<Duration>, mut step: impl FnMut(bool) -> Leaving) -> bool {
-    let (mut spinner, mut moved) = (Spinner::new(), Instant::now());
+pub fn see_off(patience: Duration, mut step: impl FnMut(bool) -> Leaving) -> bool {
+    // Progress earns no more time, or a peer could keep a handler for ever, a byte at a time.
+    let deadline = Instant::now() + patience;
     let look = |leaving| match leaving {
         Leaving::Gone => Look::Done,
         Leaving::Moving => Look::Progress,
         Leaving::Stuck(_) => Look::Nothing,
     };
-    if spinner.spin(None, true, |_| look(step(false))) {
+    if Spinner::new().spin(Some(deadline), true, |_| look(step(false))) {
         return true;
     }
     loop {
         match step(true) {
             Leaving::Gone => return true,
-            Leaving::Moving => moved = Instant::now(),
-            Leaving::Stuck(_) if patience.is_some_and(|patience| moved.elapsed() > patience) => {
-                return false;
-            }
+            _ if Instant::now() > deadline => return false,
+            Leaving::Moving => {}
             // Briefly, because the thread that serves may take the wake-up. The program's memory
             // is in use, so not even a cancelled thread can leave.
             Leaving::Stuck(fds) => {

@@ -29,7 +29,8 @@ pub struct CallNumber(pub u64);
 pub enum Request {
     /// Asks for a link on one of the fabrics named.
     Upgrade { shm: bool, rdma: bool },
-    /// The rest of the record is a call that was sent on a link which has since failed.
+    /// The rest of the record is a call that was sent on a link which has since failed. With no
+    /// call, it only ends the link.
     Resend { link: LinkId, number: CallNumber },
 }
 
@@ -70,6 +71,27 @@ impl Request {
             }
             _ => None,
         }
+    }
+}
+
+/// The server's word that it has ended a link. A client whose Sends were all acknowledged before
+/// the path died would otherwise never learn of it. It has the form of a reply to no call.
+pub struct Ended(pub LinkId);
+
+impl Ended {
+    pub const XID: Xid = Xid(PROGRAM);
+    pub const LEN: usize = 28;
+
+    pub fn write(&self) -> Writer {
+        let mut notice = Writer::default();
+        // No real reply has this flavour of verifier.
+        notice.words([Self::XID.0, rpc::REPLY, 0, PROGRAM, 0, 0, self.0.0]);
+        notice
+    }
+
+    pub fn read(record: &[u8]) -> Option<Self> {
+        let notice = Self(LinkId(u32::from_be_bytes(*record.last_chunk()?)));
+        (notice.write().bytes() == record).then_some(notice)
     }
 }
 

@@ -57,6 +57,8 @@ pub struct Notice {
 pub struct Lane {
     /// The receiver wants a byte on the socket at the next Send.
     pub asleep: Apart<AtomicU32>,
+    /// The receiver has ended the link, and may not see a later Send.
+    pub gone: Apart<AtomicU32>,
     pub notice: Apart<Notice>,
     pub cells: [Cell; CELLS],
 }

@@ -95,6 +95,9 @@ impl Link for ShmLink {
         let stamp = self.vouched.take().map_or(0, |Stamp(stamp)| stamp.get());
         self.rings.send(&self.memory.shared, pieces, stamp);
         self.memory.ring();
+        // After the fence in `ring`: either the peer's last look finds the Send or we find its flag.
+        self.closed = self.memory.shared.outgoing().gone.0.load(Ordering::Relaxed) != 0;
+        self.check_open()?;
         Ok(self.next_serial())
     }
 
@@ -149,6 +152,8 @@ impl Link for ShmLink {
 
     fn abort(&mut self) {
         self.closed = true;
+        self.memory.shared.incoming().gone.0.store(1, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
         // It fails only if the peer has gone already.
         let _ = shutdown(&self.memory.socket, Shutdown::Both);
     }

@@ -4,7 +4,7 @@ use super::domain::Domain;
 use super::owned::Owned;
 use super::sends::{Sends, Work};
 use crate::fabric::{Access, Lease};
-use crate::pool::Span;
+use crate::pool::{self, PeerId, Span};
 use crate::wire::rpcrdma::Segment;
 use rdma_sys::*;
 use std::collections::VecDeque;
@@ -33,6 +33,7 @@ impl Grant {
 
 #[derive(Default)]
 pub struct Leases {
+    peer: PeerId,
     grants: Vec<Grant>,
     /// Used in turn, since a window has only 256 keys.
     spare_windows: VecDeque<Owned<ibv_mw>>,
@@ -46,6 +47,7 @@ impl Leases {
         domain: &Domain,
         sends: &mut Sends,
     ) -> io::Result<Lease> {
+        pool::dedicate(&span, self.peer, access == Access::Write);
         let access = match access {
             Access::Read => ibv_access_flags::IBV_ACCESS_REMOTE_READ,
             Access::Write => ibv_access_flags::IBV_ACCESS_REMOTE_WRITE,

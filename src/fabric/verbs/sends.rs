@@ -4,7 +4,7 @@ use super::domain::{Buffer, Domain};
 use super::owned::Owned;
 use super::queue_pair::{Capacity, QueuePair};
 use super::status;
-use crate::fabric::{INLINE_SIZE, Serial};
+use crate::fabric::{INLINE_SIZE, MAX_RECEIVES, Serial};
 use crate::pool::Heap;
 use crate::stats;
 use crate::wire::rpcrdma::Segment;
@@ -106,6 +106,12 @@ impl Sends {
     pub fn push_message(&mut self, pieces: &[&[u8]], prompt: bool) -> io::Result<()> {
         let len: usize = pieces.iter().map(|piece| piece.len()).sum();
         assert!(len <= INLINE_SIZE);
+        // Credits bound the Sends that can wait here, unless the peer calls on without receiving.
+        let waiting = self.entries.range(self.posted..);
+        if waiting.filter(|entry| matches!(entry.work, Work::Message(_))).count() > MAX_RECEIVES {
+            let cause = "the RDMA peer takes no messages";
+            return Err(io::Error::new(io::ErrorKind::ConnectionAborted, cause));
+        }
         // The blocks of Writes are too large to leave until some later Send.
         let prompt =
             prompt || self.entries.back().is_some_and(|last| matches!(last.work, Work::Write(..)));

@@ -97,6 +97,26 @@ fn a_peer_reaches_only_what_is_leased_to_it_now() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
+fn memory_offered_for_a_reply_holds_nothing_of_another_peer() {
+    let mut clients = [connect(), connect()];
+    let mut starts = Vec::new();
+    for (client, server) in &mut clients {
+        let block = client.memory().stage(50_000).unwrap();
+        let lease = client.expose(block.clone(), Access::Write).unwrap();
+        assert!(block.bytes() == [0; 50_000]);
+        pass(client, server, b"call");
+        server.write(staged(server, &[9; 50_000]), lease.segment).unwrap();
+        let serial = server.send(&[b"reply"], true).unwrap();
+        finish(server, serial).unwrap();
+        next(client).unwrap();
+        client.revoke(vec![lease]);
+        starts.push(block.start());
+    }
+    assert_eq!(starts[0], starts[1], "the block was not reused");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
 fn a_reply_is_one_post_and_buffers_are_reused() {
     let (mut client, mut server) = connect();
     let lease = client.expose(staged(&client, &[0; 16_000]), Access::Write).unwrap();

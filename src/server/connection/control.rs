@@ -10,7 +10,7 @@ use crate::server::{Incoming, Route};
 use crate::stats;
 use crate::transport::rpcrdma::Terms;
 use crate::transport::stream::Pace;
-use crate::wire::control::{CallNumber, LinkId, Request};
+use crate::wire::control::{CallNumber, Ended, LinkId, Request};
 use crate::wire::rpc::{CallHeader, Xid};
 use crate::wire::{Malformed, Reader};
 use std::io;
@@ -30,7 +30,8 @@ impl Connection {
             }
             Some((_, Request::Resend { link, number })) => {
                 let prefix_len = record.head().len() - reader.rest().len();
-                if number < self.first_unaccepted(state, link)? {
+                let first_unaccepted = self.first_unaccepted(state, link);
+                if record.len() == prefix_len || number < first_unaccepted? {
                     return Ok(());
                 }
                 record.skip(prefix_len);
@@ -74,15 +75,16 @@ impl Connection {
             state.ended_links.pop_front();
         }
         state.ended_links.push_back((id, accepted));
-        // A client that leaves ends its link first, and needs neither replies nor a line in the log.
+        // If the stream has failed too, reading it will tell.
+        let _ = replies.iter().try_for_each(|reply| self.outbox.send(&[], reply, Pace::Now));
+        // A client that leaves ends its link first, and needs neither word nor a line in the log.
         if let Some(error) = cause.filter(|error| error.kind() != io::ErrorKind::ConnectionReset) {
             stats::FAILOVERS.add(1);
             self.report(state, Transport::Tcp, format_args!("{fabric} failed: {error}"));
+            let _ = self.outbox.send(Ended(id).write().bytes(), &Message::default(), Pace::Now);
         } else {
             self.describe(state, Transport::Tcp, format_args!("the {fabric} link has ended"));
         }
-        // If the stream has failed too, reading it will tell.
-        let _ = replies.iter().try_for_each(|reply| self.outbox.send(&[], reply, Pace::Now));
         self.watch_backlog(state);
     }
 }

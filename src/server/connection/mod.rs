@@ -324,10 +324,13 @@ impl Origin for Connection {
 
     #[inline]
     fn release(&self, route: &mut Route) {
-        if let Route::Link(ticket) = std::mem::replace(route, Route::Stream)
-            && let Some(fast) = self.lock().fast.as_mut().filter(|fast| fast.id == ticket.link)
-        {
+        let Route::Link(ticket) = std::mem::replace(route, Route::Stream) else { return };
+        let state = &mut *self.lock();
+        if let Some(fast) = state.fast.as_mut().filter(|fast| fast.id == ticket.link) {
             fast.responder.decline(ticket.number);
+            if fast.responder.is_short_of_memory() {
+                self.heat(state);
+            }
         }
     }
 

@@ -10,13 +10,17 @@ use crate::transport::rpcrdma::{Delivery, Responder};
 use crate::transport::spin::Look;
 use crate::transport::stream::{Outbox, Pace, Record};
 use crate::wire::control::LinkId;
+use std::io;
 use std::time::Duration;
 
 /// How long a reply that no event loop will finish waits for a client that takes none of it.
 const STALL: Duration = Duration::from_secs(35);
-/// How long a handler waits for each fetch of a reply that outgrew its offer. The handler may go
+/// How long a handler waits for each 4 MiB of a reply that outgrew its offer. The handler may go
 /// on to other work, and the client should not have to wait for that.
 const FETCH_PATIENCE: Duration = Duration::from_millis(100);
+/// How long a handler waits to get its buffer back, before the link is ended to free it. A dead
+/// path is noticed sooner; this is for a peer that posts no receives.
+const LOAN_PATIENCE: Duration = Duration::from_secs(4);
 
 impl Sink for Record<'_> {
     fn drain(&self, slices: &[&[u8]]) -> bool {
@@ -92,7 +96,7 @@ impl Connection {
     #[inline]
     fn send_on_link(&self, ticket: &Ticket, message: Message) -> Result<(), Message> {
         let mut state = self.lock();
-        let slow = state.slow;
+        let (slow, fetches) = (state.slow, 1 + (message.len() >> 22) as u32);
         let Some(fast) = state.fast.as_mut().filter(|fast| fast.id == ticket.link) else {
             return Err(message);
         };
@@ -104,13 +108,22 @@ impl Connection {
         match delivery {
             Delivery::Sent => {}
             Delivery::Borrowing(serial) => {
-                _ = self
-                    .see_off(ticket.link, None, |responder| serial <= responder.link().finished())
+                let left = |responder: &mut Responder| serial <= responder.link().finished();
+                if !self.see_off(ticket.link, LOAN_PATIENCE, left) {
+                    let state = &mut *self.lock();
+                    if state.fast.as_ref().is_some_and(|fast| fast.id == ticket.link) {
+                        self.end_link(
+                            state,
+                            Some(&io::Error::other("the client takes no replies")),
+                        );
+                    }
+                }
             }
             Delivery::Held(_) if slow => {}
             Delivery::Held(xid) => {
-                let fetched = self
-                    .see_off(ticket.link, Some(FETCH_PATIENCE), |responder| !responder.holds(xid));
+                let fetched = self.see_off(ticket.link, FETCH_PATIENCE * fetches, |responder| {
+                    !responder.holds(xid)
+                });
                 self.lock().slow = !fetched;
             }
             Delivery::Returned(message) => return Err(message),
@@ -122,7 +135,7 @@ impl Connection {
     fn see_off(
         &self,
         link: LinkId,
-        patience: Option<Duration>,
+        patience: Duration,
         gone: impl Fn(&mut Responder) -> bool,
     ) -> bool {
         let seen_off = fast::see_off(patience, |sleepy| {

@@ -16,6 +16,9 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+/// While this many bytes wait to be fetched, more go to the stream, whose backlog stops the calls.
+const MAX_HELD: usize = 32 << 20;
+
 /// A whole call. It must get a [`reply`](Responder::reply) or be [declined](Responder::decline).
 pub struct Arrived {
     pub number: CallNumber,
@@ -214,13 +217,14 @@ impl Responder {
 
     /// Starts on the first arrival's chunks, and tells whether they have all come.
     fn start_pull(&mut self) -> io::Result<bool> {
+        // Finishing an earlier call may free memory. An inline reply finishes without a wake-up.
+        let hopeful = !self.open.is_empty()
+            || !self.held.is_empty()
+            || self.unconfirmed.iter().any(|(_, reply)| reply.len() > self.terms.send_inline);
         let Some(arrival) = self.arriving.front_mut() else { return Ok(false) };
         if arrival.pull.is_none() {
             match Pull::start(&mut *self.link, &*self.memory, &arrival.header.reads) {
-                // Finishing an earlier call may free the memory.
-                Err(error)
-                    if error.kind() == io::ErrorKind::OutOfMemory
-                        && !(self.open.is_empty() && self.unconfirmed.is_empty()) => {}
+                Err(error) if error.kind() == io::ErrorKind::OutOfMemory && hopeful => {}
                 started => arrival.pull = Some(started?),
             }
         }
@@ -298,7 +302,7 @@ impl Responder {
                 return lent_until.map_or(Delivery::Sent, Delivery::Borrowing);
             }
             _ if !self.terms.extended => (Kind::Error(ERR_CHUNK), Delivery::Returned(message)),
-            Ok(None) if message.make_private().is_ok() => {
+            Ok(None) if self.may_hold_more() && message.make_private().is_ok() => {
                 let outgrown = Kind::Outgrown(message.len() as u32);
                 self.held.push(Held { xid, message, fetched: 0 });
                 (outgrown, Delivery::Held(xid))
@@ -313,6 +317,10 @@ impl Responder {
             self.fail(error);
         }
         delivery
+    }
+
+    fn may_hold_more(&self) -> bool {
+        self.held.iter().map(|held| held.message.len()).sum::<usize>() < MAX_HELD
     }
 
     #[inline]

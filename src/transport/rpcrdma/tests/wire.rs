@@ -195,10 +195,14 @@ pub struct Simulated {
     memory: Pinned,
 }
 
-pub fn connect(memory: &[Pinned; 2], most_receives: usize) -> (Arc<Mutex<Wire>>, [Box<dyn Link>; 2]) {
+pub fn connect(
+    memory: &[Pinned; 2],
+    most_receives: usize,
+) -> (Arc<Mutex<Wire>>, [Box<dyn Link>; 2]) {
     let ends = [(); 2].map(|()| End { receives: FIRST_RECEIVES, ..End::default() });
     let wire = Arc::new(Mutex::new(Wire { ends, cut: false, most_receives, acknowledged: [0; 2] }));
-    let links = memory.clone().map(|memory| Box::new(Simulated { wire: wire.clone(), memory }) as _);
+    let links =
+        memory.clone().map(|memory| Box::new(Simulated { wire: wire.clone(), memory }) as _);
     (wire, links)
 }
 

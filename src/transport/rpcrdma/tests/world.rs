@@ -197,14 +197,18 @@ impl World {
         let one_way = answer == Answer::Never;
         let (message, lent) =
             scatter(&mut self.random, &self.memory[CLIENT], &content(index, len), !one_way);
-        let call = Call { len, reply_len, answer, lent, waiting: !one_way, timed_out: false, runs: 0 };
+        let call =
+            Call { len, reply_len, answer, lent, waiting: !one_way, timed_out: false, runs: 0 };
         self.calls.push(call);
         let expected = if one_way { 0 } else { [0, reply_len, self.length()][index % 3] };
         let Some(requester) = &mut self.requester else {
             self.to_server.push_back((None, message.to_vec()));
             return true;
         };
-        if requester.submit(Submission { xid: Xid(index as u32), message, expected, one_way }).is_err() {
+        if requester
+            .submit(Submission { xid: Xid(index as u32), message, expected, one_way })
+            .is_err()
+        {
             self.fail_over();
         }
         true
@@ -247,7 +251,9 @@ impl World {
 
     fn fail_over(&mut self) {
         let Some(requester) = self.requester.take() else { return };
-        let left = requester.into_unfinished(|xid, outcome| Self::file(&mut self.calls, xid, outcome));
+        let left =
+            requester.into_unfinished(|xid, outcome| Self::file(&mut self.calls, xid, outcome));
+        self.to_server.push_back((Some(CallNumber(0)), Vec::new()));
         self.to_server.extend(left.iter().map(|call| (call.number, call.message.to_vec())));
     }
 
@@ -310,7 +316,7 @@ impl World {
 
     fn read_server_stream(&mut self) -> bool {
         let Some((number, bytes)) = self.to_server.pop_front() else { return false };
-        if number.is_none_or(|number| number >= self.end_link()) {
+        if number.is_none_or(|number| number >= self.end_link()) && !bytes.is_empty() {
             self.run_call(&bytes, None);
         }
         true
