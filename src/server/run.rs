@@ -4,6 +4,7 @@ use super::dispatch;
 use super::hub::{Hot, Hub, ready_in};
 use super::registry::{self, Member};
 use super::workers;
+use crate::config::{Polling, config};
 use crate::sys::{self, PerProcess, Process};
 use crate::transport::spin::{Look, Spinner};
 use std::cell::Cell;
@@ -115,7 +116,10 @@ impl Loop {
             self.next_check = now + self.check_interval;
             self.check_interval = CHECK[1].min(self.check_interval * 2);
             if now >= self.next_sweep {
-                self.poller.sweep();
+                // Told to poll always, a server lets its links cool only when it sleeps.
+                if config().polling != Polling::Always {
+                    self.poller.sweep();
+                }
                 self.next_sweep = now + SWEEP;
                 // A busy server must be as easy to cancel as one that sleeps.
                 self.cancelled = sys::poll(&mut [], Some(now)).is_err();

@@ -1,0 +1,3 @@
+# shellcheck shell=bash
+# Small calls over verbs cost no allocation, and no system call of the library's.
+RDMARPC_TRANSPORT=rdma RDMARPC_POLL=always LD_PRELOAD=$LIBRDMARPC exec "$BIN/tools/steady"
