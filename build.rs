@@ -59,19 +59,19 @@ fn compile_c(out: &Path) {
         .compile("rdmarpc_c");
 }
 
-/// GNU ld refuses our version script beside rustc's own, so link with lld: the one that rustup
-/// ships, or else the system's.
+/// GNU ld refuses our version script beside rustc's own, and versioned names in the command, so
+/// link with lld: the one that rustup ships, or else the system's.
 fn choose_linker() {
     let rustc = env::var_os("RUSTC").expect("cargo sets RUSTC");
     let printed = Command::new(rustc).arg("--print=target-libdir").output().expect("rustc runs");
     let libraries = String::from_utf8_lossy(&printed.stdout);
     let bundled = Path::new(libraries.trim_end()).with_file_name("bin/gcc-ld");
     if bundled.join("ld.lld").exists() {
-        println!("cargo::rustc-cdylib-link-arg=-B{}", bundled.display());
+        println!("cargo::rustc-link-arg=-B{}", bundled.display());
     } else if Command::new("ld.lld").arg("--version").output().is_err() {
         println!("cargo::error=symbol versions need the linker lld: install the package lld");
     }
-    println!("cargo::rustc-cdylib-link-arg=-fuse-ld=lld");
+    println!("cargo::rustc-link-arg=-fuse-ld=lld");
 }
 
 fn link() {

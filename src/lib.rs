@@ -6,6 +6,8 @@
 #[macro_use]
 mod export;
 
+pub mod tool;
+
 mod capi;
 
 mod server;

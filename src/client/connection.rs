@@ -21,7 +21,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 /// Calls to rpcbind stay on the stream, whatever the settings.
-const RPCBIND: u32 = 100_000;
+pub const RPCBIND: u32 = 100_000;
 /// How long a call that has no timeout waits for a transport that was asked for by name.
 const UPGRADE_TIMEOUT: Duration = Duration::from_secs(25);
 /// One-way calls that a link cannot take within this time go over the stream, which buffers more.

@@ -15,11 +15,12 @@ mod ops;
 mod raw;
 mod upgrade;
 
-pub use connection::Stream;
+pub use connection::{RPCBIND, Stream};
 pub use datagram::Datagram;
 pub use handle::{Handle, Pending};
 pub use ops::{into_client, private_of, read_duration};
 pub use raw::Raw;
+pub use upgrade::UNDECIDED;
 
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTENCODEARGS, Xdr};

@@ -17,6 +17,8 @@ const FREE_CALLS: u32 = 2;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// The pause before another try doubles from the first of these to the second.
 const PAUSE: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(60)];
+/// The reasons of a connection before its upgrade, and during it.
+pub const UNDECIDED: [&str; 2] = ["too few calls for an upgrade", "the upgrade is not finished"];
 
 enum Connector {
     Shm(shm::Connector),
@@ -231,10 +233,8 @@ impl Upgrade {
     pub fn reason(&self) -> String {
         match (&self.phase, config().transport) {
             (_, Some(named)) if named == self.transport() => format!("RDMARPC_TRANSPORT={named}"),
-            (Phase::Young(_), _) => "too few calls for an upgrade".into(),
-            (Phase::Asked { .. } | Phase::Connecting { .. }, _) => {
-                "the upgrade is not finished".into()
-            }
+            (Phase::Young(_), _) => UNDECIDED[0].into(),
+            (Phase::Asked { .. } | Phase::Connecting { .. }, _) => UNDECIDED[1].into(),
             (Phase::Linked(Transport::Shm), _) => "the server is on this host".into(),
             (Phase::Linked(_), _) => "both hosts have RDMA".into(),
             (Phase::Settled(_), _) => self.reasons.join("; "),

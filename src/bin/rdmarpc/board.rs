@@ -1,0 +1,160 @@
+//! Reads what another process has published. That process may write anything there, so the board
+//! is read and never mapped, each count is bounded, and all text is made printable.
+
+use crate::Outcome;
+use rdmarpc::tool::layout::{self, header, slot};
+use rdmarpc::tool::printable;
+use rustix::fs::{Mode, OFlags};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::time::Instant;
+
+/// A slot that changes during this many readings is left out.
+const TRIES: usize = 16;
+
+pub struct Connection {
+    pub id: u64,
+    pub calls: u64,
+    /// In nanoseconds.
+    pub latency: Option<u64>,
+    pub role: String,
+    pub peer: String,
+    pub transport: String,
+    pub reason: String,
+}
+
+pub struct Snapshot {
+    pub pid: u32,
+    pub command: String,
+    pub taken: Instant,
+    pub counters: Vec<(String, u64)>,
+    pub connections: Vec<Connection>,
+}
+
+fn words<const N: usize>(file: &File, first: usize) -> io::Result<[u64; N]> {
+    let mut bytes = [[0; size_of::<u64>()]; N];
+    file.read_exact_at(bytes.as_flattened_mut(), (first * size_of::<u64>()) as u64)?;
+    Ok(bytes.map(u64::from_ne_bytes))
+}
+
+fn texts(words: &[u64]) -> Vec<String> {
+    let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
+    bytes.split(|&byte| byte == 0).map(|text| printable(&String::from_utf8_lossy(text))).collect()
+}
+
+fn connection(file: &File, index: usize) -> io::Result<Option<Connection>> {
+    let start = layout::slot_start(index);
+    for _ in 0..TRIES {
+        let version = || words::<1>(file, start + slot::VERSION);
+        let ([before], slot, [after]) =
+            (version()?, words::<{ slot::LEN }>(file, start)?, version()?);
+        if before == after && before % 2 == 0 {
+            let mut texts = texts(&slot[slot::TEXT]).into_iter();
+            let [role, peer, transport, reason] =
+                [(); 4].map(|()| texts.next().unwrap_or_default());
+            let (id, calls) = (slot[slot::ID], slot[slot::CALLS]);
+            let latency = Some(slot[slot::LATENCY]).filter(|&latency| latency > 0);
+            let connection = Connection { id, calls, latency, role, peer, transport, reason };
+            return Ok((id != 0).then_some(connection));
+        }
+        std::thread::yield_now();
+    }
+    Ok(None)
+}
+
+/// The links in a directory of /proc that lead to a board.
+fn boards_in(directory: String) -> io::Result<Vec<PathBuf>> {
+    let mut boards = Vec::new();
+    for entry in fs::read_dir(directory)?.flatten() {
+        match is_board(&entry.path()) {
+            Ok(true) => boards.push(entry.path()),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(boards)
+}
+
+fn is_board(link: &std::path::Path) -> io::Result<bool> {
+    Ok(*fs::read_link(link)?.as_os_str() == *format!("/memfd:{} (deleted)", layout::NAME))
+}
+
+/// The process may have put a device or a pipe in the link's place, so look before opening.
+fn open(link: &PathBuf) -> io::Result<File> {
+    let held = rustix::fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let link = PathBuf::from(format!("/proc/self/fd/{}", held.as_raw_fd()));
+    if is_board(&link)? { File::open(link) } else { Err(ErrorKind::NotFound.into()) }
+}
+
+/// The number that a process has in its own namespace.
+fn own_pid(pid: u32) -> io::Result<u64> {
+    let status = fs::read(format!("/proc/{pid}/status"))?;
+    let status = String::from_utf8_lossy(&status);
+    let numbers = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
+    let last = numbers.and_then(|numbers| numbers.split_whitespace().last()?.parse().ok());
+    Ok(last.unwrap_or(pid.into()))
+}
+
+fn read_file(pid: u32, file: &File) -> io::Result<Option<Snapshot>> {
+    let header = words::<{ header::LEN }>(file, 0)?;
+    // A child that was made without fork handlers still has its parent's board.
+    if header[header::MAGIC] != layout::MAGIC || header[header::PID] != own_pid(pid)? {
+        return Ok(None);
+    }
+    let names = texts(&header[header::NAMES]).into_iter().take_while(|name| !name.is_empty());
+    let slots = 0..header[header::SLOTS_USED].min(layout::SLOTS as u64) as usize;
+    let connections = slots.filter_map(|index| connection(file, index).transpose());
+    let command = fs::read(format!("/proc/{pid}/comm"))?;
+    Ok(Some(Snapshot {
+        pid,
+        command: printable(String::from_utf8_lossy(&command).trim_end()),
+        counters: names.zip(header[header::COUNTERS].iter().copied()).collect(),
+        connections: connections.collect::<io::Result<_>>()?,
+        taken: Instant::now(),
+    }))
+}
+
+/// Root can reach a board through its mapping, after the program has closed the descriptor.
+pub fn read(pid: u32) -> io::Result<Option<Snapshot>> {
+    let first = |links: Vec<PathBuf>| {
+        links.iter().find_map(|link| read_file(pid, &open(link).ok()?).ok()?)
+    };
+    let mapped = || first(boards_in(format!("/proc/{pid}/map_files")).ok()?);
+    Ok(first(boards_in(format!("/proc/{pid}/fd"))?).or_else(mapped))
+}
+
+/// Like [`read`], but says why there is nothing.
+pub fn require(pid: u32) -> Outcome<Snapshot> {
+    let cause = match read(pid) {
+        Ok(Some(snapshot)) => return Ok(snapshot),
+        Ok(None) => {
+            let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+            let maps = String::from_utf8_lossy(&maps);
+            if maps.contains(&format!("/memfd:{}", layout::NAME)) {
+                "has closed the library's descriptor, or runs another version: \
+                 ask as root, with its own version's command"
+            } else if maps.contains("/librdmarpc.so") {
+                "has the library, but has served no connection and made no third call on one"
+            } else {
+                "shows no sign of the library: start it with `rdmarpc run`"
+            }
+            .into()
+        }
+        Err(error) => match error.kind() {
+            ErrorKind::NotFound => "does not exist".into(),
+            ErrorKind::PermissionDenied => "is not yours to look into: ask as root".into(),
+            _ => format!("cannot be read: {error}"),
+        },
+    };
+    Err(format!("process {pid} {cause}").into())
+}
+
+/// Every process that has a board, and that the user may look into.
+pub fn read_all() -> io::Result<Vec<Snapshot>> {
+    let entries = fs::read_dir("/proc")?.flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    Ok(pids.filter_map(|pid| read(pid).ok()?).collect())
+}
