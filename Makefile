@@ -1,17 +1,16 @@
-# make              the library, target/release/librdmarpc.so
+# make              the library and the command, target/release/librdmarpc.so and rdmarpc
 # make demo         copy a file (FILE=path) through the example, on libtirpc and on librdmarpc
 # make demo-rdma    the same over verbs: on this machine's device, or between two lab guests
 # make test         every test; scripts/test runs some
 # make bench        the benchmark (ARGS='--help' for its options)
-# make install      also uninstall; with PREFIX, LIBDIR, INCLUDEDIR and DESTDIR
+# make install      also uninstall; with PREFIX, BINDIR, LIBDIR, INCLUDEDIR, MANDIR and DESTDIR
+# make deb          a Debian package, in target/release
 # make header       bring include/rdmarpc.h up to date
+# make abi          record new extensions in build/extensions.abi
 # make lint         formatting, clippy, compiler warnings, shellcheck, ruff and mypy
 
 PROFILE ?= release
 CARGO ?= cargo
-PREFIX ?= /usr/local
-LIBDIR ?= $(PREFIX)/lib
-INCLUDEDIR ?= $(PREFIX)/include
 export PROFILE
 
 VERSION := $(shell sed -n '/^version/{s/.*"\(.*\)"/\1/p;q}' Cargo.toml)
@@ -21,7 +20,7 @@ LIBRARY := $(OUT)/librdmarpc.so
 SONAME := librdmarpc.so.0
 CARGO_BUILD = $(CARGO) build --profile $(PROFILE:debug=dev) --target-dir target
 
-.PHONY: all library demo demo-rdma test bench install uninstall header check-header lint clean
+.PHONY: all library demo demo-rdma test bench header abi check-header lint clean
 .DELETE_ON_ERROR:
 
 all: library
@@ -56,34 +55,7 @@ bench:
 	@$(MAKE) -s library $(BENCHMARKS)
 	@bench/run $(ARGS)
 
-# Under sudo there is often no cargo, and what `make` left is what is meant.
-install: $(if $(SUDO_USER),$(LIBRARY),library)
-	@$(MAKE) --no-print-directory install-files
-
-.PHONY: install-files
-install-files:
-	install -d "$(DESTDIR)$(LIBDIR)/pkgconfig" "$(DESTDIR)$(LIBDIR)/rdmarpc" "$(DESTDIR)$(INCLUDEDIR)"
-	install -m 644 $(LIBRARY) "$(DESTDIR)$(LIBDIR)/librdmarpc.so.$(VERSION)"
-	ln -sf librdmarpc.so.$(VERSION) "$(DESTDIR)$(LIBDIR)/$(SONAME)"
-	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/librdmarpc.so"
-	ln -sf ../$(SONAME) "$(DESTDIR)$(LIBDIR)/rdmarpc/libtirpc.so.3"
-	install -m 644 include/rdmarpc.h "$(DESTDIR)$(INCLUDEDIR)"
-	sed -e 's|@PREFIX@|$(call for_pc,$(PREFIX))|' -e 's|@LIBDIR@|$(call for_pc,$(LIBDIR))|' \
-	    -e 's|@INCLUDEDIR@|$(call for_pc,$(INCLUDEDIR))|' -e 's|@VERSION@|$(VERSION)|' \
-	    -e 's|@TIRPC_CFLAGS@|$(strip $(TIRPC_CFLAGS))|' pkgconfig/rdmarpc.pc.in | \
-	    install -m 644 /dev/stdin "$(DESTDIR)$(LIBDIR)/pkgconfig/rdmarpc.pc"
-	$(REFRESH_LOADER)
-
-uninstall:
-	rm -f $(foreach file,librdmarpc.so.$(VERSION) $(SONAME) librdmarpc.so rdmarpc/libtirpc.so.3 \
-	    pkgconfig/rdmarpc.pc,"$(DESTDIR)$(LIBDIR)/$(file)") "$(DESTDIR)$(INCLUDEDIR)/rdmarpc.h"
-	[ ! -d "$(DESTDIR)$(LIBDIR)/rdmarpc" ] || rmdir "$(DESTDIR)$(LIBDIR)/rdmarpc"
-	$(REFRESH_LOADER)
-
-# A path as sed must write it for pkg-config, which splits at spaces.
-for_pc = $(subst $() ,\\ ,$(subst &,\&,$(1)))
-LDCONFIG ?= /sbin/ldconfig
-REFRESH_LOADER = $(if $(DESTDIR),,[ ! -w /etc/ld.so.cache ] || $(LDCONFIG))
+include build/install.mk
 
 # build.rs leaves the header in a directory that only cargo can name.
 GENERATED_HEADER = "$$($(CARGO_BUILD) -q --message-format json-render-diagnostics | \
@@ -91,6 +63,9 @@ GENERATED_HEADER = "$$($(CARGO_BUILD) -q --message-format json-render-diagnostic
 
 header:
 	install -m 644 $(GENERATED_HEADER) include/rdmarpc.h
+
+abi: library
+	scripts/abi add $(LIBRARY)
 
 check-header:
 	@diff -u include/rdmarpc.h $(GENERATED_HEADER) || { echo "Stale: run make header" >&2; exit 1; }
