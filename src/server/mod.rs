@@ -5,6 +5,8 @@
 //! above all, hides behind one more descriptor, the [`hub`].
 
 mod acceptor;
+#[cfg(test)]
+mod bad_links;
 mod cache;
 mod connection;
 mod datagram;

@@ -1,8 +1,16 @@
 //! Links between two ends in this process.
 
+use super::layout::{SIZE, VERSION};
 use super::{Connector, Listener};
 use crate::fabric::tests::*;
 use crate::wire::control::Token;
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
 
 fn connect() -> (End, End) {
     let listener = Listener::bind().unwrap();
@@ -14,6 +22,23 @@ fn connect() -> (End, End) {
 }
 
 link_tests!(connect);
+
+#[test]
+fn a_file_that_could_be_truncated_is_refused() {
+    let listener = Listener::bind().unwrap();
+    let address = SocketAddr::from_abstract_name(listener.name()).unwrap();
+    let socket = UnixStream::connect_addr(&address).unwrap();
+    let file = memfd_create("unsealed", MemfdFlags::CLOEXEC).unwrap();
+    ftruncate(&file, SIZE as u64).unwrap();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (files, mut control) = ([file.as_fd()], SendAncillaryBuffer::new(&mut space));
+    control.push(SendAncillaryMessage::ScmRights(&files));
+    let hello = [&VERSION.to_be_bytes()[..], &[7; 16]].concat();
+    sendmsg(&socket, &[IoSlice::new(&hello)], &mut control, SendFlags::empty()).unwrap();
+    let mut request = listener.next().unwrap().unwrap();
+    request.read_token().unwrap().unwrap();
+    assert!(request.accept().err().unwrap().to_string().contains("not a sealed memfd"));
+}
 
 /// Otherwise a reply that crosses the client's fail-over would count as delivered.
 #[test]
