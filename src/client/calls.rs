@@ -11,7 +11,7 @@ pub struct Entry {
     pub header: CallHeader,
     pub outcome: Option<Result<Message, RpcError>>,
     /// Memory that must outlive the wait.
-    pub kept: Option<Message>,
+    pub kept: Option<Box<Message>>,
     pub deadline: Instant,
     timeout: Duration,
 }

@@ -55,7 +55,7 @@ pub fn file(calls: &mut Calls, xid: Xid, outcome: Outcome) {
         }
         Outcome::Taken(call) => {
             if let Some(entry) = calls.unanswered(xid) {
-                entry.kept = Some(call);
+                entry.kept = Some(Box::new(call));
             }
         }
     }

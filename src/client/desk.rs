@@ -165,9 +165,6 @@ impl<S: Source + ?Sized> Desk<S> {
                 Look::Progress
             }
         };
-        if seat.source.is_cheap() && look(seat) == Look::Done {
-            return Ok(());
-        }
         let (mut spinner, cheap) = (seat.spinner, seat.source.is_cheap());
         let done = MutexGuard::unlocked(seat, || {
             spinner.spin(Some(deadline), cheap, |_| look(&mut self.seat.lock()))
@@ -190,6 +187,11 @@ impl<S: Source + ?Sized> Desk<S> {
     #[inline]
     pub fn finish(&self, xid: Xid) -> Result<Message, RpcError> {
         let mut seat = self.lock();
+        if !seat.polling && seat.source.is_cheap() && seat.calls.unanswered(xid).is_some() {
+            // With several calls in flight, the reply has often come.
+            let Seat { source, calls, .. } = &mut *seat;
+            source.look(calls);
+        }
         let waited = self.wait(&mut seat, |seat| {
             seat.calls.get(xid).filter(|call| call.outcome.is_none()).map(|call| call.deadline)
         });

@@ -29,7 +29,6 @@ struct Current {
     route: Route,
     arguments: Option<Decoder>,
     process: Process,
-    in_handler: bool,
     answered: bool,
 }
 
@@ -54,6 +53,8 @@ pub struct Xprt {
     /// The descriptor that it is registered under, or -1.
     registered: AtomicI32,
     current: Mutex<Current>,
+    /// Whether the current call's handler is running. Changed under the lock of `current`.
+    in_handler: AtomicBool,
     /// The program's reference, until `svc_destroy`. A twin has none.
     life: Mutex<Option<Arc<Self>>>,
     /// Itself, or for a twin the socket's own transport.
@@ -82,7 +83,6 @@ impl Xprt {
             route: Route::Stream,
             arguments: None,
             process: Process::current(),
-            in_handler: false,
             answered: true,
         };
         Self {
@@ -96,6 +96,7 @@ impl Xprt {
             jobs: 0.into(),
             registered: (-1).into(),
             current: Mutex::new(current),
+            in_handler: false.into(),
             life: Mutex::new(None),
             primary,
             twins: Mutex::default(),
@@ -225,14 +226,10 @@ impl Xprt {
         let mut arguments = Decoder::new(call.message, false);
         let decoded = arguments.run(|xdrs| rpc_msg::call(xdrs, header));
         let (xid, route, process) = (Xid((*header).rm_xid), call.route, Process::current());
-        *self.current.lock() = Current {
-            xid,
-            route,
-            arguments: Some(arguments),
-            process,
-            in_handler: true,
-            answered: false,
-        };
+        let mut current = self.current.lock();
+        *current = Current { xid, route, arguments: Some(arguments), process, answered: false };
+        self.in_handler.store(true, Relaxed);
+        drop(current);
         if !decoded {
             self.origin.reject();
         }
@@ -242,8 +239,9 @@ impl Xprt {
     /// The current call's handler has returned. It may still be answered later.
     #[inline]
     pub fn finish_call(&self) {
-        let mut current = self.current.lock();
-        if std::mem::take(&mut current.in_handler) {
+        if self.in_handler.load(Relaxed) {
+            let mut current = self.current.lock();
+            self.in_handler.store(false, Relaxed);
             // The origin may now let the client reuse the memory that the arguments are in.
             let answered = current.answered;
             current.arguments.take_if(|arguments| {
@@ -283,7 +281,8 @@ impl Xprt {
         encode: &mut dyn FnMut(*mut Xdr, Xid) -> bool,
     ) -> bool {
         let mut current = self.current.lock();
-        let (xid, process, in_handler) = (current.xid, current.process, current.in_handler);
+        let (xid, process, in_handler) =
+            (current.xid, current.process, self.in_handler.load(Relaxed));
         let mut route = std::mem::replace(&mut current.route, Route::Stream);
         drop(current);
         let sent = self.origin.reply(Outgoing {
@@ -295,7 +294,7 @@ impl Xprt {
             encode,
         });
         let mut current = self.current.lock();
-        if current.xid == xid && current.in_handler == in_handler {
+        if current.xid == xid && self.in_handler.load(Relaxed) == in_handler {
             (current.route, current.answered) = (route, current.answered || sent);
         } else {
             // The handler returned while another thread was replying, and did not find the route.

@@ -23,7 +23,7 @@ unsafe fn copy_with_avx2(to: *mut u8, from: *const u8, len: usize) {
     const LINE: usize = 64;
     const AHEAD: usize = 1 << 10;
     let fetch = |at: usize| {
-        _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at).cast());
+        prepare_to_read(from.wrapping_add(at));
         prepare_to_write(to.wrapping_add(at));
     };
     let copy_line = |at: usize| {
@@ -41,6 +41,17 @@ unsafe fn copy_with_avx2(to: *mut u8, from: *const u8, len: usize) {
         copy_line(at);
     }
     copy_line(len - LINE);
+}
+
+/// Asks for the cache line at `address` to be fetched. Any address will do.
+#[inline(always)]
+pub fn prepare_to_read<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch does not fault.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    let _ = address;
 }
 
 /// Asks for the cache line at `address` to be taken from other cores. Any address will do.

@@ -35,14 +35,6 @@ pub struct Cell {
     pub bytes: UnsafeCell<[u8; CELL_BYTES]>,
 }
 
-impl Cell {
-    #[inline]
-    pub fn touch_second_line(&self) {
-        // SAFETY: the byte is inside the cell, and its value is not used.
-        unsafe { self.bytes.get().cast::<u8>().add(LINE).read_volatile() };
-    }
-}
-
 /// The item that the sender is writing.
 #[repr(C)]
 pub struct Notice {

@@ -60,7 +60,7 @@ impl Rings {
     pub fn receive(&mut self, shared: &Shared) -> io::Result<Option<(Heap, u32)>> {
         let cell = &shared.incoming().cells[self.received as usize % CELLS];
         // Most Sends reach into the second line, which should be on its way with the first.
-        cell.touch_second_line();
+        sys::prepare_to_read(std::ptr::from_ref(cell).wrapping_byte_add(LINE));
         if cell.sequence.load(Acquire) != self.received.wrapping_add(1) {
             return Ok(None);
         }
@@ -76,6 +76,10 @@ impl Rings {
         message.extend(unsafe { std::slice::from_raw_parts(from, len) })?;
         self.acknowledged = cell.consumed.load(Relaxed);
         self.received = self.received.wrapping_add(1);
+        // A sender that is ahead has filled the next cell, which can come while this one is handled.
+        let next = &raw const shared.incoming().cells[self.received as usize % CELLS];
+        sys::prepare_to_read(next);
+        sys::prepare_to_read(next.wrapping_byte_add(LINE));
         Ok(Some((message, cell.stamp.load(Relaxed))))
     }
 }

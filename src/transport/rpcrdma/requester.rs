@@ -94,8 +94,13 @@ impl Requester {
     /// Even after an error, the call is among the [unfinished](Self::into_unfinished).
     #[inline]
     pub fn submit(&mut self, submission: Submission) -> io::Result<()> {
+        if !self.is_backed_up()
+            && let Some(credit) = self.credits.take(&mut *self.link)
+        {
+            return self.launch(submission, credit);
+        }
         self.waiting.push_back(submission);
-        self.send_waiting()
+        Ok(())
     }
 
     /// Whether it holds no call, and so has all its credits.
@@ -134,23 +139,28 @@ impl Requester {
         while !self.waiting.is_empty() && !self.is_sending_pieces() {
             let Some(credit) = self.credits.take(&mut *self.link) else { break };
             let submission = self.waiting.pop_front().expect("not empty");
-            let (wanted, number) = (!submission.one_way, self.next_number);
-            self.next_number.0 += 1;
-            let (sent, serial, read_leases, offered, fetching) = Default::default();
-            self.calls.push_back(Call {
-                submission,
-                wanted,
-                number,
-                credit,
-                sent,
-                serial,
-                read_leases,
-                offered,
-                fetching,
-            });
-            self.send_call(self.calls.len() - 1)?;
+            self.launch(submission, credit)?;
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn launch(&mut self, submission: Submission, credit: Credit) -> io::Result<()> {
+        let (wanted, number) = (!submission.one_way, self.next_number);
+        self.next_number.0 += 1;
+        let (sent, serial, read_leases, offered, fetching) = Default::default();
+        self.calls.push_back(Call {
+            submission,
+            wanted,
+            number,
+            credit,
+            sent,
+            serial,
+            read_leases,
+            offered,
+            fetching,
+        });
+        self.send_call(self.calls.len() - 1)
     }
 
     /// Sends a call, or its next piece.
