@@ -28,15 +28,14 @@ unsafe fn create<C: Channel + 'static>(
 }
 
 export! { "TIRPC_0.3.0":
-    /// Buffers follow the messages, so the sizes are not needed.
-    fn clnt_vc_create(fd: c_int, address: *const Netbuf, program: u32, version: u32, _send: c_uint, _receive: c_uint) -> *mut Client, or null_mut(), {
+    fn clnt_vc_create(fd: c_int, address: *const Netbuf, program: u32, version: u32, send: c_uint, _receive: c_uint) -> *mut Client, or null_mut(), {
         create(address, program, version, |address| {
             let stream = Borrowed::new(fd);
             match stream.peer_addr() {
                 Err(error) if error.raw_os_error() == Some(libc::ENOTCONN) => socket::connect(&stream, address, None)?,
                 peer => drop(peer?),
             }
-            Ok(Stream::new(fd)?)
+            Ok(Stream::new(fd, buffer_size(libc::IPPROTO_TCP, send) as usize)?)
         })
     }
 

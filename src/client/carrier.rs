@@ -89,19 +89,24 @@ impl Carrier {
     }
 
     /// Gives the upgrade its turn, before a call that has no link.
-    pub fn prepare(&mut self, calls: &mut Calls) {
-        self.upgrade.note_call();
-        self.advance_upgrade(calls);
+    pub fn prepare(&mut self, expect: Expect, calls: &mut Calls) {
+        self.advance_upgrade();
+        // Ask only if the answer will be read. A socket that is closed with bytes unread is reset,
+        // and loses the one-way calls that it still holds.
+        if matches!(expect, Expect::Reply(_)) || config().transport.is_some() {
+            self.upgrade.note_call();
+            if let Some(request) = self.upgrade.request.take()
+                && let Err(error) =
+                    self.outbox.send(request.bytes(), &Message::default(), Pace::Now)
+            {
+                self.fail(RpcError::io(RPC_CANTSEND, &error), calls);
+            }
+        }
     }
 
-    fn advance_upgrade(&mut self, calls: &mut Calls) {
+    fn advance_upgrade(&mut self) {
         if let Some(link) = self.upgrade.advance() {
             self.link = Some(link);
-        }
-        if let Some(request) = self.upgrade.request.take()
-            && let Err(error) = self.outbox.send(request.bytes(), &Message::default(), Pace::Now)
-        {
-            self.fail(RpcError::io(RPC_CANTSEND, &error), calls);
         }
     }
 
@@ -207,7 +212,7 @@ impl Carrier {
         match read {
             Ok(false) => return Look::Nothing,
             Ok(true) if records == 0 => calls.note_progress(),
-            Ok(true) => self.advance_upgrade(calls),
+            Ok(true) => self.advance_upgrade(),
             Err(error) => self.fail(RpcError::io(RPC_CANTRECV, &error), calls),
         }
         if self.link.as_ref().is_some_and(|(_, link)| ended == Some(*link)) {
@@ -276,7 +281,7 @@ impl Source for Carrier {
             self.read_stream(calls);
             self.flush(calls);
         }
-        self.advance_upgrade(calls);
+        self.advance_upgrade();
     }
 
     #[inline]

@@ -41,11 +41,15 @@ inherited_mutex! {
 }
 
 /// A handle's share in a connection.
-pub struct Stream(ManuallyDrop<Arc<Connection>>);
+pub struct Stream {
+    connection: ManuallyDrop<Arc<Connection>>,
+    send_size: usize,
+}
 
 impl Stream {
-    /// `fd` is a connected stream.
-    pub fn new(fd: RawFd) -> io::Result<Self> {
+    /// `fd` is a connected stream. Calls of up to `send_size` bytes are one fragment: a libtirpc
+    /// server that has set `RPC_SVC_CONNMAXREC_SET` can decode no others.
+    pub fn new(fd: RawFd, send_size: usize) -> io::Result<Self> {
         let inode = rustix::fs::fstat(&*Borrowed::new(fd))?.st_ino;
         let mut connections = connections();
         let known = connections
@@ -57,14 +61,15 @@ impl Stream {
             Arc::new(Connection { desk: Desk::new(Carrier::new(outbox.clone())), outbox })
         });
         connections.insert(fd, (inode, Arc::downgrade(&connection)));
-        Ok(Self(ManuallyDrop::new(connection)))
+        Ok(Self { connection: ManuallyDrop::new(connection), send_size })
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
         // SAFETY: this is the only drop, and the field is not used again.
-        let Some(connection) = Arc::into_inner(unsafe { ManuallyDrop::take(&mut self.0) }) else {
+        let Some(connection) = Arc::into_inner(unsafe { ManuallyDrop::take(&mut self.connection) })
+        else {
             return;
         };
         let (fd, mut connections) = (connection.outbox.fd(), connections());
@@ -123,7 +128,7 @@ impl Connection {
             && call.header.procedure.program != RPCBIND
         {
             let Seat { source, calls, .. } = &mut **seat;
-            source.prepare(calls);
+            source.prepare(call.expect, calls);
             if let Some(named) = config().transport.filter(|&named| named != Transport::Tcp) {
                 self.require(seat, named, call.expect)?;
             }
@@ -211,6 +216,7 @@ struct Route<'a> {
     connection: &'a Connection,
     call: Call,
     record: Record<'a>,
+    send_size: usize,
     way: OnceCell<Result<Option<Staging>, RpcError>>,
     prepared: Cell<bool>,
 }
@@ -245,18 +251,22 @@ impl Sink for Route<'_> {
     }
 
     fn drain(&self, slices: &[&[u8]]) -> bool {
-        matches!(self.way(), Some(None)) && self.record.send_fragments(slices)
+        let len: usize = slices.iter().map(|slice| slice.len()).sum();
+        (len >= self.send_size || self.record.is_open())
+            && matches!(self.way(), Some(None))
+            && self.record.send_fragments(slices)
     }
 }
 
 impl Channel for Stream {
     #[inline]
     fn start(&self, call: Call, encode: Encode) -> Result<(), RpcError> {
-        let connection = &**self.0;
+        let connection = &**self.connection;
         let route = Route {
             connection,
             call,
             record: connection.outbox.record(),
+            send_size: self.send_size,
             way: OnceCell::new(),
             prepared: Cell::new(false),
         };
@@ -269,10 +279,10 @@ impl Channel for Stream {
 
     #[inline]
     fn desk(&self) -> &Desk<dyn Source> {
-        &self.0.desk
+        &self.connection.desk
     }
 
     fn fd(&self) -> Option<RawFd> {
-        Some(self.0.outbox.fd())
+        Some(self.connection.outbox.fd())
     }
 }

@@ -3,7 +3,7 @@
 use super::calls::Calls;
 use super::desk::{Desk, Interests, Source};
 use super::{Call, Channel, Encode, unencodable};
-use crate::abi::RPC_CANTRECV;
+use crate::abi::RPC_CANTDECODERES;
 use crate::abi::error::RpcError;
 use crate::message::{Encoder, HeapOnly, Message};
 use crate::transport::spin::Look;
@@ -50,9 +50,8 @@ impl Channel for Raw {
             Encoder::run(&HeapOnly, crate::config::config().max_message, encode)
                 .map_err(unencodable)?,
         );
-        let unanswered = || {
-            RpcError::with(RPC_CANTRECV, libc::ENOMSG).because("the raw transport sent no reply")
-        };
+        let unanswered =
+            || RpcError::new(RPC_CANTDECODERES).because("the raw transport sent no reply");
         let mut seat = self.desk.lock();
         seat.calls.add(call);
         seat.calls.deliver(call.header.xid, reply.ok_or_else(unanswered));

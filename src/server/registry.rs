@@ -45,15 +45,16 @@ struct Entry {
 
 struct Registry {
     entries: BTreeMap<RawFd, Entry>,
-    /// Never freed: another thread may be copying an outgrown one.
-    slots: &'static mut [pollfd],
+    slots: Vec<pollfd>,
+    /// Never freed: another thread may be copying one.
+    outgrown: Vec<Vec<pollfd>>,
     used: usize,
     epoll: Option<(Process, Arc<OwnedFd>)>,
     exits_seen: usize,
 }
 
 inherited_mutex! {
-    fn lock() -> Registry = Registry { entries: BTreeMap::new(), slots: &mut [], used: 0, epoll: None, exits_seen: 0 };
+    fn lock() -> Registry = Registry { entries: BTreeMap::new(), slots: Vec::new(), outgrown: Vec::new(), used: 0, epoll: None, exits_seen: 0 };
 }
 
 /// Counts the calls of `svc_exit`.
@@ -98,9 +99,9 @@ impl Registry {
         };
         let slot = self.slots[..self.used].iter().position(|slot| slot.fd < 0).unwrap_or(self.used);
         if slot == self.slots.len() {
-            let mut grown = self.slots.to_vec();
+            let mut grown = self.slots.clone();
             grown.resize(16.max(slot * 2), crate::sys::interest(-1, 0));
-            self.slots = grown.leak();
+            self.outgrown.push(std::mem::replace(&mut self.slots, grown));
         }
         self.slots[slot] = crate::sys::interest(fd, READABLE);
         (entry.slot, self.used) = (Some(slot), self.used.max(slot + 1));

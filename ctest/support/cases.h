@@ -1,0 +1,177 @@
+/* Runs each case of a test in a process of its own, once for each way to set the library up. */
+#ifndef CTEST_CASES_H
+#define CTEST_CASES_H
+
+#include "service.h"
+
+#include <rdmarpc.h>
+
+struct test_case {
+	const char *name;
+	void (*run)(void);
+	int suits_workers;
+};
+
+#define CASE(function) { #function, function, 1 }
+/* For a case that needs handlers to run in order, or on the thread that serves. */
+#define SERIAL_CASE(function) { #function, function, 0 }
+#define RUN_CASES(...)                                                                             \
+	run_cases((struct test_case[]){ __VA_ARGS__, { NULL, NULL, 0 } })
+
+enum setup { PLAIN, WORKERS, SLEEPING, AUTOMATIC, SETUPS };
+static enum setup setup;
+
+/* Inline in one Send, in a chunk, and more than a socket's buffers hold. */
+#define SHORT 100u
+#define LONG 100000u
+#define VAST (is_slow() ? 600000u : 12000000u)
+
+#define FOR_EACH_SIZE(len) for (u_int len = SHORT; len; len = len == SHORT ? LONG : len == LONG ? VAST : 0)
+
+static inline int is_slow(void)
+{
+	return runs_on("rdma") || getenv("TEST_VALGRIND");
+}
+
+/* The library reads its settings once, so the caller must not have used it yet. */
+static inline void run_in_setup(const struct test_case *test)
+{
+	if (setup == WORKERS)
+		CHECK(rpc_control(RDMARPC_SVC_THREADS_SET, &(int){ 3 }));
+	if (setup == SLEEPING)
+		setenv("RDMARPC_POLL", "never", 1);
+	if (setup == AUTOMATIC)
+		unsetenv("RDMARPC_TRANSPORT");
+	test->run();
+}
+
+/* On one host `auto` ends in shm, so it is run with that. A slow machine runs each case in two
+ * setups, which is where the cases differ most. TEST_CASE picks one case by name. */
+static inline int is_wanted(const struct test_case *test)
+{
+	const char *only = getenv("TEST_CASE");
+
+	if ((only && strcmp(only, test->name)) || (setup == WORKERS && !test->suits_workers))
+		return 0;
+	if (setup == SLEEPING && is_slow())
+		return !test->suits_workers;
+	return setup != AUTOMATIC || (runs_on("shm") && !is_slow());
+}
+
+static inline int run_cases(const struct test_case *cases)
+{
+	static const char *const names[] = { "plain", "workers", "RDMARPC_POLL=never", "auto" };
+	int failures = 0, status;
+
+	for (const struct test_case *test = cases; test->name; test++) {
+		for (setup = PLAIN; setup < SETUPS; setup++) {
+			if (!is_wanted(test))
+				continue;
+			pid_t child = fork();
+			if (child == 0) {
+				run_in_setup(test);
+				exit(0);
+			}
+			CHECK(child > 0 && waitpid(child, &status, 0) == child);
+			if (status != 0) {
+				fprintf(stderr, "%s (%s): status %#x\n", test->name, names[setup], status);
+				failures++;
+			}
+		}
+	}
+	return failures != 0;
+}
+
+/* Waits for what another process or thread is about to do. */
+#define EVENTUALLY(...)                                                                            \
+	for (int tries = 0; !(__VA_ARGS__); usleep(1000))                                          \
+		if (++tries == 20000)                                                              \
+			check_failed(__FILE__, __LINE__, "eventually " #__VA_ARGS__)
+
+/* Forks a child that dies with its parent. */
+static inline pid_t spawn(void)
+{
+	pid_t child = fork();
+
+	CHECK(child >= 0);
+	if (child == 0)
+		prctl(PR_SET_PDEATHSIG, SIGKILL);
+	return child;
+}
+
+static inline void share_tally(void)
+{
+	tally = mmap(NULL, sizeof *tally, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	CHECK(tally != MAP_FAILED);
+}
+
+static inline int listen_on_test_host(struct sockaddr_in *address)
+{
+	socklen_t len = sizeof *address;
+	int fd = socket(AF_INET, SOCK_STREAM, 0);
+
+	*address = (struct sockaddr_in){ .sin_family = AF_INET };
+	CHECK(inet_aton(getenv("TEST_HOST"), &address->sin_addr));
+	CHECK(bind(fd, (struct sockaddr *)address, len) == 0 && listen(fd, 128) == 0);
+	CHECK(getsockname(fd, (struct sockaddr *)address, &len) == 0);
+	return fd;
+}
+
+/* Forks a server that makes its own transport of a listening socket. */
+static inline struct service start_own(void (*serve)(int listener))
+{
+	struct service service;
+	int listener = listen_on_test_host(&service.address);
+
+	share_tally();
+	if ((service.pid = spawn()) == 0) {
+		serve(listener);
+		exit(0);
+	}
+	close(listener);
+	return service;
+}
+
+static inline SVCXPRT *offer(int listener, dispatch_t dispatch)
+{
+	SVCXPRT *xprt = svc_vc_create(listener, 0, 0);
+
+	CHECK(xprt && svc_reg(xprt, TEST_PROGRAM, TEST_VERSION, dispatch, NULL));
+	return xprt;
+}
+
+static inline int is_upgraded(CLIENT *client)
+{
+	ping(client);
+	return !strcmp(rdmarpc_clnt_transport(client), getenv("RDMARPC_TRANSPORT") ?: "shm");
+}
+
+/* Returns `client` once its calls take the transport under test. */
+static inline CLIENT *upgraded(CLIENT *client)
+{
+	CHECK(client != NULL);
+	EVENTUALLY(is_upgraded(client));
+	return client;
+}
+
+static inline CLIENT *link_to(struct service service)
+{
+	return upgraded(connect_to(service));
+}
+
+/* Destroys a handle that must still work, on the transport under test and with no fail-over. */
+static inline void finish_with(CLIENT *client)
+{
+	CHECK(is_upgraded(client) && rdmarpc_counter("failovers") == 0);
+	clnt_destroy(client);
+}
+
+static inline void check_all_sizes(CLIENT *client)
+{
+	FOR_EACH_SIZE(len)
+		check_echo(client, len, len);
+}
+
+static const struct timeval at_once = { 0, 0 };
+
+#endif
