@@ -191,6 +191,12 @@ unsafe fn control_with(private: &Private, request: c_uint, info: *mut c_void) ->
     let get = |word: &AtomicU32| info.cast::<u32>().write_unaligned(word.load(Relaxed));
     let given = || info.cast::<u32>().read_unaligned();
     match request {
+        CLSET_TIMEOUT
+            if handle.channel.is_datagram()
+                && info.cast::<timeval>().read_unaligned().tv_usec == -1 =>
+        {
+            handle.timeout_is_set.store(false, Relaxed);
+        }
         CLSET_TIMEOUT => {
             handle.timeout.store(read_duration(info.cast())?.as_micros() as u64, Relaxed);
             handle.timeout_is_set.store(true, Relaxed);
