@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Shared by scripts/test and scripts/test-cases. A test's name is its path below ctest/, followed
-# for ctest/rpc by a colon and the transport. Each has a directory below $RESULTS.
+# for ctest/rpc by a colon and the transport, and in that stage by ":valgrind". Each has a
+# directory below $RESULTS.
 export NATIVE_LIMIT=60 LAB_LIMIT=240
 
 result_dir() { echo "$RESULTS/${1//\//-}"; }
@@ -8,7 +9,7 @@ result_dir() { echo "$RESULTS/${1//\//-}"; }
 # time_limit NAME DEFAULT: a file can raise its limit, not lower it.
 time_limit() {
   local asked
-  asked=$(grep -m1 -oP 'time-limit: \K\d+' "ctest/${1%:*}") || true
+  asked=$(grep -m1 -oP 'time-limit: \K\d+' "ctest/${1%%:*}") || true
   echo $((asked > $2 ? asked : $2))
 }
 

@@ -61,7 +61,8 @@ int main(void)
 	char key[64];
 
 	CHECK(!unshare(CLONE_NEWUTS | CLONE_NEWNS) && !mount("tmpfs", "/etc", "tmpfs", 0, NULL));
-	CHECK(!sethostname("here", 4) && !setdomainname("example", 7));
+	/* By a command, because valgrind lacks the system call. */
+	CHECK(!sethostname("here", 4) && !system("domainname example"));
 	create("/etc/passwd", "root:x:0:0::/:/bin/sh\nann:x:1000:100::/:/bin/sh\n");
 	create("/etc/group", "users:x:100:\nstaff:x:50:ann\ndisk:x:6:root,ann\n");
 	compose();

@@ -46,8 +46,9 @@ int main(void)
 	/* The longest chunk, and a message in pieces: on verbs, and then on shared memory. */
 	both_ways(16 * MIB + 8 * KIB - 55);
 	both_ways(16 * MIB + 8 * KIB + 1);
-	both_ways(64 * MIB);
-	if (!runs_on("rdma"))
+	if (!getenv("TEST_VALGRIND"))
+		both_ways(64 * MIB);
+	if (!getenv("TEST_VALGRIND") && !runs_on("rdma"))
 		both_ways(64 * MIB + 8 * KIB + 1);
 	both_ways(1);
 	CHECK(runs_on(rdmarpc_clnt_transport(client)) && rdmarpc_counter("failovers") == 0);

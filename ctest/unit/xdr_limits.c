@@ -16,6 +16,8 @@ struct node {
 };
 
 static uint32_t wire[MILLION + 1];
+/* More nodes than any stack here holds. Under valgrind only the smallest stack is tried. */
+static u_int many = MILLION;
 
 static bool_t xdr_list(XDR *xdrs, struct node *node)
 {
@@ -55,14 +57,14 @@ static void *nest(void *stack_size)
 {
 	/* libtirpc needs more than this for each node. */
 	CHECK(decodes((xdrproc_t)xdr_list, (size_t)stack_size / 128));
-	CHECK(!decodes((xdrproc_t)xdr_list, MILLION));
-	CHECK(!decodes((xdrproc_t)xdr_tree, MILLION));
+	CHECK(!decodes((xdrproc_t)xdr_list, many));
+	CHECK(!decodes((xdrproc_t)xdr_tree, many));
 	CHECK(decodes((xdrproc_t)xdr_tree, 100));
 
 	/* The program's own list cannot be sent, but can be freed. */
 	struct node head = { 0 }, *tail = &head;
 	size_t before = allocated();
-	for (int i = 0; i < MILLION; i++)
+	for (u_int i = 0; i < many; i++)
 		tail = tail->next = calloc(1, sizeof *tail);
 	CHECK(xdr_sizeof((xdrproc_t)xdr_list, &head) == 0);
 	xdr_free((xdrproc_t)xdr_list, &head);
@@ -144,7 +146,7 @@ static void lengths(void)
 	XDR xdrs;
 
 	claim_length(400 * MILLION, FALSE);
-	claim_length(MILLION, TRUE);
+	claim_length(many, TRUE);
 
 	/* A refused length does not replace that of the program's own array. */
 	count = 1;
@@ -180,10 +182,14 @@ int main(void)
 	stack.rlim_cur = MIN(stack.rlim_cur, 8 << 20);
 	CHECK(!setrlimit(RLIMIT_STACK, &stack));
 	in_child(set_depth);
-	in_child(nest_without_proc);
-	nest((void *)stack.rlim_cur);
+	if (getenv("TEST_VALGRIND")) {
+		many = 20000;
+	} else {
+		in_child(nest_without_proc);
+		nest((void *)stack.rlim_cur);
+		nest_on_thread(1 << 20);
+	}
 	nest_on_thread(64 << 10);
-	nest_on_thread(1 << 20);
 	lengths();
 	credentials_too_long();
 	return 0;
