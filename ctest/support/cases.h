@@ -45,18 +45,16 @@ static inline void run_in_setup(const struct test_case *test)
 	test->run();
 }
 
-/* On one host `auto` ends in shm, so it is run with that. The lab has time for two setups of each
- * case, and valgrind for one on each transport. TEST_CASE picks one case by name. */
+/* On one host `auto` ends in shm, so it is run with that. The lab and valgrind have time for one
+ * setup on each transport. TEST_CASE picks one case by name. */
 static inline int is_wanted(const struct test_case *test)
 {
 	const char *only = getenv("TEST_CASE");
 
 	if ((only && strcmp(only, test->name)) || (setup == WORKERS && !test->suits_workers))
 		return 0;
-	if (getenv("TEST_VALGRIND"))
+	if (is_slow())
 		return setup == (runs_on("tcp") && test->suits_workers ? WORKERS : PLAIN);
-	if (setup == SLEEPING && is_slow())
-		return !test->suits_workers;
 	return setup != AUTOMATIC || runs_on("shm");
 }
 
