@@ -2,6 +2,8 @@
 # make demo         copy a file (FILE=path) through the example, on libtirpc and on librdmarpc
 # make demo-rdma    the same over verbs: on this machine's device, or between two lab guests
 # make test         every test; scripts/test runs some
+# make fuzz         each parser for ten minutes (ARGS='SECONDS TARGET...' for others)
+# make soak         10 million calls on 10,000 connections (ARGS='CALLS CONNECTIONS')
 # make bench        the benchmark (ARGS='--help' for its options)
 # make install      also uninstall; with PREFIX, BINDIR, LIBDIR, INCLUDEDIR, MANDIR and DESTDIR
 # make deb          a Debian package, in target/release
@@ -49,6 +51,17 @@ test:
 	@scripts/install-packages build example sandbox lab test
 	$(CARGO) test --target-dir target
 	scripts/test
+
+.PHONY: fuzz soak
+fuzz:
+	@scripts/install-packages build
+	fuzz/run $(ARGS)
+
+soak:
+	@scripts/install-packages build sandbox
+	@$(MAKE) -s library $(BIN)/tools/soak
+	scripts/sandbox env TEST_HOST=127.0.0.1 LD_PRELOAD='$(abspath $(LIBRARY))' \
+	    $(BIN)/tools/soak $(or $(ARGS),10000000 10000)
 
 bench:
 	@scripts/install-packages build sandbox bench

@@ -6,6 +6,8 @@
 #[macro_use]
 mod export;
 
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
 pub mod tool;
 
 mod capi;

@@ -1,0 +1,228 @@
+//! What the targets in fuzz/ do with their input. Each may refuse it, and must not panic.
+
+use crate::abi::{self, Bool, RpcMsg, XDR_DECODE, Xdr, composite, opaque, rpc_msg, xdr};
+use crate::fabric::{INLINE_SIZE, Link, shm};
+use crate::message::{Decoder, Message, Part};
+use crate::pool::Heap;
+use crate::rpcbind::{address, netconfig::Database};
+use crate::transport::rpcrdma::{Requester, Responder, Submission, Terms};
+use crate::transport::stream::Inbox;
+use crate::wire::control::{Ended, Offer, Request, Token};
+use crate::wire::private_data::PrivateData;
+use crate::wire::rpc::{self, CallHeader, Xid};
+use crate::wire::rpcrdma::Header;
+use crate::wire::{Reader, Writer};
+use libc::{c_int, c_void};
+use std::mem::zeroed;
+
+/// The first byte, which chooses among ways to use the rest.
+fn choice(input: &[u8]) -> (usize, &[u8]) {
+    input.split_first().map_or((0, input), |(first, rest)| (*first as usize, rest))
+}
+
+fn in_parts(bytes: &[u8], len: usize) -> Message {
+    let mut message = Message::default();
+    bytes.chunks(len).for_each(|part| message.push(Part::Heap(Heap::copy_of(part).unwrap())));
+    message
+}
+
+/// A value of every kind that allocates.
+#[repr(C)]
+struct Tree {
+    name: *mut u8,
+    bytes: *mut u8,
+    len: u32,
+    children: *mut u8,
+    count: u32,
+    next: *mut u8,
+}
+
+unsafe extern "C-unwind" fn tree(xdrs: *mut Xdr, node: *mut Tree) -> Bool {
+    let (size, routine) = (size_of::<Tree>() as u32, xdr::routine(tree));
+    let element = composite::Element::new(size, routine, None);
+    (opaque::string(xdrs, &raw mut (*node).name, !0)
+        && opaque::counted(
+            xdrs,
+            &raw mut (*node).bytes,
+            &raw mut (*node).len,
+            !0,
+            crate::pool::release,
+        )
+        && composite::array(xdrs, &raw mut (*node).children, &raw mut (*node).count, !0, element)
+            != 0
+        && composite::pointer(xdrs, &raw mut (*node).next, size, routine))
+    .into()
+}
+
+fn decode_tree(xdrs: *mut Xdr) -> bool {
+    // SAFETY: the stream is live, and an empty tree is all zeros.
+    unsafe {
+        let mut root: Tree = zeroed();
+        let decoded = tree(xdrs, &mut root) != 0;
+        assert!(xdr::free(xdr::routine(tree), (&raw mut root).cast()));
+        decoded
+    }
+}
+
+/// A memory stream and a message in parts must agree.
+pub fn xdr(input: &[u8]) {
+    let (part, bytes) = choice(input);
+    let mut copy = bytes.to_vec();
+    let flat =
+        decode_tree(&mut abi::memory::stream(copy.as_mut_ptr(), copy.len() as u32, XDR_DECODE));
+    assert_eq!(Decoder::new(in_parts(bytes, part + 1), false).run(decode_tree), flat);
+}
+
+unsafe extern "C-unwind" fn read_slice(from: *mut c_void, to: *mut c_void, len: c_int) -> c_int {
+    let to = std::slice::from_raw_parts_mut(to.cast(), len as usize);
+    match std::io::Read::read(&mut *from.cast::<&[u8]>(), to) {
+        Ok(len @ 1..) => len as c_int,
+        _ => -1,
+    }
+}
+
+/// However the bytes of a stream arrive, its records are the same. `xdrrec` reads them too.
+pub fn records(input: &[u8]) {
+    let (step, mut bytes) = choice(input);
+    let [dribbled, whole] = [step + 1, usize::MAX].map(|step| {
+        let (mut inbox, mut records) = (Inbox::new(1 << 20), Vec::new());
+        let mut keep = |record: Message| records.push(record.to_vec());
+        (bytes.chunks(step).all(|piece| inbox.feed(piece, &mut keep).is_ok()), records)
+    });
+    assert_eq!(dribbled, whole);
+    let xdrs = abi::record::stream(0, step as u32, (&raw mut bytes).cast(), Some(read_slice), None);
+    let xdrs = &mut Xdr { x_op: XDR_DECODE, ..xdrs.unwrap() };
+    // SAFETY: the stream is a record stream, and its bytes outlive it.
+    unsafe {
+        for _ in 0..8 {
+            let _ = abi::record::skip_record(xdrs) && decode_tree(xdrs);
+        }
+        (*xdrs.x_ops).x_destroy.unwrap()(xdrs);
+    }
+}
+
+pub fn rpc_header(input: &[u8]) {
+    let (part, bytes) = choice(input);
+    let decoder = || Decoder::new(in_parts(bytes, part + 1), false);
+    let mut bodies = [[0u8; 400]; 2];
+    // SAFETY: the streams are live, and each credential has room for the longest body.
+    unsafe {
+        let (mut call, mut reply): (RpcMsg, RpcMsg) = zeroed();
+        call.ru.RM_cmb.cb_cred.oa_base = bodies[0].as_mut_ptr().cast();
+        call.ru.RM_cmb.cb_verf.oa_base = bodies[1].as_mut_ptr().cast();
+        let decoded = decoder().run(|xdrs| rpc_msg::call(xdrs, &mut call));
+        assert!(!decoded || CallHeader::read(&mut Reader::new(bytes)).is_ok());
+        unsafe extern "C-unwind" fn nothing(_: *mut Xdr, _: *mut ()) -> Bool {
+            1
+        }
+        reply.ru.RM_rmb.ru.RP_ar.ar_verf.oa_base = bodies[0].as_mut_ptr().cast();
+        reply.ru.RM_rmb.ru.RP_ar.ru.AR_results.proc = xdr::routine(nothing);
+        let decoded = decoder().run(|xdrs| rpc_msg::reply(xdrs, &mut reply));
+        assert!(!decoded || rpc::succeeded(&mut Reader::new(bytes)).is_ok());
+    }
+}
+
+fn shm_link() -> [Box<dyn Link>; 2] {
+    let listener = shm::Listener::bind().unwrap();
+    let mut connector = shm::Connector::start(listener.name(), Token([0; 16])).unwrap();
+    let mut request = listener.next().unwrap().unwrap();
+    request.read_token().unwrap();
+    let server = request.accept().unwrap();
+    [connector.advance().unwrap().unwrap(), server]
+}
+
+/// Sends, each after a byte with its length in words, for a responder or a requester to act on.
+pub fn rpcrdma(input: &[u8]) {
+    let (mode, mut rest) = choice(input);
+    let sends = std::iter::from_fn(|| {
+        let (words, bytes) = rest.split_first()?;
+        let send;
+        (send, rest) = bytes.split_at(bytes.len().min(*words as usize * 4));
+        if let Ok(header) = Header::read(&mut Reader::new(send)) {
+            let mut written = Writer::default();
+            header.write(&mut written);
+            assert_eq!(
+                Header::read(&mut Reader::new(written.bytes())).unwrap().reads,
+                header.reads
+            );
+        }
+        Some(send)
+    });
+    let terms =
+        Terms { extended: mode & 1 == 0, max_message: 1 << 16, ..Terms::extended(INLINE_SIZE) };
+    let message = |number: u64| in_parts(&vec![7; [40, 9000][number as usize % 2]], 4000);
+    let [mut client, mut server] = shm_link();
+    if mode & 2 == 0 {
+        let mut responder = Responder::new(server, terms);
+        let _ = sends.take(40).try_for_each(|send| {
+            client.send(&[send], false)?;
+            let mut numbers = Vec::new();
+            responder.poll(|call| numbers.push((call.number, call.message.to_vec())))?;
+            for (number, _) in numbers {
+                responder.reply(number, message(number.0), &[]);
+            }
+            std::io::Result::Ok(())
+        });
+    } else {
+        let mut requester = Requester::new(client, terms);
+        for xid in 0..4 {
+            let (message, expected) = (message(xid as u64), xid as usize * 5000);
+            let _ =
+                requester.submit(Submission { xid: Xid(xid), message, expected, one_way: false });
+        }
+        let _ = sends.take(40).try_for_each(|send| {
+            server.send(&[send], false).and_then(|_| requester.poll(|_, _| {})).map(drop)
+        });
+        requester.into_unfinished(|_, _| {});
+    }
+}
+
+/// Whatever is read is written back as something that reads the same.
+pub fn upgrade(input: &[u8]) {
+    let request = |bytes: &[u8]| {
+        let from = &mut Reader::new(bytes);
+        Request::read(&CallHeader::read(from).ok()?, from)
+    };
+    if let Some(read) = request(input) {
+        assert_eq!(request(read.write(Xid(1)).bytes()), Some(read));
+    }
+    if let Ok(Some(offer)) = Offer::read(input) {
+        assert_eq!(Offer::read(offer.write(Xid(1)).bytes()), Ok(Some(offer)));
+    }
+    assert!(Ended::read(input).is_none() || input.len() == Ended::LEN);
+    let data = PrivateData::read(input);
+    assert_eq!(PrivateData::read(data.write().bytes()), data);
+}
+
+pub fn netconfig(input: &[u8]) {
+    assert!(Database::parse(input).entries.iter().all(|entry| !entry.netid.is_empty()));
+}
+
+pub fn universal_address(input: &[u8]) {
+    for family in [libc::AF_INET, libc::AF_INET6, libc::AF_UNIX] {
+        let written = address::to_universal(family, input);
+        for text in written.as_deref().into_iter().chain([input]) {
+            let Some(read) = address::from_universal(family, text) else { continue };
+            let bytes = crate::sys::socket::address_bytes(&read);
+            let again =
+                address::from_universal(family, &address::to_universal(family, bytes).unwrap());
+            assert_eq!(bytes, crate::sys::socket::address_bytes(&again.unwrap()));
+        }
+    }
+}
+
+/// Words of the kind that headers are made of, so that the targets also run in `make test`.
+#[test]
+fn every_target_survives_seeded_input() {
+    let mut random = fastrand::Rng::with_seed(0);
+    let likely = [0, 0, 0, 0, 0, 1, 1, 1, 2, 4, 8, 1 << 20, 1 << 31, 0x8000_0010, u32::MAX];
+    for _ in 0..2000 {
+        let mut input = vec![random.u8(..), random.u8(..40)];
+        input.extend(
+            (0..random.u8(..60)).flat_map(|_| random.choice(likely).unwrap().to_be_bytes()),
+        );
+        rpcrdma(&input);
+        [xdr, records, rpc_header].iter().for_each(|target| target(&input[1..]));
+        [upgrade, netconfig, universal_address].iter().for_each(|target| target(&input[2..]));
+    }
+}
