@@ -53,7 +53,7 @@ struct account {
 	CLIENT *client;
 	u_int number;
 	_Atomic u_int entries;
-	double longest; /* call, in seconds */
+	_Atomic double longest; /* call, in seconds */
 };
 
 static inline struct account open_account(CLIENT *client)

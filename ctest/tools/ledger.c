@@ -34,6 +34,7 @@ static void run_load(CLIENT *client, int threads, double limit)
 {
 	struct load load;
 	sigset_t signals;
+	int upgraded = 0;
 
 	sigemptyset(&signals);
 	sigaddset(&signals, SIGTERM);
@@ -41,21 +42,33 @@ static void run_load(CLIENT *client, int threads, double limit)
 	start_load(&load, client, threads);
 	do {
 		await_progress(&load);
+		/* Loading the device's driver, once, is no part of a fail-over. */
+		if (!upgraded && (upgraded = rdmarpc_counter("upgrades") > 0)) {
+			await_progress(&load);
+			for (int i = 0; i < threads; i++)
+				load.loaders[i].account.longest = 0;
+		}
 		printf("progress on %s\n", rdmarpc_clnt_transport(client));
 	} while (sigtimedwait(&signals, NULL, &(struct timespec){ .tv_nsec = 100000000 }) != SIGTERM);
 	CHECK(stop_load(&load) <= limit);
+}
+
+static void settle(struct account *account)
+{
+	for (int i = 0; i < 3 || strstr(rdmarpc_clnt_reason(account->client), "not finished"); i++)
+		append(account, 0, 0);
 }
 
 static void run_sizes(CLIENT *client, char **lengths)
 {
 	struct account account = open_account(client);
 
-	for (int i = 0; i < 3 || strstr(rdmarpc_clnt_reason(client), "not finished"); i++)
-		append(&account, 0, 0);
+	settle(&account);
 	for (; *lengths; lengths++) {
 		append(&account, atoi(*lengths), 0);
 		append(&account, 0, atoi(*lengths));
 	}
+	settle(&account);
 	printf("%s after %d fail-overs: %s\n", rdmarpc_clnt_transport(client),
 	       (int)rdmarpc_counter("failovers"), rdmarpc_clnt_reason(client));
 }

@@ -68,7 +68,7 @@ impl Stream {
     fn ask(&mut self, call: &Writer) -> Vec<u8> {
         let mark = (call.bytes().len() as u32 | 1 << 31).to_be_bytes();
         self.0.write_all(&[&mark, call.bytes()].concat()).unwrap();
-        self.record()
+        std::iter::repeat_with(|| self.record()).find(|reply| Ended::read(reply).is_none()).unwrap()
     }
 
     fn is_served(&mut self) -> bool {
@@ -154,7 +154,6 @@ fn a_malformed_send_costs_the_link_alone() {
     for (index, send) in sends.iter().enumerate() {
         let (mut stream, mut link) = upgraded();
         assert!(exchange(&mut link, send).is_err(), "send {index}");
-        stream.await_ended();
         assert!(stream.is_served());
     }
 }
