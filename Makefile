@@ -1,6 +1,8 @@
 # make              the library and the command, target/release/librdmarpc.so and rdmarpc
 # make demo         copy a file (FILE=path) through the example, on libtirpc and on librdmarpc
 # make demo-rdma    the same over verbs: on this machine's device, or between two lab guests
+# make demo-nfs     Linux mounts the NFS example over RDMA, in a lab guest
+# make bench-nfs    that mount's throughput, beside that of Linux's own server
 # make test         every test; scripts/test runs some
 # make fuzz         each parser for ten minutes (ARGS='SECONDS TARGET...' for others)
 # make soak         10 million calls on 10,000 connections (ARGS='CALLS CONNECTIONS')
@@ -47,8 +49,14 @@ demo demo-rdma:
 	@$(MAKE) -s library example-stock
 	@scripts/demo $(if $(filter demo,$@),local,rdma) "$$DEMO_FILE"
 
+.PHONY: demo-nfs bench-nfs
+demo-nfs bench-nfs:
+	@scripts/install-packages build example sandbox lab nfs
+	@$(MAKE) -s library example-nfs
+	@$(if $(filter demo-nfs,$@),scripts/demo-nfs,bench/nfs $(ARGS))
+
 test:
-	@scripts/install-packages build example sandbox lab test
+	@scripts/install-packages build example sandbox lab nfs test
 	$(CARGO) test --target-dir target
 	scripts/test
 

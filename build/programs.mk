@@ -59,6 +59,12 @@ example-nfs:
 	@mkdir -p $(BIN)/examples/nfs
 	$(MAKE) -C $(BIN)/examples/nfs -f ../../../../../examples/nfs/Makefile WARNINGS='$(WARNINGS)'
 
+# This tool speaks the example's protocol.
+$(BIN)/examples/nfs/nfs_xdr.o: example-nfs ;
+$(BIN)/tools/nfs-client: $(BIN)/examples/nfs/nfs_xdr.o
+$(BIN)/obj/ctest/tools/nfs-client.o: COMPILE += -I$(BIN)/examples/nfs
+$(BIN)/obj/ctest/tools/nfs-client.o: | example-nfs
+
 # The Rust tests as one program, for those of them that need the lab's device.
 .PHONY: $(BIN)/rust-tests
 $(BIN)/rust-tests:

@@ -1,0 +1,59 @@
+# shellcheck shell=bash
+# Linux mounts the unmodified NFS example over RDMA. time-limit: 400
+. ctest/support/lib.sh
+. ctest/support/nfs.sh
+
+step() { echo "$SECONDS s: $*"; }
+
+serve_example "$LAB_IP"
+mount_example "$LAB_IP"
+trap 'umount -fl "$mnt"' EXIT
+packets=$(rdma_counter sent_pkts)
+
+step "a source tree and a 64 MiB file, buffered and direct"
+big=$TMPDIR/big
+head -c 1048573 /dev/urandom >"$TMPDIR/block"
+for _ in {0..64}; do cat "$TMPDIR/block"; done >"$big"
+truncate -s 64M "$big"
+cp -a src "$mnt/src"
+cp "$big" "$mnt/buffered"
+dd if="$big" of="$mnt/direct" bs=4M oflag=direct status=none
+remount
+diff -r src "$mnt/src"
+cmp "$big" "$mnt/direct"
+dd if="$mnt/buffered" bs=4M iflag=direct status=none | cmp "$big"
+(($(rdma_counter sent_pkts) - packets > 4 * 64 * 256)) || fail "RDMA did not carry the data"
+rm "$mnt/direct"
+
+step "odd sizes and offsets, and long links"
+odd_transfers
+
+step "5,000 entries"
+mkdir "$served/many"
+seq -f 'an-entry-with-a-long-name-%04g' 5000 >"$TMPDIR/names"
+(cd "$served/many" && xargs touch <"$TMPDIR/names")
+find "$mnt/many" -type f -printf '%f\n' | sort | cmp "$TMPDIR/names"
+
+step "8 writers"
+writers=()
+for writer in {1..8}; do
+  dd if="$big" of="$mnt/writer$writer" bs=500001 skip="$writer" count=4 oflag=direct status=none &
+  writers+=($!)
+done
+for writer in {1..8}; do
+  wait "${writers[writer - 1]}"
+  cmp -i $((writer * 500001)):0 -n $((4 * 500001)) "$big" "$served/writer$writer"
+done
+kernel_logged_no_error
+
+step "a restart in the middle of a copy"
+exec 3<"$mnt/src/lib.rs"
+dd if="$big" of="$mnt/interrupted" bs=256K count=64 oflag=direct status=none &
+copy=$!
+eventually test -s "$served/interrupted"
+kill -KILL "$(example_pid)"
+eventually serve_example "$LAB_IP"
+wait $copy
+cmp -n 16M "$big" "$served/interrupted"
+cmp src/lib.rs - <&3
+step "done"

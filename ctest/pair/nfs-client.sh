@@ -1,0 +1,21 @@
+# shellcheck shell=bash
+# The standard client works with Linux's NFS server.
+. ctest/support/lib.sh
+. ctest/support/nfs.sh
+
+if [ "$LAB_HOST" = 1 ]; then
+  serve_kernel --no-nfs-version 4 --rdma=20049
+  echo rdma 20050 >/proc/fs/nfsd/portlist
+  barrier serving
+  barrier finished
+  # One READ for each of 11 sizes, the one whose reply was too long, and the one after it.
+  contains /proc/net/rpc/nfsd '^proc3 22( [0-9]+){6} 13 12 '
+else
+  barrier serving
+  LD_PRELOAD=$LIBRDMARPC "$BIN/tools/nfs-client" "$LAB_PEER" "$served" 20050 2>&1 | tee "$TMPDIR/log"
+  contains "$TMPDIR/log" '^too long: RPC: Unable to receive.*too long'
+  capture_has 'rpcordma && nfs.procedure_v3 == 17'
+  capture_lacks '_ws.malformed'
+  barrier finished
+fi
+kernel_logged_no_error

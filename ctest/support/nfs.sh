@@ -1,0 +1,71 @@
+# shellcheck shell=bash
+# For tests with Linux's NFS client and server. $served is exported, and mounted on $mnt.
+served=/run/served mnt=/run/mnt
+mkdir "$served" "$mnt"
+modprobe -a nfsv3 rpcrdma
+dmesg --clear
+
+# serve_example CLIENT: the unmodified example, preloaded. It daemonizes once it has its transports.
+serve_example() {
+  RDMARPC_LISTEN=20049 LD_PRELOAD=$LIBRDMARPC "$BIN/examples/nfs/nfs-server" -d "$served" "$1"
+}
+
+example_pid() {
+  ss -Hltnp sport = 2049 | grep -oPm1 'pid=\K\d+'
+}
+
+# mount_example HOST [OPTIONS]
+mount_example() {
+  mount -t nfs -o "vers=3,proto=rdma,port=20049,mountport=2049,mountproto=tcp,nolock,noacl,${2:-}" \
+    "$1:/" "$mnt"
+}
+
+# serve_kernel RPC.NFSD-OPTION...: Linux's server, until the script ends.
+serve_kernel() {
+  modprobe nfsd
+  mount -t tmpfs tmpfs /var/lib/nfs
+  mkdir /var/lib/nfs/v4recovery
+  touch /var/lib/nfs/{etab,rmtab}
+  mount -t tmpfs tmpfs "$served"
+  mount -t nfsd nfsd /proc/fs/nfsd
+  echo $((1 << 20)) >/proc/fs/nfsd/max_block_size
+  exportfs -o rw,no_root_squash,insecure,no_subtree_check,fsid=0 "*:$served"
+  rpc.mountd
+  trap 'rpc.nfsd 0' EXIT
+  rpc.nfsd "$@" 4
+}
+
+# What is read next comes from the server. Other files stay cached, as a guest reads them slowly.
+remount() {
+  local source options
+  read -r source options < <(findmnt -no SOURCE,FS-OPTIONS "$mnt")
+  umount "$mnt"
+  mount -i -t nfs -o "$options" "$source" "$mnt"
+}
+
+# Odd sizes at odd offsets, on both sides of what travels inline, and the longest symbolic link.
+odd_transfers() {
+  local size target
+  head -c 1100000 /dev/urandom >"$TMPDIR/random"
+  for size in 1 3 3901 4095 4097 65533 1048575 1048579; do
+    dd if="$TMPDIR/random" of="$mnt/odd" bs=$size count=1 seek=$((size / 3 + 1)) \
+      oflag=direct,seek_bytes conv=notrunc status=none
+    dd if="$mnt/odd" bs=$size count=1 skip=$((size / 3 + 1)) iflag=direct,skip_bytes status=none |
+      cmp - <(head -c $size "$TMPDIR/random")
+  done
+  for size in 1001 4095; do
+    printf -v target '%0*d' $size 7
+    ln -s "$target" "$mnt/link$size"
+  done
+  remount
+  for size in 1001 4095; do
+    printf -v target '%0*d' $size 7
+    [ "$(readlink "$mnt/link$size")" = "$target" ]
+  done
+}
+
+kernel_logged_no_error() {
+  if dmesg | grep -Ei 'rpc|nfs|rdma|rxe' | grep -Evi 'NFSD: |registered|idmap|id_resolver'; then
+    fail "the kernel logged that"
+  fi
+}
