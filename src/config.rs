@@ -14,6 +14,7 @@ pub enum Transport {
     Tcp,
     Shm,
     Rdma,
+    Rsocket,
 }
 
 impl Transport {
@@ -22,6 +23,7 @@ impl Transport {
             Self::Tcp => c"tcp",
             Self::Shm => c"shm",
             Self::Rdma => c"rdma",
+            Self::Rsocket => c"rsocket",
         }
     }
 }
@@ -137,6 +139,7 @@ const SETTINGS: &[(&str, Setter)] = &[
             ("auto", None),
             ("rdma", Some(Transport::Rdma)),
             ("shm", Some(Transport::Shm)),
+            ("rsocket", Some(Transport::Rsocket)),
             ("tcp", Some(Transport::Tcp)),
         ];
         one_of(value, &choices).map(|choice| config.transport = choice)

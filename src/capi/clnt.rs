@@ -5,6 +5,7 @@ use super::binding::rpc_com::buffer_size;
 use crate::abi::c_memory::netbuf_bytes;
 use crate::abi::*;
 use crate::client::{self, Channel, Datagram, Handle, Raw, Stream};
+use crate::config::{Transport, config};
 use crate::rpcbind::{Failure, socket};
 use crate::server;
 use crate::sys::socket::{Borrowed, address_bytes, address_from};
@@ -12,16 +13,16 @@ use libc::{c_int, c_uint};
 use socket2::SockAddr;
 use std::ptr::null_mut;
 
-unsafe fn create<C: Channel + 'static>(
+unsafe fn create(
     address: *const Netbuf,
     program: u32,
     version: u32,
-    channel: impl FnOnce(&SockAddr) -> Result<C, Failure>,
+    channel: impl FnOnce(&SockAddr) -> Result<Box<dyn Channel>, Failure>,
 ) -> *mut Client {
     let client = reporting(|| {
         check_settings()?;
         let address = netbuf_bytes(address).and_then(address_from).ok_or(RPC_UNKNOWNADDR)?;
-        let handle = Handle::new(Box::new(channel(&address)?), program, version);
+        let handle = Handle::new(channel(&address)?, program, version);
         Ok(client::into_client(handle, address_bytes(&address)))
     });
     client.unwrap_or_default()
@@ -35,7 +36,11 @@ export! { "TIRPC_0.3.0":
                 Err(error) if error.raw_os_error() == Some(libc::ENOTCONN) => socket::connect(&stream, address, None)?,
                 peer => drop(peer?),
             }
-            Ok(Stream::new(fd, buffer_size(libc::IPPROTO_TCP, send) as usize)?)
+            let send = buffer_size(libc::IPPROTO_TCP, send) as usize;
+            if config().transport == Some(Transport::Rsocket) && program != client::RPCBIND {
+                return Ok(Box::new(client::Tunnel::new(fd, send)?));
+            }
+            Ok(Box::new(Stream::new(fd, send)?))
         })
     }
 
@@ -43,7 +48,7 @@ export! { "TIRPC_0.3.0":
         create(address, program, version, |address| {
             let (kind, _) = socket::Kind::of_socket(&Borrowed::new(fd)).map_err(|_| RPC_TLIERROR)?;
             let [send, receive] = [send, receive].map(|size| buffer_size(kind.protocol, size).next_multiple_of(4) as usize);
-            Ok(Datagram::new(fd, address.clone(), send, receive))
+            Ok(Box::new(Datagram::new(fd, address.clone(), send, receive)))
         })
     }
 

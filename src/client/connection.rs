@@ -129,7 +129,9 @@ impl Connection {
         {
             let Seat { source, calls, .. } = &mut **seat;
             source.prepare(call.expect, calls);
-            if let Some(named) = config().transport.filter(|&named| named != Transport::Tcp) {
+            if let Some(named) =
+                config().transport.filter(|&named| named != source.upgrade.transport())
+            {
                 self.require(seat, named, call.expect)?;
             }
         }

@@ -13,6 +13,8 @@ mod estimate;
 mod handle;
 mod ops;
 mod raw;
+mod standard;
+mod tunnel;
 mod upgrade;
 
 pub use connection::{RPCBIND, Stream};
@@ -20,6 +22,8 @@ pub use datagram::Datagram;
 pub use handle::{Handle, Pending};
 pub use ops::{into_client, private_of, read_duration};
 pub use raw::Raw;
+pub use standard::{DEFAULT_LARGEST_REPLY, Standard};
+pub use tunnel::Tunnel;
 pub use upgrade::UNDECIDED;
 
 use crate::abi::error::RpcError;

@@ -79,6 +79,10 @@ impl Upgrade {
         let named = config().transport.is_some();
         match &mut self.phase {
             Phase::Young(calls) if !named && *calls < FREE_CALLS => *calls += 1,
+            // Then this is the stream of a tunnel, which has been joined.
+            Phase::Young(_) if config().transport == Some(Transport::Rsocket) => {
+                self.phase = Phase::Linked(Transport::Rsocket)
+            }
             Phase::Young(_) => self.begin(),
             Phase::Settled(_) if named && config().transport != Some(Transport::Tcp) => {
                 self.begin()

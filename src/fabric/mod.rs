@@ -1,5 +1,6 @@
 //! What RPC-over-RDMA needs of a fabric, and the two fabrics that provide it.
 
+pub mod rsocket;
 pub mod shm;
 #[cfg(test)]
 pub mod tests;

@@ -40,6 +40,9 @@ pub fn open_listener(fd: RawFd) -> io::Result<Arc<Xprt>> {
     // SAFETY: the structure is live. This port is how libtirpc marks a listener.
     unsafe { (*xprt.c()).xp_port = u16::MAX };
     xprt.register();
+    if kind.protocol == libc::IPPROTO_TCP {
+        super::standard::open_if_set();
+    }
     Ok(xprt)
 }
 

@@ -19,6 +19,7 @@ pub mod raw;
 pub mod registry;
 pub mod run;
 pub mod services;
+pub mod standard;
 pub mod workers;
 mod xprt;
 

@@ -9,6 +9,7 @@ pub const PROGRAM: u32 = 0x3f52_444d;
 const VERSION: u32 = 1;
 const UPGRADE: u32 = 1;
 const RESEND: u32 = 2;
+const RSOCKET: u32 = 3;
 
 const WANTS_SHM: u32 = 1;
 const WANTS_RDMA: u32 = 2;
@@ -32,6 +33,8 @@ pub enum Request {
     /// The rest of the record is a call that was sent on a link which has since failed. With no
     /// call, it only ends the link.
     Resend { link: LinkId, number: CallNumber },
+    /// Asks for a second stream, over an rsocket.
+    Rsocket,
 }
 
 impl Request {
@@ -42,6 +45,7 @@ impl Request {
         let number = match self {
             Self::Upgrade { .. } => UPGRADE,
             Self::Resend { .. } => RESEND,
+            Self::Rsocket => RSOCKET,
         };
         let procedure = Procedure { program: PROGRAM, version: VERSION, number };
         let mut call = Writer::default();
@@ -51,6 +55,7 @@ impl Request {
                 call.words([(shm as u32 * WANTS_SHM) | (rdma as u32 * WANTS_RDMA)])
             }
             Self::Resend { link, number } => call.words([link.0]).u64(number.0),
+            Self::Rsocket => &mut call,
         };
         call
     }
@@ -61,6 +66,9 @@ impl Request {
             return None;
         };
         let _no_credential_or_verifier = from.array().ok().filter(|words| *words == [0; 16])?;
+        if number == RSOCKET {
+            return Some(Self::Rsocket);
+        }
         let word = from.u32().ok()?;
         match number {
             UPGRADE => {
@@ -142,6 +150,38 @@ impl Offer {
     }
 }
 
+/// The answer to an `Rsocket`: a port at the address of the TCP connection, and what the rsocket's
+/// first bytes must be. Or why there is none.
+#[derive(Debug, PartialEq)]
+pub struct RsocketOffer(pub Result<(u16, Token), String>);
+
+impl RsocketOffer {
+    pub fn write(&self, xid: Xid) -> Writer {
+        let mut reply = rpc::accepted(xid, 0);
+        match &self.0 {
+            Ok((port, token)) => reply.words([1, u32::from(*port)]).raw(&token.0),
+            Err(reason) => reply.words([0]).opaque(reason.as_bytes()),
+        };
+        reply
+    }
+
+    /// `None` is the refusal of a server that does not know the procedure.
+    pub fn read(reply: &[u8]) -> Result<Option<Self>, Malformed> {
+        let from = &mut Reader::new(reply);
+        if !rpc::succeeded(from)? {
+            return Ok(None);
+        }
+        Ok(Some(Self(match from.bool()? {
+            true => {
+                let port =
+                    from.u32()?.try_into().map_err(|_| Malformed("a port is out of range"))?;
+                Ok((port, Token(from.array()?)))
+            }
+            false => Err(String::from_utf8_lossy(from.opaque()?).into_owned()),
+        })))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -149,7 +189,7 @@ mod tests {
     #[test]
     fn requests_round_trip() {
         let resend = Request::Resend { link: LinkId(3), number: CallNumber(1 << 40) };
-        for request in [Request::Upgrade { shm: false, rdma: true }, resend] {
+        for request in [Request::Upgrade { shm: false, rdma: true }, resend, Request::Rsocket] {
             let written = request.write(Xid(9));
             assert!(written.bytes().len() <= Request::MAX_LEN);
             let from = &mut Reader::new(written.bytes());

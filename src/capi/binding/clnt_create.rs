@@ -175,6 +175,9 @@ pub(super) fn through_any(
     service: Service,
     timeout: Option<Duration>,
 ) -> Result<Handle, Failure> {
+    if super::rdma::is_named(nettype) {
+        return super::rdma::connect(host, 0, service, 0, timeout);
+    }
     let class = nettype::load(nettype.to_bytes())?;
     // That a host has no address in one family says less than what went wrong in the other.
     let vague = |failure: &Failure| {

@@ -7,6 +7,7 @@ mod clnt_soc;
 pub mod convert;
 pub mod netconfig;
 pub mod pmap_clnt;
+pub mod rdma;
 pub mod rpc_com;
 pub mod rpcb_clnt;
 mod rpcb_prot;

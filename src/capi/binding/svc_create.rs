@@ -180,6 +180,9 @@ export! { "TIRPC_0.3.0":
         nettype: *const c_char,
     ) -> c_int, or 0, {
         let (service, nettype) = (Service { program, version }, text(nettype).unwrap_or_default());
+        if super::rdma::is_named(nettype) {
+            return serving("svc_create", || super::rdma::serve(service, dispatch)).is_some().into();
+        }
         for_class("svc_create", nettype, |entry| serve_shared(entry, service, dispatch)) as c_int
     }
 

@@ -3,6 +3,7 @@
 
 mod asynchronous;
 mod buffers;
+mod standard;
 mod status;
 
 use libc::c_int;

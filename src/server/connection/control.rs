@@ -28,6 +28,7 @@ impl Connection {
             Some((xid, Request::Upgrade { shm, rdma })) => {
                 return self.make_offer(state, xid, [shm, rdma]);
             }
+            Some((xid, Request::Rsocket)) => return self.offer_rsocket(state, xid),
             Some((_, Request::Resend { link, number })) => {
                 let prefix_len = record.head().len() - reader.rest().len();
                 let first_unaccepted = self.first_unaccepted(state, link);

@@ -2,6 +2,7 @@
 
 mod control;
 mod reply;
+mod tunnel;
 
 use super::acceptor::Standing;
 use super::fast::Fast;
@@ -58,6 +59,9 @@ struct State {
     fast: Option<Fast>,
     offer: Option<Standing>,
     links_offered: u32,
+    /// The end of its latest rsocket, and whether it is itself the stream of one.
+    rsocket: Weak<socket2::Socket>,
+    tunnelled: bool,
     /// The latest links that have ended, each with the first call that it did not accept.
     ended_links: VecDeque<(LinkId, CallNumber)>,
     /// It has kept a handler waiting once, and will not again.
@@ -105,6 +109,8 @@ pub fn adopt_connection(
         fast: None,
         offer: None,
         links_offered: 0,
+        rsocket: Weak::new(),
+        tunnelled: false,
         ended_links: VecDeque::new(),
         slow: false,
         logged: false,
@@ -369,6 +375,9 @@ impl Origin for Connection {
     }
 
     fn transport(&self, route: &Route) -> &'static CStr {
+        if self.lock().tunnelled {
+            return Transport::Rsocket.name();
+        }
         self.lock()
             .fast
             .as_mut()

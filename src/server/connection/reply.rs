@@ -100,7 +100,7 @@ impl Connection {
         let Some(fast) = state.fast.as_mut().filter(|fast| fast.id == ticket.link) else {
             return Err(message);
         };
-        let delivery = fast.responder.reply(ticket.number, message, &[]);
+        let delivery = fast.responder.reply(ticket.number, message);
         if fast.responder.is_short_of_memory() {
             self.heat(&mut state);
         }

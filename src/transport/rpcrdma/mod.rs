@@ -4,6 +4,7 @@
 //! nothing in the program. An error from either means that the link must be given up.
 #![forbid(unsafe_code)]
 
+pub mod binding;
 mod credits;
 mod offer;
 mod pull;
@@ -18,7 +19,7 @@ pub use requester::{Outcome, Requester, Submission, Unfinished};
 pub use responder::{Arrived, Delivery, Responder};
 pub use staging::Staging;
 
-use crate::fabric::{FIRST_RECEIVES, INLINE_SIZE, Link, Serial};
+use crate::fabric::{FIRST_RECEIVES, INLINE_SIZE, Link, MAX_RECEIVES, Serial};
 use crate::message::Message;
 use crate::wire::Writer;
 use crate::wire::control::Token;
@@ -26,6 +27,9 @@ use crate::wire::private_data::PrivateData;
 use crate::wire::rpcrdma::Header;
 use smallvec::SmallVec;
 use std::io;
+
+/// Where standard servers listen (RFC 8267, section 9).
+pub const STANDARD_PORT: u16 = 20049;
 
 /// What the two ends of a link have agreed.
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +44,8 @@ pub struct Terms {
     pub max_message: usize,
     /// The credits that hold until the first reply.
     pub first_credits: usize,
+    /// The most credits that the responder grants.
+    pub most_credits: usize,
 }
 
 impl Terms {
@@ -53,6 +59,7 @@ impl Terms {
             first_credits: FIRST_RECEIVES,
             largest_chunk,
             max_message,
+            most_credits: MAX_RECEIVES,
         }
     }
 
@@ -64,6 +71,8 @@ impl Terms {
             receive_inline: peer.send_size.min(INLINE_SIZE),
             extended: false,
             first_credits: 1,
+            // There is no other way for a reply, so each call must be able to lock a mebibyte for it.
+            most_credits: (crate::sys::lockable_memory() >> 21).clamp(FIRST_RECEIVES, MAX_RECEIVES),
             ..Self::extended(crate::pool::LARGEST_CHUNK)
         }
     }

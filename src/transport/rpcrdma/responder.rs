@@ -1,9 +1,10 @@
 //! The server's end: calls that are arriving, calls that are open, and replies on their way.
 
+use super::binding::Binding;
 use super::pull::{self, Pull};
 use super::push::push;
 use super::{Staging, Terms, encoded, send};
-use crate::fabric::{FIRST_RECEIVES, Link, MAX_RECEIVES, Memory, Preview, Serial};
+use crate::fabric::{FIRST_RECEIVES, Link, Memory, Preview, Serial};
 use crate::message::{Message, Part, count_copy};
 use crate::pool::{Heap, Span};
 use crate::wire::control::CallNumber;
@@ -48,6 +49,8 @@ struct Open {
     number: CallNumber,
     xid: Xid,
     writes: Vec<Chunk>,
+    /// What may go in those.
+    binding: Option<Binding>,
     reply: Option<Chunk>,
 }
 
@@ -163,8 +166,9 @@ impl Responder {
             Err(rejected) => return self.refuse(rejected.xid, rejected.code, rejected.why),
         };
         let inline_len = reader.rest().len();
-        if header.credits as usize > self.credits && self.credits < MAX_RECEIVES {
-            self.credits = self.link.ensure_receives(MAX_RECEIVES.min(header.credits as usize));
+        let wanted = self.terms.most_credits.min(header.credits as usize);
+        if wanted > self.credits {
+            self.credits = self.link.ensure_receives(wanted);
         }
         let checked = match header.kind {
             Kind::Msg if header.reads.is_empty() => Ok(()),
@@ -258,7 +262,8 @@ impl Responder {
         };
         let number = self.accepted;
         self.accepted.0 += 1;
-        self.open.push_back(Open { number, xid, writes, reply });
+        let binding = if writes.is_empty() { None } else { Binding::of(&message) };
+        self.open.push_back(Open { number, xid, writes, binding, reply });
         deliver(Arrived { number, message, reply_place });
         Ok(())
     }
@@ -284,18 +289,12 @@ impl Responder {
         }
     }
 
-    /// `eligible` are the data of the items that the program's binding lets go in Write chunks:
-    /// the first in the first chunk, and so on.
+    /// The items that the call's binding makes eligible go in its Write chunks, in order.
     #[inline]
-    pub fn reply(
-        &mut self,
-        number: CallNumber,
-        mut message: Message,
-        eligible: &[Range<usize>],
-    ) -> Delivery {
+    pub fn reply(&mut self, number: CallNumber, mut message: Message) -> Delivery {
         let Some(open) = self.close_call(number) else { return Delivery::Returned(message) };
         let xid = open.xid;
-        let (answer, delivery) = match self.transmit(open, &message, eligible) {
+        let (answer, delivery) = match self.transmit(open, &message) {
             Ok(Some(serial)) => {
                 let lent_until = message.borrows().then_some(serial);
                 self.keep(serial, message);
@@ -332,12 +331,8 @@ impl Responder {
 
     /// `None` if the reply does not fit what was offered.
     #[inline]
-    fn transmit(
-        &mut self,
-        open: Open,
-        message: &Message,
-        eligible: &[Range<usize>],
-    ) -> io::Result<Option<Serial>> {
+    fn transmit(&mut self, open: Open, message: &Message) -> io::Result<Option<Serial>> {
+        let eligible = open.binding.map(|binding| binding.items(message)).unwrap_or_default();
         let (link, memory) = (&mut *self.link, &*self.memory);
         let mut header = Header {
             writes: open.writes,

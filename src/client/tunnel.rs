@@ -1,0 +1,120 @@
+//! `RDMARPC_TRANSPORT=rsocket`: a stream's records go over an rsocket, which its first call asks for.
+
+use super::desk::{Desk, Source};
+use super::{Call, Channel, Encode, Expect, Stream};
+use crate::abi::RPC_CANTSEND;
+use crate::abi::error::RpcError;
+use crate::fabric::rsocket::{self, Pump};
+use crate::message::Message;
+use crate::sys::{self, Process};
+use crate::transport::stream::{Inbox, Outbox, Pace};
+use crate::transport::upgrade::Ends;
+use crate::wire::control::{Request, RsocketOffer};
+use crate::wire::rpc::Xid;
+use crate::{log, stats};
+use parking_lot::Mutex;
+use socket2::Socket;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+/// How long a call that has no timeout waits for the server's offer.
+const OFFER_TIMEOUT: Duration = Duration::from_secs(25);
+/// How long a closing handle waits for its last records to leave.
+const LINGER: Duration = Duration::from_secs(2);
+
+pub struct Tunnel {
+    // In the order of closing.
+    stream: Stream,
+    _near: Socket,
+    joined: Joined,
+    /// The program's TCP socket.
+    fd: RawFd,
+}
+
+struct Joined {
+    far: Arc<Socket>,
+    pump: OnceLock<Result<(Mutex<Pump>, Process), RpcError>>,
+}
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        if let Some(Ok((pump, process))) = self.pump.get()
+            && process.is_current()
+        {
+            // A child may hold the other end open.
+            let _ = self.far.shutdown(std::net::Shutdown::Read);
+            pump.lock().await_end(LINGER);
+        }
+    }
+}
+
+impl Tunnel {
+    /// The arguments are those of [`Stream::new`].
+    pub fn new(fd: RawFd, send_size: usize) -> io::Result<Self> {
+        let (near, far) = rsocket::pair()?;
+        let stream = Stream::new(near.as_raw_fd(), send_size)?;
+        Ok(Self { stream, _near: near, joined: Joined { far, pump: OnceLock::new() }, fd })
+    }
+
+    fn ask(&self, deadline: Instant) -> io::Result<RsocketOffer> {
+        let xid = Xid(u32::from_ne_bytes(sys::random()));
+        Outbox::new(self.fd).send(
+            Request::Rsocket.write(xid).bytes(),
+            &Message::default(),
+            Pace::Now,
+        )?;
+        let (mut inbox, mut answer) = (Inbox::new(crate::config::config().max_message), None);
+        loop {
+            if !sys::wait_for(self.fd, libc::POLLIN, Some(deadline))? {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+            inbox.read(self.fd, |record| {
+                answer = answer.take().or((record.xid() == Some(xid)).then_some(record))
+            })?;
+            if let Some(answer) = &answer {
+                let offer = RsocketOffer::read(&answer.to_vec())?;
+                return offer.ok_or_else(|| io::Error::other("the server does not run rdmarpc"));
+            }
+        }
+    }
+
+    fn join(&self, expect: Expect) -> io::Result<Pump> {
+        let ends = Ends::of(self.fd);
+        let mut peer =
+            ends.peer.ok_or_else(|| io::Error::other("a local socket has no RDMA address"))?;
+        crate::fabric::verbs::check_host()?;
+        let timeout = if let Expect::Reply(timeout) = expect { timeout } else { OFFER_TIMEOUT };
+        let RsocketOffer(offer) = self.ask(Instant::now() + timeout)?;
+        let (port, token) = offer.map_err(|reason| {
+            io::Error::other(format!("at the server, {}", log::printable(&reason)))
+        })?;
+        peer.set_port(port);
+        let pump = rsocket::connect(peer, token, self.joined.far.clone())?;
+        stats::UPGRADES.add(1);
+        log::info!("client of {}: rsocket (RDMARPC_TRANSPORT=rsocket)", ends.peer_name());
+        Ok(pump)
+    }
+}
+
+impl Channel for Tunnel {
+    fn start(&self, call: Call, encode: Encode) -> Result<(), RpcError> {
+        let joined = self.joined.pump.get_or_init(|| {
+            self.join(call.expect).map(|pump| (pump.into(), Process::current())).map_err(|error| {
+                let cause = format!("RDMARPC_TRANSPORT=rsocket, but no rsocket: {error}");
+                RpcError::with(RPC_CANTSEND, libc::EPROTONOSUPPORT).because(cause)
+            })
+        });
+        joined.as_ref().map_err(RpcError::clone)?;
+        self.stream.start(call, encode)
+    }
+
+    fn desk(&self) -> &Desk<dyn Source> {
+        self.stream.desk()
+    }
+
+    fn fd(&self) -> Option<RawFd> {
+        Some(self.fd)
+    }
+}

@@ -1,0 +1,181 @@
+//! Byte streams over RDMA, by librdmacm's rsockets.
+//!
+//! No program's event loop can wait on an rsocket. Each therefore has a thread, which copies
+//! between it and a local socket that the rest of the library treats as any other stream.
+
+mod socket;
+
+use crate::wire::control::Token;
+use crate::{log, sys};
+use libc::{POLLIN, POLLOUT};
+use socket::{Rsocket, poll};
+use socket2::Socket;
+use std::io::{self, ErrorKind, Read};
+use std::net::{Shutdown, SocketAddr};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+/// How long either end waits for the other to connect.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(25);
+/// The size of an rsocket's own buffers.
+const BUFFER: usize = 128 << 10;
+
+/// A stream for RPC records, and the end of it that is to be joined to an rsocket.
+pub fn pair() -> io::Result<(Socket, Arc<Socket>)> {
+    let (near, far) = Socket::pair(socket2::Domain::UNIX, socket2::Type::STREAM, None)?;
+    far.set_nonblocking(true)?;
+    Ok((near, Arc::new(far)))
+}
+
+/// Joins `far` to the first rsocket that connects to the returned port and shows `token`.
+pub fn listen(mut local: SocketAddr, token: Token, far: Arc<Socket>) -> io::Result<u16> {
+    local.set_port(0);
+    let (port, _) = spawn(far, move |far, report| {
+        let (listener, port) = Rsocket::listen(local)?;
+        report(port);
+        admit(&listener, token, far)
+    })?;
+    Ok(port)
+}
+
+/// Joins `far` to an rsocket connected to `peer`. The result ends when the last byte has left.
+pub fn connect(peer: SocketAddr, token: Token, far: Arc<Socket>) -> io::Result<Pump> {
+    let ((), pump) = spawn(far, move |_, report| {
+        let remote = Rsocket::connect(peer)?;
+        remote.send(&token.0)?;
+        report(());
+        Ok(remote)
+    })?;
+    Ok(pump)
+}
+
+/// The thread of an rsocket.
+pub struct Pump(mpsc::Receiver<()>);
+
+impl Pump {
+    pub fn await_end(&self, patience: Duration) {
+        // The thread never sends, so either error is an answer.
+        let _ = self.0.recv_timeout(patience);
+    }
+}
+
+/// Starts a thread that opens an rsocket and pumps it. Returns what `open` reports on its way.
+fn spawn<T: Send + 'static>(
+    far: Arc<Socket>,
+    open: impl FnOnce(&Socket, &dyn Fn(T)) -> io::Result<Rsocket> + Send + 'static,
+) -> io::Result<(T, Pump)> {
+    let ((reporter, reports), (running, ended)) = (mpsc::channel(), mpsc::channel());
+    std::thread::Builder::new().name("rdmarpc-rsocket".into()).spawn(move || {
+        let _running = running;
+        block_signals();
+        match open(&far, &|report| drop(reporter.send(Ok(report)))) {
+            Ok(remote) => pump(&remote, &far).unwrap_or_else(|error| {
+                if !matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) {
+                    log::error!("an rsocket failed: {error}");
+                }
+            }),
+            Err(error) => drop(reporter.send(Err(error))),
+        }
+        let _ = far.shutdown(Shutdown::Both);
+    })?;
+    let report = reports.recv_timeout(CONNECT_TIMEOUT).map_err(|_| ErrorKind::TimedOut)??;
+    Ok((report, Pump(ended)))
+}
+
+/// The program's signals are for its own threads. librdmacm's threads inherit this.
+fn block_signals() {
+    let mut all = std::mem::MaybeUninit::uninit();
+    // SAFETY: the first call fills the set.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
+    }
+}
+
+/// `None` if the operation would have had to wait.
+fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// Only the first to connect is heard, so a stranger can spoil an offer but not take it up.
+fn admit(listener: &Rsocket, token: Token, far: &Socket) -> io::Result<Rsocket> {
+    let deadline = Instant::now() + CONNECT_TIMEOUT;
+    let wait = |socket: &Rsocket| {
+        let mut fds = [socket.interest(POLLIN), sys::interest(far.as_raw_fd(), POLLIN)];
+        poll(&mut fds, Some(deadline.saturating_duration_since(Instant::now())))?;
+        let given_up = fds[1].revents != 0 || Instant::now() >= deadline;
+        if given_up { Err(io::Error::from(ErrorKind::TimedOut)) } else { Ok(()) }
+    };
+    let remote = loop {
+        wait(listener)?;
+        if let Some(remote) = unless_blocked(listener.accept())? {
+            break remote;
+        }
+    };
+    let (mut shown, mut len) = (Token([0; 16]), 0);
+    while len < shown.0.len() {
+        match unless_blocked(remote.receive(&mut shown.0[len..]))? {
+            Some(0) => return Err(ErrorKind::ConnectionReset.into()),
+            Some(more) => len += more,
+            None => wait(&remote)?,
+        }
+    }
+    if shown != token {
+        log::error!("refused an rsocket whose token is not valid");
+        return Err(ErrorKind::PermissionDenied.into());
+    }
+    Ok(remote)
+}
+
+/// One direction of a pump.
+struct Lane {
+    bytes: Vec<u8>,
+    held: Range<usize>,
+}
+
+impl Lane {
+    /// Moves bytes on; false if none could be. The end of the source is `ConnectionReset`.
+    fn step(
+        &mut self,
+        read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+        write: impl FnOnce(&[u8]) -> io::Result<usize>,
+    ) -> io::Result<bool> {
+        if self.held.is_empty() {
+            match unless_blocked(read(&mut self.bytes))? {
+                Some(0) => return Err(ErrorKind::ConnectionReset.into()),
+                Some(len) => self.held = 0..len,
+                None => return Ok(false),
+            }
+        }
+        let written = unless_blocked(write(&self.bytes[self.held.clone()]))?;
+        Ok(written.map(|len| self.held.start += len).is_some())
+    }
+
+    /// What to wait for at its source, and at its destination.
+    fn needs(&self) -> (libc::c_short, libc::c_short) {
+        if self.held.is_empty() { (POLLIN, 0) } else { (0, POLLOUT) }
+    }
+}
+
+/// Copies both ways until either side ends.
+fn pump(remote: &Rsocket, mut far: &Socket) -> io::Result<()> {
+    let [mut out, mut back] = [(); 2].map(|()| Lane { bytes: vec![0; BUFFER], held: 0..0 });
+    loop {
+        let sent = out.step(|bytes| far.read(bytes), |bytes| remote.send(bytes))?;
+        let deliver = |bytes: &[u8]| far.send_with_flags(bytes, libc::MSG_NOSIGNAL);
+        if !(back.step(|bytes| remote.receive(bytes), deliver)? || sent) {
+            let (out, back) = (out.needs(), back.needs());
+            // A hang-up is always reported, so an end that is not needed is not watched.
+            let mut fds =
+                [sys::interest(far.as_raw_fd(), out.0 | back.1), remote.interest(back.0 | out.1)];
+            let needed = (fds[0].events == 0) as usize..1 + (fds[1].events != 0) as usize;
+            poll(&mut fds[needed], None)?;
+        }
+    }
+}
