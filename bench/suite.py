@@ -199,6 +199,8 @@ def verbs() -> list[Row | Plot]:
         ),
         against_stock("null", "Null call", null),
         *bulk_rows("rdma", None, None),
+        against_stock("rsocket-null", "Null call over rsockets", Rpc("rsocket", "null")),
+        against_stock("rsocket-read", "1 MiB reads over rsockets", Rpc("rsocket", "read", MIB)),
         Row("count-small-sends", "Null call: Sends", null, None, "sends", at_most=2),
         Row(
             "count-small-registrations",

@@ -93,6 +93,29 @@ int rdmarpc_clnt_lend(CLIENT *client, int on);
 int rdmarpc_svc_lend(SVCXPRT *xprt, int on);
 
 /**
+ * Like clnt_create with the nettype "rdma", but to the given port (0 is 20049), and with room for
+ * replies of largest_reply bytes, headers included (0 is 1 MiB of data). A longer reply fails its
+ * call, which is not made again. Returns NULL and sets rpc_createerr on failure.
+ */
+CLIENT *rdmarpc_clnt_create(const char *host,
+                            uint16_t port,
+                            uint32_t program,
+                            uint32_t version,
+                            size_t largest_reply);
+
+/**
+ * Lets count strings or variable-length opaque items in a procedure's results go straight into the
+ * Write chunks of standard clients. gaps[i] is the number of encoded bytes before item i, from the
+ * start of the results or the end of the item before. NFS needs no such call. Returns 0, or -1
+ * with errno EINVAL if there are no gaps or one is not a multiple of four.
+ */
+int rdmarpc_svc_eligible(uint32_t program,
+                         uint32_t version,
+                         uint32_t procedure,
+                         const uint32_t *gaps,
+                         size_t count);
+
+/**
  * What carries a handle's calls now: "rdma", "shm", "tcp" (also for a local socket), "udp" or
  * "raw". Returns NULL for a handle that this library did not make.
  */

@@ -11,7 +11,7 @@ use super::{Incoming, Origin, Route, Xprt, registry};
 use crate::config::config;
 use crate::fabric::verbs;
 use crate::log;
-use crate::sys::{Process, inherited_mutex};
+use crate::sys::Process;
 use crate::transport::rpcrdma::STANDARD_PORT;
 use parking_lot::Mutex;
 use rustix::event::epoll::EventFlags;
@@ -25,9 +25,7 @@ use std::sync::{Arc, Weak};
 /// A port that is in use is tried again for five seconds: its last owner may be on its way out.
 const TRIES: u32 = 50;
 
-inherited_mutex! {
-    fn opened() -> bool = false;
-}
+static OPENED: Mutex<bool> = Mutex::new(false);
 
 struct Listening {
     listener: verbs::Listener,
@@ -43,7 +41,7 @@ struct Standard {
 }
 
 fn open(address: SocketAddr, check: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-    let mut opened = opened();
+    let mut opened = OPENED.lock();
     if !*opened {
         check()?;
         let starter = eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;

@@ -1,0 +1,120 @@
+/*
+ * standard ADDRESS: a server of nettype "rdma" that forks after svc_create and has its own event
+ * loop, and a standard client of it. Needs librdmarpc preloaded.
+ */
+#include "check.h"
+#include <arpa/inet.h>
+#include <dlfcn.h>
+#include <poll.h>
+#include <rpc/rpc.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { PROGRAM = 0x20000f21, ECHO = 1, CALLS = 2, LARGEST = 1 << 20 };
+
+struct block {
+	unsigned size;
+	char *bytes;
+};
+
+static const struct timeval patience = { 100, 0 };
+static const char *host;
+
+static bool_t xdr_block(XDR *xdrs, struct block *block)
+{
+	return xdr_bytes(xdrs, &block->bytes, &block->size, LARGEST);
+}
+
+static void looks_like_tcp(SVCXPRT *transport)
+{
+	struct sockaddr_in *caller = svc_getrpccaller(transport)->buf;
+	int type;
+	socklen_t length = sizeof type;
+
+	CHECK(getsockopt(transport->xp_fd, SOL_SOCKET, SO_TYPE, &type, &length) == 0 && type == SOCK_STREAM);
+	CHECK(strcmp(transport->xp_netid, "tcp") == 0);
+	CHECK(caller->sin_family == AF_INET && caller->sin_addr.s_addr == inet_addr(host));
+	CHECK(caller->sin_port != 0 && memcmp(caller, &transport->xp_raddr, sizeof *caller) == 0);
+}
+
+static void dispatch(struct svc_req *request, SVCXPRT *transport)
+{
+	static int echoes;
+	struct block block = { 0 };
+
+	looks_like_tcp(transport);
+	if (request->rq_proc == CALLS) {
+		CHECK(svc_sendreply(transport, (xdrproc_t)xdr_int, &echoes));
+		return;
+	}
+	echoes++;
+	CHECK(svc_getargs(transport, (xdrproc_t)xdr_block, &block));
+	svc_sendreply(transport, (xdrproc_t)xdr_block, &block);
+	svc_freeargs(transport, (xdrproc_t)xdr_block, &block);
+}
+
+static void serve(void)
+{
+	for (;;) {
+		struct pollfd fds[64];
+		int count = svc_max_pollfd;
+
+		CHECK(count <= 64);
+		memcpy(fds, svc_pollfd, count * sizeof *fds);
+		svc_getreq_poll(fds, poll(fds, count, -1));
+	}
+}
+
+static enum clnt_stat echo(CLIENT *client, unsigned size)
+{
+	static char bytes[LARGEST];
+	struct block sent = { size, bytes }, got = { 0 };
+	enum clnt_stat status;
+
+	for (unsigned i = 0; i < size; i++)
+		bytes[i] = i % 251 + size;
+	status = clnt_call(client, ECHO, (xdrproc_t)xdr_block, &sent, (xdrproc_t)xdr_block, &got, patience);
+	CHECK(status != RPC_SUCCESS || (got.size == size && (!size || memcmp(got.bytes, bytes, size) == 0)));
+	free(got.bytes);
+	return status;
+}
+
+int main(int argc, char **argv)
+{
+	CLIENT *(*create)(const char *, uint16_t, rpcprog_t, rpcvers_t, size_t) =
+		dlsym(RTLD_DEFAULT, "rdmarpc_clnt_create");
+	static const unsigned sizes[] = { 0, 1, 8100, 8193, 100001, LARGEST };
+	CLIENT *client, *modest;
+	int echoes;
+	pid_t server;
+
+	CHECK(argc == 2 && create);
+	host = argv[1];
+	CHECK(!clnt_create(host, PROGRAM, 1, "rdma"));
+	CHECK(strstr(clnt_spcreateerror(""), "nothing listens for RDMA"));
+	CHECK(svc_create(dispatch, PROGRAM, 1, "rdma") == 1);
+	if ((server = fork()) == 0)
+		serve();
+	for (int tries = 0; !(client = clnt_create(host, PROGRAM, 1, "rdma")); tries++) {
+		CHECK(tries < 600);
+		usleep(100000);
+	}
+	for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
+		CHECK(echo(client, sizes[i]) == RPC_SUCCESS);
+
+	CHECK(modest = create(host, 20049, PROGRAM, 1, 20000));
+	CHECK(echo(modest, 30000) == RPC_CANTRECV && strstr(clnt_sperror(modest, ""), "too long"));
+	CHECK(echo(modest, 19000) == RPC_SUCCESS);
+	clnt_destroy(modest);
+	CHECK(clnt_call(client, CALLS, (xdrproc_t)xdr_void, NULL, (xdrproc_t)xdr_int, &echoes, patience) == RPC_SUCCESS);
+	CHECK(echoes == sizeof sizes / sizeof *sizes + 2);
+
+	kill(server, SIGKILL);
+	CHECK(waitpid(server, NULL, 0) == server);
+	CHECK(echo(client, 1) != RPC_SUCCESS && strstr(clnt_sperror(client, ""), "RDMA"));
+	clnt_destroy(client);
+	return 0;
+}
