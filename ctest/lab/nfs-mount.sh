@@ -7,19 +7,19 @@ step() { echo "$SECONDS s: $*"; }
 
 serve_example "$LAB_IP"
 mount_example "$LAB_IP"
-trap 'umount -fl "$mnt"' EXIT
 packets=$(rdma_counter sent_pkts)
 
 step "a source tree and a 64 MiB file, buffered and direct"
 big=$TMPDIR/big
 head -c 1048573 /dev/urandom >"$TMPDIR/block"
-for _ in {0..64}; do cat "$TMPDIR/block"; done >"$big"
+for _ in {0..64}; do echo "$TMPDIR/block"; done | xargs cat >"$big"
 truncate -s 64M "$big"
-cp -a src "$mnt/src"
+cp -a src "$TMPDIR/src"
+cp -a "$TMPDIR/src" "$mnt/src"
 cp "$big" "$mnt/buffered"
 dd if="$big" of="$mnt/direct" bs=4M oflag=direct status=none
 remount
-diff -r src "$mnt/src"
+diff -r "$TMPDIR/src" "$mnt/src"
 cmp "$big" "$mnt/direct"
 dd if="$mnt/buffered" bs=4M iflag=direct status=none | cmp "$big"
 (($(rdma_counter sent_pkts) - packets > 4 * 64 * 256)) || fail "RDMA did not carry the data"
@@ -55,5 +55,7 @@ kill -KILL "$(example_pid)"
 eventually serve_example "$LAB_IP"
 wait $copy
 cmp -n 16M "$big" "$served/interrupted"
-cmp src/lib.rs - <&3
+cmp "$TMPDIR/src/lib.rs" - <&3
+exec 3<&-
+umount "$mnt"
 step "done"

@@ -5,6 +5,13 @@ mkdir "$served" "$mnt"
 modprobe -a nfsv3 rpcrdma
 dmesg --clear
 
+# A mount that outlives its server would keep the sandbox from ending.
+leave_nfs() {
+  if mountpoint -q "$mnt"; then umount -f "$mnt" || umount -l "$mnt"; fi
+  if [ -e /proc/fs/nfsd/threads ]; then rpc.nfsd 0; fi
+}
+trap leave_nfs EXIT
+
 # serve_example CLIENT: the unmodified example, preloaded. It daemonizes once it has its transports.
 serve_example() {
   RDMARPC_LISTEN=20049 LD_PRELOAD=$LIBRDMARPC "$BIN/examples/nfs/nfs-server" -d "$served" "$1"
@@ -31,7 +38,6 @@ serve_kernel() {
   echo $((1 << 20)) >/proc/fs/nfsd/max_block_size
   exportfs -o rw,no_root_squash,insecure,no_subtree_check,fsid=0 "*:$served"
   rpc.mountd
-  trap 'rpc.nfsd 0' EXIT
   rpc.nfsd "$@" 4
 }
 
