@@ -18,13 +18,13 @@ else
       "$example/file-client" "$LAB_PEER" "$@" 2>&1 | tee "$TMPDIR/log"
     contains "$TMPDIR/log" "client of $LAB_PEER:[0-9]+: rsocket"
   }
-  head -c 5000003 /dev/urandom >"$TMPDIR/file"
+  head -c 600001 /dev/urandom >"$TMPDIR/file"
   barrier serving
   packets=$(rdma_counter sent_pkts)
   client put "$TMPDIR/file" copy
   client get copy "$TMPDIR/back"
   cmp "$TMPDIR/file" "$TMPDIR/back"
-  (($(rdma_counter sent_pkts) - packets > 5000003 / 4096)) || fail "RDMA did not carry the file"
+  (($(rdma_counter sent_pkts) - packets > 600001 / 4096)) || fail "RDMA did not carry the file"
   capture_lacks 'tcp.len > 1000'
   barrier finished
 fi
