@@ -26,6 +26,8 @@ use std::time::Duration;
 
 /// How long a connection that is closing waits for its last replies to leave.
 const LINGER: Duration = Duration::from_millis(20);
+/// How long a reply from the program's own memory may keep its handler.
+const STALL: Duration = Duration::from_secs(35);
 
 #[derive(Default)]
 struct State {
@@ -103,9 +105,9 @@ impl Peer {
         needed.then(|| self.xprt.upgrade()).flatten().filter(|xprt| xprt.is_registered())
     }
 
-    /// Polls the link until a reply is `gone`, or the link is.
-    fn see_off(&self, patience: Option<Duration>, gone: impl Fn(&mut Responder) -> bool) {
-        fast::see_off(patience, |sleepy| {
+    /// Polls the link until a reply is `gone`, or the link is; false if `patience` ends first.
+    fn see_off(&self, patience: Duration, gone: impl Fn(&mut Responder) -> bool) -> bool {
+        let seen_off = fast::see_off(patience, |sleepy| {
             let state = &mut *self.state.lock();
             if let Some(fast) = state.fast.as_mut().filter(|_| sleepy) {
                 fast.responder.link().acknowledge();
@@ -120,6 +122,7 @@ impl Peer {
         });
         // Calls may have come meanwhile, and we may have taken their wake-up.
         self.heat();
+        seen_off
     }
 }
 
@@ -169,7 +172,11 @@ impl Origin for Peer {
         drop(state);
         match delivery {
             Delivery::Borrowing(serial) => {
-                self.see_off(None, |responder| serial <= responder.link().finished())
+                if !self.see_off(STALL, |responder| serial <= responder.link().finished()) {
+                    self.fail(&mut self.state.lock(), &io::Error::other("it takes no replies"));
+                    self.heat();
+                    return false;
+                }
             }
             Delivery::Returned(message) => {
                 let (len, caller) = (message.len(), self.caller);
@@ -196,7 +203,7 @@ impl Origin for Peer {
         if self.process.is_current()
             && self.state.try_lock_for(LINGER).is_some_and(|state| state.fast.is_some())
         {
-            self.see_off(Some(LINGER), |responder| !responder.owes_replies());
+            self.see_off(LINGER, |responder| !responder.owes_replies());
         }
     }
 

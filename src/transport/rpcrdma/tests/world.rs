@@ -333,7 +333,7 @@ impl World {
             if let Some(bytes) = streamed.take_if(|_| answer == Answer::OnLink) {
                 let (message, mut lent) =
                     scatter(&mut self.random, &self.memory[SERVER], &bytes, true);
-                match responder.reply(number, message, &[]) {
+                match responder.reply(number, message) {
                     Delivery::Sent | Delivery::Held(_) => {}
                     Delivery::Borrowing(serial) => {
                         self.borrowed.push((serial, std::mem::take(&mut lent)))
