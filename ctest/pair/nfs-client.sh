@@ -15,7 +15,7 @@ else
   LD_PRELOAD=$LIBRDMARPC "$BIN/tools/nfs-client" "$LAB_PEER" "$served" 20050 2>&1 | tee "$TMPDIR/log"
   contains "$TMPDIR/log" '^too long: RPC: Unable to receive.*too long'
   capture_has 'rpcordma && nfs.procedure_v3 == 17'
-  capture_lacks '_ws.malformed'
+  capture_is_well_formed
   barrier finished
 fi
 kernel_logged_no_error

@@ -27,7 +27,8 @@ else
   umount "$mnt"
   capture_has 'ip && rpcordma.writes_count > 0 && rpcordma.msg_type == 0 && nfs.procedure_v3 == 6'
   capture_has 'ipv6 && rpcordma.reads_count > 0'
-  capture_lacks '_ws.malformed || rpcordma.msg_type == 4'
+  capture_is_well_formed
+  capture_lacks 'rpcordma.msg_type == 4'
 fi
 barrier finished
 ip -6 address delete "2001:db8::$LAB_HOST/64" dev lab0

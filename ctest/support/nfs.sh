@@ -75,3 +75,9 @@ kernel_logged_no_error() {
     fail "the kernel logged that"
   fi
 }
+
+# tshark does not put every reply back together from its chunks, not even those of Linux's server,
+# and then calls it malformed. The tests compare the data of those instead.
+capture_is_well_formed() {
+  capture_lacks '_ws.malformed && !(rpc.msgtyp == 1 && (rpcordma.writes_count > 0 || rpcordma.reply_count > 0))'
+}
