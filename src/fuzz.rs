@@ -159,7 +159,7 @@ pub fn rpcrdma(input: &[u8]) {
             let mut numbers = Vec::new();
             responder.poll(|call| numbers.push((call.number, call.message.to_vec())))?;
             for (number, _) in numbers {
-                responder.reply(number, message(number.0), &[]);
+                responder.reply(number, message(number.0));
             }
             std::io::Result::Ok(())
         });
