@@ -12,6 +12,7 @@ use crate::pool::{self, Span};
 use crate::sys::{inherited_mutex, socket::Borrowed};
 use crate::transport::rpcrdma::{Requester, Staging};
 use crate::transport::stream::{Outbox, Pace, Record};
+use crate::transport::upgrade::Ends;
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 use std::io;
@@ -47,6 +48,11 @@ pub struct Stream {
 }
 
 impl Stream {
+    /// The stream leads to a tunnel between these.
+    pub fn stand_for(&self, ends: Ends) {
+        self.connection.desk.lock().source.upgrade.ends = ends;
+    }
+
     /// `fd` is a connected stream. Calls of up to `send_size` bytes are one fragment: a libtirpc
     /// server that has set `RPC_SVC_CONNMAXREC_SET` can decode no others.
     pub fn new(fd: RawFd, send_size: usize) -> io::Result<Self> {

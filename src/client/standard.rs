@@ -6,10 +6,11 @@ use super::desk::{Desk, Interests, Seat, Source};
 use super::{Call, Channel, Encode, Expect, unencodable};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
-use crate::config::config;
+use crate::config::{Transport, config};
 use crate::fabric::verbs::Connector;
 use crate::message::{Encoder, Sink};
 use crate::pool::{self, Span};
+use crate::stats::Row;
 use crate::transport::rpcrdma::{self, Requester, Staging, Submission, Terms};
 use crate::transport::spin::Look;
 use crate::wire::rpc::CallHeader;
@@ -27,8 +28,8 @@ pub const DEFAULT_LARGEST_REPLY: usize = (1 << 20) + pool::SLACK;
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(25);
 const REASON: &str = "a standard server";
 
-/// The link, or what ended it.
-struct Line(Result<Requester, RpcError>);
+/// The link, or what ended it; and its row.
+struct Line(Result<Requester, RpcError>, Row);
 
 pub struct Standard {
     desk: Desk<Line>,
@@ -57,9 +58,11 @@ impl Standard {
         link.memory().stage(largest_reply)?;
         let requester = Requester::new(link, Terms::standard(&private_data));
         log::info!("client of {server}: rdma ({REASON})");
+        let mut row = Row::default();
+        row.describe("client", &server.to_string(), Transport::Rdma, REASON);
         Ok(Self {
             staging: requester.staging(),
-            desk: Desk::new(Line(Ok(requester))),
+            desk: Desk::new(Line(Ok(requester), row)),
             largest_reply,
         })
     }
@@ -88,6 +91,7 @@ impl Channel for Standard {
         let Seat { source, calls, .. } = &mut *seat;
         source.0.as_ref().map_err(RpcError::clone)?;
         calls.add(call);
+        source.1.start((!one_way).then_some(call.header.xid.0));
         source.attempt(calls, |requester, _| requester.submit(submission));
         self.desk.publish(&mut seat);
         if one_way {
@@ -165,6 +169,7 @@ impl Source for Line {
     }
 
     fn leave(&mut self, header: &CallHeader, reply_len: Option<usize>, calls: &mut Calls) {
+        self.1.finish(header.xid.0, reply_len.is_some());
         if reply_len.is_none() {
             self.attempt(calls, |requester, _| requester.abandon(header.xid));
         }

@@ -93,6 +93,7 @@ impl Tunnel {
         peer.set_port(port);
         let pump = rsocket::connect(peer, token, self.joined.far.clone())?;
         stats::UPGRADES.add(1);
+        self.stream.stand_for(ends);
         log::info!("client of {}: rsocket (RDMARPC_TRANSPORT=rsocket)", ends.peer_name());
         Ok(pump)
     }

@@ -45,7 +45,7 @@ enum Phase {
 
 pub struct Upgrade {
     fd: RawFd,
-    ends: Ends,
+    pub ends: Ends,
     phase: Phase,
     /// Why each fabric that has been tried is not in use.
     reasons: Vec<String>,
@@ -81,7 +81,8 @@ impl Upgrade {
             Phase::Young(calls) if !named && *calls < FREE_CALLS => *calls += 1,
             // Then this is the stream of a tunnel, which has been joined.
             Phase::Young(_) if config().transport == Some(Transport::Rsocket) => {
-                self.phase = Phase::Linked(Transport::Rsocket)
+                self.phase = Phase::Linked(Transport::Rsocket);
+                self.describe();
             }
             Phase::Young(_) => self.begin(),
             Phase::Settled(_) if named && config().transport != Some(Transport::Tcp) => {

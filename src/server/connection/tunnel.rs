@@ -20,7 +20,8 @@ impl Connection {
         let offer = self.open_rsocket(state).map_err(|error| error.to_string());
         match &offer {
             Ok(_) => {
-                self.report(state, Transport::Rsocket, format_args!("the client asked for it"))
+                self.report(state, Transport::Rsocket, format_args!("the client asked for it"));
+                self.describe(state, Transport::Tcp, "its calls have moved to an rsocket");
             }
             Err(reason) => self.report(state, Transport::Tcp, format_args!("no rsocket: {reason}")),
         }
@@ -61,6 +62,7 @@ impl Connection {
         let origin: &dyn Any = &*xprt.origin;
         let mut second = origin.downcast_ref::<Self>().expect("just made").lock();
         (second.tunnelled, second.logged) = (true, true);
+        self.describe(&mut second, Transport::Rsocket, "the client asked for it");
         drop(second);
         xprt.lend.store(own.lend.load(Relaxed), Relaxed);
         xprt.register();

@@ -1,13 +1,14 @@
 //! The connection of a standard client: a link with no stream beside it.
 
 use crate::abi::{XPRT_DIED, XPRT_IDLE, XPRT_MOREREQS};
-use crate::config::config;
+use crate::config::{Transport, config};
 use crate::fabric::verbs::Request;
 use crate::log;
 use crate::message::Encoder;
 use crate::server::fast::{self, Fast, Leaving, ReplySink};
 use crate::server::hub::{Hot, Hub, Watcher};
 use crate::server::{Incoming, MAX_RECORD, Origin, Outgoing, Route, Xprt, dispatch, registry};
+use crate::stats::Row;
 use crate::sys::Process;
 use crate::transport::rpcrdma::{self, Delivery, Responder, Terms};
 use crate::transport::spin::Look;
@@ -34,6 +35,9 @@ struct State {
     /// `None` once the connection has ended.
     fast: Option<Fast>,
     ready: VecDeque<Incoming>,
+    /// Calls whose handlers have not returned.
+    running: usize,
+    row: Row,
 }
 
 struct Peer {
@@ -72,6 +76,7 @@ pub fn accept(request: Request, hub: &'static Hub) -> io::Result<()> {
     let netid = if caller.is_ipv4() { c"tcp" } else { c"tcp6" };
     xprt.describe(Some(netid), Some(&local.into()), Some(&caller.into()));
     let mut state = peer.state.lock();
+    state.row.describe("server", &caller.to_string(), Transport::Rdma, "a standard client");
     let fast =
         Fast::new(link, terms, LinkId(0), hub, peer.clone()).map(|fast| state.fast = Some(fast));
     xprt.register();
@@ -92,7 +97,7 @@ impl Peer {
     }
 
     fn poll_link(&self, state: &mut State) -> Look {
-        let State { fast: Some(fast), ready } = state else { return Look::Nothing };
+        let State { fast: Some(fast), ready, .. } = state else { return Look::Nothing };
         fast.poll(|call| ready.push_back(call)).unwrap_or_else(|error| {
             self.fail(state, &error);
             Look::Progress
@@ -130,7 +135,19 @@ impl Peer {
 /// client's credits bound how many do.
 impl Origin for Peer {
     fn next(&self) -> Option<Incoming> {
-        self.state.lock().ready.pop_front()
+        let state = &mut *self.state.lock();
+        let call = state.ready.pop_front()?;
+        state.row.start((state.running == 0).then_some(0));
+        state.running += 1;
+        Some(call)
+    }
+
+    fn finish(&self, _: &mut Route) {
+        if self.process.is_current() {
+            let state = &mut *self.state.lock();
+            state.running = state.running.saturating_sub(1);
+            state.row.finish(0, true);
+        }
     }
 
     fn status(&self) -> libc::c_int {
