@@ -52,7 +52,7 @@ dd if="$big" of="$mnt/interrupted" bs=256K count=64 oflag=direct status=none &
 copy=$!
 eventually test -s "$served/interrupted"
 kill -KILL "$(example_pid)"
-eventually serve_example "$LAB_IP"
+eventually serve_example "$LAB_IP" 3<&-
 wait $copy
 cmp -n 16M "$big" "$served/interrupted"
 cmp "$TMPDIR/src/lib.rs" - <&3
