@@ -34,7 +34,7 @@ export! { "TIRPC_0.3.0":
             let stream = Borrowed::new(fd);
             match stream.peer_addr() {
                 Err(error) if error.raw_os_error() == Some(libc::ENOTCONN) => socket::connect(&stream, address, None)?,
-                peer => drop(peer?),
+                peer => _ = peer?,
             }
             let send = buffer_size(libc::IPPROTO_TCP, send) as usize;
             if config().transport == Some(Transport::Rsocket) && program != client::RPCBIND {

@@ -21,8 +21,8 @@ const PAUSE: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(60
 pub const UNDECIDED: [&str; 2] = ["too few calls for an upgrade", "the upgrade is not finished"];
 
 enum Connector {
-    Shm(shm::Connector),
-    Verbs(verbs::Connector),
+    Shm(Box<shm::Connector>),
+    Verbs(Box<verbs::Connector>),
 }
 
 enum Phase {
@@ -144,11 +144,12 @@ impl Upgrade {
         };
         let started = match (fabric, &offer.shm, &offer.rdma, self.ends.peer) {
             (Transport::Shm, Ok(name), ..) => {
-                shm::Connector::start(name, offer.token).map(Connector::Shm)
+                shm::Connector::start(name, offer.token).map(Box::new).map(Connector::Shm)
             }
             (Transport::Rdma, _, Ok(port), Some(mut peer)) => {
                 peer.set_port(*port);
                 verbs::Connector::start(peer, rpcrdma::private_data(Some(offer.token)).bytes())
+                    .map(Box::new)
                     .map(Connector::Verbs)
             }
             (Transport::Shm, Err(reason), ..) | (_, _, Err(reason), _) => {

@@ -25,9 +25,12 @@ pub trait Offerer: Send + Sync {
     fn take_link(self: Arc<Self>, link: io::Result<Box<dyn Link>>, id: LinkId);
 }
 
+/// Who made an offer, for which link, and whether of shared memory and of RDMA.
+type Offered = (Weak<dyn Offerer>, LinkId, [bool; 2]);
+
 #[derive(Default)]
 struct State {
-    offers: HashMap<Token, (Weak<dyn Offerer>, LinkId, [bool; 2])>,
+    offers: HashMap<Token, Offered>,
     shm: Option<shm::Listener>,
     strangers: VecDeque<shm::Request>,
     /// By local address, with port zero.
@@ -109,12 +112,12 @@ impl State {
         mut local: SocketAddr,
     ) -> io::Result<u16> {
         local.set_port(0);
-        if !self.verbs.contains_key(&local) {
-            let listener = verbs::Listener::bind(local)?;
-            hub.watch(listener.descriptor(), EventFlags::IN, acceptor.clone())?;
-            self.verbs.insert(local, listener);
+        if let Some(listener) = self.verbs.get(&local) {
+            return Ok(listener.port());
         }
-        Ok(self.verbs[&local].port())
+        let listener = verbs::Listener::bind(local)?;
+        hub.watch(listener.descriptor(), EventFlags::IN, acceptor.clone())?;
+        Ok(self.verbs.entry(local).or_insert(listener).port())
     }
 
     /// A token works once, and only on a fabric that was offered with it.

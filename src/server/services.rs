@@ -67,9 +67,9 @@ pub fn register(service: Service, netid: Option<&CStr>, dispatch: Dispatch) -> b
 
 /// False if the service was not registered.
 pub fn unregister(service: Service) -> bool {
-    entries_of(service).fold(false, |found, entry| {
-        !entry.dispatch.swap(null_mut(), Ordering::AcqRel).is_null() || found
-    })
+    let routines =
+        entries_of(service).map(|entry| entry.dispatch.swap(null_mut(), Ordering::AcqRel));
+    routines.filter(|routine| !routine.is_null()).count() > 0
 }
 
 #[inline]

@@ -72,10 +72,8 @@ impl Inbox {
                 self.feed(&[], &mut deliver)?;
             } else {
                 // SAFETY: as above.
-                self.feed(
-                    unsafe { std::slice::from_raw_parts(scratch.as_ptr().cast(), len) },
-                    &mut deliver,
-                )?;
+                let bytes = unsafe { std::slice::from_raw_parts(scratch.as_ptr().cast(), len) };
+                self.feed(bytes, &mut deliver)?;
             }
             // Only one record is read on and on, so that small ones cannot pile up.
             if len < wanted || total >= TURN || !(direct || self.large) {

@@ -165,8 +165,11 @@ impl Outbox {
         }
         state.held = false;
         state.backlog.write(self.fd)?;
+        if state.backlog.len > 0 {
+            return state.backlog.push(slices);
+        }
         let (mut written, mut began) = (0, None);
-        while state.backlog.len == 0 {
+        loop {
             let step = sys::stream::write(self.fd, slices)?;
             written += step;
             if written == len {
