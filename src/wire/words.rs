@@ -63,8 +63,9 @@ impl<'a> Reader<'a> {
     }
 }
 
+/// It holds a change to rpcbind without the heap, which a signal handler may not use.
 #[derive(Default)]
-pub struct Writer(SmallVec<[u8; 64]>);
+pub struct Writer(SmallVec<[u8; 128]>);
 
 impl Writer {
     #[inline]
