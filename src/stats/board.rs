@@ -8,7 +8,7 @@ use super::layout::{self, header};
 use crate::sys::Mapping;
 use rustix::fs::{self, MemfdFlags, Mode, SealFlags};
 use std::io;
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsFd, IntoRawFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::Once;
@@ -76,7 +76,7 @@ pub fn make() -> io::Result<&'static Board> {
     // A reader that shortened the file would make our next store a SIGBUS.
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     let status = fs::fstat(&file)?;
-    let start = Box::leak(Box::new(Mapping::shared(file.as_fd(), BYTES)?)).start().cast::<Board>();
+    let start = ManuallyDrop::new(Mapping::shared(file.as_fd(), BYTES)?).start().cast::<Board>();
     IDENTITY[0].store(status.st_dev, Relaxed);
     IDENTITY[1].store(status.st_ino, Relaxed);
     DESCRIPTOR.store(file.into_raw_fd(), Relaxed);
