@@ -49,6 +49,8 @@ pub struct Upgrade {
     phase: Phase,
     /// Why each fabric that has been tried is not in use.
     reasons: Vec<String>,
+    /// The reasons of the last try, during another.
+    earlier: Vec<String>,
     /// Whether one of those reasons may pass.
     hopeful: bool,
     pause: Duration,
@@ -60,12 +62,13 @@ pub struct Upgrade {
 
 impl Upgrade {
     pub fn new(fd: RawFd) -> Self {
-        let (ends, reasons, hopeful, linked_at, request) = Default::default();
+        let (ends, reasons, earlier, hopeful, linked_at, request) = Default::default();
         Self {
             fd,
             ends,
             phase: Phase::Young(0),
             reasons,
+            earlier,
             hopeful,
             pause: PAUSE[0],
             linked_at,
@@ -98,7 +101,8 @@ impl Upgrade {
     }
 
     fn begin(&mut self) {
-        (self.ends, self.reasons, self.hopeful) = (Ends::of(self.fd), Vec::new(), false);
+        self.earlier = std::mem::take(&mut self.reasons);
+        (self.ends, self.hopeful) = (Ends::of(self.fd), false);
         self.ask_for(Transport::Shm);
         self.describe();
     }
@@ -240,7 +244,10 @@ impl Upgrade {
         match (&self.phase, config().transport) {
             (_, Some(named)) if named == self.transport() => format!("RDMARPC_TRANSPORT={named}"),
             (Phase::Young(_), _) => UNDECIDED[0].into(),
-            (Phase::Asked { .. } | Phase::Connecting { .. }, _) => UNDECIDED[1].into(),
+            (Phase::Asked { .. } | Phase::Connecting { .. }, _) => match self.earlier.is_empty() {
+                true => UNDECIDED[1].into(),
+                false => format!("trying again; {}", self.earlier.join("; ")),
+            },
             (Phase::Linked(Transport::Shm), _) => "the server is on this host".into(),
             (Phase::Linked(_), _) => "both hosts have RDMA".into(),
             (Phase::Settled(_), _) => self.reasons.join("; "),
