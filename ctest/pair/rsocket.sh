@@ -22,7 +22,7 @@ else
   barrier serving
   packets=$(rdma_counter sent_pkts)
   client put "$TMPDIR/file" copy
-  client get copy "$TMPDIR/back"
+  RDMARPC_POLL=never client get copy "$TMPDIR/back"
   cmp "$TMPDIR/file" "$TMPDIR/back"
   (($(rdma_counter sent_pkts) - packets > 600001 / 4096)) || fail "RDMA did not carry the file"
   capture_lacks 'tcp.len > 1000'

@@ -105,15 +105,17 @@ fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 
 /// Only the first to connect is heard, so a stranger can spoil an offer but not take it up.
 fn admit(listener: &Rsocket, token: Token, far: &Socket) -> io::Result<Rsocket> {
-    let deadline = Instant::now() + CONNECT_TIMEOUT;
-    let wait = |socket: &Rsocket| {
-        let mut fds = [socket.interest(POLLIN), sys::interest(far.as_raw_fd(), POLLIN)];
-        poll(&mut fds, Some(deadline.saturating_duration_since(Instant::now())))?;
-        let given_up = fds[1].revents != 0 || Instant::now() >= deadline;
+    // `rpoll` misses a listener's connection if librdmacm's own thread has seen it first, so this
+    // naps instead, for longer as the client fails to come.
+    let start = Instant::now();
+    let wait = || {
+        let nap = (start.elapsed() / 8).max(Duration::from_micros(200));
+        let closed = sys::wait_for(far.as_raw_fd(), POLLIN, Some(Instant::now() + nap))?;
+        let given_up = closed || start.elapsed() > CONNECT_TIMEOUT;
         if given_up { Err(io::Error::from(ErrorKind::TimedOut)) } else { Ok(()) }
     };
     let remote = loop {
-        wait(listener)?;
+        wait()?;
         if let Some(remote) = unless_blocked(listener.accept())? {
             break remote;
         }
@@ -123,7 +125,7 @@ fn admit(listener: &Rsocket, token: Token, far: &Socket) -> io::Result<Rsocket> 
         match unless_blocked(remote.receive(&mut shown.0[len..]))? {
             Some(0) => return Err(ErrorKind::ConnectionReset.into()),
             Some(more) => len += more,
-            None => wait(&remote)?,
+            None => wait()?,
         }
     }
     if shown != token {
@@ -175,7 +177,7 @@ fn pump(remote: &Rsocket, mut far: &Socket) -> io::Result<()> {
             let mut fds =
                 [sys::interest(far.as_raw_fd(), out.0 | back.1), remote.interest(back.0 | out.1)];
             let needed = (fds[0].events == 0) as usize..1 + (fds[1].events != 0) as usize;
-            poll(&mut fds[needed], None)?;
+            poll(&mut fds[needed])?;
         }
     }
 }

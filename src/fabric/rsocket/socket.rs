@@ -6,7 +6,6 @@ use socket2::{Domain, SockAddr};
 use std::io;
 use std::net::SocketAddr;
 use std::ptr::null_mut;
-use std::time::Duration;
 
 unsafe extern "C" {
     safe fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int;
@@ -22,11 +21,11 @@ unsafe extern "C" {
     fn rpoll(fds: *mut pollfd, count: libc::nfds_t, milliseconds: c_int) -> c_int;
 }
 
-/// Waits on rsockets and ordinary descriptors together.
-pub fn poll(fds: &mut [pollfd], timeout: Option<Duration>) -> io::Result<()> {
-    let milliseconds = timeout.map_or(-1, |timeout| timeout.as_millis() as c_int + 1);
+/// Waits on rsockets and ordinary descriptors together. There is no timeout: `rpoll` can go on
+/// counting a thread that has timed out, and then no thread sees an ordinary descriptor again.
+pub fn poll(fds: &mut [pollfd]) -> io::Result<()> {
     // SAFETY: the array is as long as stated.
-    check(unsafe { rpoll(fds.as_mut_ptr(), fds.len() as _, milliseconds) }).map(drop)
+    check(unsafe { rpoll(fds.as_mut_ptr(), fds.len() as _, -1) }).map(drop)
 }
 
 pub struct Rsocket(c_int);
