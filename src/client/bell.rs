@@ -3,7 +3,7 @@
 use super::calls::Due;
 use libc::pollfd;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use rustix::time::{TimerfdClockId, TimerfdFlags};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
@@ -55,11 +55,7 @@ impl Bell {
                 Due::Now => soonest,
                 Due::At(time) => time.saturating_duration_since(Instant::now()).max(soonest),
             });
-            let it_value =
-                Timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos().into() };
-            let setting = Itimerspec { it_interval: Timespec::default(), it_value };
-            rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting)
-                .expect("the time is valid");
+            crate::sys::set_timer(&self.timer, left);
         }
     }
 }

@@ -4,12 +4,12 @@
 //! hub is also readable while anything is hot, so every waiting call shows on a listed descriptor.
 
 use super::registry::{self, Member};
-use crate::sys::{PerProcess, Process, socket::Borrowed};
+use crate::sys::{self, PerProcess, Process, socket::Borrowed};
 use crate::transport::spin::Look;
 use parking_lot::Mutex;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+use rustix::time::{TimerfdClockId, TimerfdFlags};
 use smallvec::SmallVec;
 use std::collections::HashMap;
 use std::io;
@@ -17,9 +17,10 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 /// How long something that ran out of descriptors or memory rests before it tries again.
-const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+const RETRY: Duration = Duration::from_millis(100);
 
 pub trait Watcher: Send + Sync {
     /// `fd` is ready. No handler may run in here; heat something instead.
@@ -145,9 +146,7 @@ impl Hub {
         let hold = self.hold();
         let mut state = self.state.lock();
         if state.retries.is_empty() {
-            let once = Itimerspec { it_interval: Timespec::default(), it_value: RETRY };
-            rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)
-                .expect("the time is valid");
+            sys::set_timer(&self.timer, RETRY);
         }
         state.retries.push(Box::new(move || {
             action();

@@ -2,9 +2,10 @@
 
 use super::guard::{CANCELLATION, Cancellation};
 use libc::{c_int, c_short, pollfd};
+use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
 use std::io;
-use std::os::fd::RawFd;
-use std::time::Instant;
+use std::os::fd::{OwnedFd, RawFd};
+use std::time::{Duration, Instant};
 
 unsafe extern "C" {
     fn rdmarpc_cancellable_poll(
@@ -53,4 +54,11 @@ fn poll_once(fds: &mut [pollfd], deadline: Option<Instant>) -> io::Result<usize>
 /// Waits for `events` on one descriptor; false once `deadline` has passed.
 pub fn wait_for(fd: RawFd, events: c_short, deadline: Option<Instant>) -> io::Result<bool> {
     Ok(poll(&mut [interest(fd, events)], deadline)? > 0)
+}
+
+/// Has a `timerfd` become readable once, `after` from now. Zero stops it.
+pub fn set_timer(timer: &OwnedFd, after: Duration) {
+    let it_value = Timespec { tv_sec: after.as_secs() as _, tv_nsec: after.subsec_nanos().into() };
+    let setting = Itimerspec { it_interval: Timespec::default(), it_value };
+    timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting).expect("the time is valid");
 }
