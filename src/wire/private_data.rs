@@ -9,6 +9,8 @@ const VERSION: u8 = 1;
 const UPGRADE_FORMAT: u32 = 0x5252_5043;
 /// What a peer that says nothing can take (RFC 8166, section 3.3.3).
 const DEFAULT_INLINE: usize = 1024;
+/// The private data that InfiniBand's REJ message holds.
+const LONGEST_REFUSAL: usize = 148;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PrivateData {
@@ -53,9 +55,28 @@ impl PrivateData {
     }
 }
 
+/// The private data of a refused connection, which says why.
+pub fn write_refusal(why: &str) -> Vec<u8> {
+    UPGRADE_FORMAT.to_be_bytes().into_iter().chain(why.bytes()).take(LONGEST_REFUSAL).collect()
+}
+
+/// The fabric may have added zeros.
+pub fn read_refusal(bytes: &[u8]) -> Option<String> {
+    let why = bytes.strip_prefix(&UPGRADE_FORMAT.to_be_bytes())?;
+    Some(String::from_utf8_lossy(why).trim_end_matches('\0').into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_refusal_is_cut_to_fit_and_read_without_its_padding() {
+        let padded = [write_refusal("no memory"), vec![0; 100]].concat();
+        assert_eq!(read_refusal(&padded).unwrap(), "no memory");
+        assert_eq!(write_refusal(&"x".repeat(500)).len(), LONGEST_REFUSAL);
+        assert_eq!(read_refusal(&[0; 148]), None);
+    }
 
     #[test]
     fn the_standard_block_comes_first() {

@@ -6,6 +6,8 @@ use super::link::VerbsLink;
 use super::{device, status};
 use crate::config::config;
 use crate::fabric::Link;
+use crate::log;
+use crate::wire::private_data::read_refusal;
 use rdma_sys::rdma_cm_event_type::*;
 use rdma_sys::*;
 use socket2::SockAddr;
@@ -85,7 +87,7 @@ impl Connector {
             }
             (Stage::Resolving(id), RDMA_CM_EVENT_ROUTE_RESOLVED) => {
                 let domain = Domain::for_exposing(&id)?;
-                let link = VerbsLink::new(id, domain, false)?;
+                let link = VerbsLink::new(id, domain, false).map_err(|(_, error)| error)?;
                 let mut greeting = link.greeting(&self.private_data)?;
                 // SAFETY: the identifier and the private data are live.
                 status(attempt, unsafe { rdma_connect(link.id().raw(), &mut greeting) })?;
@@ -118,7 +120,10 @@ fn failure(event: &Event, peer: SocketAddr) -> io::Error {
             (ErrorKind::ConnectionRefused, format!("nothing listens for RDMA at {peer}"))
         }
         RDMA_CM_EVENT_REJECTED => {
-            (ErrorKind::ConnectionRefused, format!("{peer} refused the RDMA connection"))
+            let why = read_refusal(&event.greeting.private_data)
+                .map(|why| format!(": {}", log::printable(&why)));
+            let cause = format!("{peer} refused the RDMA connection{}", why.unwrap_or_default());
+            (ErrorKind::ConnectionRefused, cause)
         }
         RDMA_CM_EVENT_DEVICE_REMOVAL => (ErrorKind::NotFound, "the RDMA device was removed".into()),
         _ => (ErrorKind::HostUnreachable, format!("{peer} does not answer by RDMA")),

@@ -49,9 +49,13 @@ fn closed() -> io::Error {
     io::Error::new(ErrorKind::ConnectionReset, "the RDMA connection was closed")
 }
 
-fn completion_error(status: ibv_wc_status::Type) -> io::Error {
+fn completion_error(status: ibv_wc_status::Type, iwarp: bool) -> io::Error {
     match status {
-        ibv_wc_status::IBV_WC_WR_FLUSH_ERR => closed(),
+        // Only on iWARP does the peer's disconnect flush our queues.
+        ibv_wc_status::IBV_WC_WR_FLUSH_ERR if iwarp => closed(),
+        ibv_wc_status::IBV_WC_WR_FLUSH_ERR => {
+            io::Error::new(ErrorKind::ConnectionAborted, "the RDMA device closed the connection")
+        }
         ibv_wc_status::IBV_WC_RETRY_EXC_ERR => {
             io::Error::new(ErrorKind::ConnectionAborted, "the RDMA path to the peer is dead")
         }
@@ -67,28 +71,37 @@ fn completion_error(status: ibv_wc_status::Type) -> io::Error {
 }
 
 impl VerbsLink {
-    /// A link with its first receives posted, ready for the handshake.
-    pub fn new(id: Id, domain: Arc<Domain>, accepting: bool) -> io::Result<Box<Self>> {
-        let longest_transfer = domain.device.longest_transfer(&id)?;
-        let capacity = Capacity::wanted(&domain);
-        let completions = Completions::new(&domain, capacity)?;
-        let (pair, capacity) = QueuePair::new(&id, &domain, &completions, capacity)?;
-        let sends = Sends::new(domain.clone(), capacity)?;
-        let mut link = Box::new(Self {
-            pair: Some(pair),
-            leases: Leases::default(),
-            sends,
-            receives: Receives::default(),
-            completions,
-            id,
-            most_receives: capacity.receives,
-            longest_transfer,
-            muted: accepting && domain.device.iwarp,
-            domain,
-            failure: None,
-        });
-        link.add_receives(FIRST_RECEIVES)?;
-        Ok(link)
+    /// A link with its first receives posted, ready for the handshake. A failure gives `id` back.
+    pub fn new(id: Id, domain: Arc<Domain>, accepting: bool) -> Result<Box<Self>, (Id, io::Error)> {
+        let equip = || {
+            let longest_transfer = domain.device.longest_transfer(&id)?;
+            let capacity = Capacity::wanted(&domain);
+            // Before the pair, so that they outlive it.
+            let (completions, mut receives) =
+                (Completions::new(&domain, capacity)?, Receives::default());
+            let (pair, capacity) = QueuePair::new(&id, &domain, &completions, capacity)?;
+            let sends = Sends::new(domain.clone(), capacity)?;
+            receives.grow_to(FIRST_RECEIVES.min(capacity.receives), &domain, &pair)?;
+            Ok((pair, sends, receives, completions, capacity.receives, longest_transfer))
+        };
+        match equip() {
+            Err(error) => Err((id, error)),
+            Ok((pair, sends, receives, completions, most_receives, longest_transfer)) => {
+                Ok(Box::new(Self {
+                    pair: Some(pair),
+                    leases: Leases::default(),
+                    sends,
+                    receives,
+                    completions,
+                    id,
+                    most_receives,
+                    longest_transfer,
+                    muted: accepting && domain.device.iwarp,
+                    domain,
+                    failure: None,
+                }))
+            }
+        }
     }
 
     pub fn id(&self) -> &Id {
@@ -128,11 +141,6 @@ impl VerbsLink {
             .map_or_else(closed, |error| io::Error::new(error.kind(), error.to_string()))
     }
 
-    fn add_receives(&mut self, wanted: usize) -> io::Result<()> {
-        let Some(pair) = &self.pair else { return Err(self.error()) };
-        self.receives.grow_to(wanted.min(self.most_receives), &self.domain, pair)
-    }
-
     /// Runs `action` on a live link, and ends the link if it fails.
     #[inline]
     fn attempt<T>(&mut self, action: impl FnOnce(&mut Self) -> io::Result<T>) -> io::Result<T> {
@@ -165,7 +173,7 @@ impl VerbsLink {
                     self.sends.complete(Serial(completion.wr_id));
                 }
                 if !succeeded && result.is_ok() {
-                    result = Err(completion_error(completion.status));
+                    result = Err(completion_error(completion.status, self.domain.device.iwarp));
                 }
             }
             if completions.len() < BATCH {
@@ -263,8 +271,10 @@ impl Link for VerbsLink {
     }
 
     fn ensure_receives(&mut self, wanted: usize) -> usize {
-        // Falling short is an answer, not a failure.
-        let _ = self.add_receives(wanted);
+        if let Some(pair) = &self.pair {
+            // Falling short is an answer, not a failure.
+            let _ = self.receives.grow_to(wanted.min(self.most_receives), &self.domain, pair);
+        }
         self.receives.count()
     }
 

@@ -7,6 +7,7 @@ use super::status;
 use crate::fabric::Link;
 use crate::log;
 use crate::sys::check;
+use crate::wire::private_data::write_refusal;
 use rdma_sys::*;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -117,8 +118,15 @@ impl Request {
     }
 
     pub fn accept(mut self, private_data: &[u8]) -> io::Result<Box<dyn Link>> {
-        let domain = Domain::shared(self.id())?;
-        let link = VerbsLink::new(self.id.take().expect("as above"), domain, true)?;
+        let id = self.id.take().expect("as above");
+        let link = match Domain::shared(&id) {
+            Ok(domain) => VerbsLink::new(id, domain, true),
+            Err(error) => Err((id, error)),
+        };
+        let link = link.map_err(|(id, error)| {
+            refuse(&id, &write_refusal(&error.to_string()));
+            error
+        })?;
         let mut greeting = link.greeting(private_data)?;
         (greeting.responder_resources, greeting.initiator_depth) = link.start(&self.greeting)?;
         // SAFETY: the identifier and the private data are live.
@@ -131,8 +139,12 @@ impl Request {
 impl Drop for Request {
     fn drop(&mut self) {
         if let Some(id) = self.id.as_ref().filter(|id| !id.is_inherited()) {
-            // SAFETY: the identifier is live.
-            unsafe { rdma_reject(id.raw(), std::ptr::null(), 0) };
+            refuse(id, &[]);
         }
     }
+}
+
+fn refuse(id: &Id, private_data: &[u8]) {
+    // SAFETY: the identifier is live, and the data is at least as long as stated.
+    unsafe { rdma_reject(id.raw(), private_data.as_ptr().cast(), private_data.len() as u8) };
 }
