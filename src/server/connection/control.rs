@@ -32,6 +32,7 @@ impl Connection {
             Some((_, Request::Resend { link, number })) => {
                 let prefix_len = record.head().len() - reader.rest().len();
                 let first_unaccepted = self.first_unaccepted(state, link);
+                self.send_unconfirmed(state);
                 if record.len() == prefix_len || number < first_unaccepted? {
                     return Ok(());
                 }
@@ -44,6 +45,7 @@ impl Connection {
     }
 
     fn make_offer(&self, state: &mut State, xid: Xid, asked: [bool; 2]) -> io::Result<()> {
+        state.unconfirmed.clear();
         state.links_offered = state.links_offered.wrapping_add(1);
         let (link, hub) = (LinkId(state.links_offered), self.hub(state));
         let (offer, standing) = acceptor::offer(hub, self.ends, asked, self.this.clone(), link);
@@ -67,7 +69,15 @@ impl Connection {
         Ok(known.ok_or(Malformed("it resends a call of an unknown link"))?.1)
     }
 
-    /// Sends the replies that the client may lack over the stream, where the rest will go too.
+    pub(super) fn send_unconfirmed(&self, state: &mut State) {
+        for reply in std::mem::take(&mut state.unconfirmed) {
+            // If the stream has failed too, reading it will tell.
+            let _ = self.outbox.send(&[], &reply, Pace::Now);
+        }
+        self.watch_backlog(state);
+    }
+
+    /// The replies that the client may lack are left to the stream, where the rest will go too.
     pub(super) fn end_link(&self, state: &mut State, cause: Option<&io::Error>) {
         let Some(mut fast) = state.fast.take() else { return };
         let (id, fabric) = (fast.id, fast.responder.link().transport());
@@ -76,10 +86,13 @@ impl Connection {
             state.ended_links.pop_front();
         }
         state.ended_links.push_back((id, accepted));
-        // If the stream has failed too, reading it will tell.
-        let _ = replies.iter().try_for_each(|reply| self.outbox.send(&[], reply, Pace::Now));
+        state.unconfirmed.extend(replies);
+        let by_client = cause.is_some_and(|error| error.kind() == io::ErrorKind::ConnectionReset);
+        if !by_client || state.unconfirmed.iter_mut().try_for_each(Message::make_private).is_err() {
+            self.send_unconfirmed(state);
+        }
         // A client that leaves ends its link first, and needs neither word nor a line in the log.
-        if let Some(error) = cause.filter(|error| error.kind() != io::ErrorKind::ConnectionReset) {
+        if let Some(error) = cause.filter(|_| !by_client) {
             stats::FAILOVERS.add(1);
             self.report(state, Transport::Tcp, format_args!("{fabric} failed: {error}"));
             let _ = self.outbox.send(Ended(id).write().bytes(), &Message::default(), Pace::Now);

@@ -11,6 +11,7 @@ use super::{Incoming, Origin, Outgoing, Route, Xprt, dispatch, registry, workers
 use crate::abi::{XPRT_DIED, XPRT_IDLE, XPRT_MOREREQS};
 use crate::config::{Transport, config};
 use crate::log;
+use crate::message::Message;
 use crate::rpcbind::socket::Kind;
 use crate::stats::Row;
 use crate::sys::{Process, socket::Borrowed};
@@ -64,6 +65,9 @@ struct State {
     tunnelled: bool,
     /// The latest links that have ended, each with the first call that it did not accept.
     ended_links: VecDeque<(LinkId, CallNumber)>,
+    /// Replies that a client may have lacked when it closed its link. It has them unless it fails
+    /// over, and the socket may be put to another use, so they wait for a `RESEND`.
+    unconfirmed: Vec<Message>,
     /// It has kept a handler waiting once, and will not again.
     slow: bool,
     logged: bool,
@@ -112,6 +116,7 @@ pub fn adopt_connection(
         rsocket: Weak::new(),
         tunnelled: false,
         ended_links: VecDeque::new(),
+        unconfirmed: Vec::new(),
         slow: false,
         logged: false,
         row: Row::default(),
@@ -353,6 +358,9 @@ impl Origin for Connection {
         if state.process.is_current() && state.life != Life::Dead {
             if state.fast.as_ref().is_some_and(|fast| fast.responder.owes_replies()) {
                 self.end_link(&mut state, None);
+            }
+            if state.life == Life::Open {
+                self.send_unconfirmed(&mut state);
             }
             if self.outbox.backlog() > 0 {
                 let _ = self.outbox.flush_down_to(0, Some(LINGER));
