@@ -38,4 +38,6 @@ mod config;
 
 mod log;
 
+mod queue;
+
 mod sys;

@@ -7,7 +7,17 @@ use super::*;
 
 const RPC_VERSION: u32 = 2;
 
+#[inline]
 pub unsafe fn opaque_auth(xdrs: *mut Xdr, auth: *mut OpaqueAuth) -> bool {
+    let Some([flavour, _]) = xdr::take_words(xdrs, |[_, len]| len == 0) else {
+        return any_auth(xdrs, auth);
+    };
+    ((*auth).oa_flavor, (*auth).oa_length) = (flavour as _, 0);
+    true
+}
+
+#[inline(never)]
+unsafe fn any_auth(xdrs: *mut Xdr, auth: *mut OpaqueAuth) -> bool {
     let (body, len) = (&raw mut (*auth).oa_base, &raw mut (*auth).oa_length);
     word(xdrs, &raw mut (*auth).oa_flavor)
         && opaque::short::<{ MAX_AUTH_BYTES as u32 }>(xdrs, body.cast(), len)
@@ -32,10 +42,20 @@ pub unsafe fn call_header(xdrs: *mut Xdr, message: *mut RpcMsg) -> bool {
     (*xdrs).x_op == XDR_ENCODE && call_start(xdrs, message)
 }
 
+#[inline]
 pub unsafe fn call(xdrs: *mut Xdr, message: *mut RpcMsg) -> bool {
     let call = &raw mut (*message).ru.RM_cmb;
-    call_start(xdrs, message)
-        && word(xdrs, &raw mut (*call).cb_proc)
+    let is_call = |words: [u32; 6]| words[1] == CALL as u32 && words[2] == RPC_VERSION;
+    let started = match xdr::take_words(xdrs, is_call) {
+        Some([xid, _, _, program, version, procedure]) => {
+            ((*message).rm_xid, (*message).rm_direction) = (xid, CALL);
+            ((*call).cb_rpcvers, (*call).cb_prog) = (RPC_VERSION, program);
+            ((*call).cb_vers, (*call).cb_proc) = (version, procedure);
+            true
+        }
+        None => call_start(xdrs, message) && word(xdrs, &raw mut (*call).cb_proc),
+    };
+    started
         && opaque_auth(xdrs, &raw mut (*call).cb_cred)
         && opaque_auth(xdrs, &raw mut (*call).cb_verf)
 }
@@ -64,6 +84,24 @@ pub unsafe fn rejected_reply(xdrs: *mut Xdr, reply: *mut RejectedReply) -> bool 
             AUTH_ERROR => word(xdrs, &raw mut (*reply).ru[0]),
             _ => false,
         }
+}
+
+/// The header of the commonest reply: a success with an empty verifier.
+#[inline(always)]
+fn success(xid: u32) -> [u32; 6] {
+    [xid, REPLY as u32, MSG_ACCEPTED as u32, AUTH_NONE as u32, 0, SUCCESS as u32]
+}
+
+/// Steps over that header, if it comes next and is easy to see.
+#[inline(always)]
+pub unsafe fn take_success(xdrs: *mut Xdr) -> bool {
+    xdr::take_words(xdrs, |words| words == success(words[0])).is_some()
+}
+
+/// Writes that header, if that is easy.
+#[inline(always)]
+pub unsafe fn place_success(xdrs: *mut Xdr, xid: u32) -> bool {
+    xdr::place_words(xdrs, || success(xid))
 }
 
 pub unsafe fn reply(xdrs: *mut Xdr, message: *mut RpcMsg) -> bool {

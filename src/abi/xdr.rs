@@ -6,7 +6,7 @@
 //!
 //! Every function here needs `xdrs` to point to an initialised stream.
 
-use super::{Bool, FALSE, XDR_FREE, Xdr, XdrProc};
+use super::{Bool, FALSE, XDR_DECODE, XDR_ENCODE, XDR_FREE, Xdr, XdrProc};
 use libc::{c_int, c_long, c_uint, c_void};
 
 type GetLong = unsafe extern "C-unwind" fn(*mut Xdr, *mut c_long) -> Bool;
@@ -89,6 +89,29 @@ pub unsafe fn put_u32(xdrs: *mut Xdr, value: u32) -> bool {
     }
     let put = (*(*xdrs).x_ops).x_putlong;
     put.is_some_and(|put| put(xdrs, &(value as c_long)) != FALSE)
+}
+
+/// A short cut: decodes `N` words at once, if the window has them and they are as `expected`.
+#[inline(always)]
+pub unsafe fn take_words<const N: usize>(
+    xdrs: *mut Xdr,
+    expected: impl FnOnce([u32; N]) -> bool,
+) -> Option<[u32; N]> {
+    if (*xdrs).x_op != XDR_DECODE || !reads_window(xdrs) || (*xdrs).x_handy < 4 * N as c_uint {
+        return None;
+    }
+    let words = (*xdrs).x_private.cast::<[u32; N]>().read_unaligned().map(u32::from_be);
+    expected(words).then(|| advance(xdrs, 4 * N as c_uint))?.map(|_| words)
+}
+
+/// A short cut: encodes the words at once, if the window has room. False does nothing.
+#[inline(always)]
+pub unsafe fn place_words<const N: usize>(xdrs: *mut Xdr, words: impl FnOnce() -> [u32; N]) -> bool {
+    (*xdrs).x_op == XDR_ENCODE
+        && writes_window(xdrs)
+        && advance(xdrs, 4 * N as c_uint)
+            .map(|at| at.cast::<[u32; N]>().write_unaligned(words().map(u32::to_be)))
+            .is_some()
 }
 
 /// Reads `len` bytes, without padding.

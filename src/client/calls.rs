@@ -3,6 +3,7 @@
 use super::{Call, Expect};
 use crate::abi::error::RpcError;
 use crate::message::Message;
+use crate::queue::Queue;
 use crate::wire::rpc::{CallHeader, Xid};
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -33,9 +34,11 @@ impl Calls {
         }
     }
 
+    /// When the call times out; `None` if it has its outcome.
     #[inline]
-    pub fn get(&self, xid: Xid) -> Option<&Entry> {
-        self.entries.iter().find(|entry| entry.header.xid == xid)
+    pub fn deadline(&self, xid: Xid) -> Option<Instant> {
+        let entry = self.entries.iter().find(|entry| entry.header.xid == xid)?;
+        entry.outcome.is_none().then_some(entry.deadline)
     }
 
     #[inline]
@@ -44,7 +47,7 @@ impl Calls {
     }
 
     /// False if nobody waits for it: a late reply, or a second one.
-    #[inline]
+    #[inline(always)]
     pub fn deliver(&mut self, xid: Xid, outcome: Result<Message, RpcError>) -> bool {
         let wanted = self.unanswered(xid).map(|entry| entry.outcome = Some(outcome)).is_some();
         self.news |= wanted;
@@ -60,7 +63,7 @@ impl Calls {
 
     #[inline]
     pub fn remove(&mut self, xid: Xid) -> Option<Entry> {
-        self.entries.remove(self.entries.iter().position(|entry| entry.header.xid == xid)?)
+        self.entries.take_first(|entry| entry.header.xid == xid)
     }
 
     /// A long message is moving. As with libtirpc, a lone call times out only when it stops.

@@ -46,7 +46,7 @@ pub struct Carrier {
 }
 
 /// Files what a link says of a call.
-#[inline]
+#[inline(always)]
 pub fn file(calls: &mut Calls, xid: Xid, outcome: Outcome) {
     match outcome {
         Outcome::Reply(reply) => _ = calls.deliver(xid, Ok(reply)),

@@ -187,7 +187,7 @@ impl Connection {
     fn send(&self, call: Call, message: Message, route: &Route) -> Result<(), RpcError> {
         let mut seat = self.desk.lock();
         if !route.record.is_open() {
-            if !route.prepared.get() {
+            if !route.prepared.get() && seat.source.requester().is_none() {
                 self.prepare(&mut seat, &call)?;
             }
             if seat.source.open_link().is_some() {
@@ -209,7 +209,7 @@ impl Connection {
         self.sent(seat, call.expect)
     }
 
-    #[inline]
+    #[inline(always)]
     fn sent(&self, mut seat: Guard<Carrier>, expect: Expect) -> Result<(), RpcError> {
         self.desk.publish(&mut seat);
         match expect {

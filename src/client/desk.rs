@@ -36,6 +36,13 @@ pub trait Source: Send {
     /// Looks in the likeliest place, and files what it finds.
     fn look(&mut self, calls: &mut Calls) -> Look;
 
+    /// Looks, if that takes no system call.
+    fn glance(&mut self, calls: &mut Calls) {
+        if self.is_cheap() {
+            self.look(calls);
+        }
+    }
+
     /// Whether `look` makes no system call.
     fn is_cheap(&self) -> bool {
         false
@@ -93,9 +100,7 @@ impl<S: Source + ?Sized> Desk<S> {
     pub fn lock(&self) -> Guard<'_, S> {
         let mut seat = self.seat.lock();
         if !seat.process.is_current() {
-            (seat.calls, seat.polling, seat.bell, seat.process) =
-                (Calls::default(), false, None, Process::current());
-            seat.source.forked();
+            seat.forked();
         }
         seat
     }
@@ -187,25 +192,30 @@ impl<S: Source + ?Sized> Desk<S> {
     #[inline]
     pub fn finish(&self, xid: Xid) -> Result<Message, RpcError> {
         let mut seat = self.lock();
-        if !seat.polling && seat.source.is_cheap() && seat.calls.unanswered(xid).is_some() {
+        if !seat.polling && seat.calls.deadline(xid).is_some() {
             // With several calls in flight, the reply has often come.
             let Seat { source, calls, .. } = &mut *seat;
-            source.look(calls);
+            source.glance(calls);
         }
-        let waited = self.wait(&mut seat, |seat| {
-            seat.calls.get(xid).filter(|call| call.outcome.is_none()).map(|call| call.deadline)
-        });
-        let outcome = self.collect(&mut seat, xid);
-        waited.map_err(|error| RpcError::io(RPC_CANTRECV, &error))?;
-        outcome
+        if seat.calls.deadline(xid).is_some() {
+            self.await_outcome(&mut seat, xid)?;
+        }
+        self.collect(&mut seat, xid)
+    }
+
+    /// An error has ended the call.
+    #[inline(never)]
+    fn await_outcome(&self, seat: &mut Guard<S>, xid: Xid) -> Result<(), RpcError> {
+        self.wait(seat, |seat| seat.calls.deadline(xid)).map(drop).map_err(|error| {
+            let _ = self.collect(seat, xid);
+            RpcError::io(RPC_CANTRECV, &error)
+        })
     }
 
     /// A call's outcome, if it has one or has timed out.
     pub fn try_finish(&self, xid: Xid) -> Option<Result<Message, RpcError>> {
         let mut seat = self.lock();
-        let unanswered = |seat: &Seat<S>| {
-            seat.calls.get(xid).filter(|call| call.outcome.is_none()).map(|call| call.deadline)
-        };
+        let unanswered = |seat: &Seat<S>| seat.calls.deadline(xid);
         if unanswered(&seat).is_some() && !seat.polling {
             seat.drain();
             if unanswered(&seat).is_some() {
@@ -223,10 +233,10 @@ impl<S: Source + ?Sized> Desk<S> {
     }
 
     /// Ends a call, with whatever outcome it has by now.
-    #[inline]
+    #[inline(always)]
     pub fn collect(&self, seat: &mut Seat<S>, xid: Xid) -> Result<Message, RpcError> {
-        let entry = seat.calls.remove(xid).ok_or(RpcError::with(RPC_CANTRECV, libc::ECANCELED))?;
-        let outcome = entry.outcome.unwrap_or(Err(RpcError::new(RPC_TIMEDOUT)));
+        let entry = seat.calls.remove(xid).ok_or_else(|| RpcError::with(RPC_CANTRECV, libc::ECANCELED))?;
+        let outcome = entry.outcome.unwrap_or_else(|| Err(RpcError::new(RPC_TIMEDOUT)));
         seat.source.leave(&entry.header, outcome.as_ref().ok().map(Message::len), &mut seat.calls);
         self.publish(seat);
         outcome
@@ -243,6 +253,13 @@ impl<S: Source + ?Sized> Desk<S> {
 }
 
 impl<S: Source + ?Sized> Seat<S> {
+    #[cold]
+    fn forked(&mut self) {
+        (self.calls, self.polling, self.bell, self.process) =
+            (Calls::default(), false, None, Process::current());
+        self.source.forked();
+    }
+
     fn arm(&mut self) -> Interests {
         self.source.arm(&mut self.calls)
     }

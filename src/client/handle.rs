@@ -5,6 +5,7 @@
 use super::{Call, Channel, Expect};
 use crate::abi::error::RpcError;
 use crate::abi::*;
+use crate::auth;
 use crate::message::{Decoder, Message};
 use crate::wire::rpc::{CallHeader, Procedure, Xid};
 use libc::c_void;
@@ -104,7 +105,7 @@ impl Handle {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn start(
         &self,
         auth: *mut Auth,
@@ -117,10 +118,10 @@ impl Handle {
             self.channel.desk().lock().calls.add(call);
             return Ok(call.header.xid);
         }
-        let words = call.header.words().map(u32::to_be_bytes);
-        let ops = *(*auth).ah_ops;
+        let ops = &*(*auth).ah_ops;
         self.channel.start(call, &mut |xdrs| {
-            opaque::put(xdrs, words.as_ptr().cast(), CallHeader::LEN as u32)
+            let words = || call.header.words();
+            (xdr::place_words(xdrs, words) || words().iter().all(|&word| xdr::put_u32(xdrs, word)))
                 && ops.ah_marshal.is_some_and(|marshal| marshal(auth, xdrs) != FALSE)
                 && ops.ah_wrap.is_some_and(|wrap| {
                     wrap(auth, xdrs, routine.or(Some(xdr::nothing)), arguments) != FALSE
@@ -130,7 +131,7 @@ impl Handle {
     }
 
     /// Decodes a reply. `refreshed` is set if the server refused credentials that are now renewed.
-    #[inline]
+    #[inline(always)]
     unsafe fn read(
         &self,
         auth: *mut Auth,
@@ -138,33 +139,16 @@ impl Handle {
         (routine, results): Object,
         refreshed: Option<&mut bool>,
     ) -> Result<(), RpcError> {
-        let mut verifier = MaybeUninit::<[u8; MAX_AUTH_BYTES]>::uninit();
-        let mut message = RpcMsg::default();
-        let accepted = &raw mut message.ru.RM_rmb.ru.RP_ar;
-        (*accepted).ar_verf.oa_base = verifier.as_mut_ptr().cast();
-        (*accepted).ru.AR_results.proc = Some(xdr::nothing);
-        let ops = *(*auth).ah_ops;
+        let mut body = MaybeUninit::<[u8; MAX_AUTH_BYTES]>::uninit();
+        let mut verifier = OpaqueAuth { oa_base: body.as_mut_ptr().cast(), ..auth::NO_AUTH };
+        let ops = (*auth).ah_ops;
         Decoder::new(reply, self.lend.load(Relaxed)).run(|xdrs| {
-            if !rpc_msg::reply(xdrs, &raw mut message) {
-                return Err(
-                    RpcError::new(RPC_CANTDECODERES).because("the reply's RPC header is malformed")
-                );
+            if !rpc_msg::take_success(xdrs) {
+                read_header(xdrs, auth, &mut verifier, refreshed)?;
             }
-            let mut error = RpcErr::default();
-            rpc_msg::reply_error(&raw const message, &mut error);
-            if let Some(refreshed) = refreshed.filter(|_| error.re_status == RPC_AUTHERROR) {
-                *refreshed = ops
-                    .ah_refresh
-                    .is_some_and(|refresh| refresh(auth, (&raw mut message).cast()) != FALSE);
-            }
-            if error.re_status != RPC_SUCCESS {
-                Err(error.into())
-            } else if ops
-                .ah_validate
-                .is_none_or(|validate| validate(auth, &raw mut (*accepted).ar_verf) == FALSE)
-            {
+            if (*ops).ah_validate.is_none_or(|validate| validate(auth, &mut verifier) == FALSE) {
                 Err(RpcError::with(RPC_AUTHERROR, AUTH_INVALIDRESP))
-            } else if ops.ah_unwrap.is_none_or(|unwrap| {
+            } else if (*ops).ah_unwrap.is_none_or(|unwrap| {
                 unwrap(auth, xdrs, routine.or(Some(xdr::nothing)), results) == FALSE
             }) {
                 Err(RpcError::new(RPC_CANTDECODERES))
@@ -250,4 +234,32 @@ impl Handle {
         // The outcome is no longer wanted.
         let _ = desk.collect(&mut desk.lock(), call.xid);
     }
+}
+
+/// Decodes a reply's header, which is an error unless results follow.
+#[inline(never)]
+unsafe fn read_header(
+    xdrs: *mut Xdr,
+    auth: *mut Auth,
+    verifier: &mut OpaqueAuth,
+    refreshed: Option<&mut bool>,
+) -> Result<(), RpcError> {
+    let mut message = RpcMsg::default();
+    let accepted = &raw mut message.ru.RM_rmb.ru.RP_ar;
+    (*accepted).ar_verf = *verifier;
+    (*accepted).ru.AR_results.proc = Some(xdr::nothing);
+    if !rpc_msg::reply(xdrs, &raw mut message) {
+        return Err(RpcError::new(RPC_CANTDECODERES).because("the reply's RPC header is malformed"));
+    }
+    let mut error = RpcErr::default();
+    rpc_msg::reply_error(&raw const message, &mut error);
+    if let Some(refreshed) = refreshed.filter(|_| error.re_status == RPC_AUTHERROR) {
+        let refresh = (*(*auth).ah_ops).ah_refresh;
+        *refreshed = refresh.is_some_and(|refresh| refresh(auth, (&raw mut message).cast()) != FALSE);
+    }
+    if error.re_status != RPC_SUCCESS {
+        return Err(error.into());
+    }
+    *verifier = (*accepted).ar_verf;
+    Ok(())
 }

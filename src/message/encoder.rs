@@ -79,26 +79,36 @@ pub type Failure = Option<io::Error>;
 
 impl<'a> Encoder<'a> {
     /// Has `encode` write a message of up to `limit` bytes. Returns what was not drained.
-    #[inline]
+    #[inline(always)]
     pub fn run(
         sink: &'a dyn Sink,
         limit: usize,
         encode: impl FnOnce(*mut Xdr) -> bool,
     ) -> Result<Message, Failure> {
-        let message = Heap::with_capacity(Heap::SMALL)?.into();
+        let heap = Heap::with_capacity(Heap::SMALL)?;
+        let (start, message) = (heap.start(), heap.into());
         let mut encoder =
             Self { sink, message, limit, index: 0, base: 0, gone: 0, marked: false, error: None };
         let mut xdrs = Xdr { x_op: XDR_ENCODE, x_ops: &OPS, ..Xdr::default() };
-        encoder.open_window(&mut xdrs, 0);
+        (xdrs.x_private, xdrs.x_handy) = (start, Heap::SMALL as c_uint);
         xdrs.x_base = (&raw mut encoder).cast();
         if !encode(&mut xdrs) {
             return Err(encoder.error);
         }
-        encoder.finish(&xdrs)
+        let len = xdrs.x_private.addr().wrapping_sub(start.addr());
+        match &mut *encoder.message.parts {
+            [Part::Heap(heap)] if encoder.gone == 0 && (1..=limit).contains(&len) => {
+                // SAFETY: the cursor has passed these bytes.
+                unsafe { heap.set_len(len) };
+                encoder.message.len = len;
+                Ok(encoder.message)
+            }
+            _ => encoder.finish(&xdrs),
+        }
     }
 
     /// The message ends at the cursor, as it does on libtirpc's streams.
-    #[inline]
+    #[inline(never)]
     fn finish(mut self, xdrs: &Xdr) -> Result<Message, Failure> {
         let offset = self.offset(xdrs);
         self.check_length(self.base + offset)?;

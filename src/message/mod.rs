@@ -87,11 +87,18 @@ pub struct Message {
 impl From<Heap> for Message {
     #[inline]
     fn from(heap: Heap) -> Self {
-        Self { len: heap.len(), parts: [Part::Heap(heap)].into(), skipped: 0, stamp: None }
+        Self::after(0, heap)
     }
 }
 
 impl Message {
+    /// What follows a transport's header in `bytes`.
+    #[inline]
+    pub fn after(header_len: usize, bytes: Heap) -> Self {
+        let len = bytes.len().checked_sub(header_len).expect("the header has been read");
+        Self { len, skipped: header_len, parts: SmallVec::from_buf([Part::Heap(bytes)]), stamp: None }
+    }
+
     #[inline]
     pub fn len(&self) -> usize {
         self.len
@@ -123,6 +130,13 @@ impl Message {
     #[inline]
     pub fn head(&self) -> &[u8] {
         self.parts.first().map_or(&[], |part| &part.bytes()[self.skipped..])
+    }
+
+    /// The whole message, if it is one buffer of ordinary memory.
+    #[inline]
+    pub fn in_one_piece(&self) -> Option<&[u8]> {
+        let [Part::Heap(heap)] = &*self.parts else { return None };
+        heap.get(self.skipped..)
     }
 
     /// The parts that overlap `range`, each with the bytes of it that do.

@@ -5,6 +5,7 @@
 use super::Xprt;
 use crate::abi::*;
 use crate::sys::guard;
+use crate::wire::rpc::Xid;
 use libc::{c_int, c_uint, c_void};
 
 pub static OPS: XprtOps = XprtOps {
@@ -52,21 +53,28 @@ unsafe extern "C-unwind" fn get_arguments(
 }
 
 unsafe extern "C-unwind" fn reply(c: *mut SvcXprt, message: *mut RpcMsg) -> Bool {
-    let (auth, mut header) = (auth_of(c), *message);
-    let body = &mut header.ru.RM_rmb;
-    // The flavour writes the results, which it may protect.
-    let results = (body.rp_stat == MSG_ACCEPTED && body.ru.RP_ar.ar_stat == SUCCESS).then(|| {
-        let routine = body.ru.RP_ar.ru.AR_results.proc.replace(xdr::nothing);
-        (routine.or(Some(xdr::nothing)), body.ru.RP_ar.ru.AR_results.r#where)
-    });
-    let encode = &mut |xdrs, xid: crate::wire::rpc::Xid| {
-        header.rm_xid = xid.0;
+    let (auth, body) = (auth_of(c), &raw const (*message).ru.RM_rmb);
+    let accepted = &raw const (*body).ru.RP_ar;
+    let succeeded = (*body).rp_stat == MSG_ACCEPTED && (*accepted).ar_stat == SUCCESS;
+    let plain = succeeded
+        && (*message).rm_direction == REPLY
+        && ((*accepted).ar_verf.oa_flavor, (*accepted).ar_verf.oa_length) == (AUTH_NONE, 0);
+    let any_header = |xdrs, rm_xid| {
+        let mut header = RpcMsg { rm_xid, ..*message };
+        if succeeded {
+            header.ru.RM_rmb.ru.RP_ar.ru.AR_results.proc = Some(xdr::nothing);
+        }
         rpc_msg::reply(xdrs, &raw mut header)
-            && results.is_none_or(|(routine, results)| {
-                (*(*auth).svc_ah_ops)
-                    .svc_ah_wrap
-                    .is_some_and(|wrap| wrap(auth, xdrs, routine, results) != FALSE)
-            })
+    };
+    // The flavour writes the results, which it may protect.
+    let results = |xdrs| {
+        let Results { r#where, proc } = (*accepted).ru.AR_results;
+        let wrap = (*(*auth).svc_ah_ops).svc_ah_wrap;
+        wrap.is_some_and(|wrap| wrap(auth, xdrs, proc.or(Some(xdr::nothing)), r#where) != FALSE)
+    };
+    let encode = &mut |xdrs, Xid(xid)| {
+        ((plain && rpc_msg::place_success(xdrs, xid)) || any_header(xdrs, xid))
+            && (!succeeded || results(xdrs))
     };
     guard(Default::default, || Xprt::of(c).reply(c, encode)).into()
 }

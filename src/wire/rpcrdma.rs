@@ -104,14 +104,18 @@ impl Header {
         Self { xid, credits, kind, reads: Vec::new(), writes: Vec::new(), reply: None }
     }
 
-    /// The words of the commonest header: an `RDMA_MSG` with no chunks.
+    /// The commonest header: an `RDMA_MSG` with no chunks.
     #[inline]
-    pub fn as_plain(&self) -> Option<[u32; 7]> {
-        let plain = self.kind == Kind::Msg
-            && self.reads.is_empty()
-            && self.writes.is_empty()
-            && self.reply.is_none();
-        plain.then_some([self.xid.0, VERSION, self.credits, 0, 0, 0, 0])
+    pub fn plain(xid: Xid, credits: u32) -> [[u8; 4]; 7] {
+        [xid.0, VERSION, credits, 0, 0, 0, 0].map(u32::to_be_bytes)
+    }
+
+    /// The xid and the credits, if `bytes` start with a [plain](Self::plain) header.
+    #[inline]
+    pub fn read_plain(bytes: &[u8]) -> Option<(Xid, u32)> {
+        let from = &mut Reader::new(bytes.first_chunk::<{ Self::MIN_LEN }>()?);
+        let [xid, version, credits] = [from.u32().ok()?, from.u32().ok()?, from.u32().ok()?];
+        (version == VERSION && from.array() == Ok([0; 16])).then_some((Xid(xid), credits))
     }
 
     pub fn write(&self, to: &mut Writer) {
@@ -147,7 +151,6 @@ impl Header {
 
     /// Reads a header, and leaves `from` at the RPC message. The lists can be no longer than the
     /// Send that carried them.
-    #[inline(always)]
     pub fn read(from: &mut Reader) -> Result<Self, Rejected> {
         let fixed = |from: &mut Reader| Ok([from.u32()?, from.u32()?, from.u32()?, from.u32()?]);
         let [xid, version, credits, procedure] =
@@ -155,12 +158,6 @@ impl Header {
         let reject = |code, why| Rejected { xid: Some(Xid(xid)), code, why };
         if version != VERSION {
             return Err(reject(ERR_VERS, Malformed("its RPC-over-RDMA version is not 1")));
-        }
-        if procedure == 0
-            && let Some(message) = from.rest().strip_prefix(&[0; 12])
-        {
-            *from = Reader::new(message);
-            return Ok(Self::new(Xid(xid), credits, Kind::Msg));
         }
         let mut header = Self::new(Xid(xid), credits, Kind::Unknown);
         header.read_body(procedure, from).map_err(|why| reject(ERR_CHUNK, why))?;
@@ -232,6 +229,15 @@ mod tests {
         for len in 0..bytes.len() {
             assert!(Header::read(&mut Reader::new(&bytes[..len])).is_err());
         }
+    }
+
+    #[test]
+    fn the_plain_header_is_the_general_one_without_chunks() {
+        let bytes = written(&Header::new(Xid(7), 32, Kind::Msg));
+        assert_eq!(Header::plain(Xid(7), 32).as_flattened(), bytes);
+        assert_eq!(Header::read_plain(&bytes), Some((Xid(7), 32)));
+        assert_eq!(Header::read_plain(&bytes[..27]), None);
+        assert_eq!(Header::read_plain(&written(&with_chunks())), None);
     }
 
     #[test]

@@ -68,11 +68,6 @@ impl<'a> Reader<'a> {
 pub struct Writer(SmallVec<[u8; 128]>);
 
 impl Writer {
-    #[inline]
-    pub fn of<const N: usize>(words: [u32; N]) -> Self {
-        Self(SmallVec::from_slice(words.map(u32::to_be_bytes).as_flattened()))
-    }
-
     /// Bytes as they are, with no length or padding.
     #[inline]
     pub fn raw(&mut self, bytes: &[u8]) -> &mut Self {

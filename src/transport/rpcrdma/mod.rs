@@ -24,6 +24,7 @@ use crate::message::Message;
 use crate::wire::Writer;
 use crate::wire::control::Token;
 use crate::wire::private_data::PrivateData;
+use crate::wire::rpc::Xid;
 use crate::wire::rpcrdma::Header;
 use smallvec::SmallVec;
 use std::io;
@@ -83,18 +84,27 @@ pub fn private_data(token: Option<Token>) -> Writer {
     PrivateData { send_size: INLINE_SIZE, receive_size: INLINE_SIZE, token }.write()
 }
 
+/// Sends a message with no chunks, if it is in one piece and fits. `None` does nothing.
 #[inline(always)]
+fn send_plain(
+    link: &mut dyn Link,
+    terms: &Terms,
+    (xid, credits): (Xid, u32),
+    message: &Message,
+    prompt: bool,
+) -> Option<io::Result<Serial>> {
+    let bytes = message.in_one_piece()?;
+    (Header::MIN_LEN + bytes.len() <= terms.send_inline)
+        .then(|| link.send(&[Header::plain(xid, credits).as_flattened(), bytes], prompt))
+}
+
 fn encoded(header: &Header) -> Writer {
-    if let Some(words) = header.as_plain() {
-        return Writer::of(words);
-    }
     let mut bytes = Writer::default();
     header.write(&mut bytes);
     bytes
 }
 
 /// Sends `header` and `inline`, which with the chunks make up `message`.
-#[inline]
 fn send<'a>(
     link: &mut dyn Link,
     header: &'a Writer,

@@ -1,10 +1,11 @@
 //! The client's end: calls that wait for a credit, and calls in flight.
 
 use super::credits::{Credit, Credits};
-use super::{Staging, Terms, encoded, offer, send};
+use super::{Staging, Terms, encoded, offer, send, send_plain};
 use crate::fabric::{Access, Lease, Link, Memory, Serial};
 use crate::message::{Message, Part};
 use crate::pool::{self, Heap, Span};
+use crate::queue::Queue;
 use crate::stats;
 use crate::wire::control::CallNumber;
 use crate::wire::rpc::Xid;
@@ -50,11 +51,17 @@ struct Call {
     /// The bytes of the call that have been sent, and the Send that did it last.
     sent: usize,
     serial: Serial,
+    /// `None` for a call that is one plain Send.
+    chunks: Option<Box<Chunks>>,
+}
+
+#[derive(Default)]
+struct Chunks {
     /// For the exchange under way.
     read_leases: Vec<Lease>,
     offered: Option<(Span, Lease)>,
     /// The length of a reply that is being fetched, and what has come of it.
-    fetching: Option<Box<(usize, Message)>>,
+    fetching: Option<(usize, Message)>,
 }
 
 pub struct Requester {
@@ -92,7 +99,7 @@ impl Requester {
     }
 
     /// Even after an error, the call is among the [unfinished](Self::into_unfinished).
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self, submission: Submission) -> io::Result<()> {
         if !self.is_backed_up()
             && let Some(credit) = self.credits.take(&mut *self.link)
@@ -117,9 +124,8 @@ impl Requester {
     /// Whether every one-way call would reach the server even if this process ended now.
     pub fn has_handed_over(&self) -> bool {
         let self_sufficient = |call: &Call| {
-            let mapped =
-                call.read_leases.iter().all(|lease| self.memory.map(lease.segment).is_some());
-            mapped
+            let mut leases = call.chunks.iter().flat_map(|chunks| &chunks.read_leases);
+            leases.all(|lease| self.memory.map(lease.segment).is_some())
                 && call.sent == call.submission.message.len()
                 && call.serial <= self.link.finished()
         };
@@ -134,7 +140,6 @@ impl Requester {
         last.is_some_and(|call| call.sent < call.submission.message.len())
     }
 
-    #[inline]
     fn send_waiting(&mut self) -> io::Result<()> {
         while !self.waiting.is_empty() && !self.is_sending_pieces() {
             let Some(credit) = self.credits.take(&mut *self.link) else { break };
@@ -148,22 +153,25 @@ impl Requester {
     fn launch(&mut self, submission: Submission, credit: Credit) -> io::Result<()> {
         let (wanted, number) = (!submission.one_way, self.next_number);
         self.next_number.0 += 1;
-        let (sent, serial, read_leases, offered, fetching) = Default::default();
-        self.calls.push_back(Call {
-            submission,
-            wanted,
-            number,
-            credit,
-            sent,
-            serial,
-            read_leases,
-            offered,
-            fetching,
-        });
-        self.send_call(self.calls.len() - 1)
+        let Submission { xid, ref message, expected, one_way } = submission;
+        let start = (xid, self.credits.requested());
+        let plain = match Header::MIN_LEN + expected <= self.terms.receive_inline {
+            true => send_plain(&mut *self.link, &self.terms, start, message, one_way),
+            false => None,
+        };
+        let (sent, serial) = match plain {
+            Some(Ok(serial)) => (message.len(), serial),
+            _ => Default::default(),
+        };
+        self.calls.push_back(Call { submission, wanted, number, credit, sent, serial, chunks: None });
+        match plain {
+            Some(sent) => sent.map(drop),
+            None => self.send_call(self.calls.len() - 1),
+        }
     }
 
     /// Sends a call, or its next piece.
+    #[inline(never)]
     fn send_call(&mut self, index: usize) -> io::Result<()> {
         let Self { link, memory, terms, calls, credits, .. } = self;
         let (link, memory, call) = (&mut **link, &**memory, &mut calls[index]);
@@ -176,7 +184,8 @@ impl Requester {
                 true => memory.stage(pool::capacity_for(expected).min(terms.largest_chunk)).ok(),
                 false => Some(memory.stage(expected)?),
             };
-            call.offered = span.map(|span| offer_reply(link, &mut header, span)).transpose()?;
+            call.chunks.get_or_insert_default().offered =
+ span.map(|span| offer_reply(link, &mut header, span)).transpose()?;
         }
         let mut head = encoded(&header);
         if call.sent == 0 && head.bytes().len() + message.len() <= terms.send_inline {
@@ -204,7 +213,7 @@ impl Requester {
         for (position, span) in reads {
             let lease = link.expose(span, Access::Read)?;
             header.reads.push(ReadSegment { position: position as u32, target: lease.segment });
-            call.read_leases.push(lease);
+            call.chunks.get_or_insert_default().read_leases.push(lease);
         }
         head = encoded(&header);
         let inline = message
@@ -219,12 +228,13 @@ impl Requester {
     fn send_fetch(&mut self, index: usize) -> io::Result<()> {
         let call = &mut self.calls[index];
         let mut header = Header::new(call.submission.xid, self.credits.requested(), Kind::Fetch);
-        if let Some((total, reply)) = call.fetching.as_deref().filter(|_| call.wanted) {
+        let chunks = call.chunks.get_or_insert_default();
+        if let Some((total, reply)) = chunks.fetching.as_ref().filter(|_| call.wanted) {
             let span = offer::stage_some(
                 &*self.memory,
                 self.terms.largest_chunk.min(total - reply.len()),
             )?;
-            call.offered = Some(offer_reply(&mut *self.link, &mut header, span)?);
+            chunks.offered = Some(offer_reply(&mut *self.link, &mut header, span)?);
         }
         self.link.send(&[encoded(&header).bytes()], false).map(drop)
     }
@@ -233,6 +243,24 @@ impl Requester {
     #[inline]
     pub fn poll(&mut self, deliver: impl FnOnce(Xid, Outcome)) -> io::Result<bool> {
         let Some(bytes) = self.link.receive()? else { return Ok(false) };
+        let is_plain = |call: &Call, xid| call.submission.xid == xid && call.chunks.is_none();
+        if let Some((xid, credits)) = Header::read_plain(&bytes)
+            && let Some(call) = self.calls.take_first(|call| is_plain(call, xid))
+        {
+            self.credits.grant(credits);
+            self.credits.restore(call.credit);
+            deliver(xid, Outcome::Reply(Message::after(Header::MIN_LEN, bytes)));
+        } else {
+            self.take(bytes, deliver)?;
+        }
+        if !self.waiting.is_empty() {
+            self.send_waiting()?;
+        }
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn take(&mut self, bytes: Heap, deliver: impl FnOnce(Xid, Outcome)) -> io::Result<()> {
         let reader = &mut Reader::new(&bytes);
         let header = Header::read(reader).map_err(|rejected| rejected.why)?;
         let header_len = bytes.len() - reader.rest().len();
@@ -243,12 +271,10 @@ impl Requester {
             self.credits.restore(self.calls.remove(index).expect("just found").credit);
             deliver(header.xid, outcome);
         }
-        self.send_waiting()?;
-        Ok(true)
+        Ok(())
     }
 
     /// Takes a call one step on, and returns its outcome if that was the last.
-    #[inline]
     fn advance(
         &mut self,
         index: usize,
@@ -257,8 +283,9 @@ impl Requester {
         header_len: usize,
     ) -> io::Result<Option<Outcome>> {
         let call = &mut self.calls[index];
-        let mut leases = std::mem::take(&mut call.read_leases);
-        let offered = call.offered.take().map(|(span, lease)| {
+        let chunks = call.chunks.get_or_insert_default();
+        let mut leases = std::mem::take(&mut chunks.read_leases);
+        let offered = chunks.offered.take().map(|(span, lease)| {
             leases.push(lease);
             span
         });
@@ -277,11 +304,7 @@ impl Requester {
                     "the call or its reply is too long for the server's RDMA transport (ERR_CHUNK)";
                 return Ok(Some(Outcome::Refused(cause)));
             }
-            Kind::Msg if whole => {
-                let mut reply = Message::from(bytes);
-                reply.skip(header_len);
-                reply
-            }
+            Kind::Msg if whole => Message::after(header_len, bytes),
             Kind::NoMsg if whole => {
                 let len = header.reply.as_deref().map_or(0, chunk_len);
                 let span = offered.filter(|span| (1..=span.len()).contains(&len));
@@ -289,7 +312,7 @@ impl Requester {
                     span.ok_or(Malformed("a reply is not in the chunk offered"))?.with_len(len),
                 );
                 let (total, mut reply) =
-                    call.fetching.take().map_or((len, Message::default()), |fetching| *fetching);
+                    chunks.fetching.take().unwrap_or((len, Message::default()));
                 if len < total {
                     // The block goes back at once, so that a long reply pins only one.
                     part = Part::Heap(Heap::copy_of(part.bytes())?);
@@ -297,7 +320,7 @@ impl Requester {
                 }
                 reply.push(part);
                 if reply.len() < total {
-                    call.fetching = Some(Box::new((total, reply)));
+                    chunks.fetching = Some((total, reply));
                     return self.send_fetch(index).map(|()| None);
                 }
                 if let Some(preview) = self.link.take_preview() {
@@ -315,7 +338,7 @@ impl Requester {
                 if self.terms.extended && whole && total as usize <= self.terms.max_message =>
             {
                 stats::OUTGROWN_REPLIES.add(1);
-                call.fetching = Some(Box::new((total as usize, Message::default())));
+                chunks.fetching = Some((total as usize, Message::default()));
                 return self.send_fetch(index).map(|()| None);
             }
             Kind::Outgrown(_) => {
@@ -333,7 +356,8 @@ impl Requester {
         self.waiting.retain(|waiting| waiting.xid != xid || waiting.one_way);
         let Some(call) = self.wanted(xid) else { return Ok(()) };
         call.wanted = false;
-        match call.submission.message.borrows() && call.fetching.is_none() {
+        let fetching = call.chunks.as_ref().is_some_and(|chunks| chunks.fetching.is_some());
+        match call.submission.message.borrows() && !fetching {
             true => Err(io::Error::other("a call ended while its buffer was lent to the server")),
             false => Ok(()),
         }
@@ -343,8 +367,10 @@ impl Requester {
     pub fn settle(&mut self, xid: Xid) {
         let Some(call) = self.wanted(xid) else { return };
         call.wanted = false;
-        let leases = std::mem::take(&mut call.read_leases);
-        self.link.revoke(leases);
+        if let Some(chunks) = &mut call.chunks {
+            let leases = std::mem::take(&mut chunks.read_leases);
+            self.link.revoke(leases);
+        }
     }
 
     fn wanted(&mut self, xid: Xid) -> Option<&mut Call> {

@@ -3,10 +3,11 @@
 use super::binding::Binding;
 use super::pull::{self, Pull};
 use super::push::push;
-use super::{Staging, Terms, encoded, send};
+use super::{Staging, Terms, encoded, send, send_plain};
 use crate::fabric::{FIRST_RECEIVES, Link, Memory, Preview, Serial};
 use crate::message::{Message, Part, count_copy};
 use crate::pool::{Heap, Span};
+use crate::queue::Queue;
 use crate::wire::control::CallNumber;
 use crate::wire::rpc::Xid;
 use crate::wire::rpcrdma::{Chunk, ERR_CHUNK, Header, Kind, chunk_len};
@@ -48,6 +49,12 @@ struct Arrival {
 struct Open {
     number: CallNumber,
     xid: Xid,
+    offered: Option<Box<Offered>>,
+}
+
+/// The chunks that a call offers for its reply.
+#[derive(Default)]
+struct Offered {
     writes: Vec<Chunk>,
     /// What may go in those.
     binding: Option<Binding>,
@@ -135,20 +142,65 @@ impl Responder {
     #[inline]
     pub fn poll(&mut self, mut deliver: impl FnMut(Arrived)) -> io::Result<bool> {
         let bytes = self.link.receive().map_err(|error| self.failure.take().unwrap_or(error))?;
-        let received = bytes.map(|bytes| self.take(bytes, &mut deliver)).transpose()?.is_some();
+        let received = bytes.is_some();
+        if let Some(bytes) = bytes {
+            match Header::read_plain(&bytes) {
+                Some((xid, credits)) if self.arriving.is_empty() && self.pieces.len() == 0 => {
+                    self.grant(credits);
+                    self.check_credit()?;
+                    let message = Message::after(Header::MIN_LEN, bytes);
+                    deliver(Arrived { number: self.open_call(xid, None), message, reply_place: None });
+                }
+                _ => self.take(bytes)?,
+            }
+        }
         if !self.unconfirmed.is_empty() {
             self.forget_confirmed();
         }
-        while !self.arriving.is_empty() && self.start_pull()? {
+        if !self.arriving.is_empty() {
+            self.accept_arrivals(&mut deliver)?;
+        }
+        Ok(received)
+    }
+
+    #[inline(never)]
+    fn accept_arrivals(&mut self, deliver: &mut impl FnMut(Arrived)) -> io::Result<()> {
+        while self.start_pull()? {
             let Arrival { header, inline, preview, pull } =
                 self.arriving.pop_front().expect("not empty");
-            let mut message = pull.expect("it has started").assemble(inline)?;
+            let mut message = match pull.filter(|_| !header.reads.is_empty()) {
+                Some(pull) => pull.assemble(inline)?,
+                None => inline,
+            };
             if let Some(preview) = preview {
                 message.use_preview(preview);
             }
-            self.accept(header, message, &mut deliver)?;
+            self.accept(header, message, deliver)?;
         }
-        Ok(received)
+        Ok(())
+    }
+
+    #[inline]
+    fn grant(&mut self, requested: u32) {
+        let wanted = self.terms.most_credits.min(requested as usize);
+        if wanted > self.credits {
+            self.credits = self.link.ensure_receives(wanted);
+        }
+    }
+
+    /// Fails if there is no credit for another call.
+    #[inline]
+    fn check_credit(&self) -> Result<(), Malformed> {
+        let spare = self.arriving.len() + self.open.len() + self.held.len() < self.credits;
+        spare.then_some(()).ok_or(Malformed("the client has sent more calls than it has credits"))
+    }
+
+    #[inline]
+    fn open_call(&mut self, xid: Xid, offered: Option<Box<Offered>>) -> CallNumber {
+        let number = self.accepted;
+        self.accepted.0 += 1;
+        self.open.push_back(Open { number, xid, offered });
+        number
     }
 
     fn forget_confirmed(&mut self) {
@@ -158,18 +210,15 @@ impl Responder {
         }
     }
 
-    #[inline]
-    fn take(&mut self, bytes: Heap, deliver: &mut impl FnMut(Arrived)) -> io::Result<()> {
+    #[inline(never)]
+    fn take(&mut self, bytes: Heap) -> io::Result<()> {
         let reader = &mut Reader::new(&bytes);
         let header = match Header::read(reader) {
             Ok(header) => header,
             Err(rejected) => return self.refuse(rejected.xid, rejected.code, rejected.why),
         };
         let inline_len = reader.rest().len();
-        let wanted = self.terms.most_credits.min(header.credits as usize);
-        if wanted > self.credits {
-            self.credits = self.link.ensure_receives(wanted);
-        }
+        self.grant(header.credits);
         let checked = match header.kind {
             Kind::Msg if header.reads.is_empty() => Ok(()),
             Kind::Fetch if self.terms.extended => return self.fetch(header),
@@ -188,14 +237,8 @@ impl Responder {
         if let Err(why) = checked {
             return self.refuse(Some(header.xid), ERR_CHUNK, why);
         }
-        if self.arriving.len() + self.open.len() + self.held.len() >= self.credits {
-            return Err(Malformed("the client has sent more calls than it has credits").into());
-        }
-        let mut inline = Message::from(bytes);
-        inline.skip(inline.len() - inline_len);
-        if header.reads.is_empty() && self.arriving.is_empty() {
-            return self.accept(header, inline, deliver);
-        }
+        self.check_credit()?;
+        let inline = Message::after(bytes.len() - inline_len, bytes);
         self.arriving.push_back(Arrival {
             header,
             inline,
@@ -235,7 +278,6 @@ impl Responder {
         Ok(arrival.pull.as_ref().is_some_and(|pull| pull.serial <= self.link.finished()))
     }
 
-    #[inline]
     fn accept(
         &mut self,
         header: Header,
@@ -260,18 +302,17 @@ impl Responder {
             Some(&[only]) if writes.is_empty() => self.memory.map(only),
             _ => None,
         };
-        let number = self.accepted;
-        self.accepted.0 += 1;
         let binding = if writes.is_empty() { None } else { Binding::of(&message) };
-        self.open.push_back(Open { number, xid, writes, binding, reply });
+        let offered = (reply.is_some() || !writes.is_empty())
+            .then(|| Box::new(Offered { writes, binding, reply }));
+        let number = self.open_call(xid, offered);
         deliver(Arrived { number, message, reply_place });
         Ok(())
     }
 
     #[inline]
     fn close_call(&mut self, number: CallNumber) -> Option<Open> {
-        let index = self.open.iter().position(|open| open.number == number)?;
-        self.open.remove(index)
+        self.open.take_first(|open| open.number == number)
     }
 
     /// Keeps an error for `poll`, and wakes whoever would call that.
@@ -291,10 +332,22 @@ impl Responder {
 
     /// The items that the call's binding makes eligible go in its Write chunks, in order.
     #[inline]
-    pub fn reply(&mut self, number: CallNumber, mut message: Message) -> Delivery {
+    pub fn reply(&mut self, number: CallNumber, message: Message) -> Delivery {
         let Some(open) = self.close_call(number) else { return Delivery::Returned(message) };
-        let xid = open.xid;
-        let (answer, delivery) = match self.transmit(open, &message) {
+        let start = (open.xid, self.credits as u32);
+        if open.offered.is_none()
+            && let Some(Ok(serial)) = send_plain(&mut *self.link, &self.terms, start, &message, false)
+        {
+            self.keep(serial, message);
+            return Delivery::Sent;
+        }
+        self.reply_somehow(open, message)
+    }
+
+    #[inline(never)]
+    fn reply_somehow(&mut self, open: Open, mut message: Message) -> Delivery {
+        let (xid, offered) = (open.xid, open.offered.map(|offered| *offered).unwrap_or_default());
+        let (answer, delivery) = match self.transmit(xid, offered, &message) {
             Ok(Some(serial)) => {
                 let lent_until = message.borrows().then_some(serial);
                 self.keep(serial, message);
@@ -330,14 +383,13 @@ impl Responder {
     }
 
     /// `None` if the reply does not fit what was offered.
-    #[inline]
-    fn transmit(&mut self, open: Open, message: &Message) -> io::Result<Option<Serial>> {
-        let eligible = open.binding.map(|binding| binding.items(message)).unwrap_or_default();
+    fn transmit(&mut self, xid: Xid, offered: Offered, message: &Message) -> io::Result<Option<Serial>> {
+        let eligible = offered.binding.map(|binding| binding.items(message)).unwrap_or_default();
         let (link, memory) = (&mut *self.link, &*self.memory);
         let mut header = Header {
-            writes: open.writes,
-            reply: open.reply,
-            ..Header::new(open.xid, self.credits as u32, Kind::Msg)
+            writes: offered.writes,
+            reply: offered.reply,
+            ..Header::new(xid, self.credits as u32, Kind::Msg)
         };
         // What is left when the placed items and their padding are taken out.
         let (mut rest, mut start) = (SmallVec::<[Range<usize>; 2]>::new(), 0);
