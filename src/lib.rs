@@ -22,9 +22,9 @@ mod auth;
 
 mod transport;
 
-mod message;
-
 mod fabric;
+
+mod message;
 
 mod pool;
 

@@ -95,7 +95,10 @@ fn success(xid: u32) -> [u32; 6] {
 /// Steps over that header, if it comes next and is easy to see.
 #[inline(always)]
 pub unsafe fn take_success(xdrs: *mut Xdr) -> bool {
-    xdr::take_words(xdrs, |words| words == success(words[0])).is_some()
+    xdr::take_words(xdrs, |words: [u32; 6]| {
+        words.iter().zip(success(words[0])).all(|(&word, wanted)| word == wanted)
+    })
+    .is_some()
 }
 
 /// Writes that header, if that is easy.

@@ -106,7 +106,10 @@ pub unsafe fn take_words<const N: usize>(
 
 /// A short cut: encodes the words at once, if the window has room. False does nothing.
 #[inline(always)]
-pub unsafe fn place_words<const N: usize>(xdrs: *mut Xdr, words: impl FnOnce() -> [u32; N]) -> bool {
+pub unsafe fn place_words<const N: usize>(
+    xdrs: *mut Xdr,
+    words: impl FnOnce() -> [u32; N],
+) -> bool {
     (*xdrs).x_op == XDR_ENCODE
         && writes_window(xdrs)
         && advance(xdrs, 4 * N as c_uint)

@@ -1,20 +1,20 @@
 //! The calls of a channel that wait for their replies.
 
+use super::deadline::Deadline;
 use super::{Call, Expect};
 use crate::abi::error::RpcError;
 use crate::message::Message;
 use crate::queue::Queue;
 use crate::wire::rpc::{CallHeader, Xid};
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub struct Entry {
     pub header: CallHeader,
     pub outcome: Option<Result<Message, RpcError>>,
     /// Memory that must outlive the wait.
-    pub kept: Option<Box<Message>>,
-    pub deadline: Instant,
-    timeout: Duration,
+    pub kept: Option<Message>,
+    pub deadline: Deadline,
 }
 
 /// In the order made.
@@ -27,18 +27,18 @@ pub struct Calls {
 
 impl Calls {
     #[inline]
-    pub fn add(&mut self, Call { header, expect }: Call) {
+    pub fn add(&mut self, &Call { header, expect }: &Call) {
         if let Expect::Reply(timeout) = expect {
-            let deadline = Instant::now() + timeout;
-            self.entries.push_back(Entry { header, outcome: None, kept: None, deadline, timeout });
+            let deadline = Deadline::after(timeout);
+            self.entries.push_back(Entry { header, outcome: None, kept: None, deadline });
         }
     }
 
-    /// When the call times out; `None` if it has its outcome.
+    /// `None` if the call has its outcome.
     #[inline]
-    pub fn deadline(&self, xid: Xid) -> Option<Instant> {
+    pub fn deadline(&self, xid: Xid) -> Option<&Deadline> {
         let entry = self.entries.iter().find(|entry| entry.header.xid == xid)?;
-        entry.outcome.is_none().then_some(entry.deadline)
+        entry.outcome.is_none().then_some(&entry.deadline)
     }
 
     #[inline]
@@ -69,14 +69,14 @@ impl Calls {
     /// A long message is moving. As with libtirpc, a lone call times out only when it stops.
     pub fn note_progress(&mut self) {
         if self.entries.len() == 1 {
-            self.entries[0].deadline = Instant::now() + self.entries[0].timeout;
+            self.entries[0].deadline.restart();
         }
     }
 
     /// When some call can next be collected; `None` if there is no call.
     pub fn next_due(&self) -> Option<Due> {
         let due = |entry: &Entry| {
-            if entry.outcome.is_some() { Due::Now } else { Due::At(entry.deadline) }
+            if entry.outcome.is_some() { Due::Now } else { Due::At(entry.deadline.get()) }
         };
         self.entries.iter().map(due).min()
     }

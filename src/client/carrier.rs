@@ -55,7 +55,7 @@ pub fn file(calls: &mut Calls, xid: Xid, outcome: Outcome) {
         }
         Outcome::Taken(call) => {
             if let Some(entry) = calls.unanswered(xid) {
-                entry.kept = Some(Box::new(call));
+                entry.kept = Some(call);
             }
         }
     }
@@ -112,10 +112,10 @@ impl Carrier {
 
     /// There must be an [open link](Self::open_link).
     #[inline]
-    pub fn submit(&mut self, call: Call, message: Message, calls: &mut Calls) {
+    pub fn submit(&mut self, call: &Call, message: Message, calls: &mut Calls) {
         let one_way = !matches!(call.expect, Expect::Reply(_));
         let expected = if one_way { 0 } else { self.estimates.get(&call.header.procedure) };
-        self.count(&call);
+        self.count(call);
         let (requester, _) = self.link.as_mut().expect("the link is open");
         let submitted =
             requester.submit(Submission { xid: call.header.xid, message, expected, one_way });

@@ -6,8 +6,7 @@ use super::{Call, Channel, Encode, Expect, unencodable};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTSEND, RPC_TIMEDOUT};
 use crate::config::{Transport, config};
-use crate::fabric::Stamp;
-use crate::message::{Encoder, Message, Sink};
+use crate::message::{Encoder, Message, Sink, Stamp};
 use crate::pool::{self, Span};
 use crate::sys::{inherited_mutex, socket::Borrowed};
 use crate::transport::rpcrdma::{Requester, Staging};
@@ -184,11 +183,11 @@ impl Connection {
 
     /// Sends what the encoder has left. The call has been prepared if some of it has been drained.
     #[inline]
-    fn send(&self, call: Call, message: Message, route: &Route) -> Result<(), RpcError> {
+    fn send(&self, call: &Call, message: Message, route: &Route) -> Result<(), RpcError> {
         let mut seat = self.desk.lock();
         if !route.record.is_open() {
             if !route.prepared.get() && seat.source.requester().is_none() {
-                self.prepare(&mut seat, &call)?;
+                self.prepare(&mut seat, call)?;
             }
             if seat.source.open_link().is_some() {
                 let Seat { source, calls, .. } = &mut *seat;
@@ -198,7 +197,7 @@ impl Connection {
         }
         seat.source.failure.clone().map_or(Ok(()), Err)?;
         seat.source.note_streamed(call.header.xid, !matches!(call.expect, Expect::Reply(_)));
-        seat.source.count(&call);
+        seat.source.count(call);
         seat.calls.add(call);
         let pace = if call.expect == Expect::Batched { Pace::Held } else { Pace::Now };
         if let Err(error) = Guard::unlocked(&mut seat, || route.record.finish(&[], &message, pace))
@@ -222,7 +221,7 @@ impl Connection {
 /// Where a long call is encoded to. A short one never asks.
 struct Route<'a> {
     connection: &'a Connection,
-    call: Call,
+    call: &'a Call,
     record: Record<'a>,
     send_size: usize,
     way: OnceCell<Result<Option<Staging>, RpcError>>,
@@ -234,7 +233,7 @@ impl Route<'_> {
     fn way(&self) -> Option<Option<&Staging>> {
         let way = self.way.get_or_init(|| {
             let mut seat = self.connection.desk.lock();
-            self.connection.prepare(&mut seat, &self.call)?;
+            self.connection.prepare(&mut seat, self.call)?;
             self.prepared.set(true);
             Ok(seat.source.open_link().map(Requester::staging))
         });
@@ -268,7 +267,7 @@ impl Sink for Route<'_> {
 
 impl Channel for Stream {
     #[inline]
-    fn start(&self, call: Call, encode: Encode) -> Result<(), RpcError> {
+    fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
         let connection = &**self.connection;
         let route = Route {
             connection,

@@ -119,7 +119,7 @@ impl Source for Exchange {
         let (now, mut unanswered) = (Instant::now(), std::mem::take(&mut self.unanswered));
         for call in unanswered.iter_mut().filter(|call| call.resend_at <= now) {
             call.resend_at = self.next_try();
-            if calls.unanswered(call.xid).is_some_and(|entry| now < entry.deadline)
+            if calls.unanswered(call.xid).is_some_and(|entry| now < entry.deadline.get())
                 && let Err(error) = self.send(&call.message)
             {
                 calls.deliver(call.xid, Err(RpcError::io(RPC_CANTSEND, &error)));
@@ -142,7 +142,7 @@ impl Source for Exchange {
 }
 
 impl Channel for Datagram {
-    fn start(&self, call: Call, encode: Encode) -> Result<(), RpcError> {
+    fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
         let message =
             Encoder::run(&HeapOnly, self.send_size, encode).map_err(|_| unencodable(None))?;
         let mut seat = self.desk.lock();

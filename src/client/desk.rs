@@ -5,6 +5,7 @@
 
 use super::bell::Bell;
 use super::calls::{Calls, Due};
+use super::deadline::Deadline;
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTRECV, RPC_TIMEDOUT};
 use crate::message::Message;
@@ -206,16 +207,18 @@ impl<S: Source + ?Sized> Desk<S> {
     /// An error has ended the call.
     #[inline(never)]
     fn await_outcome(&self, seat: &mut Guard<S>, xid: Xid) -> Result<(), RpcError> {
-        self.wait(seat, |seat| seat.calls.deadline(xid)).map(drop).map_err(|error| {
-            let _ = self.collect(seat, xid);
-            RpcError::io(RPC_CANTRECV, &error)
-        })
+        self.wait(seat, |seat| seat.calls.deadline(xid).map(Deadline::get)).map(drop).map_err(
+            |error| {
+                let _ = self.collect(seat, xid);
+                RpcError::io(RPC_CANTRECV, &error)
+            },
+        )
     }
 
     /// A call's outcome, if it has one or has timed out.
     pub fn try_finish(&self, xid: Xid) -> Option<Result<Message, RpcError>> {
         let mut seat = self.lock();
-        let unanswered = |seat: &Seat<S>| seat.calls.deadline(xid);
+        let unanswered = |seat: &Seat<S>| seat.calls.deadline(xid).map(Deadline::get);
         if unanswered(&seat).is_some() && !seat.polling {
             seat.drain();
             if unanswered(&seat).is_some() {
@@ -235,7 +238,8 @@ impl<S: Source + ?Sized> Desk<S> {
     /// Ends a call, with whatever outcome it has by now.
     #[inline(always)]
     pub fn collect(&self, seat: &mut Seat<S>, xid: Xid) -> Result<Message, RpcError> {
-        let entry = seat.calls.remove(xid).ok_or_else(|| RpcError::with(RPC_CANTRECV, libc::ECANCELED))?;
+        let entry =
+            seat.calls.remove(xid).ok_or_else(|| RpcError::with(RPC_CANTRECV, libc::ECANCELED))?;
         let outcome = entry.outcome.unwrap_or_else(|| Err(RpcError::new(RPC_TIMEDOUT)));
         seat.source.leave(&entry.header, outcome.as_ref().ok().map(Message::len), &mut seat.calls);
         self.publish(seat);

@@ -113,7 +113,7 @@ impl Handle {
         (routine, arguments): Object,
         expect: Expect,
     ) -> Result<Xid, RpcError> {
-        let call = Call { header: self.header(number), expect };
+        let call = &Call { header: self.header(number), expect };
         if routine.is_none() && self.split.load(Relaxed) {
             self.channel.desk().lock().calls.add(call);
             return Ok(call.header.xid);
@@ -255,7 +255,8 @@ unsafe fn read_header(
     rpc_msg::reply_error(&raw const message, &mut error);
     if let Some(refreshed) = refreshed.filter(|_| error.re_status == RPC_AUTHERROR) {
         let refresh = (*(*auth).ah_ops).ah_refresh;
-        *refreshed = refresh.is_some_and(|refresh| refresh(auth, (&raw mut message).cast()) != FALSE);
+        *refreshed =
+            refresh.is_some_and(|refresh| refresh(auth, (&raw mut message).cast()) != FALSE);
     }
     if error.re_status != RPC_SUCCESS {
         return Err(error.into());

@@ -8,6 +8,7 @@ mod calls;
 mod carrier;
 mod connection;
 mod datagram;
+mod deadline;
 mod desk;
 mod estimate;
 mod handle;
@@ -56,7 +57,7 @@ pub type Encode<'a> = &'a mut dyn FnMut(*mut Xdr) -> bool;
 
 pub trait Channel: Send + Sync {
     /// Encodes and sends a call. If it expects a reply, the desk then knows of it.
-    fn start(&self, call: Call, encode: Encode) -> Result<(), RpcError>;
+    fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError>;
 
     fn desk(&self) -> &Desk<dyn Source>;
 

@@ -45,7 +45,7 @@ impl Raw {
 }
 
 impl Channel for Raw {
-    fn start(&self, call: Call, encode: Encode) -> Result<(), RpcError> {
+    fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
         let reply = (self.serve)(
             Encoder::run(&HeapOnly, crate::config::config().max_message, encode)
                 .map_err(unencodable)?,

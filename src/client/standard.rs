@@ -75,7 +75,7 @@ impl Sink for Staging {
 }
 
 impl Channel for Standard {
-    fn start(&self, call: Call, encode: Encode) -> Result<(), RpcError> {
+    fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
         // A child must not reach its parent's device, even to stage.
         self.desk.lock().source.0.as_ref().map_err(RpcError::clone)?;
         let message =

@@ -100,7 +100,7 @@ impl Tunnel {
 }
 
 impl Channel for Tunnel {
-    fn start(&self, call: Call, encode: Encode) -> Result<(), RpcError> {
+    fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
         let joined = self.joined.pump.get_or_init(|| {
             self.join(call.expect).map(|pump| (pump.into(), Process::current())).map_err(|error| {
                 let cause = format!("RDMARPC_TRANSPORT=rsocket, but no rsocket: {error}");

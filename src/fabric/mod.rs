@@ -7,6 +7,7 @@ pub mod tests;
 pub mod verbs;
 
 use crate::config::Transport;
+use crate::message::{Message, Preview, Stamp};
 use crate::pool::{Heap, Span};
 use crate::wire::rpcrdma::Segment;
 use std::io;
@@ -36,16 +37,6 @@ pub enum Access {
 #[derive(Debug)]
 pub struct Lease {
     pub segment: Segment,
-}
-
-/// Names an item that the peer could copy while it was being written.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Stamp(std::num::NonZeroU32);
-
-/// The copy of such an item, and where the original is in the shared mapping.
-pub struct Preview {
-    pub offset: usize,
-    pub copy: Heap,
 }
 
 /// The memory side of a link. Encoders use it without holding the link.
@@ -89,7 +80,7 @@ pub trait Link: Send {
 
     /// Returns the next Send from the peer, whose receive has been posted again, and notes finished
     /// operations. Makes no system call and, in a steady stream, no allocation.
-    fn receive(&mut self) -> io::Result<Option<Heap>>;
+    fn receive(&mut self) -> io::Result<Option<Message>>;
 
     /// Sends a copy of `pieces`, [`INLINE_SIZE`] bytes at most. Earlier exposures and writes are
     /// posted with it, at once. Unless `prompt`, [`finished`](Self::finished) may reach it only

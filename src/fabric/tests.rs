@@ -169,7 +169,7 @@ pub fn a_sleeper_is_woken_once(connect: Connect) {
     assert!(is_woken(&server, deadline()));
     server.acknowledge();
     assert!(!is_woken(&server, Some(Instant::now())));
-    assert_eq!(*server.receive().unwrap().unwrap(), *b"second");
+    assert_eq!(server.receive().unwrap().unwrap().to_vec(), b"second");
 }
 
 pub fn dropping_a_link_ends_its_peer(connect: Connect) {

@@ -44,7 +44,7 @@ impl Decoder {
     }
 
     /// Has `decode` read on from where the last run stopped.
-    #[inline]
+    #[inline(always)]
     pub fn run<T>(&mut self, decode: impl FnOnce(*mut Xdr) -> T) -> T {
         let mut xdrs = Xdr { x_op: XDR_DECODE, x_ops: &OPS, ..Xdr::default() };
         self.open_window(&mut xdrs, self.offset);

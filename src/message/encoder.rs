@@ -3,10 +3,9 @@
 //! It is windowed (see [`crate::abi::xdr`]), and keeps its state behind `x_base`. The operations
 //! need a stream that [`Encoder::run`] made.
 
-use super::{Message, Part, count_copy};
+use super::{Message, Part, Stamp, count_copy};
 use crate::abi::xdr::{advance, window_getlong, window_putlong};
 use crate::abi::{Bool, FALSE, XDR_ENCODE, Xdr, XdrOps};
-use crate::fabric::Stamp;
 use crate::pool::{Heap, Span};
 use libc::{c_char, c_uint};
 use std::io;
@@ -31,7 +30,7 @@ pub trait Sink {
         None
     }
 
-    /// Copies an item into staged memory. See [`crate::fabric::Memory::fill`].
+    /// Copies an item into staged memory. A stamp says that the peer may be copying it too.
     fn fill(&self, span: &Span, bytes: &[u8]) -> Option<Stamp> {
         span.write(0, bytes);
         None
@@ -85,8 +84,7 @@ impl<'a> Encoder<'a> {
         limit: usize,
         encode: impl FnOnce(*mut Xdr) -> bool,
     ) -> Result<Message, Failure> {
-        let heap = Heap::with_capacity(Heap::SMALL)?;
-        let (start, message) = (heap.start(), heap.into());
+        let (message, start) = Message::small()?;
         let mut encoder =
             Self { sink, message, limit, index: 0, base: 0, gone: 0, marked: false, error: None };
         let mut xdrs = Xdr { x_op: XDR_ENCODE, x_ops: &OPS, ..Xdr::default() };
@@ -96,11 +94,12 @@ impl<'a> Encoder<'a> {
             return Err(encoder.error);
         }
         let len = xdrs.x_private.addr().wrapping_sub(start.addr());
-        match &mut *encoder.message.parts {
+        let body = &mut *encoder.message;
+        match &mut *body.parts {
             [Part::Heap(heap)] if encoder.gone == 0 && (1..=limit).contains(&len) => {
                 // SAFETY: the cursor has passed these bytes.
                 unsafe { heap.set_len(len) };
-                encoder.message.len = len;
+                body.len = len;
                 Ok(encoder.message)
             }
             _ => encoder.finish(&xdrs),
@@ -203,7 +202,8 @@ impl<'a> Encoder<'a> {
         if !self.sink.drain(&slices) {
             return Ok(false);
         }
-        (self.message, self.index, self.base, self.gone) = (next.into(), 0, end, end);
+        self.message.parts = [Part::Heap(next)].into();
+        (self.index, self.base, self.gone, self.message.stamp) = (0, end, end, None);
         self.open_window(xdrs, 0);
         Ok(true)
     }

@@ -3,6 +3,7 @@
 //! A message is a list of parts, so that a large item can stay where a device put it, or where the
 //! program keeps it.
 
+mod body;
 mod decoder;
 mod encoder;
 #[cfg(test)]
@@ -11,11 +12,9 @@ mod tests;
 pub use decoder::Decoder;
 pub use encoder::{Encoder, HeapOnly, Sink};
 
-use crate::fabric::{Preview, Stamp};
 use crate::pool::{Heap, Span};
 use crate::stats;
 use crate::wire::rpc::Xid;
-use smallvec::SmallVec;
 use std::io;
 use std::ops::Range;
 
@@ -74,31 +73,28 @@ pub fn count_copy(len: usize) {
     }
 }
 
-#[derive(Default)]
-pub struct Message {
-    parts: SmallVec<[Part; 1]>,
-    /// The bytes of the first part that come before the message.
-    skipped: usize,
-    len: usize,
-    /// Names the item that the peer may have begun to copy while it was written.
-    pub stamp: Option<Stamp>,
+/// Names an item that the peer could copy while it was being written.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stamp(pub std::num::NonZeroU32);
+
+/// The copy of such an item, and where the original is in the shared mapping.
+pub struct Preview {
+    pub offset: usize,
+    pub copy: Heap,
 }
 
+#[derive(Default)]
+pub struct Message(Option<Box<body::Body>>);
+
 impl From<Heap> for Message {
-    #[inline]
     fn from(heap: Heap) -> Self {
-        Self::after(0, heap)
+        let mut message = Self::default();
+        message.push(Part::Heap(heap));
+        message
     }
 }
 
 impl Message {
-    /// What follows a transport's header in `bytes`.
-    #[inline]
-    pub fn after(header_len: usize, bytes: Heap) -> Self {
-        let len = bytes.len().checked_sub(header_len).expect("the header has been read");
-        Self { len, skipped: header_len, parts: SmallVec::from_buf([Part::Heap(bytes)]), stamp: None }
-    }
-
     #[inline]
     pub fn len(&self) -> usize {
         self.len
@@ -119,11 +115,11 @@ impl Message {
     }
 
     /// Drops `len` bytes of the first part: a transport's header.
-    #[inline]
+    #[inline(always)]
     pub fn skip(&mut self, len: usize) {
         assert!(len <= self.head().len());
-        self.skipped += len;
-        self.len -= len;
+        let body = &mut **self;
+        (body.skipped, body.len) = (body.skipped + len, body.len - len);
     }
 
     /// The first part's bytes.

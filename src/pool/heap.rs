@@ -1,11 +1,11 @@
 //! Byte buffers from `malloc`, so that one can be handed to a program that will `free` it.
 
-use std::cell::UnsafeCell;
+use super::Spares;
 use std::io;
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
+use std::thread::LocalKey;
 
 pub struct Heap {
     start: NonNull<u8>,
@@ -16,50 +16,27 @@ pub struct Heap {
 // SAFETY: the buffer is owned, like a `Vec`'s.
 unsafe impl Send for Heap {}
 
-/// Buffers that a thread keeps, so that a steady stream of calls allocates nothing.
-struct Spares {
-    /// Set while the lists are in use, in case a signal handler makes a call.
-    busy: AtomicBool,
-    lists: UnsafeCell<[Vec<NonNull<u8>>; 2]>,
-}
+/// A buffer that waits for reuse.
+struct Spare(NonNull<u8>);
 
-/// Each class's capacity, and how many a thread keeps.
-const CLASSES: [(usize, usize); 2] = [(Heap::SMALL, 96), (Heap::MEDIUM, 20)];
-
-thread_local! {
-    static SPARES: Spares =
-        const { Spares { busy: AtomicBool::new(false), lists: UnsafeCell::new([Vec::new(), Vec::new()]) } };
-}
-
-impl Drop for Spares {
+impl Drop for Spare {
     fn drop(&mut self) {
-        for start in self.lists.get_mut().iter().flatten() {
-            // SAFETY: each came from `malloc`, and only this list has it.
-            unsafe { libc::free(start.as_ptr().cast()) };
-        }
+        // SAFETY: it came from `malloc`, and nothing else has it.
+        unsafe { libc::free(self.0.as_ptr().cast()) };
     }
 }
 
-/// Runs `action` on the spares of `capacity` and their limit, if that is a class.
 #[inline]
-fn with_spares<T>(
-    capacity: usize,
-    action: impl FnOnce(&mut Vec<NonNull<u8>>, usize) -> Option<T>,
-) -> Option<T> {
-    let class = CLASSES.iter().position(|&(size, _)| size == capacity)?;
-    let result = SPARES.try_with(|spares| {
-        if spares.busy.load(Ordering::Relaxed) {
-            return None;
-        }
-        spares.busy.store(true, Ordering::Relaxed);
-        compiler_fence(Ordering::SeqCst);
-        // SAFETY: the lists are this thread's, and `busy` keeps a signal handler out.
-        let result = action(unsafe { &mut (*spares.lists.get())[class] }, CLASSES[class].1);
-        compiler_fence(Ordering::SeqCst);
-        spares.busy.store(false, Ordering::Relaxed);
-        result
-    });
-    result.ok()?
+fn spares(capacity: usize) -> Option<&'static LocalKey<Spares<Spare>>> {
+    thread_local! {
+        static SMALL: Spares<Spare> = const { Spares::up_to(64) };
+        static MEDIUM: Spares<Spare> = const { Spares::up_to(20) };
+    }
+    match capacity {
+        Heap::SMALL => Some(&SMALL),
+        Heap::MEDIUM => Some(&MEDIUM),
+        _ => None,
+    }
 }
 
 fn exhausted() -> io::Error {
@@ -74,7 +51,9 @@ impl Heap {
 
     #[inline]
     pub fn with_capacity(capacity: usize) -> io::Result<Self> {
-        let start = with_spares(capacity, |spares, _| spares.pop())
+        let start = spares(capacity)
+            .and_then(Spares::take)
+            .map(|spare| ManuallyDrop::new(spare).0)
             // SAFETY: `malloc` takes any size.
             .or_else(|| NonNull::new(unsafe { libc::malloc(capacity.max(1)) }.cast()));
         Ok(Self { start: start.ok_or_else(exhausted)?, len: 0, capacity })
@@ -135,9 +114,14 @@ impl Heap {
         self.len = len;
     }
 
+    #[inline]
+    pub fn clear(&mut self) {
+        self.len = 0;
+    }
+
     /// The caller is to `free` the result.
     pub fn into_raw(self) -> *mut u8 {
-        std::mem::ManuallyDrop::new(self).start()
+        ManuallyDrop::new(self).start()
     }
 }
 
@@ -154,12 +138,9 @@ impl Deref for Heap {
 impl Drop for Heap {
     #[inline]
     fn drop(&mut self) {
-        let kept = with_spares(self.capacity, |spares, limit| {
-            (spares.len() < limit).then(|| spares.push(self.start))
-        });
-        if kept.is_none() {
-            // SAFETY: the buffer came from `malloc`, and is ours alone.
-            unsafe { libc::free(self.start().cast()) };
+        let spare = Spare(self.start);
+        if let Some(spares) = spares(self.capacity) {
+            Spares::keep(spares, spare);
         }
     }
 }

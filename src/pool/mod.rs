@@ -9,6 +9,7 @@ mod heap;
 mod loans;
 mod pins;
 mod span;
+mod spares;
 mod store;
 
 pub use class::{SLACK, capacity_for};
@@ -16,4 +17,5 @@ pub use heap::Heap;
 pub use loans::{borrow_back, lend, release};
 pub use pins::{DomainId, Keys, LARGEST_CHUNK, Registrar, Registration, largest_chunk};
 pub use span::{Home, Span};
+pub use spares::Spares;
 pub use store::{PeerId, allocate, dedicate, forget_domain, register};

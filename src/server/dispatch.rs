@@ -53,7 +53,7 @@ pub unsafe fn run_call(xprt: *mut SvcXprt, receive: impl FnOnce(*mut RpcMsg) -> 
     }
 }
 
-#[inline]
+#[inline(always)]
 unsafe fn send(xprt: *mut SvcXprt, rp_stat: libc::c_int, ru: ReplyDetail) -> bool {
     let mut message = RpcMsg {
         rm_xid: 0,
@@ -64,7 +64,7 @@ unsafe fn send(xprt: *mut SvcXprt, rp_stat: libc::c_int, ru: ReplyDetail) -> boo
 }
 
 /// Sends an accepted reply. `ar_stat` is an `accept_stat`.
-#[inline]
+#[inline(always)]
 pub unsafe fn accept(xprt: *mut SvcXprt, ar_stat: libc::c_int, ru: AcceptedDetail) -> bool {
     send(
         xprt,

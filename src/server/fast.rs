@@ -2,8 +2,8 @@
 
 use super::hub::{Hub, Watcher};
 use super::{Incoming, Route};
-use crate::fabric::{Link, Stamp};
-use crate::message::{Message, Sink};
+use crate::fabric::Link;
+use crate::message::{Message, Sink, Stamp};
 use crate::pool::{self, Span};
 use crate::sys::{self, Process};
 use crate::transport::rpcrdma::{Arrived, Responder, Staging, Terms};
@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 pub struct Ticket {
     pub link: LinkId,
     pub number: CallNumber,
-    place: Option<Span>,
+    place: Option<Box<Span>>,
 }
 
 /// Takes a link's descriptors out of the hub, before the link closes them.

@@ -5,8 +5,9 @@ use super::memory::ShmMemory;
 use super::preview::Follower;
 use super::ring::Rings;
 use crate::config::Transport;
-use crate::fabric::{Access, Lease, Link, Memory, Preview, Serial, Stamp};
-use crate::pool::{Heap, Span};
+use crate::fabric::{Access, Lease, Link, Memory, Serial};
+use crate::message::{Message, Preview, Stamp};
+use crate::pool::Span;
 use crate::wire::Malformed;
 use crate::wire::rpcrdma::Segment;
 use rustix::io::Errno;
@@ -79,14 +80,16 @@ impl Link for ShmLink {
         CELLS
     }
 
-    fn receive(&mut self) -> io::Result<Option<Heap>> {
+    fn receive(&mut self) -> io::Result<Option<Message>> {
         let shared = &self.memory.shared;
         let Some((message, stamp)) = self.rings.receive(shared)? else {
             self.check_open()?;
             self.following = self.follower.follow(shared);
             return Ok(None);
         };
-        self.preview = if stamp == 0 { None } else { self.follower.finish(shared, stamp) };
+        if stamp != 0 || self.preview.is_some() {
+            self.preview = (stamp != 0).then(|| self.follower.finish(shared, stamp)).flatten();
+        }
         Ok(Some(message))
     }
 

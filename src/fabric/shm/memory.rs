@@ -3,7 +3,8 @@
 use super::arena::Arena;
 use super::layout::{Shared, Side, in_arena};
 use super::preview::Announcer;
-use crate::fabric::{Memory, Stamp};
+use crate::fabric::Memory;
+use crate::message::Stamp;
 use crate::pool::{self, Span};
 use crate::wire::rpcrdma::Segment;
 use rustix::net::{SendFlags, send};

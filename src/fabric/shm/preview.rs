@@ -5,7 +5,7 @@
 //! used if the Send that follows vouches for it, and no XDR routine runs before that Send.
 
 use super::layout::{Notice, Shared, in_arena};
-use crate::fabric::{Preview, Stamp};
+use crate::message::{Preview, Stamp};
 use crate::pool::{Heap, Span};
 use crate::stats;
 use parking_lot::Mutex;

@@ -2,7 +2,7 @@
 
 use super::layout::{CELL_BYTES, CELLS, LINE, Shared};
 use crate::fabric::INLINE_SIZE;
-use crate::pool::Heap;
+use crate::message::Message;
 use crate::sys;
 use crate::wire::Malformed;
 use std::io;
@@ -57,7 +57,7 @@ impl Rings {
 
     /// The next Send, and the stamp that it vouches for.
     #[inline]
-    pub fn receive(&mut self, shared: &Shared) -> io::Result<Option<(Heap, u32)>> {
+    pub fn receive(&mut self, shared: &Shared) -> io::Result<Option<(Message, u32)>> {
         let cell = &shared.incoming().cells[self.received as usize % CELLS];
         // Most Sends reach into the second line, which should be on its way with the first.
         sys::prepare_to_read(std::ptr::from_ref(cell).wrapping_byte_add(LINE));
@@ -71,9 +71,8 @@ impl Rings {
             _ => shared.incoming_slot(place >> 16).filter(|_| len <= INLINE_SIZE),
         };
         let from = from.ok_or(Malformed("a Send lies outside its ring"))?;
-        let mut message = Heap::with_capacity(INLINE_SIZE)?;
         // SAFETY: the cell or the slot holds `len` bytes, which are only copied.
-        message.extend(unsafe { std::slice::from_raw_parts(from, len) })?;
+        let message = Message::copy_of(unsafe { std::slice::from_raw_parts(from, len) })?;
         self.acknowledged = cell.consumed.load(Relaxed);
         self.received = self.received.wrapping_add(1);
         // A sender that is ahead has filled the next cell, which can come while this one is handled.

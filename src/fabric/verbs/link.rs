@@ -8,7 +8,8 @@ use super::receives::{RECEIVE, Receives};
 use super::sends::{Sends, Work};
 use crate::config::Transport;
 use crate::fabric::{Access, FIRST_RECEIVES, Lease, Link, Memory, Serial};
-use crate::pool::{Heap, Span};
+use crate::message::Message;
+use crate::pool::Span;
 use crate::sys::interest;
 use crate::wire::rpcrdma::Segment;
 use rdma_sys::rdma_cm_event_type::*;
@@ -278,7 +279,7 @@ impl Link for VerbsLink {
         self.receives.count()
     }
 
-    fn receive(&mut self) -> io::Result<Option<Heap>> {
+    fn receive(&mut self) -> io::Result<Option<Message>> {
         // A failure is kept, and reported after the messages that came before it.
         if !self.receives.any_arrived() {
             let _ = self.attempt(Self::progress);

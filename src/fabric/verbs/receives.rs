@@ -3,8 +3,7 @@
 use super::domain::{Buffer, Domain};
 use super::queue_pair::QueuePair;
 use super::status;
-use crate::fabric::INLINE_SIZE;
-use crate::pool::Heap;
+use crate::message::Message;
 use rdma_sys::*;
 use std::collections::VecDeque;
 use std::io;
@@ -63,11 +62,11 @@ impl Receives {
     }
 
     /// A copy of the oldest message, and the index of the buffer to post again.
-    pub fn take(&mut self) -> io::Result<Option<(Heap, usize)>> {
+    pub fn take(&mut self) -> io::Result<Option<(Message, usize)>> {
         let Some(&(index, len)) = self.arrived.front() else { return Ok(None) };
-        let mut message = Heap::with_capacity(INLINE_SIZE)?;
         // Only a Write With Immediate, which no peer should send, can claim more than the buffer.
-        message.extend(self.buffers[index].span.bytes().get(..len).unwrap_or_default())?;
+        let message =
+            Message::copy_of(self.buffers[index].span.bytes().get(..len).unwrap_or_default())?;
         self.arrived.pop_front();
         Ok(Some((message, index)))
     }

@@ -321,7 +321,9 @@ impl Origin for Connection {
 
     #[inline]
     fn finish(&self, route: &mut Route) {
-        self.release(route);
+        if !matches!(route, Route::Stream) {
+            self.release(route);
+        }
         let state = &mut *self.lock();
         state.running = state.running.saturating_sub(1);
         state.row.finish(0, true);

@@ -28,7 +28,7 @@ impl Sink for Record<'_> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn encode(sink: &dyn Sink, reply: &mut Outgoing) -> Option<Message> {
     let message = Encoder::run(sink, config().max_message, |xdrs| (reply.encode)(xdrs, reply.xid));
     message

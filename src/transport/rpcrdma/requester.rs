@@ -163,7 +163,15 @@ impl Requester {
             Some(Ok(serial)) => (message.len(), serial),
             _ => Default::default(),
         };
-        self.calls.push_back(Call { submission, wanted, number, credit, sent, serial, chunks: None });
+        self.calls.push_back(Call {
+            submission,
+            wanted,
+            number,
+            credit,
+            sent,
+            serial,
+            chunks: None,
+        });
         match plain {
             Some(sent) => sent.map(drop),
             None => self.send_call(self.calls.len() - 1),
@@ -185,7 +193,7 @@ impl Requester {
                 false => Some(memory.stage(expected)?),
             };
             call.chunks.get_or_insert_default().offered =
- span.map(|span| offer_reply(link, &mut header, span)).transpose()?;
+                span.map(|span| offer_reply(link, &mut header, span)).transpose()?;
         }
         let mut head = encoded(&header);
         if call.sent == 0 && head.bytes().len() + message.len() <= terms.send_inline {
@@ -242,16 +250,17 @@ impl Requester {
     /// Handles the next Send from the responder, if there is one.
     #[inline]
     pub fn poll(&mut self, deliver: impl FnOnce(Xid, Outcome)) -> io::Result<bool> {
-        let Some(bytes) = self.link.receive()? else { return Ok(false) };
+        let Some(mut message) = self.link.receive()? else { return Ok(false) };
         let is_plain = |call: &Call, xid| call.submission.xid == xid && call.chunks.is_none();
-        if let Some((xid, credits)) = Header::read_plain(&bytes)
+        if let Some((xid, credits)) = Header::read_plain(message.head())
             && let Some(call) = self.calls.take_first(|call| is_plain(call, xid))
         {
             self.credits.grant(credits);
             self.credits.restore(call.credit);
-            deliver(xid, Outcome::Reply(Message::after(Header::MIN_LEN, bytes)));
+            message.skip(Header::MIN_LEN);
+            deliver(xid, Outcome::Reply(message));
         } else {
-            self.take(bytes, deliver)?;
+            self.take(message, deliver)?;
         }
         if !self.waiting.is_empty() {
             self.send_waiting()?;
@@ -260,14 +269,14 @@ impl Requester {
     }
 
     #[inline(never)]
-    fn take(&mut self, bytes: Heap, deliver: impl FnOnce(Xid, Outcome)) -> io::Result<()> {
-        let reader = &mut Reader::new(&bytes);
+    fn take(&mut self, mut inline: Message, deliver: impl FnOnce(Xid, Outcome)) -> io::Result<()> {
+        let reader = &mut Reader::new(inline.head());
         let header = Header::read(reader).map_err(|rejected| rejected.why)?;
-        let header_len = bytes.len() - reader.rest().len();
+        inline.skip(inline.len() - reader.rest().len());
         let index = self.calls.iter().position(|call| call.submission.xid == header.xid);
         let index = index.ok_or(Malformed("a reply answers no call"))?;
         self.credits.grant(header.credits);
-        if let Some(outcome) = self.advance(index, &header, bytes, header_len)? {
+        if let Some(outcome) = self.advance(index, &header, inline)? {
             self.credits.restore(self.calls.remove(index).expect("just found").credit);
             deliver(header.xid, outcome);
         }
@@ -279,8 +288,7 @@ impl Requester {
         &mut self,
         index: usize,
         header: &Header,
-        bytes: Heap,
-        header_len: usize,
+        inline: Message,
     ) -> io::Result<Option<Outcome>> {
         let call = &mut self.calls[index];
         let chunks = call.chunks.get_or_insert_default();
@@ -304,7 +312,7 @@ impl Requester {
                     "the call or its reply is too long for the server's RDMA transport (ERR_CHUNK)";
                 return Ok(Some(Outcome::Refused(cause)));
             }
-            Kind::Msg if whole => Message::after(header_len, bytes),
+            Kind::Msg if whole => inline,
             Kind::NoMsg if whole => {
                 let len = header.reply.as_deref().map_or(0, chunk_len);
                 let span = offered.filter(|span| (1..=span.len()).contains(&len));

@@ -4,8 +4,8 @@ use super::binding::Binding;
 use super::pull::{self, Pull};
 use super::push::push;
 use super::{Staging, Terms, encoded, send, send_plain};
-use crate::fabric::{FIRST_RECEIVES, Link, Memory, Preview, Serial};
-use crate::message::{Message, Part, count_copy};
+use crate::fabric::{FIRST_RECEIVES, Link, Memory, Serial};
+use crate::message::{Message, Part, Preview, count_copy};
 use crate::pool::{Heap, Span};
 use crate::queue::Queue;
 use crate::wire::control::CallNumber;
@@ -26,7 +26,7 @@ pub struct Arrived {
     pub number: CallNumber,
     pub message: Message,
     /// The Reply chunk itself, where the fabric maps it: the reply can be encoded in place.
-    pub reply_place: Option<Span>,
+    pub reply_place: Option<Box<Span>>,
 }
 
 pub enum Delivery {
@@ -141,17 +141,21 @@ impl Responder {
     /// Handles the next Send and finished Reads, and delivers whole calls. False if no Send came.
     #[inline]
     pub fn poll(&mut self, mut deliver: impl FnMut(Arrived)) -> io::Result<bool> {
-        let bytes = self.link.receive().map_err(|error| self.failure.take().unwrap_or(error))?;
-        let received = bytes.is_some();
-        if let Some(bytes) = bytes {
-            match Header::read_plain(&bytes) {
+        let arrived = self.link.receive().map_err(|error| self.failure.take().unwrap_or(error))?;
+        let received = arrived.is_some();
+        if let Some(mut message) = arrived {
+            match Header::read_plain(message.head()) {
                 Some((xid, credits)) if self.arriving.is_empty() && self.pieces.len() == 0 => {
                     self.grant(credits);
                     self.check_credit()?;
-                    let message = Message::after(Header::MIN_LEN, bytes);
-                    deliver(Arrived { number: self.open_call(xid, None), message, reply_place: None });
+                    message.skip(Header::MIN_LEN);
+                    deliver(Arrived {
+                        number: self.open_call(xid, None),
+                        message,
+                        reply_place: None,
+                    });
                 }
-                _ => self.take(bytes)?,
+                _ => self.take(message)?,
             }
         }
         if !self.unconfirmed.is_empty() {
@@ -195,7 +199,7 @@ impl Responder {
         spare.then_some(()).ok_or(Malformed("the client has sent more calls than it has credits"))
     }
 
-    #[inline]
+    #[inline(always)]
     fn open_call(&mut self, xid: Xid, offered: Option<Box<Offered>>) -> CallNumber {
         let number = self.accepted;
         self.accepted.0 += 1;
@@ -211,8 +215,8 @@ impl Responder {
     }
 
     #[inline(never)]
-    fn take(&mut self, bytes: Heap) -> io::Result<()> {
-        let reader = &mut Reader::new(&bytes);
+    fn take(&mut self, mut inline: Message) -> io::Result<()> {
+        let reader = &mut Reader::new(inline.head());
         let header = match Header::read(reader) {
             Ok(header) => header,
             Err(rejected) => return self.refuse(rejected.xid, rejected.code, rejected.why),
@@ -238,7 +242,7 @@ impl Responder {
             return self.refuse(Some(header.xid), ERR_CHUNK, why);
         }
         self.check_credit()?;
-        let inline = Message::after(bytes.len() - inline_len, bytes);
+        inline.skip(inline.len() - inline_len);
         self.arriving.push_back(Arrival {
             header,
             inline,
@@ -299,7 +303,7 @@ impl Responder {
         }
         let Header { xid, writes, reply, .. } = header;
         let reply_place = match reply.as_deref() {
-            Some(&[only]) if writes.is_empty() => self.memory.map(only),
+            Some(&[only]) if writes.is_empty() => self.memory.map(only).map(Box::new),
             _ => None,
         };
         let binding = if writes.is_empty() { None } else { Binding::of(&message) };
@@ -336,7 +340,8 @@ impl Responder {
         let Some(open) = self.close_call(number) else { return Delivery::Returned(message) };
         let start = (open.xid, self.credits as u32);
         if open.offered.is_none()
-            && let Some(Ok(serial)) = send_plain(&mut *self.link, &self.terms, start, &message, false)
+            && let Some(Ok(serial)) =
+                send_plain(&mut *self.link, &self.terms, start, &message, false)
         {
             self.keep(serial, message);
             return Delivery::Sent;
@@ -375,7 +380,7 @@ impl Responder {
         self.held.iter().map(|held| held.message.len()).sum::<usize>() < MAX_HELD
     }
 
-    #[inline]
+    #[inline(always)]
     fn keep(&mut self, serial: Serial, message: Message) {
         if serial > self.link.finished() {
             self.unconfirmed.push_back((serial, message));
@@ -383,7 +388,12 @@ impl Responder {
     }
 
     /// `None` if the reply does not fit what was offered.
-    fn transmit(&mut self, xid: Xid, offered: Offered, message: &Message) -> io::Result<Option<Serial>> {
+    fn transmit(
+        &mut self,
+        xid: Xid,
+        offered: Offered,
+        message: &Message,
+    ) -> io::Result<Option<Serial>> {
         let eligible = offered.binding.map(|binding| binding.items(message)).unwrap_or_default();
         let (link, memory) = (&mut *self.link, &*self.memory);
         let mut header = Header {

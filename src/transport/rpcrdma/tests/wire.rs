@@ -5,7 +5,8 @@
 
 use crate::config::Transport;
 use crate::fabric::{Access, FIRST_RECEIVES, Lease, Link, Memory, Serial};
-use crate::pool::{Heap, Home, Span};
+use crate::message::Message;
+use crate::pool::{Home, Span};
 use crate::sys::Mapping;
 use crate::wire::rpcrdma::Segment;
 use parking_lot::{Mutex, MutexGuard};
@@ -228,12 +229,12 @@ impl Link for Simulated {
         end.receives
     }
 
-    fn receive(&mut self) -> io::Result<Option<Heap>> {
+    fn receive(&mut self) -> io::Result<Option<Message>> {
         let end = &mut *self.end();
         end.queue.drain(..end.queue.len().min((end.completed - end.finished) as usize));
         end.finished = end.completed;
         match end.arrived.pop_front() {
-            Some(bytes) => Heap::copy_of(&bytes).map(Some),
+            Some(bytes) => Message::copy_of(&bytes).map(Some),
             None if end.dead => Err(io::ErrorKind::ConnectionAborted.into()),
             None => Ok(None),
         }
