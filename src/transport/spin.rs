@@ -9,9 +9,12 @@ const PATIENCE: Duration = Duration::from_micros(250);
 const TURN: Duration = Duration::from_micros(10);
 /// A yield that takes this long may have run another thread, so the core seems to be shared.
 const SWITCHED: Duration = Duration::from_nanos(1000);
-/// On a shared core a wait yields at once. But yields are slow on some machines anyway, so one wait
-/// in this many polls first, and finds out.
-const PROBE: u8 = 64;
+/// On a shared core a wait polls this long, which is enough if the peer is running on another,
+const GLANCE: Duration = Duration::from_micros(3);
+/// and the thread keeps the core this long over several waits.
+const SLICE: Duration = Duration::from_micros(30);
+/// While such polls fail, more and more waits yield at once, up to this many for each that polls.
+const MOST_SKIPPED: u8 = 64;
 /// A yield that takes this long fed a thread that does not yield back. A sleeper would have been
 /// woken ahead of it.
 const STARVED: Duration = Duration::from_millis(1);
@@ -34,8 +37,11 @@ pub struct Spinner {
     mode: Polling,
     /// Short waits raise it and long ones lower it. At zero there is no polling.
     trust: u8,
-    /// How many more waits take the core to be shared.
-    shared_core: u8,
+    /// When the thread got the core back, if its last yield ran another.
+    sharing_since: Option<Instant>,
+    /// How many more waits yield at once, and how many will after the next poll that fails.
+    skipping: u8,
+    next_skip: u8,
     resting_until: Option<Instant>,
     began: Option<Instant>,
 }
@@ -45,7 +51,9 @@ impl Spinner {
         Self {
             mode: config().polling,
             trust: FULL_TRUST / 2,
-            shared_core: 0,
+            sharing_since: None,
+            skipping: 0,
+            next_skip: 0,
             resting_until: None,
             began: None,
         }
@@ -67,20 +75,30 @@ impl Spinner {
         if self.mode == Polling::Never || !(worthwhile || always) {
             return false;
         }
-        self.shared_core = self.shared_core.saturating_sub(1);
-        let (mut quiet_since, mut turn_began) = (now, now);
+        self.skipping = self.skipping.saturating_sub(1);
+        let (mut quiet_since, mut turn_began, mut first_turn) = (now, now, true);
         loop {
-            if !always && (self.shared_core > 0 || now - turn_began > TURN) {
+            let turn = if self.sharing_since.is_some() { GLANCE } else { TURN };
+            let in_vain = now - turn_began > turn;
+            if in_vain && std::mem::take(&mut first_turn) {
+                self.skipping = self.next_skip;
+                self.next_skip = MOST_SKIPPED.min(self.next_skip * 2 + 1);
+            }
+            let greedy = self.sharing_since.is_some_and(|since| now - since > SLICE);
+            if !always && (in_vain || greedy || self.skipping > 0) {
                 turn_began = self.offer_core(now);
             }
             let mut progressed = false;
-            for _ in 0..if cheap && self.shared_core == 0 { 16 } else { 1 } {
+            for _ in 0..if cheap && self.skipping == 0 { 16 } else { 1 } {
                 match look(now) {
                     Look::Nothing => std::hint::spin_loop(),
                     Look::Progress => progressed = true,
                     Look::Done => {
                         self.trust = FULL_TRUST.min(self.trust + 1);
                         self.began = None;
+                        if first_turn && self.skipping == 0 {
+                            self.next_skip /= 4;
+                        }
                         return true;
                     }
                 }
@@ -99,11 +117,10 @@ impl Spinner {
     fn offer_core(&mut self, before: Instant) -> Instant {
         std::thread::yield_now();
         let now = Instant::now();
-        self.shared_core = match self.shared_core {
-            _ if now - before < SWITCHED => 0,
-            0 => PROBE,
-            waits => waits,
-        };
+        self.sharing_since = (now - before >= SWITCHED).then_some(now);
+        if self.sharing_since.is_none() {
+            (self.skipping, self.next_skip) = (0, 0);
+        }
         if now - before > STARVED {
             self.resting_until = Some(now + (now - before).min(50 * STARVED) * REST);
         }
