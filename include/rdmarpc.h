@@ -80,14 +80,14 @@ void *rdma_buf_alloc(size_t size);
 void rdma_buf_free(void *buffer);
 
 /**
- * While on, xdr_bytes does not copy large results that came over RDMA: where it would have called
- * malloc, it returns the rdma_buf memory that they arrived in. Release such results with
+ * While on, xdr_bytes does not copy large results that came over RDMA or shared memory: where it
+ * would have called malloc, it returns the memory that they arrived in. Release such results with
  * clnt_freeres, xdr_free or rdma_buf_free, never with free. Returns 0, or -1 with errno EINVAL.
  */
 int rdmarpc_clnt_lend(CLIENT *client, int on);
 
 /**
- * Like rdmarpc_clnt_lend, for the arguments of a transport's calls, which svc_freeargs releases.
+ * Like rdmarpc_clnt_lend, for arguments that came over RDMA, which svc_freeargs releases.
  * A listener passes the choice on to its later connections. NULL stands for every transport.
  */
 int rdmarpc_svc_lend(SVCXPRT *xprt, int on);

@@ -136,6 +136,29 @@ static void check_timeout_with_lent_memory(CLIENT *client)
 	rdma_buf_free(blob.bytes);
 }
 
+/* More than a connection's memory can lend. They stay whole through later calls, can be sent on,
+ * and outlive their handle. */
+static void check_results_that_are_kept(struct service service)
+{
+	CLIENT *client = connect_to(service);
+	struct blob kept[40] = { 0 };
+
+	CHECK(rdmarpc_clnt_lend(client, 1) == 0);
+	for (u_int i = 0, len = MIB; i < 40; i++, len++)
+		CHECK_CALL(client, GET_IN_PLACE, xdr_u_int, &len, xdr_blob, &kept[i]);
+	for (u_int i = 0; i < 40; i += 13) {
+		bool_t intact = FALSE;
+
+		CHECK_CALL(client, PUT, xdr_blob, &kept[i], xdr_bool, &intact);
+		CHECK(intact);
+	}
+	clnt_destroy(client);
+	for (u_int i = 0; i < 40; i++) {
+		CHECK(kept[i].len == MIB + i && is_intact(&kept[i]));
+		rdma_buf_free(kept[i].bytes);
+	}
+}
+
 int main(void)
 {
 	struct service service;
@@ -166,6 +189,7 @@ int main(void)
 	for (u_int len = MIB; len <= MIB + 3; len += 3) {
 		measure(client, get_in_place, len, &here, &there);
 		CHECK(!verbs || (here.of[COPIED] == 0 && there.of[COPIED] == 0));
+		CHECK(!runs_on("shm") || here.of[COPIED] == 0);
 		measure(client, put_in_place, len, &here, &there);
 		CHECK(!verbs || (here.of[COPIED] == 0 && there.of[COPIED] == 0));
 	}
@@ -177,6 +201,7 @@ int main(void)
 	check_timeout_with_lent_memory(client);
 
 	clnt_destroy(client);
+	check_results_that_are_kept(service);
 	stop_service(service);
 	return 0;
 }

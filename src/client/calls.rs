@@ -27,7 +27,7 @@ pub struct Calls {
 
 impl Calls {
     #[inline]
-    pub fn add(&mut self, &Call { header, expect }: &Call) {
+    pub fn add(&mut self, &Call { header, expect, .. }: &Call) {
         if let Expect::Reply(timeout) = expect {
             let deadline = Deadline::after(timeout);
             self.entries.push_back(Entry { header, outcome: None, kept: None, deadline });

@@ -8,6 +8,7 @@ use super::{Call, Expect};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
 use crate::config::config;
+use crate::fabric::INLINE_SIZE;
 use crate::message::Message;
 use crate::sys;
 use crate::transport::rpcrdma::{Outcome, Requester, Submission, Unfinished};
@@ -117,6 +118,9 @@ impl Carrier {
         let expected = if one_way { 0 } else { self.estimates.get(&call.header.procedure) };
         self.count(call);
         let (requester, _) = self.link.as_mut().expect("the link is open");
+        if expected > INLINE_SIZE {
+            requester.link().want_previews(!call.lends);
+        }
         let submitted =
             requester.submit(Submission { xid: call.header.xid, message, expected, one_way });
         calls.add(call);

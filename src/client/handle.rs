@@ -113,7 +113,7 @@ impl Handle {
         (routine, arguments): Object,
         expect: Expect,
     ) -> Result<Xid, RpcError> {
-        let call = &Call { header: self.header(number), expect };
+        let call = &Call { header: self.header(number), expect, lends: self.lend.load(Relaxed) };
         if routine.is_none() && self.split.load(Relaxed) {
             self.channel.desk().lock().calls.add(call);
             return Ok(call.header.xid);

@@ -50,6 +50,8 @@ pub enum Expect {
 pub struct Call {
     pub header: CallHeader,
     pub expect: Expect,
+    /// Large results will be given to the program where they arrive.
+    pub lends: bool,
 }
 
 /// Writes a whole call. It runs the program's routines, so no lock may be held around it.

@@ -120,6 +120,9 @@ pub trait Link: Send {
     /// Promises that the next Send's message holds the stamped item, unchanged.
     fn vouch(&mut self, _stamp: Stamp) {}
 
+    /// Whether to copy items as the peer writes them. That is waste if they are used in place.
+    fn want_previews(&mut self, _wanted: bool) {}
+
     /// The item that was vouched for in the Send last received.
     fn take_preview(&mut self) -> Option<Preview> {
         None

@@ -144,7 +144,7 @@ impl Decoder {
             // A span that has a tail to take in is a Read chunk, with a block of its own.
             Part::Staged(span)
                 if self.lend
-                    && !span.is_shared()
+                    && span.is_lendable()
                     && (len == here || (offset == 0 && len <= span.room())) =>
             {
                 pool::lend(span.slice(offset..offset + len))

@@ -7,6 +7,11 @@ use std::sync::Arc;
 /// Where a block goes when its last span is dropped.
 pub trait Home: Send + Sync {
     fn take_back(&self, mapping: &Arc<Mapping>, block: Range<usize>);
+
+    /// Whether the program may keep a block for as long as it likes.
+    fn can_spare(&self, _block: &Range<usize>) -> bool {
+        true
+    }
 }
 
 struct Block {
@@ -69,6 +74,11 @@ impl Span {
     /// Whether a peer can reach these bytes at any time.
     pub fn is_shared(&self) -> bool {
         self.block.shared
+    }
+
+    /// Whether the block is this process's own, and the program may keep it.
+    pub fn is_lendable(&self) -> bool {
+        self.block.home.as_ref().is_some_and(|home| home.can_spare(&self.block.range))
     }
 
     /// The bytes from the start of the span to the end of its block.

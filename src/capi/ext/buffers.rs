@@ -39,15 +39,15 @@ fn switch(flag: Option<&AtomicBool>, on: c_int) -> c_int {
     0
 }
 
-/// While on, xdr_bytes does not copy large results that came over RDMA: where it would have called
-/// malloc, it returns the rdma_buf memory that they arrived in. Release such results with
+/// While on, xdr_bytes does not copy large results that came over RDMA or shared memory: where it
+/// would have called malloc, it returns the memory that they arrived in. Release such results with
 /// clnt_freeres, xdr_free or rdma_buf_free, never with free. Returns 0, or -1 with errno EINVAL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdmarpc_clnt_lend(client: *mut Client, on: c_int) -> c_int {
     switch(client::private_of(client).map(|private| &private.handle.lend), on)
 }
 
-/// Like rdmarpc_clnt_lend, for the arguments of a transport's calls, which svc_freeargs releases.
+/// Like rdmarpc_clnt_lend, for arguments that came over RDMA, which svc_freeargs releases.
 /// A listener passes the choice on to its later connections. NULL stands for every transport.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdmarpc_svc_lend(xprt: *mut SvcXprt, on: c_int) -> c_int {

@@ -54,4 +54,9 @@ impl Home for Arena {
         }
         self.used.lock().retain(|used| *used != block);
     }
+
+    /// Calls must go on finding room in the pages that are kept.
+    fn can_spare(&self, block: &Range<usize>) -> bool {
+        block.start < ARENA.start.midpoint(KEPT)
+    }
 }

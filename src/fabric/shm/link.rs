@@ -25,6 +25,7 @@ pub struct ShmLink {
     exposed: Vec<Span>,
     vouched: Option<Stamp>,
     follower: Follower,
+    wants_previews: bool,
     following: bool,
     preview: Option<Preview>,
     closed: bool,
@@ -40,6 +41,7 @@ impl ShmLink {
             exposed: Vec::new(),
             vouched: None,
             follower: Follower::default(),
+            wants_previews: true,
             following: false,
             preview: None,
             closed: false,
@@ -84,7 +86,7 @@ impl Link for ShmLink {
         let shared = &self.memory.shared;
         let Some((message, stamp)) = self.rings.receive(shared)? else {
             self.check_open()?;
-            self.following = self.follower.follow(shared);
+            self.following = self.wants_previews && self.follower.follow(shared);
             return Ok(None);
         };
         if stamp != 0 || self.preview.is_some() {
@@ -163,6 +165,10 @@ impl Link for ShmLink {
 
     fn vouch(&mut self, stamp: Stamp) {
         self.vouched = Some(stamp);
+    }
+
+    fn want_previews(&mut self, wanted: bool) {
+        self.wants_previews = wanted;
     }
 
     fn take_preview(&mut self) -> Option<Preview> {
