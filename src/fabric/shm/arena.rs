@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 /// Pages past this offset go back to the kernel after each use.
 const KEPT: usize = ARENA.start + (36 << 20);
@@ -16,12 +17,19 @@ const PAGE: usize = 64 << 10;
 pub struct Arena {
     /// In order of offset.
     used: Mutex<Vec<Range<usize>>>,
+    closed: AtomicBool,
     process: Process,
 }
 
 impl Arena {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { used: Mutex::default(), process: Process::current() })
+        Arc::new(Self { used: Mutex::default(), closed: false.into(), process: Process::current() })
+    }
+
+    /// Leaves every block as it is from now on. The link has ended, but the server may still be
+    /// reading the calls that it had accepted, or writing their replies.
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::Relaxed);
     }
 
     /// Takes the first gap that fits, which keeps the resident part small.
@@ -44,7 +52,7 @@ impl Arena {
 impl Home for Arena {
     fn take_back(&self, mapping: &Arc<Mapping>, block: Range<usize>) {
         // In a forked child, the block is still the parent's.
-        if !self.process.is_current() {
+        if !self.process.is_current() || self.closed.load(Ordering::Relaxed) {
             return;
         }
         let surplus = block.start.max(KEPT)..block.end;

@@ -69,6 +69,12 @@ impl ShmLink {
     }
 }
 
+impl Drop for ShmLink {
+    fn drop(&mut self) {
+        self.memory.arena.close();
+    }
+}
+
 impl Link for ShmLink {
     fn transport(&self) -> Transport {
         Transport::Shm
@@ -157,6 +163,7 @@ impl Link for ShmLink {
 
     fn abort(&mut self) {
         self.closed = true;
+        self.memory.arena.close();
         self.memory.shared.incoming().gone.0.store(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         // It fails only if the peer has gone already.

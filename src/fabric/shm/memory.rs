@@ -16,7 +16,7 @@ use std::sync::atomic::{Ordering, fence};
 pub struct ShmMemory {
     pub shared: Shared,
     pub socket: OwnedFd,
-    arena: Arc<Arena>,
+    pub arena: Arc<Arena>,
     announcer: Announcer,
 }
 

@@ -4,6 +4,7 @@ use super::layout::{SIZE, VERSION};
 use super::{Connector, Listener};
 use crate::fabric::tests::*;
 use crate::wire::control::Token;
+use crate::wire::rpcrdma::Segment;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use std::io::IoSlice;
@@ -47,4 +48,20 @@ fn a_send_fails_once_the_peer_has_stopped_reading() {
     client.abort();
     assert!(client.receive().is_err());
     assert!(server.send(&[b"reply"], true).is_err());
+}
+
+/// A thread may still be encoding for a link that another has given up.
+#[test]
+fn the_calls_of_an_ended_link_stay_as_they_were() {
+    let (client, server) = connect();
+    let (memory, calls) = (client.memory(), [100_000, 40 << 20].map(|len| pattern(len, 1)));
+    let spans = calls.each_ref().map(|call| staged(&client, call));
+    let seen = spans.each_ref().map(|span| {
+        let segment =
+            Segment { handle: 0, length: span.len() as u32, offset: span.offset() as u64 };
+        server.memory().map(segment).unwrap()
+    });
+    drop((client, spans));
+    memory.stage(100_000).unwrap().write(0, &[0; 100_000]);
+    assert!(seen.iter().zip(&calls).all(|(seen, call)| seen.bytes() == call));
 }
