@@ -122,9 +122,8 @@ static void check_allocator(void)
 
 /* After a timeout the buffer is the caller's again: the server must not run the call with what the
  * caller puts there next. */
-static void check_timeout_with_lent_memory(CLIENT *client)
+static void check_timeout_with_lent_memory(CLIENT *client, struct blob blob)
 {
-	struct blob blob = blob_in(rdma_buf_alloc(MIB), MIB, 9);
 	struct timeval brief = { 0, 1000 };
 	u_int nap = 500000;
 
@@ -163,6 +162,7 @@ int main(void)
 {
 	struct service service;
 	struct costs here, there;
+	struct blob result = { 0 };
 	CLIENT *client;
 	int verbs = runs_on("rdma");
 
@@ -197,8 +197,11 @@ int main(void)
 		get_in_place(client, len);
 		put_in_place(client, len);
 	}
-	CHECK(rdmarpc_clnt_lend(client, 0) == 0 && rdmarpc_counter("failovers") == 0);
-	check_timeout_with_lent_memory(client);
+	CHECK(rdmarpc_counter("failovers") == 0);
+	CHECK_CALL(client, GET_IN_PLACE, xdr_u_int, &(u_int){ MIB }, xdr_blob, &result);
+	check_timeout_with_lent_memory(client, result);
+	CHECK(rdmarpc_clnt_lend(client, 0) == 0);
+	check_timeout_with_lent_memory(client, blob_in(rdma_buf_alloc(MIB), MIB, 9));
 
 	clnt_destroy(client);
 	check_results_that_are_kept(service);

@@ -21,7 +21,8 @@ pub fn lend(span: Span) -> *mut u8 {
     start
 }
 
-/// The span of `bytes`, if they all lie in one loan.
+/// The span of `bytes`, if they all lie in one loan. Not in shared memory, where nothing could stop
+/// the peer from reading them after the program has them back.
 pub fn borrow_back(bytes: &[u8]) -> Option<Span> {
     let address = bytes.as_ptr() as usize;
     if address < LOWEST.load(Ordering::Relaxed) {
@@ -30,7 +31,7 @@ pub fn borrow_back(bytes: &[u8]) -> Option<Span> {
     let loans = loans();
     let (start, span) = loans.range(..=address).next_back()?;
     let range = address - start..address - start + bytes.len();
-    (range.end <= span.len()).then(|| span.slice(range))
+    (range.end <= span.len() && !span.is_shared()).then(|| span.slice(range))
 }
 
 /// Frees `bytes`, which [`lend`] or `malloc` returned, or which is null.
