@@ -106,7 +106,9 @@ impl Carrier {
     }
 
     fn advance_upgrade(&mut self) {
-        if let Some(link) = self.upgrade.advance() {
+        if self.failure.is_none()
+            && let Some(link) = self.upgrade.advance()
+        {
             self.link = Some(link);
         }
     }
