@@ -52,7 +52,7 @@ impl Message {
         Ok((Self(Some(body)), start))
     }
 
-    /// A message that holds a Send.
+    /// In one buffer, which is a reused one if the bytes could be a Send.
     #[inline(always)]
     pub fn copy_of(bytes: &[u8]) -> io::Result<Self> {
         let (mut message, _) = Self::small()?;

@@ -88,7 +88,10 @@ impl Connection {
         state.ended_links.push_back((id, accepted));
         state.unconfirmed.extend(replies);
         let by_client = cause.is_some_and(|error| error.kind() == io::ErrorKind::ConnectionReset);
-        if !by_client || state.unconfirmed.iter_mut().try_for_each(Message::make_private).is_err() {
+        // They may wait for long, so not in the program's memory or the pool's.
+        let copy =
+            |reply: &mut Message| Message::copy_of(&reply.to_vec()).map(|copy| *reply = copy);
+        if !by_client || state.unconfirmed.iter_mut().try_for_each(copy).is_err() {
             self.send_unconfirmed(state);
         }
         // A client that leaves ends its link first, and needs neither word nor a line in the log.

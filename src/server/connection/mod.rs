@@ -160,6 +160,7 @@ impl Connection {
         (state.hold, state.offer, state.flushing, state.running, state.logged) =
             (None, None, false, 0, true);
         (state.row, state.process) = (Row::default(), Process::current());
+        state.unconfirmed.clear();
     }
 
     /// The hub, listed for the program's loop from now on.

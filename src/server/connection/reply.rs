@@ -158,6 +158,8 @@ impl Connection {
         // Calls may have come meanwhile, and we may have taken their wake-up.
         let state = &mut *self.lock();
         if state.life != Life::Dead {
+            // The handler may never return to read a `RESEND`.
+            self.send_unconfirmed(state);
             self.heat(state);
         }
         seen_off
