@@ -13,6 +13,26 @@
 static struct service service;
 static CLIENT *good, *good_udp;
 
+enum { DEFER = FIRST_FREE_PROCEDURE, ANSWER_DEFERRED };
+
+static void dispatch(struct svc_req *request, SVCXPRT *xprt)
+{
+	static SVCXPRT *deferred;
+
+	if (request->rq_proc == DEFER) {
+		deferred = xprt;
+		tally->flag = 1;
+	} else if (request->rq_proc == ANSWER_DEFERRED) {
+		struct blob blob = new_blob(10 << 20, 1);
+
+		CHECK(svc_sendreply(deferred, XDRPROC(xdr_blob), &blob));
+		free(blob.bytes);
+		svc_sendreply(xprt, XDRPROC(xdr_void), NULL);
+	} else {
+		standard_dispatch(request, xprt);
+	}
+}
+
 static int dial(int type)
 {
 	int fd = socket(AF_INET, type, 0);
@@ -112,6 +132,17 @@ static void readers_that_stop(void)
 	others_are_served();
 }
 
+static void deferred_reply_is_not_read(void)
+{
+	int fd = dial(SOCK_STREAM);
+
+	SEND(fd, LAST | 40, HEADER(DEFER), ANONYMOUS);
+	EVENTUALLY(tally->flag);
+	CHECK_CALL(good, ANSWER_DEFERRED, xdr_void, NULL, xdr_void, NULL);
+	others_are_served();
+	close(fd);
+}
+
 /* Good calls with some words spoilt, and cut short. */
 static void garbage(int type)
 {
@@ -133,7 +164,7 @@ static void garbage(int type)
 
 int main(void)
 {
-	service = start_service(standard_dispatch, svc_run);
+	service = start_service(dispatch, svc_run);
 	good = connect_to(service);
 	good_udp = udp_client_of(service);
 	do
@@ -150,6 +181,7 @@ int main(void)
 
 	EVENTUALLY(open_descriptors(service.pid) == descriptors);
 	CHECK(status_field(service.pid, "VmPeak:") - peak < 32 << 10);
+	deferred_reply_is_not_read();
 	stop_service(service);
 	return 0;
 }

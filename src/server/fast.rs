@@ -16,6 +16,10 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+/// How long a handler waits to get its buffer back, before the link is ended to free it. A dead
+/// path is noticed sooner; this is for a peer that posts no receives.
+pub const LOAN_PATIENCE: Duration = Duration::from_secs(4);
+
 /// Names an open call of a link.
 pub struct Ticket {
     pub link: LinkId,

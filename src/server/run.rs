@@ -10,6 +10,7 @@ use crate::transport::spin::{Look, Spinner};
 use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,19 @@ use std::time::{Duration, Instant};
 const CHECK: [Duration; 2] = [Duration::from_micros(15), Duration::from_millis(1)];
 /// A link that has had no call for this long is no longer polled.
 const SWEEP: Duration = Duration::from_millis(2);
+
+/// The threads that are in `svc_run`.
+static RUNNING: PerProcess<AtomicUsize> = PerProcess::new();
+
+thread_local! {
+    /// This thread is serving a descriptor for an event loop.
+    static SERVING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether some event loop is sure to look at the hub soon.
+pub fn is_looping() -> bool {
+    SERVING.get() || RUNNING.get().is_some_and(|threads| threads.load(Ordering::SeqCst) > 0)
+}
 
 /// One thread's copy of the hot list, and whether each item has had work since the last sweep.
 struct Poller {
@@ -177,7 +191,9 @@ pub fn run() -> io::Result<()> {
         adopt_transports();
         let (hub, sockets, now) = (Hub::get()?, registry::epoll_set()?, Instant::now());
         let (poller, process) = (Poller::new(hub), Process::current());
-        Loop {
+        let running = RUNNING.get_or(AtomicUsize::default);
+        running.fetch_add(1, Ordering::SeqCst);
+        let ended = Loop {
             poller,
             sockets,
             exits,
@@ -187,7 +203,9 @@ pub fn run() -> io::Result<()> {
             next_check: now,
             next_sweep: now,
         }
-        .run()?;
+        .run();
+        running.fetch_sub(1, Ordering::SeqCst);
+        ended?;
         // The next thread in `svc_run` may have slept through the exit.
         hub.wake();
     }
@@ -206,6 +224,7 @@ pub fn exit() {
 
 /// `svc_getreq_common`
 pub fn serve_descriptor(fd: RawFd) {
+    let outer = SERVING.replace(true);
     match registry::find(fd) {
         Some(Member::Ours(xprt)) => dispatch::serve(&xprt),
         // SAFETY: the program has registered it.
@@ -213,6 +232,7 @@ pub fn serve_descriptor(fd: RawFd) {
         Some(Member::Hub) => Hub::existing().into_iter().for_each(serve_hub),
         None => {}
     }
+    SERVING.set(outer);
 }
 
 /// Polls until there have been calls, or it is time for the program to sleep. Links stay hot after

@@ -4,8 +4,8 @@ use super::{Connection, Life};
 use crate::config::config;
 use crate::log;
 use crate::message::{Encoder, Message, Sink};
-use crate::server::fast::{self, Leaving, ReplySink, Ticket};
-use crate::server::{Outgoing, Route};
+use crate::server::fast::{self, LOAN_PATIENCE, Leaving, ReplySink, Ticket};
+use crate::server::{Outgoing, Route, run};
 use crate::transport::rpcrdma::{Delivery, Responder};
 use crate::transport::spin::Look;
 use crate::transport::stream::{Outbox, Pace, Record};
@@ -18,9 +18,6 @@ const STALL: Duration = Duration::from_secs(35);
 /// How long a handler waits for each 4 MiB of a reply that outgrew its offer. The handler may go
 /// on to other work, and the client should not have to wait for that.
 const FETCH_PATIENCE: Duration = Duration::from_millis(100);
-/// How long a handler waits to get its buffer back, before the link is ended to free it. A dead
-/// path is noticed sooner; this is for a peer that posts no receives.
-const LOAN_PATIENCE: Duration = Duration::from_secs(4);
 
 impl Sink for Record<'_> {
     fn drain(&self, slices: &[&[u8]]) -> bool {
@@ -78,7 +75,7 @@ impl Connection {
     fn finish_on_stream(&self, record: Record, rest: Option<Message>, in_handler: bool) -> bool {
         let mut sent = rest.as_ref().map_or(Ok(()), |rest| record.finish(&[], rest, Pace::Now));
         drop(record);
-        if sent.is_ok() && !in_handler && self.outbox.backlog() > 0 {
+        if sent.is_ok() && !in_handler && self.outbox.backlog() > 0 && !run::is_looping() {
             sent = self.outbox.flush_down_to(0, Some(STALL));
         }
         if sent.is_err() || self.outbox.backlog() > 0 {

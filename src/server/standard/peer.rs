@@ -27,8 +27,6 @@ use std::time::Duration;
 
 /// How long a connection that is closing waits for its last replies to leave.
 const LINGER: Duration = Duration::from_millis(20);
-/// How long a reply from the program's own memory may keep its handler.
-const STALL: Duration = Duration::from_secs(35);
 
 #[derive(Default)]
 struct State {
@@ -189,7 +187,9 @@ impl Origin for Peer {
         drop(state);
         match delivery {
             Delivery::Borrowing(serial) => {
-                if !self.see_off(STALL, |responder| serial <= responder.link().finished()) {
+                if !self
+                    .see_off(fast::LOAN_PATIENCE, |responder| serial <= responder.link().finished())
+                {
                     self.fail(&mut self.state.lock(), &io::Error::other("it takes no replies"));
                     self.heat();
                     return false;
