@@ -166,13 +166,13 @@ static inline struct service start_service(dispatch_t dispatch, void (*loop)(voi
 	return service;
 }
 
-/* The server must still have been running. */
+/* The server must still have been running. Valgrind looks for leaks unless it dies of SIGKILL. */
 static inline void stop_service(struct service service)
 {
-	int status;
+	int status, end = getenv("TEST_VALGRIND") ? SIGPWR : SIGKILL;
 
-	CHECK(kill(service.pid, SIGKILL) == 0 && waitpid(service.pid, &status, 0) == service.pid);
-	CHECK(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+	CHECK(kill(service.pid, end) == 0 && waitpid(service.pid, &status, 0) == service.pid);
+	CHECK(WIFSIGNALED(status) && WTERMSIG(status) == end);
 }
 
 static inline void await_success(pid_t child)

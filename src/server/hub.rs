@@ -8,12 +8,10 @@ use crate::sys::{self, PerProcess, Process, socket::Borrowed};
 use crate::transport::spin::Look;
 use parking_lot::Mutex;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::time::{TimerfdClockId, TimerfdFlags};
-use smallvec::SmallVec;
 use std::collections::HashMap;
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -68,15 +66,6 @@ impl Drop for Hold {
             }
         }
     }
-}
-
-/// The descriptors that an epoll set has ready now, given that its events carry them.
-pub fn ready_in(epoll: &OwnedFd) -> SmallVec<[RawFd; 16]> {
-    let mut events = [MaybeUninit::uninit(); 64];
-    let ready = epoll::wait(epoll, &mut events, Some(&Timespec::default()));
-    ready
-        .map(|(ready, _)| ready.iter().map(|event| event.data.u64() as RawFd).collect())
-        .unwrap_or_default()
 }
 
 impl Hub {
@@ -200,7 +189,7 @@ impl Hub {
 
     /// Attends to the descriptors that are ready; false if there were none.
     pub fn attend(&'static self) -> bool {
-        let mut ready = ready_in(&self.epoll);
+        let mut ready = sys::ready_in(&self.epoll);
         ready.retain(|fd| *fd != self.bell.as_raw_fd());
         for &fd in &ready {
             if fd == self.timer.as_raw_fd() {

@@ -1,7 +1,7 @@
 //! The event loops: `svc_run`, and our share of a program's own.
 
 use super::dispatch;
-use super::hub::{Hot, Hub, ready_in};
+use super::hub::{Hot, Hub};
 use super::registry::{self, Member};
 use super::workers;
 use crate::config::{Polling, config};
@@ -107,7 +107,7 @@ impl Loop {
     }
 
     fn serve_sockets(&self) -> bool {
-        let ready = ready_in(&self.sockets);
+        let ready = sys::ready_in(&self.sockets);
         ready.iter().take_while(|_| !self.is_over()).for_each(|&fd| serve_descriptor(fd));
         !ready.is_empty()
     }

@@ -14,7 +14,7 @@ pub mod stream;
 pub use copy::{copy_across_cores, prepare_to_read, prepare_to_write};
 pub use guard::{cancelled, guard};
 pub use mapping::{Mapping, lockable_memory, physical_memory};
-pub use poll::{interest, poll, set_timer, wait_for};
+pub use poll::{interest, poll, ready_in, set_timer, wait_for};
 pub(crate) use process::inherited_mutex;
 pub use process::{PerProcess, Process, around_fork};
 

@@ -3,8 +3,10 @@
 use super::guard::{CANCELLATION, Cancellation};
 use libc::{c_int, c_short, pollfd};
 use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
+use smallvec::SmallVec;
 use std::io;
-use std::os::fd::{OwnedFd, RawFd};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 unsafe extern "C" {
@@ -61,4 +63,17 @@ pub fn set_timer(timer: &OwnedFd, after: Duration) {
     let it_value = Timespec { tv_sec: after.as_secs() as _, tv_nsec: after.subsec_nanos().into() };
     let setting = Itimerspec { it_interval: Timespec::default(), it_value };
     timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting).expect("the time is valid");
+}
+
+/// The descriptors that an epoll set has ready now, given that its events carry them.
+pub fn ready_in(epoll: &OwnedFd) -> SmallVec<[RawFd; 16]> {
+    const MOST: usize = 64;
+    let mut events = MaybeUninit::<[libc::epoll_event; MOST]>::uninit();
+    let events = events.as_mut_ptr().cast::<libc::epoll_event>();
+    // SAFETY: the array is as long as stated, and the call fills as many as it says. rustix's
+    // call leaves an argument unset, which valgrind reports.
+    unsafe {
+        let ready = libc::epoll_pwait(epoll.as_raw_fd(), events, MOST as _, 0, std::ptr::null());
+        (0..ready).map(|index| events.offset(index as _).read().u64 as RawFd).collect()
+    }
 }
