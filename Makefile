@@ -56,7 +56,7 @@ demo-nfs bench-nfs:
 	@$(if $(filter demo-nfs,$@),scripts/demo-nfs,bench/nfs $(ARGS))
 
 test:
-	@scripts/install-packages build example sandbox lab nfs test
+	@scripts/install-packages build example sandbox lab nfs test bench
 	$(CARGO) test --target-dir target
 	scripts/test
 

@@ -10,22 +10,17 @@ WITH_TIRPC := -Wl,--no-as-needed -ltirpc -Wl,--as-needed
 WITH_RDMARPC := -L$(OUT) -Wl,--no-as-needed -lrdmarpc -Wl,--as-needed,-rpath,'$(abspath $(OUT))'
 
 programs = $(patsubst ctest/%.c,$(BIN)/%,$(wildcard $(1:%=ctest/%/*.c)))
-SUPPORT := $(BIN)/support.a
 TEST_LIBS := -ldl -lm -lgssapi_krb5
 
 $(BIN)/obj/ctest/%.o: ctest/%.c
 	@mkdir -p $(@D)
 	$(COMPILE) $(WARNINGS) -I. -Ictest -Ictest/support -c -o $@ $<
 
-$(SUPPORT): $(patsubst %.c,$(BIN)/obj/%.o,$(wildcard ctest/support/*.c))
-	@mkdir -p $(@D)
-	rm -f $@ && $(AR) rcs $@ $^
-
-$(call programs,unit rpc): $(BIN)/%: $(BIN)/obj/ctest/%.o $(SUPPORT) | $(LIBRARY)
+$(call programs,unit rpc): $(BIN)/%: $(BIN)/obj/ctest/%.o | $(LIBRARY)
 	@mkdir -p $(@D)
 	$(LINK) $(WITH_RDMARPC) $(TEST_LIBS)
 
-$(call programs,diff tools): $(BIN)/%: $(BIN)/obj/ctest/%.o $(SUPPORT)
+$(call programs,diff tools): $(BIN)/%: $(BIN)/obj/ctest/%.o
 	@mkdir -p $(@D)
 	$(LINK) $(WITH_TIRPC) $(TEST_LIBS)
 
@@ -54,7 +49,7 @@ $(BIN)/bench/verbsbench: $(patsubst %,$(BIN)/obj/bench/%.o,verbsbench common)
 	$(LINK) -lrdmacm -libverbs
 
 .PHONY: example-nfs
-script-programs: example-nfs
+all-programs: example-nfs
 example-nfs:
 	@mkdir -p $(BIN)/examples/nfs
 	$(MAKE) -C $(BIN)/examples/nfs -f ../../../../../examples/nfs/Makefile WARNINGS='$(WARNINGS)'
@@ -72,9 +67,7 @@ $(BIN)/rust-tests:
 	cp "$$($(CARGO) test -q --lib --no-run --target-dir target --message-format json-render-diagnostics | \
 	    sed -n 's|.*"executable":"\([^"]*\)".*|\1|p')" $@
 
-.PHONY: $(EXAMPLES) script-programs all-programs
-# What test scripts find below $BIN.
-script-programs: $(call programs,tools) $(EXAMPLES) $(BENCHMARKS)
-all-programs: script-programs $(call programs,unit rpc diff)
+.PHONY: $(EXAMPLES) all-programs
+all-programs: $(call programs,tools unit rpc diff) $(EXAMPLES) $(BENCHMARKS)
 
 -include $(shell find $(BIN)/obj -name '*.d' 2>/dev/null)

@@ -116,8 +116,8 @@ int rdmarpc_svc_eligible(uint32_t program,
                          size_t count);
 
 /**
- * What carries a handle's calls now: "rdma", "shm", "tcp" (also for a local socket), "udp" or
- * "raw". Returns NULL for a handle that this library did not make.
+ * What carries a handle's calls now: "rdma", "shm", "rsocket", "tcp" (also for a local socket),
+ * "udp" or "raw". Returns NULL for a handle that this library did not make.
  */
 const char *rdmarpc_clnt_transport(CLIENT *client);
 

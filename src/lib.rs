@@ -36,8 +36,8 @@ mod stats;
 
 mod config;
 
-mod log;
-
 mod queue;
 
 mod sys;
+
+mod log;

@@ -6,6 +6,8 @@
 
 #include "check.h"
 
+bool_t __svc_clean_idle(fd_set *, int, bool_t);
+
 extern int (*__getpublickey_LOCAL)(const char *, char *);
 
 static void create(const char *path, const char *text)
@@ -74,6 +76,7 @@ int main(void)
 	__getpublickey_LOCAL = own_key;
 	CHECK(getpublickey("plain", key) && !strcmp(key, "key of plain"));
 
+	CHECK(!__svc_clean_idle(&svc_fdset, 0, TRUE));
 	CHECK(!authdes_create("unix.h@far", 60, NULL, NULL));
 	CHECK(!authdes_seccreate("unix.h@far", 60, NULL, NULL));
 	CHECK(!authdes_pk_create("unix.h@far", NULL, 60, NULL, NULL));

@@ -49,9 +49,9 @@ stop() {
 modprobe -a sch_ingress cls_u32 act_gact
 await_service $((0x20000099)) 1 "$LAB_PEER"
 
-echo "Blocked from the start: no call waits the 20 seconds that the attempt is given"
+echo "Blocked from the start: no call waits for the attempt"
 drop_roce
-start 1 18
+start 1 5
 eventually runs_on tcp
 sleep 3
 stop

@@ -12,9 +12,11 @@ if [ "$LAB_HOST" = 1 ]; then
   contains /proc/net/rpc/nfsd '^proc3 22( [0-9]+){6} 13 12 '
 else
   barrier serving
-  LD_PRELOAD=$LIBRDMARPC "$BIN/tools/nfs-client" "$LAB_PEER" "$served" 20050 2>&1 | tee "$TMPDIR/log"
+  RDMARPC_TOS=104 LD_PRELOAD=$LIBRDMARPC \
+    "$BIN/tools/nfs-client" "$LAB_PEER" "$served" 20050 2>&1 | tee "$TMPDIR/log"
   contains "$TMPDIR/log" '^too long: RPC: Unable to receive.*too long'
   capture_has 'rpcordma && nfs.procedure_v3 == 17'
+  capture_has 'rpcordma && ip.src == 192.0.2.2 && ip.dsfield == 104'
   capture_is_well_formed
   barrier finished
 fi

@@ -5,6 +5,8 @@
 
 ip -6 address replace "2001:db8::$LAB_HOST/64" dev lab0 nodad
 if [ "$LAB_HOST" = 1 ]; then
+  mkdir "$served/many"
+  touch "$served"/many/{1..500}
   serve_example "$LAB_PEER"
   barrier serving-4
   barrier finished-4
@@ -19,6 +21,7 @@ else
   cp -a examples "$mnt/examples"
   odd_transfers
   diff -r examples "$mnt/examples"
+  [ "$(find "$mnt/many" -type f | wc -l)" = 500 ]
   umount "$mnt"
   barrier finished-4
   barrier serving-6

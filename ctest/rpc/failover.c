@@ -7,7 +7,7 @@
 #include <rdmarpc.h>
 #include <sys/un.h>
 
-#define CUTS 100
+#define CUTS (getenv("TEST_VALGRIND") ? 12u : 100u)
 #define NEXT(function) ((typeof(&function))dlsym(RTLD_NEXT, #function))
 
 static pthread_mutex_t pair_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -83,7 +83,7 @@ int main(void)
 		struct load load;
 
 		start_load(&load, client, 4);
-		for (int i = 0; i < CUTS / 2 && !runs_on("tcp"); i++) {
+		for (unsigned i = 0; i < CUTS / 2 && !runs_on("tcp"); i++) {
 			uint64_t upgrades = rdmarpc_counter("upgrades");
 
 			await_progress(&load);
@@ -94,7 +94,7 @@ int main(void)
 			EVENTUALLY(rdmarpc_counter("upgrades") > upgrades);
 		}
 		await_progress(&load);
-		stop_load(&load);
+		CHECK(stop_load(&load) <= 5 || getenv("TEST_VALGRIND"));
 		CHECK(runs_on(rdmarpc_clnt_transport(client)));
 		clnt_destroy(client);
 		stop_service(service);

@@ -65,7 +65,7 @@ static void descriptor_loop(void)
 		fd_set ready = select_once();
 		for (int fd = 0; fd < FD_SETSIZE; fd++)
 			if (FD_ISSET(fd, &ready))
-				svc_getreq_common(fd);
+				fd % 2 && fd < 31 ? svc_getreq(1 << fd) : svc_getreq_common(fd);
 	}
 }
 

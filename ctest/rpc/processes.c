@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <grp.h>
+#include <valgrind/valgrind.h>
 
 enum { GET_FROM_CHILD = FIRST_FREE_PROCEDURE, GET_AND_EXIT, GET_AND_STOP, WHO, MOVE, TAKE };
 
@@ -25,6 +26,9 @@ static void get_from_child(struct svc_req *request, SVCXPRT *xprt)
 	pid_t child = fork();
 
 	if (child == 0) {
+		/* What the other threads had is out of any child's reach. */
+		if (setup == WORKERS)
+			VALGRIND_CLO_CHANGE("--leak-check=no");
 		request->rq_proc = GET;
 		standard_dispatch(request, xprt);
 		_exit(0);

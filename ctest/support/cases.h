@@ -30,7 +30,7 @@ static enum setup setup;
 
 static inline int is_slow(void)
 {
-	return runs_on("rdma") || getenv("TEST_VALGRIND");
+	return runs_on("rdma") || runs_on("rsocket") || getenv("TEST_VALGRIND");
 }
 
 /* The library reads its settings once, so the caller must not have used it yet. */
@@ -45,15 +45,15 @@ static inline void run_in_setup(const struct test_case *test)
 	test->run();
 }
 
-/* On one host `auto` ends in shm, so it is run with that. The lab and valgrind have time for one
- * setup on each transport. TEST_CASE picks one case by name. */
+/* On one host `auto` ends in shm, so it is run with that. Valgrind has time for one setup on
+ * each transport. TEST_CASE picks one case by name. */
 static inline int is_wanted(const struct test_case *test)
 {
 	const char *only = getenv("TEST_CASE");
 
 	if ((only && strcmp(only, test->name)) || (setup == WORKERS && !test->suits_workers))
 		return 0;
-	if (is_slow())
+	if (getenv("TEST_VALGRIND"))
 		return setup == (runs_on("tcp") && test->suits_workers ? WORKERS : PLAIN);
 	return setup != AUTOMATIC || runs_on("shm");
 }

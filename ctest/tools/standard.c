@@ -13,7 +13,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { PROGRAM = 0x20000f21, ECHO = 1, CALLS = 2, LARGEST = 1 << 20 };
+enum { PROGRAM = 0x20000f21, ECHO = 1, CALLS = 2, LARGEST = 1 << 20, TOGETHER = 16 };
 
 struct block {
 	unsigned size;
@@ -42,12 +42,12 @@ static void looks_like_tcp(SVCXPRT *transport)
 
 static void dispatch(struct svc_req *request, SVCXPRT *transport)
 {
-	static int echoes;
+	static _Atomic int echoes;
 	struct block block = { 0 };
 
 	looks_like_tcp(transport);
 	if (request->rq_proc == CALLS) {
-		CHECK(svc_sendreply(transport, (xdrproc_t)xdr_int, &echoes));
+		CHECK(svc_sendreply(transport, (xdrproc_t)xdr_int, &(int){ echoes }));
 		return;
 	}
 	echoes++;
@@ -82,10 +82,34 @@ static enum clnt_stat echo(CLIENT *client, unsigned size)
 	return status;
 }
 
+/* More calls at once than there are credits at first. */
+static void echo_together(CLIENT *client)
+{
+	void *(*submit)(CLIENT *, rpcproc_t, xdrproc_t, void *, xdrproc_t, void *, struct timeval) =
+		dlsym(RTLD_DEFAULT, "rdmarpc_submit");
+	enum clnt_stat (*finish)(void *) = dlsym(RTLD_DEFAULT, "rdmarpc_wait");
+	static char bytes[TOGETHER * 1000];
+	struct block got[TOGETHER] = { 0 };
+	void *calls[TOGETHER];
+
+	for (unsigned i = 0; i < TOGETHER; i++) {
+		struct block sent = { i * 1000 + 1, memset(bytes, i, sizeof bytes) };
+
+		CHECK(calls[i] = submit(client, ECHO, (xdrproc_t)xdr_block, &sent, (xdrproc_t)xdr_block,
+					&got[i], patience));
+	}
+	for (unsigned i = TOGETHER; i-- > 0; free(got[i].bytes)) {
+		CHECK(finish(calls[i]) == RPC_SUCCESS && got[i].size == i * 1000 + 1);
+		CHECK(!memcmp(got[i].bytes, memset(bytes, i, sizeof bytes), got[i].size));
+	}
+}
+
 int main(int argc, char **argv)
 {
 	CLIENT *(*create)(const char *, uint16_t, rpcprog_t, rpcvers_t, size_t) =
 		dlsym(RTLD_DEFAULT, "rdmarpc_clnt_create");
+	int (*eligible)(rpcprog_t, rpcvers_t, rpcproc_t, const uint32_t *, size_t) =
+		dlsym(RTLD_DEFAULT, "rdmarpc_svc_eligible");
 	static const unsigned sizes[] = { 0, 1, 8100, 8193, 100001, LARGEST };
 	CLIENT *client, *modest;
 	int echoes;
@@ -95,6 +119,9 @@ int main(int argc, char **argv)
 	host = argv[1];
 	CHECK(!clnt_create(host, PROGRAM, 1, "rdma"));
 	CHECK(strstr(clnt_spcreateerror(""), "nothing listens for RDMA"));
+	/* A client that offers no Write chunk must get the item in its place all the same. */
+	CHECK(eligible(PROGRAM, 1, ECHO, &(uint32_t){ 2 }, 1) == -1 && errno == EINVAL);
+	CHECK(eligible(PROGRAM, 1, ECHO, &(uint32_t){ 0 }, 1) == 0);
 	CHECK(svc_create(dispatch, PROGRAM, 1, "rdma") == 1);
 	if ((server = fork()) == 0)
 		serve();
@@ -108,9 +135,10 @@ int main(int argc, char **argv)
 	CHECK(modest = create(host, 20049, PROGRAM, 1, 20000));
 	CHECK(echo(modest, 30000) == RPC_CANTRECV && strstr(clnt_sperror(modest, ""), "too long"));
 	CHECK(echo(modest, 19000) == RPC_SUCCESS);
+	echo_together(modest);
 	clnt_destroy(modest);
 	CHECK(clnt_call(client, CALLS, (xdrproc_t)xdr_void, NULL, (xdrproc_t)xdr_int, &echoes, patience) == RPC_SUCCESS);
-	CHECK(echoes == sizeof sizes / sizeof *sizes + 2);
+	CHECK(echoes == sizeof sizes / sizeof *sizes + 2 + TOGETHER);
 
 	kill(server, SIGKILL);
 	CHECK(waitpid(server, NULL, 0) == server);

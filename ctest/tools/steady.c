@@ -41,7 +41,7 @@ static void forbid_system_calls(int server)
 		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
 		ALLOW(SYS_exit_group),
 		ALLOW(SYS_clock_gettime), /* an emulated machine may have no clock for the vDSO */
-		ALLOW(SYS_write),	  /* Soft-RoCE's doorbell, and a failed check's message */
+		ALLOW(runs_on("rdma") ? SYS_write : SYS_exit_group), /* Soft-RoCE's doorbell */
 		/* svc_run checks its sockets by the clock, not for each call. */
 		ALLOW(server ? SYS_epoll_pwait : SYS_exit_group),
 		ALLOW(server ? SYS_ppoll : SYS_exit_group),

@@ -41,6 +41,13 @@ impl Counter {
     }
 }
 
+/// The name and value of each counter, and then of what is worked out from the rows.
+pub fn readings() -> impl Iterator<Item = (&'static CStr, u64)> {
+    let derived = [(c"calls", row::calls as fn() -> u64), (c"latency_ns", row::latency)];
+    let counted = ALL.iter().map(|(name, counter)| (*name, counter.get()));
+    counted.chain(derived.into_iter().map(|(name, read)| (name, read())))
+}
+
 macro_rules! counters {
     ($($(#[$meta:meta])* $counter:ident = $name:literal;)*) => {
         #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
@@ -52,7 +59,7 @@ macro_rules! counters {
                 place: header::COUNTERS.start + Order::$counter as usize,
             };
         )*
-        pub static ALL: &[(&CStr, &Counter)] = &[$(($name, &$counter)),*];
+        static ALL: &[(&CStr, &Counter)] = &[$(($name, &$counter)),*];
         const _: () = assert!(header::COUNTERS.start + [$($name),*].len() <= header::COUNTERS.end);
     };
 }

@@ -70,6 +70,25 @@ impl Slot {
     }
 }
 
+/// One word of each slot. That of a free slot is zero.
+fn column(word: usize) -> impl Iterator<Item = u64> {
+    board::get().into_iter().flat_map(move |board| {
+        let used = board[header::SLOTS_USED].load(Relaxed) as usize;
+        (0..used).map(move |index| board[layout::slot_start(index) + word].load(Relaxed))
+    })
+}
+
+pub fn calls() -> u64 {
+    super::CLOSED_CALLS.get() + column(slot::CALLS).sum::<u64>()
+}
+
+/// The mean over the connections that have a sample.
+pub fn latency() -> u64 {
+    let sampled = column(slot::LATENCY).filter(|&latency| latency > 0);
+    let (count, sum) = sampled.fold((0, 0), |(count, sum), latency| (count + 1, sum + latency));
+    sum / u64::max(count, 1)
+}
+
 /// It costs nothing until it is described. A forked child replaces the rows that it goes on using.
 #[derive(Default)]
 pub struct Row {

@@ -11,8 +11,8 @@ use std::ptr::null;
 symbol_version!("RDMARPC_0.1": rdmarpc_clnt_transport, rdmarpc_clnt_reason, rdmarpc_svc_transport);
 symbol_version!("RDMARPC_0.1": rdmarpc_counter, rdmarpc_counter_name);
 
-/// What carries a handle's calls now: "rdma", "shm", "tcp" (also for a local socket), "udp" or
-/// "raw". Returns NULL for a handle that this library did not make.
+/// What carries a handle's calls now: "rdma", "shm", "rsocket", "tcp" (also for a local socket),
+/// "udp" or "raw". Returns NULL for a handle that this library did not make.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdmarpc_clnt_transport(client: *mut Client) -> *const c_char {
     guard(null, || {
@@ -39,15 +39,15 @@ pub unsafe extern "C-unwind" fn rdmarpc_svc_transport(xprt: *mut SvcXprt) -> *co
 /// errno EINVAL if there is none of that name.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdmarpc_counter(name: *const c_char) -> u64 {
-    let Some((_, counter)) = stats::ALL.iter().find(|(known, _)| Some(*known) == text(name)) else {
+    let Some((_, value)) = stats::readings().find(|(known, _)| Some(*known) == text(name)) else {
         set_errno(libc::EINVAL);
         return u64::MAX;
     };
-    counter.get()
+    value
 }
 
 /// The name of each counter from index 0 on, and then NULL.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn rdmarpc_counter_name(index: usize) -> *const c_char {
-    stats::ALL.get(index).map_or(null(), |(name, _)| name.as_ptr())
+    stats::readings().nth(index).map_or(null(), |(name, _)| name.as_ptr())
 }

@@ -13,7 +13,7 @@ mod memory;
 mod preview;
 mod ring;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 pub use handshake::{Connector, Listener, Request};
 pub use layout::CELLS as CREDITS;

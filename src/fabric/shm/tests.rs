@@ -13,7 +13,7 @@ use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 
-fn connect() -> (End, End) {
+pub fn connect() -> (End, End) {
     let listener = Listener::bind().unwrap();
     let mut connector = Connector::start(listener.name(), Token([7; 16])).unwrap();
     let mut request = listener.next().unwrap().unwrap();

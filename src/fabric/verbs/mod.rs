@@ -16,7 +16,7 @@ mod queue_pair;
 mod receives;
 mod sends;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 pub use connector::Connector;
 pub use device::check_host;

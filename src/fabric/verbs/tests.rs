@@ -48,7 +48,7 @@ fn connect_to(listener: &mut Listener) -> (End, End) {
     (client, server.unwrap())
 }
 
-fn connect() -> (End, End) {
+pub fn connect() -> (End, End) {
     connect_to(&mut listen())
 }
 

@@ -1,6 +1,7 @@
 //! The engine under seeded schedules of delays and faults. Whatever happens, each call runs once
 //! and in order, bytes arrive intact, credits are kept, and all memory comes back.
 
+mod standard;
 mod wire;
 mod world;
 
