@@ -17,18 +17,11 @@ enum Door {
     Region { _open: Owned<ibv_mr> },
 }
 
-pub struct Grant {
+struct Grant {
     // Before the span, so that it shuts before the memory is reused.
     door: Door,
     key: u32,
     _span: Span,
-}
-
-impl Grant {
-    /// The work that ends the grant and leaves its window fit for reuse.
-    pub fn invalidation(&self) -> Option<Work> {
-        matches!(self.door, Door::Window(_)).then_some(Work::Invalidate(self.key))
-    }
 }
 
 #[derive(Default)]
@@ -88,14 +81,22 @@ impl Leases {
         }
     }
 
-    pub fn remove(&mut self, lease: &Lease) -> Option<Grant> {
-        let index = self.grants.iter().position(|grant| grant.key == lease.segment.handle)?;
-        Some(self.grants.swap_remove(index))
+    fn index(&self, lease: &Lease) -> Option<usize> {
+        self.grants.iter().position(|grant| grant.key == lease.segment.handle)
     }
 
-    /// Keeps the window of a grant whose invalidation has finished.
-    pub fn recycle(&mut self, grant: Grant) {
-        if let Door::Window(window) = grant.door {
+    /// The work that ends a lease and leaves its window fit for reuse.
+    pub fn invalidation(&self, lease: &Lease) -> Option<Work> {
+        let grant = &self.grants[self.index(lease)?];
+        matches!(grant.door, Door::Window(_)).then_some(Work::Invalidate(grant.key))
+    }
+
+    /// Shuts a lease. Its window is kept if it has been `invalidated`, and otherwise destroyed.
+    pub fn end(&mut self, lease: Lease, invalidated: bool) {
+        let Some(grant) = self.index(&lease).map(|index| self.grants.swap_remove(index)) else {
+            return;
+        };
+        if let (Door::Window(window), true) = (grant.door, invalidated) {
             // SAFETY: the window is ours, and libibverbs leaves this field to its owner.
             unsafe { (*window.raw()).rkey = grant.key };
             self.spare_windows.push_back(window);

@@ -2,7 +2,7 @@
 
 use super::cm::{Greeting, Id};
 use super::domain::{Buffer, Domain};
-use super::leases::{Grant, Leases};
+use super::leases::Leases;
 use super::queue_pair::{Capacity, Completions, QueuePair, RETRIES, RNR_RETRIES};
 use super::receives::{RECEIVE, Receives};
 use super::sends::{Sends, Work};
@@ -14,7 +14,6 @@ use crate::sys::interest;
 use crate::wire::rpcrdma::Segment;
 use rdma_sys::rdma_cm_event_type::*;
 use rdma_sys::*;
-use smallvec::SmallVec;
 use std::ffi::CStr;
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
@@ -30,10 +29,11 @@ const NAPS: usize = 1000;
 const NAP: Duration = Duration::from_micros(200);
 
 pub struct VerbsLink {
-    // In the order of destruction: the device lets go of memory before it is released.
+    // In the order of destruction: a pair cannot be destroyed while windows are bound through it,
+    // and the device lets go of memory before it is released.
+    leases: Leases,
     /// `None` once the link has ended.
     pair: Option<QueuePair>,
-    leases: Leases,
     sends: Sends,
     receives: Receives,
     completions: Completions,
@@ -218,8 +218,8 @@ impl VerbsLink {
                 !link.receives.any_posted()
             });
         }
-        drop(pair);
         self.leases = Leases::default();
+        drop(pair);
         self.sends.clear();
     }
 
@@ -333,32 +333,27 @@ impl Link for VerbsLink {
     }
 
     fn revoke(&mut self, leases: Vec<Lease>) {
-        let grants: SmallVec<[Grant; 4]> =
-            leases.iter().filter_map(|lease| self.leases.remove(lease)).collect();
         let before = self.sends.last();
-        for work in grants.iter().filter_map(Grant::invalidation) {
+        for work in leases.iter().filter_map(|lease| self.leases.invalidation(lease)) {
             self.sends.push(work, false);
         }
         let serial = self.sends.last();
-        if serial == before {
-            return;
-        }
-        self.sends.prompt_last();
-        if self.attempt(Self::post).is_ok() {
-            self.await_device(|link| {
-                link.attempt(Self::progress).is_err() || link.finished() >= serial
-            });
+        if serial > before {
+            self.sends.prompt_last();
+            if self.attempt(Self::post).is_ok() {
+                self.await_device(|link| {
+                    link.attempt(Self::progress).is_err() || link.finished() >= serial
+                });
+            }
         }
         // Otherwise the windows are destroyed, which shuts them as surely. The link outlives that
         // only if the device has already acted on the work that names them.
-        if self.finished() >= serial && self.pair.is_some() {
-            grants.into_iter().for_each(|grant| self.leases.recycle(grant));
-        } else if self.sends.is_backlogged() {
-            self.end(io::Error::new(
-                ErrorKind::ConnectionAborted,
-                "the RDMA peer takes no messages",
-            ));
+        let invalidated = serial == before || self.finished() >= serial;
+        if !invalidated && self.sends.is_backlogged() {
+            let cause = "the RDMA peer takes no messages";
+            self.end(io::Error::new(ErrorKind::ConnectionAborted, cause));
         }
+        leases.into_iter().for_each(|lease| self.leases.end(lease, invalidated));
     }
 
     fn descriptors(&self) -> [RawFd; 2] {
@@ -390,9 +385,11 @@ impl Link for VerbsLink {
 
 impl Drop for VerbsLink {
     fn drop(&mut self) {
-        if self.pair.is_some() && !self.id.is_inherited() {
+        if let Some(pair) = self.pair.as_ref().filter(|_| !self.id.is_inherited()) {
             // SAFETY: the identifier is live. The call fails harmlessly if it never connected.
             unsafe { rdma_disconnect(self.id.raw()) };
+            // No work that names a window may run after the window has gone.
+            pair.flush();
         }
     }
 }

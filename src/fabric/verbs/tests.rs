@@ -145,6 +145,15 @@ fn descriptors_close_on_exec_and_on_drop() {
         assert_eq!(unsafe { libc::fcntl(fd, libc::F_GETFD) }, libc::FD_CLOEXEC);
     }
     drop(ends);
+    // A window that is still bound would keep the queue pair, and so its channel.
+    for aborted in [false, true] {
+        let (mut client, mut server) = connect();
+        let _lease = client.expose(staged(&client, &[0; 20_000]), Access::Write).unwrap();
+        pass(&mut client, &mut server, b"call");
+        if aborted {
+            client.abort();
+        }
+    }
     assert_eq!(count(), before);
 }
 
