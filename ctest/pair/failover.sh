@@ -26,11 +26,10 @@ if [ "$LAB_HOST" = 1 ]; then
 fi
 
 drop_roce() {
-  tc qdisc add dev lab0 clsact
   # Only on the way in: Soft-RoCE takes a drop on the way out as a fault of the device.
   tc filter add dev lab0 ingress protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff action drop
 }
-pass_roce() { tc qdisc delete dev lab0 clsact; }
+pass_roce() { tc filter delete dev lab0 ingress; }
 
 # start THREADS SECONDS
 start() {
@@ -47,6 +46,9 @@ stop() {
 }
 
 modprobe -a sch_ingress cls_u32 act_gact
+# Only once, while all is quiet: a change of qdisc drops packets on their way out.
+tc qdisc add dev lab0 clsact
+trap pass_roce EXIT
 await_service $((0x20000099)) 1 "$LAB_PEER"
 
 echo "Blocked from the start: no call waits for the attempt"
