@@ -91,7 +91,8 @@ impl Tunnel {
             io::Error::other(format!("at the server, {}", log::printable(&reason)))
         })?;
         peer.set_port(port);
-        let pump = rsocket::connect(peer, token, self.joined.far.clone())?;
+        let tcp = sys::socket::Borrowed::new(self.fd).try_clone()?;
+        let pump = rsocket::connect(peer, token, self.joined.far.clone(), tcp)?;
         stats::UPGRADES.add(1);
         self.stream.stand_for(ends);
         log::info!("client of {}: rsocket (RDMARPC_TRANSPORT=rsocket)", ends.peer_name());

@@ -8,6 +8,7 @@ mod socket;
 use crate::wire::control::Token;
 use crate::{log, sys};
 use libc::{POLLIN, POLLOUT};
+use smallvec::SmallVec;
 use socket::{Rsocket, poll};
 use socket2::Socket;
 use std::io::{self, ErrorKind, Read};
@@ -33,7 +34,7 @@ pub fn pair() -> io::Result<(Socket, Arc<Socket>)> {
 /// Joins `far` to the first rsocket that connects to the returned port and shows `token`.
 pub fn listen(mut local: SocketAddr, token: Token, far: Arc<Socket>) -> io::Result<u16> {
     local.set_port(0);
-    let (port, _) = spawn(far, move |far, report| {
+    let (port, _) = spawn(far, None, move |far, report| {
         let (listener, port) = Rsocket::listen(local)?;
         report(port);
         admit(&listener, token, far)
@@ -42,8 +43,9 @@ pub fn listen(mut local: SocketAddr, token: Token, far: Arc<Socket>) -> io::Resu
 }
 
 /// Joins `far` to an rsocket connected to `peer`. The result ends when the last byte has left.
-pub fn connect(peer: SocketAddr, token: Token, far: Arc<Socket>) -> io::Result<Pump> {
-    let ((), pump) = spawn(far, move |_, report| {
+/// An rsocket that only waits is not told of its server's death, so it ends with `tcp` too.
+pub fn connect(peer: SocketAddr, token: Token, far: Arc<Socket>, tcp: Socket) -> io::Result<Pump> {
+    let ((), pump) = spawn(far, Some(tcp), move |_, report| {
         let remote = Rsocket::connect(peer)?;
         remote.send(&token.0)?;
         report(());
@@ -65,6 +67,7 @@ impl Pump {
 /// Starts a thread that opens an rsocket and pumps it. Returns what `open` reports on its way.
 fn spawn<T: Send + 'static>(
     far: Arc<Socket>,
+    lifeline: Option<Socket>,
     open: impl FnOnce(&Socket, &dyn Fn(T)) -> io::Result<Rsocket> + Send + 'static,
 ) -> io::Result<(T, Pump)> {
     let ((reporter, reports), (running, ended)) = (mpsc::channel(), mpsc::channel());
@@ -72,7 +75,7 @@ fn spawn<T: Send + 'static>(
         let _running = running;
         block_signals();
         match open(&far, &|report| drop(reporter.send(Ok(report)))) {
-            Ok(remote) => pump(&remote, &far).unwrap_or_else(|error| {
+            Ok(remote) => pump(&remote, &far, lifeline).unwrap_or_else(|error| {
                 if !matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) {
                     log::error!("an rsocket failed: {error}");
                 }
@@ -165,19 +168,26 @@ impl Lane {
     }
 }
 
-/// Copies both ways until either side ends.
-fn pump(remote: &Rsocket, mut far: &Socket) -> io::Result<()> {
+/// Copies both ways until either side ends, or the lifeline has and nothing more has come.
+fn pump(remote: &Rsocket, mut far: &Socket, lifeline: Option<Socket>) -> io::Result<()> {
+    let mut lifeline = lifeline.as_ref().map(|tcp| sys::interest(tcp.as_raw_fd(), libc::POLLRDHUP));
+    let mut cut = false;
     let [mut out, mut back] = [(); 2].map(|()| Lane { bytes: vec![0; BUFFER], held: 0..0 });
     loop {
         let sent = out.step(|bytes| far.read(bytes), |bytes| remote.send(bytes))?;
         let deliver = |bytes: &[u8]| far.send_with_flags(bytes, libc::MSG_NOSIGNAL);
         if !(back.step(|bytes| remote.receive(bytes), deliver)? || sent) {
             let (out, back) = (out.needs(), back.needs());
+            if cut && back.0 == POLLIN {
+                return Ok(());
+            }
             // A hang-up is always reported, so an end that is not needed is not watched.
-            let mut fds =
+            let ends =
                 [sys::interest(far.as_raw_fd(), out.0 | back.1), remote.interest(back.0 | out.1)];
-            let needed = (fds[0].events == 0) as usize..1 + (fds[1].events != 0) as usize;
-            poll(&mut fds[needed])?;
+            let needed = ends.into_iter().filter(|end| end.events != 0);
+            let mut fds: SmallVec<[_; 3]> = lifeline.into_iter().chain(needed).collect();
+            poll(&mut fds)?;
+            cut |= lifeline.take_if(|_| fds[0].revents != 0).is_some();
         }
     }
 }
