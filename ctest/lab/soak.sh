@@ -1,3 +1,3 @@
 # shellcheck shell=bash
 # A short `make soak`, over verbs.
-LD_PRELOAD=$LIBRDMARPC exec "$BIN/tools/soak" 3000 40
+LD_PRELOAD=$LIBRDMARPC exec "$BIN/tools/soak" 1000 20

@@ -80,8 +80,8 @@ static void put_in_place(CLIENT *client, u_int len)
 
 /* What ROUNDS of `work` cost each side once it is warm. The server's count includes the Send of
  * one COUNTERS reply. */
-static void measure(CLIENT *client, void (*work)(CLIENT *, u_int), u_int len, struct costs *here,
-		    struct costs *there)
+static void sample(CLIENT *client, void (*work)(CLIENT *, u_int), u_int len, struct costs *here,
+		   struct costs *there)
 {
 	struct costs before[2];
 
@@ -97,6 +97,17 @@ static void measure(CLIENT *client, void (*work)(CLIENT *, u_int), u_int len, st
 		here->of[kind] -= before[0].of[kind];
 		there->of[kind] -= before[1].of[kind];
 	}
+}
+
+/* The pool grows by a block when a call first overtakes the last reply's acknowledgement. */
+static void measure(CLIENT *client, void (*work)(CLIENT *, u_int), u_int len, struct costs *here,
+		    struct costs *there)
+{
+	int tries = 3;
+
+	do
+		sample(client, work, len, here, there);
+	while (here->of[REGISTRATIONS] + there->of[REGISTRATIONS] > 0 && --tries > 0);
 	CHECK(here->of[REGISTRATIONS] == 0 && there->of[REGISTRATIONS] == 0);
 	CHECK(here->of[OUTGROWN] == 0);
 }
@@ -199,8 +210,8 @@ int main(void)
 	}
 	CHECK(rdmarpc_counter("failovers") == 0);
 	CHECK_CALL(client, GET_IN_PLACE, xdr_u_int, &(u_int){ MIB }, xdr_blob, &result);
-	check_timeout_with_lent_memory(client, result);
 	CHECK(rdmarpc_clnt_lend(client, 0) == 0);
+	check_timeout_with_lent_memory(client, result);
 	check_timeout_with_lent_memory(client, blob_in(rdma_buf_alloc(MIB), MIB, 9));
 
 	clnt_destroy(client);

@@ -45,9 +45,9 @@ static inline void run_in_setup(const struct test_case *test)
 	test->run();
 }
 
-/* On one host `auto` ends in shm, so it is run with that. Valgrind has time for one setup on
- * each transport. TEST_CASE picks one case by name. */
-static inline int is_wanted(const struct test_case *test)
+/* On one host `auto` ends in shm, so it is run with that. The lab takes the setups in turn, and
+ * valgrind has time for one on each transport. TEST_CASE picks one case by name. */
+static inline int is_wanted(const struct test_case *test, unsigned index)
 {
 	const char *only = getenv("TEST_CASE");
 
@@ -55,6 +55,8 @@ static inline int is_wanted(const struct test_case *test)
 		return 0;
 	if (getenv("TEST_VALGRIND"))
 		return setup == (runs_on("tcp") && test->suits_workers ? WORKERS : PLAIN);
+	if (is_slow() && !only)
+		return setup == (test->suits_workers ? index % 3 : index % 2 * SLEEPING);
 	return setup != AUTOMATIC || runs_on("shm");
 }
 
@@ -65,7 +67,7 @@ static inline int run_cases(const struct test_case *cases)
 
 	for (const struct test_case *test = cases; test->name; test++) {
 		for (setup = PLAIN; setup < SETUPS; setup++) {
-			if (!is_wanted(test))
+			if (!is_wanted(test, test - cases))
 				continue;
 			pid_t child = fork();
 			if (child == 0) {

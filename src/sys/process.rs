@@ -31,7 +31,10 @@ impl Process {
 }
 
 /// A static made on first use in each process. A child leaves its parent's value untouched.
-pub struct PerProcess<T>(AtomicPtr<(Process, T)>, PhantomData<T>);
+pub struct PerProcess<T>(AtomicPtr<Made<T>>, PhantomData<T>);
+
+/// The last is the parent's, which a leak checker would otherwise count as lost.
+type Made<T> = (Process, T, *mut ());
 
 impl<T: Send + Sync> PerProcess<T> {
     pub const fn new() -> Self {
@@ -42,7 +45,7 @@ impl<T: Send + Sync> PerProcess<T> {
     #[inline]
     pub fn get(&self) -> Option<&T> {
         // SAFETY: a stored value is never freed.
-        let (process, value) = unsafe { self.0.load(Ordering::Acquire).as_ref() }?;
+        let (process, value, _) = unsafe { self.0.load(Ordering::Acquire).as_ref() }?;
         process.is_current().then_some(value)
     }
 
@@ -52,7 +55,7 @@ impl<T: Send + Sync> PerProcess<T> {
         if let Some(value) = self.get() {
             return Ok(value);
         }
-        let made = Box::into_raw(Box::new((Process::current(), make()?)));
+        let made = Box::into_raw(Box::new((Process::current(), make()?, seen.cast())));
         let stored = self.0.compare_exchange(seen, made, Ordering::AcqRel, Ordering::Acquire);
         // SAFETY: the loser's box was never shared, and the winner's is never freed.
         unsafe {
