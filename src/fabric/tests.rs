@@ -162,7 +162,10 @@ pub fn reads_fetch_exposed_memory(connect: Connect) {
 pub fn a_sleeper_is_woken_once(connect: Connect) {
     let (mut client, mut server) = connect();
     pass(&mut client, &mut server, b"first");
-    server.acknowledge();
+    // A wake-up may come some time after its message.
+    while is_woken(&server, Some(Instant::now() + Duration::from_millis(300))) {
+        server.acknowledge();
+    }
     server.arm().unwrap();
     assert!(!is_woken(&server, Some(Instant::now() + Duration::from_millis(50))));
     client.send(&[b"second"], false).unwrap();

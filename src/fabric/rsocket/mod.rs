@@ -74,14 +74,14 @@ fn spawn<T: Send + 'static>(
     std::thread::Builder::new().name("rdmarpc-rsocket".into()).spawn(move || {
         let _running = running;
         block_signals();
-        match open(&far, &|report| drop(reporter.send(Ok(report)))) {
-            Ok(remote) => pump(&remote, &far, lifeline).unwrap_or_else(|error| {
-                if !matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) {
-                    log::error!("an rsocket failed: {error}");
-                }
-            }),
-            Err(error) => drop(reporter.send(Err(error))),
+        let opened = open(&far, &|report| drop(reporter.send(Ok(report))));
+        let remote = opened.map_err(|error| drop(reporter.send(Err(error))));
+        if let Ok(Err(error)) = remote.as_ref().map(|remote| pump(remote, &far, lifeline))
+            && !matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
+        {
+            log::error!("an rsocket failed: {error}");
         }
+        // Before the rsocket is closed, which waits long for a peer that has died.
         let _ = far.shutdown(Shutdown::Both);
     })?;
     let report = reports.recv_timeout(CONNECT_TIMEOUT).map_err(|_| ErrorKind::TimedOut)??;
