@@ -100,12 +100,25 @@ static void run_callers(struct service service, CLIENT *shared, u_int longest, v
 		clnt_destroy(shared);
 }
 
+/* An old librdmacm allows a server only a few. */
+static void *ping_or_be_refused(void *argument)
+{
+	CLIENT *client = ((struct caller *)argument)->client;
+
+	CHECK(CALL_WITHIN(patient, client, NULLPROC, xdr_void, NULL, xdr_void, NULL) == RPC_SUCCESS ||
+	      strstr(clnt_sperror(client, ""), "rsockets at once"));
+	return NULL;
+}
+
 static void check_workers(struct service service)
 {
-	run_callers(service, NULL, 300001, meet_and_echo);
+	int rsockets = runs_on("rsocket");
+
+	tally->runs = 0;
 	run_callers(service, connect_to(service), 300001, meet_and_echo);
+	run_callers(service, NULL, 300001, rsockets ? ping_or_be_refused : meet_and_echo);
 	run_callers(service, udp_client_of(service), 2001, meet_and_echo);
-	CHECK(tally->runs == 3 * CREW * 12 && rdmarpc_counter("failovers") == 0);
+	CHECK(tally->runs == (3u - rsockets) * CREW * 12 && rdmarpc_counter("failovers") == 0);
 	stop_service(service);
 }
 
@@ -118,11 +131,12 @@ int main(void)
 	CHECK(setenv("RDMARPC_THREADS", "8", 1) == 0);
 	service = start_service(dispatch, svc_run);
 	CHECK(unsetenv("RDMARPC_THREADS") == 0);
-	check_workers(service);
-	check_workers(start_service(dispatch, own_loop_with_workers));
+	struct service own_loop = start_service(dispatch, own_loop_with_workers);
+	struct service serial = start_service(dispatch, svc_run);
 
-	service = start_service(dispatch, svc_run);
-	run_callers(service, connect_to(service), 300001, expect_turns);
-	stop_service(service);
+	check_workers(service);
+	check_workers(own_loop);
+	run_callers(serial, connect_to(serial), 300001, expect_turns);
+	stop_service(serial);
 	return 0;
 }

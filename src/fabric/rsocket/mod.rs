@@ -3,11 +3,13 @@
 //! No program's event loop can wait on an rsocket. Each therefore has a thread, which copies
 //! between it and a local socket that the rest of the library treats as any other stream.
 
+mod seats;
 mod socket;
 
 use crate::wire::control::Token;
 use crate::{log, sys};
 use libc::{POLLIN, POLLOUT};
+use seats::Seat;
 use smallvec::SmallVec;
 use socket::{Rsocket, poll};
 use socket2::Socket;
@@ -34,7 +36,7 @@ pub fn pair() -> io::Result<(Socket, Arc<Socket>)> {
 /// Joins `far` to the first rsocket that connects to the returned port and shows `token`.
 pub fn listen(mut local: SocketAddr, token: Token, far: Arc<Socket>) -> io::Result<u16> {
     local.set_port(0);
-    let (port, _) = spawn(far, None, move |far, report| {
+    let (port, _) = spawn(far, None, Some(Seat::take()?), move |far, report| {
         let (listener, port) = Rsocket::listen(local)?;
         report(port);
         admit(&listener, token, far)
@@ -45,7 +47,7 @@ pub fn listen(mut local: SocketAddr, token: Token, far: Arc<Socket>) -> io::Resu
 /// Joins `far` to an rsocket connected to `peer`. The result ends when the last byte has left.
 /// An rsocket that only waits is not told of its server's death, so it ends with `tcp` too.
 pub fn connect(peer: SocketAddr, token: Token, far: Arc<Socket>, tcp: Socket) -> io::Result<Pump> {
-    let ((), pump) = spawn(far, Some(tcp), move |_, report| {
+    let ((), pump) = spawn(far, Some(tcp), None, move |_, report| {
         let remote = Rsocket::connect(peer)?;
         remote.send(&token.0)?;
         report(());
@@ -68,11 +70,12 @@ impl Pump {
 fn spawn<T: Send + 'static>(
     far: Arc<Socket>,
     lifeline: Option<Socket>,
+    seat: Option<Seat>,
     open: impl FnOnce(&Socket, &dyn Fn(T)) -> io::Result<Rsocket> + Send + 'static,
 ) -> io::Result<(T, Pump)> {
     let ((reporter, reports), (running, ended)) = (mpsc::channel(), mpsc::channel());
     std::thread::Builder::new().name("rdmarpc-rsocket".into()).spawn(move || {
-        let _running = running;
+        let _held = (running, seat);
         block_signals();
         let opened = open(&far, &|report| drop(reporter.send(Ok(report))));
         let remote = opened.map_err(|error| drop(reporter.send(Err(error))));

@@ -1,11 +1,12 @@
 //! librdmacm's rsockets, which are not descriptors that the kernel can wait on.
 
-use crate::sys::check;
+use crate::sys::{Process, check};
 use libc::{c_int, c_short, c_void, pollfd, sockaddr, socklen_t};
 use socket2::{Domain, SockAddr};
 use std::io;
 use std::net::SocketAddr;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 
 unsafe extern "C" {
     safe fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int;
@@ -33,6 +34,11 @@ pub struct Rsocket(c_int);
 impl Rsocket {
     fn new(address: SocketAddr) -> io::Result<Self> {
         crate::fabric::verbs::check_host()?;
+        // librdmacm's devices and wake-ups would be shared with the parent.
+        static USER: OnceLock<Process> = OnceLock::new();
+        if !USER.get_or_init(Process::current).is_current() {
+            return Err(io::Error::other("the parent of this process has used rsockets"));
+        }
         check(rsocket(Domain::for_address(address).into(), libc::SOCK_STREAM, 0)).map(Self)
     }
 
