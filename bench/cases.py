@@ -204,7 +204,13 @@ class Perftest(Case):
             options = f"-s {MIB} -n {50 if site.emulated else 5000} -t 8"
             options += " --report_gbits --output=bandwidth"
         command = [self.tool, "--rdma_cm", "--CPU-freq", *options.split()]
-        with site.serving(command):
-            figure = float(run_when_served([*command, site.address]).split()[-1])
+        # In a guest, perftest now and then reports zero.
+        for _ in range(3):
+            with site.serving(command):
+                figure = float(run_when_served([*command, site.address]).split()[-1])
+            if figure > 0:
+                break
+        else:
+            raise Failure(f"{self.tool} reported zero")
         # The latency is of one way, in microseconds; the bandwidth is in gigabits a second.
         return {"rate": 1e6 / (2 * figure)} if latency else {"mb_per_s": figure * 125}

@@ -1,10 +1,13 @@
 //! Polling for a short time before a sleep, for as long as that pays.
 
 use crate::config::{Polling, config};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// A longer wait is better spent asleep.
-const PATIENCE: Duration = Duration::from_micros(250);
+/// A longer wait is better spent asleep. It lies between these, since a sleep costs more where
+/// system calls are slow, as under emulation.
+const PATIENCE: [Duration; 2] = [Duration::from_micros(250), Duration::from_millis(1)];
+const PATIENCE_IN_SYSTEM_CALLS: u32 = 500;
 /// How long to poll before offering the core to another thread.
 const TURN: Duration = Duration::from_micros(10);
 /// A yield that takes this long may have run another thread, so the core seems to be shared.
@@ -29,6 +32,21 @@ pub enum Look {
     /// Work towards the event, which starts the wait afresh.
     Progress,
     Done,
+}
+
+fn patience() -> Duration {
+    static NANOSECONDS: AtomicU32 = AtomicU32::new(0);
+    if NANOSECONDS.load(Relaxed) == 0 {
+        let time_one = |_| {
+            let before = Instant::now();
+            std::hint::black_box(std::process::id());
+            before.elapsed()
+        };
+        let quickest = (0..3).map(time_one).min().unwrap_or_default();
+        let patience = (quickest * PATIENCE_IN_SYSTEM_CALLS).clamp(PATIENCE[0], PATIENCE[1]);
+        NANOSECONDS.store(patience.as_nanos() as u32, Relaxed);
+    }
+    Duration::from_nanos(NANOSECONDS.load(Relaxed).into())
 }
 
 /// What one waiter has learnt of its waits.
@@ -59,8 +77,8 @@ impl Spinner {
         }
     }
 
-    /// Looks, with a recent time, until it is done, or until it is time to sleep, which is false. A `cheap` look makes
-    /// no system call. After a sleep, call [`woke`](Self::woke).
+    /// Looks, with a recent time, until it is done, or until it is time to sleep, which is false.
+    /// A `cheap` look makes no system call. After a sleep, call [`woke`](Self::woke).
     #[inline]
     pub fn spin(
         &mut self,
@@ -107,7 +125,7 @@ impl Spinner {
             if progressed {
                 (quiet_since, turn_began, self.began) = (now, now, Some(now));
             }
-            let patience = if always { Duration::from_secs(1) } else { PATIENCE };
+            let patience = if always { Duration::from_secs(1) } else { patience() };
             if now - quiet_since > patience || deadline.is_some_and(|deadline| deadline <= now) {
                 return false;
             }
@@ -131,7 +149,7 @@ impl Spinner {
     pub fn woke(&mut self) {
         if let Some(began) = self.began.take() {
             crate::stats::SLEEPS.add(1);
-            let short = began.elapsed() < PATIENCE;
+            let short = began.elapsed() < patience();
             self.trust =
                 if short { FULL_TRUST.min(self.trust + 1) } else { self.trust.saturating_sub(2) };
         }
