@@ -56,3 +56,13 @@ pub fn environment_names() -> impl Iterator<Item = String> {
     let variables = (!is_privileged()).then(std::env::vars_os).into_iter().flatten();
     variables.map(|(name, _)| name.to_string_lossy().into_owned())
 }
+
+/// How often this thread has lost its core while it could have run, as by a yield.
+pub fn preemptions() -> libc::c_long {
+    // SAFETY: the structure is plain data, which the call fills.
+    unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_nivcsw
+    }
+}

@@ -10,8 +10,9 @@ const PATIENCE: [Duration; 2] = [Duration::from_micros(250), Duration::from_mill
 const PATIENCE_IN_SYSTEM_CALLS: u32 = 500;
 /// How long to poll before offering the core to another thread.
 const TURN: Duration = Duration::from_micros(10);
-/// A yield that takes this long may have run another thread, so the core seems to be shared.
-const SWITCHED: Duration = Duration::from_nanos(1000);
+/// A yield that is quicker than the first of these ran no other thread, and one that is slower
+/// than the second counts as if it did. In between, the kernel is asked.
+const SWITCHED: [Duration; 2] = [Duration::from_micros(1), Duration::from_micros(5)];
 /// On a shared core a wait polls this long, which is enough if the peer is running on another,
 const GLANCE: Duration = Duration::from_micros(3);
 /// and the thread keeps the core this long over several waits.
@@ -60,6 +61,8 @@ pub struct Spinner {
     /// How many more waits yield at once, and how many will after the next poll that fails.
     skipping: u8,
     next_skip: u8,
+    /// The kernel's count of the thread's switches, when last asked.
+    switches: libc::c_long,
     resting_until: Option<Instant>,
     began: Option<Instant>,
 }
@@ -72,6 +75,7 @@ impl Spinner {
             sharing_since: None,
             skipping: 0,
             next_skip: 0,
+            switches: 0,
             resting_until: None,
             began: None,
         }
@@ -135,7 +139,12 @@ impl Spinner {
     fn offer_core(&mut self, before: Instant) -> Instant {
         std::thread::yield_now();
         let now = Instant::now();
-        self.sharing_since = (now - before >= SWITCHED).then_some(now);
+        let switched = match now - before {
+            taken if taken < SWITCHED[0] => false,
+            taken if taken > SWITCHED[1] => true,
+            _ => std::mem::replace(&mut self.switches, crate::sys::preemptions()) != self.switches,
+        };
+        self.sharing_since = switched.then_some(now);
         if self.sharing_since.is_none() {
             (self.skipping, self.next_skip) = (0, 0);
         }
