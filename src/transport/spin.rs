@@ -24,7 +24,6 @@ const MOST_SKIPPED: u8 = 64;
 const STARVED: Duration = Duration::from_millis(1);
 /// Polling rests this many times as long as it was starved.
 const REST: u32 = 20;
-const FULL_TRUST: u8 = 8;
 
 /// What one look found.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,12 +49,50 @@ fn patience() -> Duration {
     Duration::from_nanos(NANOSECONDS.load(Relaxed).into())
 }
 
+/// Whether polling has paid lately. Short waits raise the level and long ones lower it.
+#[derive(Clone, Copy)]
+struct Trust {
+    /// There is polling above zero.
+    level: i16,
+    /// How far below zero the next fall goes. If the peer cannot run while we poll, as on virtual
+    /// processors that share a core, waits are short only until polling starts again.
+    doubt: u8,
+}
+
+impl Trust {
+    const FULL: i16 = 8;
+    const INITIAL: Self = Self { level: Self::FULL / 2, doubt: 0 };
+
+    fn allows_polling(self) -> bool {
+        self.level > 0
+    }
+
+    fn polled_with_success(&mut self) {
+        self.slept_briefly();
+        if self.level == Self::FULL {
+            self.doubt = 0;
+        }
+    }
+
+    fn slept_briefly(&mut self) {
+        self.level = Self::FULL.min(self.level + 1);
+    }
+
+    fn waited_long(&mut self) {
+        if self.level > 2 {
+            self.level -= 2;
+        } else if self.allows_polling() {
+            self.level = -i16::from(self.doubt);
+            self.doubt = self.doubt << 1 | 1;
+        }
+    }
+}
+
 /// What one waiter has learnt of its waits.
 #[derive(Clone, Copy)]
 pub struct Spinner {
     mode: Polling,
-    /// Short waits raise it and long ones lower it. At zero there is no polling.
-    trust: u8,
+    trust: Trust,
     /// When the thread got the core back, if its last yield ran another.
     sharing_since: Option<Instant>,
     /// How many more waits yield at once, and how many will after the next poll that fails.
@@ -71,7 +108,7 @@ impl Spinner {
     pub fn new() -> Self {
         Self {
             mode: config().polling,
-            trust: FULL_TRUST / 2,
+            trust: Trust::INITIAL,
             sharing_since: None,
             skipping: 0,
             next_skip: 0,
@@ -92,7 +129,8 @@ impl Spinner {
     ) -> bool {
         let mut now = Instant::now();
         self.began = Some(now);
-        let worthwhile = self.trust > 0 && self.resting_until.is_none_or(|until| until < now);
+        let worthwhile =
+            self.trust.allows_polling() && self.resting_until.is_none_or(|until| until < now);
         let always = self.mode == Polling::Always;
         if self.mode == Polling::Never || !(worthwhile || always) {
             return false;
@@ -116,7 +154,7 @@ impl Spinner {
                     Look::Nothing => std::hint::spin_loop(),
                     Look::Progress => progressed = true,
                     Look::Done => {
-                        self.trust = FULL_TRUST.min(self.trust + 1);
+                        self.trust.polled_with_success();
                         self.began = None;
                         if first_turn && self.skipping == 0 {
                             self.next_skip /= 4;
@@ -158,9 +196,45 @@ impl Spinner {
     pub fn woke(&mut self) {
         if let Some(began) = self.began.take() {
             crate::stats::SLEEPS.add(1);
-            let short = began.elapsed() < patience();
-            self.trust =
-                if short { FULL_TRUST.min(self.trust + 1) } else { self.trust.saturating_sub(2) };
+            match began.elapsed() < patience() {
+                true => self.trust.slept_briefly(),
+                false => self.trust.waited_long(),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Trust;
+
+    /// How many of `waits` poll, when a sleep is brief and a poll has the given result.
+    fn polls(trust: &mut Trust, waits: usize, result: fn(&mut Trust)) -> usize {
+        let wait = |_: &usize| {
+            let polling = trust.allows_polling();
+            if polling {
+                result(trust)
+            } else {
+                trust.slept_briefly()
+            }
+            polling
+        };
+        (0..waits).filter(wait).count()
+    }
+
+    #[test]
+    fn polls_that_keep_the_peer_from_running_become_rare() {
+        let mut trust = Trust::INITIAL;
+        assert!(polls(&mut trust, 10_000, Trust::waited_long) < 50);
+        assert!(polls(&mut trust, 1000, Trust::polled_with_success) >= 1000 - 256);
+    }
+
+    #[test]
+    fn an_idle_spell_costs_a_busy_waiter_one_poll() {
+        let mut trust = Trust::INITIAL;
+        for _ in 0..20 {
+            (0..100).for_each(|_| trust.waited_long());
+            assert_eq!(polls(&mut trust, 10, Trust::polled_with_success), 9);
         }
     }
 }
