@@ -290,8 +290,13 @@ static void report_all(int clients)
 	report("server_cpu_us", (after->cpu_seconds - before->cpu_seconds) / calls * 1e6);
 	report("client_mib", shared->tallies->after.resident_bytes / (1 << 20));
 	report("server_mib", after->resident_bytes / (1 << 20));
-	for (int i = 0; dlsym(RTLD_DEFAULT, "rdmarpc_counter") && i < COUNTER_COUNT; i++)
-		report(counter_names[i], (counts[i] + after->counters[i] - before->counters[i]) / calls);
+	for (int i = 0; dlsym(RTLD_DEFAULT, "rdmarpc_counter") && i < COUNTER_COUNT; i++) {
+		double by_server = after->counters[i] - before->counters[i];
+
+		report(counter_names[i], (counts[i] + by_server) / calls);
+		if (strcmp(counter_names[i], "posts") == 0)
+			report("server_posts", by_server / calls);
+	}
 	end_report();
 }
 

@@ -213,12 +213,13 @@ def verbs() -> list[Row | Plot]:
         Row("count-large-sends", "1 MiB reply: Sends", large, None, "sends", at_most=2),
         Row(
             "count-large-posts",
-            "1 MiB reply: calls of ibv_post_send",
+            "1 MiB reply: the server's calls of ibv_post_send",
             large,
             None,
-            "posts",
-            at_most=2,
+            "server_posts",
+            at_most=1,
         ),
+        Row("count-large-all-posts", "1 MiB reply: those of both sides", large, None, "posts"),
         Row("count-large-reads", "1 MiB reply: RDMA Reads", large, None, "reads", at_most=0),
         Row(
             "count-large-copies",
