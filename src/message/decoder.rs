@@ -110,7 +110,7 @@ impl Decoder {
     unsafe fn copy_out(&mut self, xdrs: &mut Xdr, to: *mut u8, len: usize) {
         count_copy(len);
         self.consume(xdrs, len, |done, from, step| {
-            crate::sys::copy_across_cores(to.add(done), from, step)
+            crate::sys::copy_payload(to.add(done), from, step)
         });
     }
 

@@ -7,6 +7,7 @@ use super::{Message, Part, Stamp, count_copy};
 use crate::abi::xdr::{advance, window_getlong, window_putlong};
 use crate::abi::{Bool, FALSE, XDR_ENCODE, Xdr, XdrOps};
 use crate::pool::{Heap, Span};
+use crate::sys::copy_payload;
 use libc::{c_char, c_uint};
 use std::io;
 
@@ -317,7 +318,7 @@ unsafe fn encoder<'a>(xdrs: *mut Xdr) -> &'a mut Encoder<'a> {
 #[inline]
 unsafe fn copy_to_window(xdrs: *mut Xdr, bytes: &[u8]) -> bool {
     advance(xdrs, bytes.len() as c_uint)
-        .map(|at| at.copy_from(bytes.as_ptr(), bytes.len()))
+        .map(|at| copy_payload(at, bytes.as_ptr(), bytes.len()))
         .is_some()
 }
 

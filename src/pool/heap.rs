@@ -92,7 +92,7 @@ impl Heap {
         }
         // SAFETY: there is room, and `bytes` cannot be part of a buffer that we borrow mutably.
         unsafe {
-            crate::sys::copy_across_cores(self.start().add(self.len), bytes.as_ptr(), bytes.len())
+            crate::sys::copy_payload(self.start().add(self.len), bytes.as_ptr(), bytes.len())
         };
         self.len = len;
         Ok(())

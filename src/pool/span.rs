@@ -1,6 +1,6 @@
 //! Counted views of mapped memory.
 
-use crate::sys::{Mapping, copy_across_cores};
+use crate::sys::{Mapping, copy_payload};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -112,6 +112,6 @@ impl Span {
     pub fn write(&self, at: usize, bytes: &[u8]) {
         assert!(at + bytes.len() <= self.len);
         // SAFETY: the range is mapped. The copy allows overlap, which a peer could arrange.
-        unsafe { copy_across_cores(self.start().add(at), bytes.as_ptr(), bytes.len()) };
+        unsafe { copy_payload(self.start().add(at), bytes.as_ptr(), bytes.len()) };
     }
 }

@@ -1,4 +1,4 @@
-//! Copying to or from memory that another core has just used.
+//! Copying the bytes of messages, which lie at any alignment and often in another core's cache.
 
 /// Below this, `memcpy` is as good.
 const WORTHWHILE: usize = 2 << 10;
@@ -8,7 +8,7 @@ const WORTHWHILE: usize = 2 << 10;
 ///
 /// Both ranges must be valid. If they overlap, the bytes written are unspecified.
 #[inline]
-pub unsafe fn copy_across_cores(to: *mut u8, from: *const u8, len: usize) {
+pub unsafe fn copy_payload(to: *mut u8, from: *const u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     if len >= WORTHWHILE && is_x86_feature_detected!("avx2") {
         return copy_with_avx2(to, from, len);
@@ -79,9 +79,7 @@ mod tests {
             let (mut to, mut expected) = (vec![0; 9000], vec![0; 9000]);
             expected[target..][..len].copy_from_slice(&from[source..][..len]);
             // SAFETY: both ranges are inside their vectors.
-            unsafe {
-                copy_across_cores(to.as_mut_ptr().add(target), from.as_ptr().add(source), len)
-            };
+            unsafe { copy_payload(to.as_mut_ptr().add(target), from.as_ptr().add(source), len) };
             assert!(to == expected);
         }
     }

@@ -11,7 +11,7 @@ mod process;
 pub mod socket;
 pub mod stream;
 
-pub use copy::{copy_across_cores, prepare_to_read, prepare_to_write};
+pub use copy::{copy_payload, prepare_to_read, prepare_to_write};
 pub use guard::{cancelled, guard};
 pub use mapping::{Mapping, lockable_memory, physical_memory};
 pub use poll::{interest, poll, ready_in, set_timer, wait_for};

@@ -40,7 +40,7 @@ impl Rings {
         for piece in pieces.iter().rev() {
             at -= piece.len();
             // SAFETY: the cell or the slot has room for all the pieces.
-            unsafe { sys::copy_across_cores(start.add(at), piece.as_ptr(), piece.len()) };
+            unsafe { sys::copy_payload(start.add(at), piece.as_ptr(), piece.len()) };
         }
         self.sent = self.sent.wrapping_add(1);
         cell.place.store((slot.unwrap_or(0) << 16 | len) as u32, Relaxed);
