@@ -3,8 +3,8 @@
 use super::none::unprotected;
 use super::sys::{MAX_GROUPS, MAX_MACHINE_NAME};
 use crate::abi::*;
+use crate::sys::sync::Mutex;
 use libc::{c_int, gid_t};
-use parking_lot::Mutex;
 
 /// A program's own flavour.
 pub type Handler = Option<unsafe extern "C-unwind" fn(*mut SvcReq, *mut RpcMsg) -> AuthStat>;

@@ -8,8 +8,10 @@ pub mod identity;
 mod mapping;
 mod poll;
 mod process;
+pub mod sanitizer;
 pub mod socket;
 pub mod stream;
+pub mod sync;
 
 pub use copy::{copy_payload, prepare_to_read, prepare_to_write};
 pub use guard::{cancelled, guard};

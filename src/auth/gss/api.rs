@@ -2,8 +2,8 @@
 
 use crate::abi::{GssBuffer, GssOid};
 use crate::auth::bytes;
+use crate::sys::sync::Mutex;
 use libc::{c_int, c_void, uid_t};
-use parking_lot::Mutex;
 use std::ops::Deref;
 use std::ptr::{null, null_mut};
 use std::{fmt, mem};

@@ -9,9 +9,9 @@ use crate::abi::error::RpcError;
 use crate::abi::*;
 use crate::auth::none::nothing;
 use crate::auth::{NO_AUTH, body};
+use crate::sys::sync::Mutex;
 use crate::sys::{Process, guard};
 use libc::{c_int, c_void};
-use parking_lot::Mutex;
 use std::sync::Arc;
 use std::{mem, ptr};
 

@@ -3,8 +3,8 @@
 use super::api::{self, Credential, Name, Status};
 use super::protocol::{self, Service};
 use crate::abi::*;
+use crate::sys::sync::Mutex;
 use libc::{c_int, c_void, gid_t};
-use parking_lot::Mutex;
 use std::ffi::{CStr, CString};
 use std::sync::{Arc, OnceLock};
 use std::{mem, ptr};

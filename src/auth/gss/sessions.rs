@@ -4,7 +4,7 @@
 use super::api::Context;
 use super::peer::Peer;
 use super::window::Window;
-use parking_lot::Mutex;
+use crate::sys::sync::Mutex;
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::{Arc, OnceLock};
 

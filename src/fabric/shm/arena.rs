@@ -2,8 +2,8 @@
 
 use super::layout::ARENA;
 use crate::pool::{Home, Span, capacity_for};
+use crate::sys::sync::Mutex;
 use crate::sys::{Mapping, Process};
-use parking_lot::Mutex;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;

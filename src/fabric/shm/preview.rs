@@ -8,7 +8,7 @@ use super::layout::{Notice, Shared, in_arena};
 use crate::message::{Preview, Stamp};
 use crate::pool::{Heap, Span};
 use crate::stats;
-use parking_lot::Mutex;
+use crate::sys::sync::Mutex;
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -11,7 +11,7 @@ use crate::fabric::{INLINE_SIZE, Memory};
 use crate::pool::{self, DomainId, Keys, Registrar, Registration, Span};
 use crate::stats;
 use crate::sys::PerProcess;
-use parking_lot::Mutex;
+use crate::sys::sync::Mutex;
 use rdma_sys::*;
 use std::io;
 use std::sync::Arc;

@@ -1,0 +1,8 @@
+/* ThreadSanitizer's hooks, which are null unless the program was built with it. Stable Rust has
+ * no weak references. */
+#define HIDDEN __attribute__((visibility("hidden")))
+
+__attribute__((weak)) void __tsan_acquire(void *), __tsan_release(void *);
+
+HIDDEN void (*const rdmarpc_tsan_acquire)(void *) = __tsan_acquire;
+HIDDEN void (*const rdmarpc_tsan_release)(void *) = __tsan_release;
