@@ -121,7 +121,7 @@ impl Carrier {
         self.count(call);
         let (requester, _) = self.link.as_mut().expect("the link is open");
         if expected > INLINE_SIZE {
-            requester.link().want_previews(!call.lends);
+            requester.link().use_in_place(call.lends);
         }
         let submitted =
             requester.submit(Submission { xid: call.header.xid, message, expected, one_way });
@@ -231,7 +231,7 @@ impl Carrier {
     fn poll_link(&mut self, calls: &mut Calls) -> Look {
         let Some((requester, _)) = &mut self.link else { return Look::Nothing };
         match requester.poll(|xid, outcome| file(calls, xid, outcome)) {
-            Ok(false) if !requester.link().is_previewing() => return Look::Nothing,
+            Ok(false) if !requester.link().is_receiving() => return Look::Nothing,
             Ok(_) => {}
             Err(error) => self.fail_over(&error, calls),
         }

@@ -6,8 +6,9 @@ use super::{Call, Channel, Encode, Expect, unencodable};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTSEND, RPC_TIMEDOUT};
 use crate::config::{Transport, config};
-use crate::message::{Encoder, Message, Sink, Stamp};
+use crate::message::{Encoder, Message, Sink};
 use crate::pool::{self, Span};
+use crate::sys::View;
 use crate::sys::{inherited_mutex, socket::Borrowed};
 use crate::transport::rpcrdma::{Requester, Staging};
 use crate::transport::stream::{Outbox, Pace, Record};
@@ -246,18 +247,18 @@ impl Sink for Route<'_> {
         self.way()??.stage(position, len)
     }
 
-    fn admit(&self, bytes: &[u8]) -> Option<Span> {
+    fn admit(&self, bytes: View) -> Option<Span> {
         // A one-way call returns before the server has read it.
         let span =
             pool::borrow_back(bytes).filter(|_| matches!(self.call.expect, Expect::Reply(_)))?;
         self.way()??.memory.admit(&span).then_some(span)
     }
 
-    fn fill(&self, span: &Span, bytes: &[u8]) -> Option<Stamp> {
+    fn fill(&self, span: &mut Span, bytes: View) {
         self.way().flatten().expect("the span was staged there").memory.fill(span, bytes)
     }
 
-    fn drain(&self, slices: &[&[u8]]) -> bool {
+    fn drain(&self, slices: &[View]) -> bool {
         let len: usize = slices.iter().map(|slice| slice.len()).sum();
         (len >= self.send_size || self.record.is_open())
             && matches!(self.way(), Some(None))

@@ -15,7 +15,7 @@ use crate::wire::rpc::{CallHeader, Xid};
 use libc::{c_int, c_uint, c_void, pollfd};
 use socket2::SockAddr;
 use std::ffi::CStr;
-use std::io::{self, IoSlice};
+use std::io;
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
@@ -74,7 +74,7 @@ impl Exchange {
             socket.connect(&self.server)?;
             self.connected = true;
         }
-        let slices: Vec<_> = message.all_slices().map(IoSlice::new).collect();
+        let slices: Vec<_> = message.all_slices().collect();
         datagram::send(self.fd, &slices, Some(&self.server).filter(|_| !self.connected), &[])
     }
 

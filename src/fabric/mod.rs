@@ -7,8 +7,9 @@ pub mod tests;
 pub mod verbs;
 
 use crate::config::Transport;
-use crate::message::{Message, Preview, Stamp};
+use crate::message::{Message, Part};
 use crate::pool::{Heap, Span};
+use crate::sys::View;
 use crate::wire::rpcrdma::Segment;
 use std::io;
 use std::os::fd::RawFd;
@@ -55,12 +56,10 @@ pub trait Memory: Send + Sync {
         None
     }
 
-    /// Copies an item into staged or mapped memory. With a stamp, the peer has been let copy it out
-    /// at the same time, so that the two copies overlap. It uses that copy only if the Send is
-    /// [vouched for](Link::vouch).
-    fn fill(&self, span: &Span, bytes: &[u8]) -> Option<Stamp> {
+    /// Copies an item into staged or mapped memory, which is then to be exposed or written whole.
+    /// The fabric may leave itself a [tag](Span::tag) for that moment.
+    fn fill(&self, span: &mut Span, bytes: View) {
         span.write(0, bytes);
-        None
     }
 }
 
@@ -110,6 +109,9 @@ pub trait Link: Send {
     /// before sleeping, for what came just before.
     fn arm(&mut self) -> io::Result<()>;
 
+    /// Withdraws an [`arm`](Self::arm) where that is free, to spare the peer a needless wake-up.
+    fn disarm(&mut self) {}
+
     /// Consumes what made the descriptors readable. If that is the end of the link, `receive` says so.
     fn acknowledge(&mut self);
 
@@ -117,19 +119,16 @@ pub trait Link: Send {
     /// device touches none of its memory.
     fn abort(&mut self);
 
-    /// Promises that the next Send's message holds the stamped item, unchanged.
-    fn vouch(&mut self, _stamp: Stamp) {}
-
-    /// Whether to copy items as the peer writes them. That is waste if they are used in place.
-    fn want_previews(&mut self, _wanted: bool) {}
-
-    /// The item that was vouched for in the Send last received.
-    fn take_preview(&mut self) -> Option<Preview> {
-        None
+    /// Adds to `message` what the peer has put in `span`, a chunk of the Send last received.
+    fn take_chunk(&mut self, span: Span, message: &mut Message) {
+        message.push(Part::Staged(span));
     }
 
-    /// Whether the last `receive` copied some of an item, so that more polling will pay.
-    fn is_previewing(&self) -> bool {
+    /// Says whether the program will use large items where they arrive, or wants its own copy.
+    fn use_in_place(&mut self, _in_place: bool) {}
+
+    /// Whether the last `receive` made progress on a long message, so that more polling will pay.
+    fn is_receiving(&self) -> bool {
         false
     }
 }

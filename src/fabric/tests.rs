@@ -121,7 +121,7 @@ pub fn a_full_queue_loses_nothing(connect: Connect) {
     let serial = server.send(&[b"reply"], true).unwrap();
     finish(&mut server, serial).unwrap();
     assert_eq!(next(&mut client).unwrap(), b"reply");
-    assert!(into.bytes() == bytes);
+    assert!(into.view().to_vec() == bytes);
     client.revoke(vec![lease]);
 }
 
@@ -137,7 +137,7 @@ pub fn writes_land_before_their_send(connect: Connect) {
         finish(&mut server, serial).unwrap();
         assert_eq!(next(&mut client).unwrap(), b"reply");
         client.revoke(vec![lease]);
-        assert!(into.bytes() == bytes, "{len} bytes");
+        assert!(into.view().to_vec() == bytes, "{len} bytes");
     }
 }
 
@@ -154,7 +154,7 @@ pub fn reads_fetch_exposed_memory(connect: Connect) {
             .collect();
         let serial = server.read(&transfers).unwrap();
         finish(&mut server, serial).unwrap();
-        assert!(into.bytes() == bytes);
+        assert!(into.view().to_vec() == bytes);
     }
     client.revoke(vec![lease]);
 }

@@ -1,8 +1,9 @@
 //! A message's storage. It is behind one pointer, since a call moves its messages a dozen times,
 //! and it is reused together with its first buffer.
 
-use super::{Message, Part, Stamp};
+use super::{Message, Part};
 use crate::pool::{Heap, Spares};
+use crate::sys::View;
 use smallvec::SmallVec;
 use std::io;
 use std::ops::{Deref, DerefMut};
@@ -12,8 +13,6 @@ pub struct Body {
     /// The bytes of the first part that come before the message.
     pub(super) skipped: usize,
     pub(super) len: usize,
-    /// Names the item that the peer may have begun to copy while it was written.
-    pub stamp: Option<Stamp>,
 }
 
 thread_local! {
@@ -22,7 +21,7 @@ thread_local! {
 }
 
 impl Body {
-    const EMPTY: Self = Self { parts: SmallVec::new_const(), skipped: 0, len: 0, stamp: None };
+    const EMPTY: Self = Self { parts: SmallVec::new_const(), skipped: 0, len: 0 };
 
     #[inline(never)]
     fn without_parts() -> Box<Self> {
@@ -54,7 +53,8 @@ impl Message {
 
     /// In one buffer, which is a reused one if the bytes could be a Send.
     #[inline(always)]
-    pub fn copy_of(bytes: &[u8]) -> io::Result<Self> {
+    pub fn copy_of<'a>(bytes: impl Into<View<'a>>) -> io::Result<Self> {
+        let bytes = bytes.into();
         let (mut message, _) = Self::small()?;
         let Body { parts, len, .. } = &mut *message;
         if let Part::Heap(heap) = &mut parts[0] {
@@ -99,6 +99,6 @@ fn recycle(mut body: Box<Body>) {
         [Part::Heap(heap)] if heap.capacity() == Heap::SMALL => heap.clear(),
         _ => body.parts = SmallVec::new(),
     }
-    (body.skipped, body.len, body.stamp) = (0, 0, None);
+    (body.skipped, body.len) = (0, 0);
     Spares::keep(&SPARES, body);
 }

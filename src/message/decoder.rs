@@ -8,6 +8,7 @@ use super::{ITEM_TAIL, Message, Part, count_copy};
 use crate::abi::xdr::{self, Adoption, window_getlong, window_putlong};
 use crate::abi::{Bool, XDR_DECODE, Xdr, XdrOps};
 use crate::pool::{self, Heap};
+use crate::sys::View;
 use libc::{c_char, c_int, c_uint, c_void};
 use std::io;
 
@@ -39,7 +40,7 @@ static OPS: XdrOps = XdrOps {
 impl Decoder {
     #[inline]
     pub fn new(message: Message, lend: bool) -> Self {
-        let (offset, later) = (message.skipped, message.len - message.head().len());
+        let (offset, later) = (message.skipped, message.len - message.first_len());
         Self { message, lend, index: 0, offset, later, floor: 0 }
     }
 
@@ -64,14 +65,14 @@ impl Decoder {
     }
 
     #[inline]
-    fn part(&self) -> &[u8] {
-        self.message.parts.get(self.index).map_or(&[], Part::bytes)
+    fn part(&self) -> View<'_> {
+        self.message.parts.get(self.index).map_or(View::EMPTY, Part::view)
     }
 
     #[inline]
     fn open_window(&self, xdrs: &mut Xdr, offset: usize) {
-        let window = &self.part()[offset..];
-        xdrs.x_private = window.as_ptr().cast_mut();
+        let window = self.part().split_at(offset).1;
+        xdrs.x_private = window.start().cast_mut();
         xdrs.x_handy = window.len() as c_uint;
     }
 

@@ -3,11 +3,11 @@
 //! It is windowed (see [`crate::abi::xdr`]), and keeps its state behind `x_base`. The operations
 //! need a stream that [`Encoder::run`] made.
 
-use super::{Message, Part, Stamp, count_copy};
+use super::{Message, Part, count_copy};
 use crate::abi::xdr::{advance, window_getlong, window_putlong};
 use crate::abi::{Bool, FALSE, XDR_ENCODE, Xdr, XdrOps};
 use crate::pool::{Heap, Span};
-use crate::sys::copy_payload;
+use crate::sys::{View, copy_payload};
 use libc::{c_char, c_uint};
 use std::io;
 
@@ -27,18 +27,17 @@ pub trait Sink {
     }
 
     /// The span of the program's `bytes`, if they can be sent in place.
-    fn admit(&self, _bytes: &[u8]) -> Option<Span> {
+    fn admit(&self, _bytes: View) -> Option<Span> {
         None
     }
 
-    /// Copies an item into staged memory. A stamp says that the peer may be copying it too.
-    fn fill(&self, span: &Span, bytes: &[u8]) -> Option<Stamp> {
+    /// Copies an item into staged memory: see [`Memory::fill`](crate::fabric::Memory::fill).
+    fn fill(&self, span: &mut Span, bytes: View) {
         span.write(0, bytes);
-        None
     }
 
     /// Sends the message so far at once. More of it will follow.
-    fn drain(&self, _slices: &[&[u8]]) -> bool {
+    fn drain(&self, _slices: &[View]) -> bool {
         false
     }
 }
@@ -142,7 +141,7 @@ impl<'a> Encoder<'a> {
     /// How far the cursor is into its part.
     #[inline]
     fn offset(&self, xdrs: &Xdr) -> usize {
-        xdrs.x_private.addr() - self.part().bytes().as_ptr().addr()
+        xdrs.x_private.addr() - self.part().view().start().addr()
     }
 
     #[inline]
@@ -157,7 +156,7 @@ impl<'a> Encoder<'a> {
     /// Notes what has been written through the window, and returns the cursor's position.
     fn settle(&mut self, xdrs: &Xdr) -> usize {
         let offset = self.offset(xdrs);
-        self.set_part_len(offset.max(self.part().bytes().len()));
+        self.set_part_len(offset.max(self.part().len()));
         self.base + offset
     }
 
@@ -175,7 +174,7 @@ impl<'a> Encoder<'a> {
     }
 
     fn append(&mut self, part: Part) {
-        self.base += self.part().bytes().len();
+        self.base += self.part().len();
         self.message.parts.push(part);
         self.index += 1;
     }
@@ -183,53 +182,57 @@ impl<'a> Encoder<'a> {
     /// Moves the cursor into a part that exists, to write over it.
     fn revisit(&mut self, xdrs: &mut Xdr, index: usize, offset: usize) -> io::Result<()> {
         let parts = &mut self.message.parts;
-        if matches!(parts[index], Part::Lent(_)) {
-            parts[index].make_private()?;
+        match &mut parts[index] {
+            lent @ Part::Lent(_) => lent.make_private()?,
+            Part::Staged(span) => span.tag = None,
+            Part::Heap(_) => {}
         }
-        self.base = self.gone + parts[..index].iter().map(|part| part.bytes().len()).sum::<usize>();
-        (self.index, self.message.stamp) = (index, None);
+        self.base = self.gone + parts[..index].iter().map(|part| part.len()).sum::<usize>();
+        self.index = index;
         self.open_window(xdrs, offset);
         Ok(())
     }
 
     /// Offers the sink every part, and then `item`.
-    fn drain(&mut self, xdrs: &mut Xdr, item: &[u8]) -> io::Result<bool> {
-        let end = self.base + self.part().bytes().len() + item.len();
+    fn drain(&mut self, xdrs: &mut Xdr, item: View) -> io::Result<bool> {
+        let end = self.base + self.part().len() + item.len();
         if self.marked || end - self.gone < STREAMED {
             return Ok(false);
         }
         let next = Heap::with_capacity(if item.is_empty() { Heap::MEDIUM } else { Heap::SMALL })?;
-        let slices: Vec<_> = self.message.parts.iter().map(Part::bytes).chain([item]).collect();
+        let slices: Vec<_> = self.message.parts.iter().map(Part::view).chain([item]).collect();
         if !self.sink.drain(&slices) {
             return Ok(false);
         }
         self.message.parts = [Part::Heap(next)].into();
-        (self.index, self.base, self.gone, self.message.stamp) = (0, end, end, None);
+        (self.index, self.base, self.gone) = (0, end, end);
         self.open_window(xdrs, 0);
         Ok(true)
     }
 
     /// Takes all but the last few bytes of an item without a window, and returns how many.
-    fn put_item(&mut self, xdrs: &mut Xdr, position: usize, item: &[u8]) -> io::Result<usize> {
+    fn put_item(&mut self, xdrs: &mut Xdr, position: usize, item: View) -> io::Result<usize> {
         // A record's last fragment must not be empty, so a stream leaves a word for it.
         let most = item.len() - 4;
-        if item.len() >= STREAMED && self.drain(xdrs, &item[..most])? {
+        if item.len() >= STREAMED && self.drain(xdrs, item.slice(0..most))? {
             return Ok(most);
         }
         // Parts end on whole words, so that no chunk needs padding.
-        let body = &item[..item.len() & !3];
+        let body = item.slice(0..item.len() & !3);
         if !position.is_multiple_of(4) || self.message.parts.len() >= FEW_PARTS {
             return Ok(0);
         }
         let part = if let Some(span) = self.sink.admit(body) {
             Part::Lent(span)
-        } else if let Some(span) =
+        } else if let Some(mut span) =
             self.sink.stage(position, body.len()).filter(|span| span.len() == body.len())
         {
             count_copy(body.len());
-            match self.message.stamp {
-                None if !self.marked => self.message.stamp = self.sink.fill(&span, body),
-                _ => span.write(0, body),
+            // A tag is wasted on an item that may be patched, and a Send takes only one.
+            let mut spans = self.message.parts.iter().filter_map(Part::span);
+            match self.marked || spans.any(|span| span.tag.is_some()) {
+                true => span.write(0, body),
+                false => self.sink.fill(&mut span, body),
             }
             Part::Staged(span)
         } else {
@@ -248,7 +251,7 @@ impl<'a> Encoder<'a> {
         if !self.at_last_part() {
             return self.revisit(xdrs, self.index + 1, 0);
         }
-        if self.drain(xdrs, &[])? {
+        if self.drain(xdrs, View::EMPTY)? {
             return Ok(());
         }
         let len = (position - self.gone)
@@ -263,12 +266,12 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    fn put(&mut self, xdrs: &mut Xdr, mut bytes: &[u8]) -> io::Result<()> {
+    fn put(&mut self, xdrs: &mut Xdr, mut bytes: View) -> io::Result<()> {
         let position = self.settle(xdrs);
         self.check_length(position + bytes.len())?;
-        let appending = self.at_last_part() && self.offset(xdrs) == self.part().bytes().len();
+        let appending = self.at_last_part() && self.offset(xdrs) == self.part().len();
         if appending && bytes.len() >= LARGE_ITEM {
-            bytes = &bytes[self.put_item(xdrs, position, bytes)?..];
+            bytes = bytes.split_at(self.put_item(xdrs, position, bytes)?).1;
         }
         count_copy(bytes.len());
         loop {
@@ -291,18 +294,18 @@ impl<'a> Encoder<'a> {
         self.check_length(target)?;
         let last = self.message.parts.len() - 1;
         let mut index = 0;
-        while index < last && offset >= self.message.parts[index].bytes().len() {
-            offset -= self.message.parts[index].bytes().len();
+        while index < last && offset >= self.message.parts[index].len() {
+            offset -= self.message.parts[index].len();
             index += 1;
         }
-        let written = offset.min(self.message.parts[index].bytes().len());
+        let written = offset.min(self.message.parts[index].len());
         self.marked = true;
         self.revisit(xdrs, index, written)?;
         // What is skipped is zeroed, not left as the buffer's last use had it.
         let zeros = [0; 256];
         (written..offset)
             .step_by(zeros.len())
-            .try_for_each(|at| self.put(xdrs, &zeros[..zeros.len().min(offset - at)]))
+            .try_for_each(|at| self.put(xdrs, View::from(&zeros[..zeros.len().min(offset - at)])))
     }
 
     fn report(&mut self, result: io::Result<()>) -> Bool {
@@ -316,9 +319,9 @@ unsafe fn encoder<'a>(xdrs: *mut Xdr) -> &'a mut Encoder<'a> {
 
 /// False if the window is too short.
 #[inline]
-unsafe fn copy_to_window(xdrs: *mut Xdr, bytes: &[u8]) -> bool {
+unsafe fn copy_to_window(xdrs: *mut Xdr, bytes: View) -> bool {
     advance(xdrs, bytes.len() as c_uint)
-        .map(|at| copy_payload(at, bytes.as_ptr(), bytes.len()))
+        .map(|at| copy_payload(at, bytes.start(), bytes.len()))
         .is_some()
 }
 
@@ -326,7 +329,7 @@ unsafe extern "C-unwind" fn put_bytes(xdrs: *mut Xdr, from: *const c_char, len: 
     if len == 0 || from.is_null() {
         return if len == 0 { true.into() } else { FALSE };
     }
-    let bytes = std::slice::from_raw_parts(from.cast(), len as usize);
+    let bytes = View::new(from.cast(), len as usize);
     if bytes.len() < Heap::SMALL && copy_to_window(xdrs, bytes) {
         count_copy(bytes.len());
         return true.into();

@@ -14,6 +14,7 @@ pub use encoder::{Encoder, HeapOnly, Sink};
 
 use crate::pool::{Heap, Span};
 use crate::stats;
+use crate::sys::View;
 use crate::wire::rpc::Xid;
 use std::io;
 use std::ops::Range;
@@ -32,11 +33,16 @@ pub enum Part {
 
 impl Part {
     #[inline]
-    pub fn bytes(&self) -> &[u8] {
+    pub fn view(&self) -> View<'_> {
         match self {
-            Self::Heap(heap) => heap,
-            Self::Staged(span) | Self::Lent(span) => span.bytes(),
+            Self::Heap(heap) => heap.view(),
+            Self::Staged(span) | Self::Lent(span) => span.view(),
         }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.view().len()
     }
 
     pub fn span(&self) -> Option<&Span> {
@@ -58,8 +64,8 @@ impl Part {
     /// Moves the bytes to memory that nobody else has.
     pub fn make_private(&mut self) -> io::Result<()> {
         if matches!(self, Self::Lent(_)) || self.span().is_some_and(Span::is_shared) {
-            count_copy(self.bytes().len());
-            *self = Self::Heap(Heap::copy_of(self.bytes())?);
+            count_copy(self.len());
+            *self = Self::Heap(Heap::copy_of(self.view())?);
         }
         Ok(())
     }
@@ -71,16 +77,6 @@ pub fn count_copy(len: usize) {
     if len >= 256 {
         stats::COPIED_BYTES.add(len);
     }
-}
-
-/// Names an item that the peer could copy while it was being written.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Stamp(pub std::num::NonZeroU32);
-
-/// The copy of such an item, and where the original is in the shared mapping.
-pub struct Preview {
-    pub offset: usize,
-    pub copy: Heap,
 }
 
 #[derive(Default)]
@@ -101,8 +97,8 @@ impl Message {
     }
 
     pub fn push(&mut self, part: Part) {
-        if !part.bytes().is_empty() {
-            self.len += part.bytes().len();
+        if part.len() > 0 {
+            self.len += part.len();
             self.parts.push(part);
         }
     }
@@ -114,18 +110,35 @@ impl Message {
             .try_for_each(|(part, range)| part.slice(range).map(|part| self.push(part)))
     }
 
+    /// Adds all of `other`, and copies nothing unless some of it has been skipped.
+    pub fn extend(&mut self, mut other: Self) -> io::Result<()> {
+        if other.skipped > 0 {
+            return self.append(&other, 0..other.len());
+        }
+        other.parts.drain(..).for_each(|part| self.push(part));
+        Ok(())
+    }
+
     /// Drops `len` bytes of the first part: a transport's header.
     #[inline(always)]
     pub fn skip(&mut self, len: usize) {
-        assert!(len <= self.head().len());
+        assert!(len <= self.first_len());
         let body = &mut **self;
         (body.skipped, body.len) = (body.skipped + len, body.len - len);
     }
 
-    /// The first part's bytes.
+    #[inline]
+    fn first_len(&self) -> usize {
+        self.parts.first().map_or(0, |part| part.len() - self.skipped)
+    }
+
+    /// The first part's bytes if they are in ordinary memory, as a Send's and a record's are.
     #[inline]
     pub fn head(&self) -> &[u8] {
-        self.parts.first().map_or(&[], |part| &part.bytes()[self.skipped..])
+        match self.parts.first() {
+            Some(Part::Heap(heap)) => &heap[self.skipped..],
+            _ => &[],
+        }
     }
 
     /// The whole message, if it is one buffer of ordinary memory.
@@ -142,19 +155,19 @@ impl Message {
         let mut position = 0;
         self.parts.iter().filter_map(move |part| {
             let start = position;
-            position += part.bytes().len();
+            position += part.len();
             let (first, last) = (from.max(start), to.min(position));
             (first < last).then(|| (part, first - start..last - start))
         })
     }
 
     #[inline]
-    pub fn slices(&self, range: Range<usize>) -> impl Iterator<Item = &[u8]> {
-        self.pieces(range).map(|(part, range)| &part.bytes()[range])
+    pub fn slices(&self, range: Range<usize>) -> impl Iterator<Item = View<'_>> {
+        self.pieces(range).map(|(part, range)| part.view().slice(range))
     }
 
     #[inline]
-    pub fn all_slices(&self) -> impl Iterator<Item = &[u8]> {
+    pub fn all_slices(&self) -> impl Iterator<Item = View<'_>> {
         self.slices(0..self.len)
     }
 
@@ -162,13 +175,17 @@ impl Message {
     pub fn copy_into<'a>(&self, start: usize, to: &'a mut [u8]) -> &'a [u8] {
         let mut filled = 0;
         for slice in self.slices(start..start + to.len()) {
-            to[filled..][..slice.len()].copy_from_slice(slice);
+            slice.copy_to(&mut to[filled..]);
             filled += slice.len();
         }
         &to[..filled]
     }
 
+    #[inline]
     pub fn word(&self, position: usize) -> Option<u32> {
+        if let Some(word) = self.head().get(position..).and_then(<[u8]>::first_chunk) {
+            return Some(u32::from_be_bytes(*word));
+        }
         self.copy_into(position, &mut [0; 4]).try_into().ok().map(u32::from_be_bytes)
     }
 
@@ -177,7 +194,9 @@ impl Message {
     }
 
     pub fn to_vec(&self) -> Vec<u8> {
-        self.all_slices().collect::<Vec<_>>().concat()
+        let mut bytes = vec![0; self.len];
+        self.copy_into(0, &mut bytes);
+        bytes
     }
 
     /// Whether any of it is the program's memory.
@@ -188,24 +207,6 @@ impl Message {
 
     /// Lets go of the program's memory and the peer's.
     pub fn make_private(&mut self) -> io::Result<()> {
-        self.stamp = None;
         self.parts.iter_mut().try_for_each(Part::make_private)
-    }
-
-    /// Puts a copy that was made early in the place of the shared bytes that it was made from.
-    pub fn use_preview(&mut self, Preview { offset, copy }: Preview) {
-        let holder = self.parts.iter().enumerate().find_map(|(index, part)| {
-            let span = part.span().filter(|span| span.is_shared())?;
-            let start = offset.checked_sub(span.offset())?;
-            (start + copy.len() <= span.len()).then(|| (index, span.clone(), start))
-        });
-        if let Some((index, span, start)) = holder.filter(|_| self.skipped == 0) {
-            let before = Part::Staged(span.slice(0..start));
-            let after = Part::Staged(span.slice(start + copy.len()..span.len()));
-            let parts = [before, Part::Heap(copy), after];
-            self.parts.remove(index);
-            self.parts
-                .insert_many(index, parts.into_iter().filter(|part| !part.bytes().is_empty()));
-        }
     }
 }

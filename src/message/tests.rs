@@ -17,12 +17,15 @@ impl Sink for TestSink {
         self.stages.then(|| pool::allocate(len).unwrap())
     }
 
-    fn admit(&self, bytes: &[u8]) -> Option<Span> {
+    fn admit(&self, bytes: View) -> Option<Span> {
         pool::borrow_back(bytes).filter(|_| self.stages)
     }
 
-    fn drain(&self, slices: &[&[u8]]) -> bool {
-        self.drained.as_ref().map(|sent| sent.borrow_mut().extend(slices.concat())).is_some()
+    fn drain(&self, slices: &[View]) -> bool {
+        self.drained
+            .as_ref()
+            .map(|sent| sent.borrow_mut().extend(slices.iter().flat_map(|slice| slice.to_vec())))
+            .is_some()
     }
 }
 
@@ -32,9 +35,9 @@ fn random_bytes(random: &mut Rng, len: usize) -> Vec<u8> {
     bytes
 }
 
-fn put(xdrs: *mut Xdr, bytes: &[u8]) -> bool {
+fn put(xdrs: *mut Xdr, bytes: View) -> bool {
     // SAFETY: the tests pass live streams.
-    unsafe { xdr::put_bytes(xdrs, bytes.as_ptr(), bytes.len() as u32) }
+    unsafe { xdr::put_bytes(xdrs, bytes.start(), bytes.len() as u32) }
 }
 
 fn get(xdrs: *mut Xdr, len: usize) -> Option<Vec<u8>> {
@@ -87,10 +90,11 @@ fn patched_messages_match_a_vector_and_leave_lent_memory_alone() {
                         model.resize(model.len().max(cursor), 0);
                     }
                     choice => {
-                        let bytes = if choice < 5 { &lent.bytes()[..len] } else { &own };
+                        let bytes =
+                            if choice < 5 { lent.view().slice(0..len) } else { View::from(&own) };
                         assert!(put(xdrs, bytes));
                         model.resize(model.len().max(cursor + len), 0);
-                        model[cursor..][..len].copy_from_slice(bytes);
+                        bytes.copy_to(&mut model[cursor..]);
                         cursor += len;
                     }
                 }
@@ -100,7 +104,7 @@ fn patched_messages_match_a_vector_and_leave_lent_memory_alone() {
         let mut sent = sink.drained.unwrap_or_default().into_inner();
         sent.extend(message.unwrap().to_vec());
         assert!(sent == model[..cursor], "seed {seed}");
-        assert!(lent.bytes() == original);
+        assert!(lent.view().to_vec() == original);
     }
 }
 
@@ -153,8 +157,9 @@ fn decoding_matches_a_vector_whatever_the_parts() {
 #[test]
 fn a_message_over_the_limit_names_it() {
     for len in [2000, 200_000] {
-        let failure =
-            Encoder::run(&HeapOnly, 1000, |xdrs| put(xdrs, &vec![0; len])).err().flatten();
+        let failure = Encoder::run(&HeapOnly, 1000, |xdrs| put(xdrs, View::from(&vec![0; len])))
+            .err()
+            .flatten();
         assert!(failure.unwrap().to_string().contains("limit of 1000 bytes"));
     }
 }

@@ -1,6 +1,7 @@
 //! Byte buffers from `malloc`, so that one can be handed to a program that will `free` it.
 
 use super::Spares;
+use crate::sys::{View, copy_payload};
 use std::io;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
@@ -59,7 +60,8 @@ impl Heap {
         Ok(Self { start: start.ok_or_else(exhausted)?, len: 0, capacity })
     }
 
-    pub fn copy_of(bytes: &[u8]) -> io::Result<Self> {
+    pub fn copy_of<'a>(bytes: impl Into<View<'a>>) -> io::Result<Self> {
+        let bytes = bytes.into();
         let mut heap = Self::with_capacity(bytes.len())?;
         heap.extend(bytes)?;
         Ok(heap)
@@ -67,6 +69,13 @@ impl Heap {
 
     pub fn start(&self) -> *mut u8 {
         self.start.as_ptr()
+    }
+
+    /// Unlike a slice's, its pointer is good for the whole buffer.
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        // SAFETY: the first `len` bytes have been written.
+        unsafe { View::new(self.start(), self.len) }
     }
 
     pub fn capacity(&self) -> usize {
@@ -85,15 +94,14 @@ impl Heap {
     }
 
     #[inline]
-    pub fn extend(&mut self, bytes: &[u8]) -> io::Result<()> {
+    pub fn extend<'a>(&mut self, bytes: impl Into<View<'a>>) -> io::Result<()> {
+        let bytes = bytes.into();
         let len = self.len + bytes.len();
         if len > self.capacity {
             self.grow_to(len.max(self.capacity * 2))?;
         }
         // SAFETY: there is room, and `bytes` cannot be part of a buffer that we borrow mutably.
-        unsafe {
-            crate::sys::copy_payload(self.start().add(self.len), bytes.as_ptr(), bytes.len())
-        };
+        unsafe { copy_payload(self.start().add(self.len), bytes.start(), bytes.len()) };
         self.len = len;
         Ok(())
     }
@@ -132,6 +140,13 @@ impl Deref for Heap {
     fn deref(&self) -> &[u8] {
         // SAFETY: the first `len` bytes have been written.
         unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+    }
+}
+
+impl AsRef<[u8]> for Heap {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }
 

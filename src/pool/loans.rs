@@ -1,7 +1,7 @@
 //! Pool memory in the program's hands, recognised by address.
 
 use super::Span;
-use crate::sys::inherited_mutex;
+use crate::sys::{View, inherited_mutex};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -23,8 +23,8 @@ pub fn lend(span: Span) -> *mut u8 {
 
 /// The span of `bytes`, if they all lie in one loan. Not in shared memory, where nothing could stop
 /// the peer from reading them after the program has them back.
-pub fn borrow_back(bytes: &[u8]) -> Option<Span> {
-    let address = bytes.as_ptr() as usize;
+pub fn borrow_back(bytes: View) -> Option<Span> {
+    let address = bytes.start() as usize;
     if address < LOWEST.load(Ordering::Relaxed) {
         return None;
     }
@@ -53,11 +53,14 @@ mod tests {
         let span = allocate(100_000).unwrap();
         let beyond = span.slice(99_000..100_001);
         let start = lend(span.clone());
-        assert_eq!(borrow_back(&span.bytes()[10..500]).unwrap().start(), start.wrapping_add(10));
-        assert!(borrow_back(beyond.bytes()).is_none());
-        assert!(borrow_back(&[0; 64]).is_none());
+        assert_eq!(
+            borrow_back(span.view().slice(10..500)).unwrap().start(),
+            start.wrapping_add(10)
+        );
+        assert!(borrow_back(beyond.view()).is_none());
+        assert!(borrow_back(View::from(&[0; 64])).is_none());
         // SAFETY: `lend` returned it.
         unsafe { release(start) };
-        assert!(borrow_back(span.bytes()).is_none());
+        assert!(borrow_back(span.view()).is_none());
     }
 }

@@ -1,9 +1,10 @@
 //! What the pool needs to know of a device's registrations.
 
 use crate::stats;
-use crate::sys::{Process, lockable_memory};
+use crate::sys::{Mapping, Process, lockable_memory};
 use std::io;
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// Names a protection domain. No two are alike, even across a fork.
@@ -33,22 +34,22 @@ pub trait Registration: Send {
 /// A protection domain.
 pub trait Registrar {
     fn id(&self) -> DomainId;
-    /// Registers a range that stays mapped for as long as the registration lives.
-    fn register(&self, start: *mut u8, len: usize) -> io::Result<Box<dyn Registration>>;
+    /// Registers all of `mapping`, which must outlive the registration.
+    unsafe fn register(&self, mapping: &Mapping) -> io::Result<Box<dyn Registration>>;
 }
 
 /// A registration, counted against the budget.
 pub(super) struct Pin {
     pub domain: DomainId,
     pub keys: Keys,
-    len: usize,
+    mapping: Arc<Mapping>,
     process: Process,
     registration: ManuallyDrop<Box<dyn Registration>>,
 }
 
 impl Pin {
-    pub fn new(registrar: &dyn Registrar, start: *mut u8, len: usize) -> io::Result<Self> {
-        let limit = lockable_memory();
+    pub fn new(registrar: &dyn Registrar, mapping: &Arc<Mapping>) -> io::Result<Self> {
+        let (len, limit) = (mapping.len(), lockable_memory());
         // The rest is for the rings of queue pairs, and for what the program itself locks.
         let budget = limit - limit / 8;
         if (stats::REGISTERED_BYTES.get() as usize).saturating_add(len) > budget {
@@ -57,11 +58,18 @@ impl Pin {
                 format!("the locked-memory limit of {} KiB is used up: {advice}", limit >> 10);
             return Err(io::Error::new(io::ErrorKind::OutOfMemory, cause));
         }
-        let registration = ManuallyDrop::new(registrar.register(start, len)?);
+        // SAFETY: the pin holds the mapping until the registration has ended.
+        let registration = ManuallyDrop::new(unsafe { registrar.register(mapping)? });
         stats::REGISTRATIONS.add(1);
         stats::REGISTERED_BYTES.add(len);
         let (domain, keys) = (registrar.id(), registration.keys());
-        Ok(Self { domain, keys, len, process: Process::current(), registration })
+        Ok(Self {
+            domain,
+            keys,
+            mapping: mapping.clone(),
+            process: Process::current(),
+            registration,
+        })
     }
 
     pub fn is_inherited(&self) -> bool {
@@ -71,7 +79,7 @@ impl Pin {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        stats::REGISTERED_BYTES.subtract(self.len);
+        stats::REGISTERED_BYTES.subtract(self.mapping.len());
         // A child shares the device's descriptor, so it would end the parent's registration.
         if !self.is_inherited() {
             // SAFETY: this is the only drop, and the field is not used again.

@@ -1,6 +1,7 @@
 //! Counted views of mapped memory.
 
-use crate::sys::{Mapping, copy_payload};
+use crate::sys::{Mapping, View, copy_payload};
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -37,6 +38,9 @@ pub struct Span {
     /// From the start of the mapping.
     offset: usize,
     len: usize,
+    /// A note of the fabric that [filled](crate::fabric::Memory::fill) the span, about exactly these
+    /// bytes. Whoever changes them afterwards must clear it.
+    pub tag: Option<NonZeroU32>,
 }
 
 impl Span {
@@ -51,7 +55,12 @@ impl Span {
 
     fn whole(block: Block) -> Self {
         assert!(block.range.start <= block.range.end && block.range.end <= block.mapping.len());
-        Self { offset: block.range.start, len: block.range.len(), block: Arc::new(block) }
+        Self {
+            offset: block.range.start,
+            len: block.range.len(),
+            block: Arc::new(block),
+            tag: None,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -89,7 +98,8 @@ impl Span {
     /// `range` may reach past the span's end, as far as its [`room`](Self::room).
     pub fn slice(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.room());
-        Self { block: self.block.clone(), offset: self.offset + range.start, len: range.len() }
+        let tag = self.tag.filter(|_| range == (0..self.len));
+        Self { block: self.block.clone(), offset: self.offset + range.start, len: range.len(), tag }
     }
 
     /// The same start with another length, within the span's [`room`](Self::room).
@@ -100,18 +110,29 @@ impl Span {
 
     pub fn set_len(&mut self, len: usize) {
         assert!(len <= self.room());
-        self.len = len;
+        (self.tag, self.len) = (self.tag.filter(|_| len == self.len), len);
     }
 
-    /// The bytes, as the source of a copy.
-    pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the range is mapped while the block lives, and any bit pattern is a valid byte.
-        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        // SAFETY: the range is mapped while the block lives.
+        unsafe { View::new(self.start(), self.len) }
     }
 
-    pub fn write(&self, at: usize, bytes: &[u8]) {
-        assert!(at + bytes.len() <= self.len);
-        // SAFETY: the range is mapped. The copy allows overlap, which a peer could arrange.
-        unsafe { copy_payload(self.start().add(at), bytes.as_ptr(), bytes.len()) };
+    pub fn write<'a>(&self, at: usize, bytes: impl Into<View<'a>>) {
+        let bytes = bytes.into();
+        assert!(at <= self.len && bytes.len() <= self.len - at);
+        // SAFETY: the range is mapped, and nothing has a reference to it. The copy allows overlap
+        // and other writers, which a peer could arrange.
+        unsafe { copy_payload(self.start().add(at), bytes.start(), bytes.len()) };
+    }
+
+    /// Zeroes the span and the rest of its block.
+    pub(super) fn clear_room(&self) {
+        static ZEROS: [u8; 4096] = [0; 4096];
+        let room = self.slice(0..self.room());
+        for at in (0..room.len).step_by(ZEROS.len()) {
+            room.write(at, &ZEROS[..ZEROS.len().min(room.len - at)]);
+        }
     }
 }

@@ -18,7 +18,6 @@ const SLAB: usize = 32 << 10;
 const IDLE_LIMIT: usize = 128 << 20;
 
 struct Region {
-    // Before the mapping, so that it is deregistered before it is unmapped.
     pins: Vec<Pin>,
     mapping: Arc<Mapping>,
     capacity: usize,
@@ -136,7 +135,7 @@ pub fn register(span: &Span, registrar: &dyn Registrar) -> io::Result<Keys> {
     }
     store.regions.values_mut().for_each(|region| region.pins.retain(|pin| !pin.is_inherited()));
     let pin = loop {
-        match Pin::new(registrar, mapping.start(), mapping.len()) {
+        match Pin::new(registrar, mapping) {
             Err(error)
                 if error.kind() == io::ErrorKind::OutOfMemory
                     && store.evict(|region| !region.pins.is_empty()) => {}
@@ -171,8 +170,7 @@ pub fn dedicate(span: &Span, peer: PeerId, for_writing: bool) {
     });
     drop(store);
     if for_writing && !known {
-        // SAFETY: the rest of the block is mapped, and holds nothing yet.
-        unsafe { span.start().write_bytes(0, span.room()) };
+        span.clear_room();
     }
 }
 

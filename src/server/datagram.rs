@@ -13,7 +13,7 @@ use crate::wire::rpc::Xid;
 use parking_lot::Mutex;
 use socket2::SockAddr;
 use std::ffi::CStr;
-use std::io::{self, IoSlice};
+use std::io;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
@@ -80,7 +80,7 @@ impl Origin for DatagramSocket {
                     // If it is lost, the client asks again.
                     let _ = datagram::send(
                         self.fd,
-                        &[IoSlice::new(&reply)],
+                        &[(&reply).into()],
                         Some(&sender.address),
                         &sender.control,
                     );
@@ -126,7 +126,7 @@ impl Origin for DatagramSocket {
         {
             cache.store(key, message.to_vec().into());
         }
-        let slices: Vec<_> = message.all_slices().map(IoSlice::new).collect();
+        let slices: Vec<_> = message.all_slices().collect();
         datagram::send(
             self.fd,
             &slices,

@@ -3,8 +3,9 @@
 use super::hub::{Hub, Watcher};
 use super::{Incoming, Route};
 use crate::fabric::Link;
-use crate::message::{Message, Sink, Stamp};
+use crate::message::{Message, Sink};
 use crate::pool::{self, Span};
+use crate::sys::View;
 use crate::sys::{self, Process};
 use crate::transport::rpcrdma::{Arrived, Responder, Staging, Terms};
 use crate::transport::spin::{Look, Spinner};
@@ -73,7 +74,7 @@ impl Fast {
         let received = self.responder.poll(|Arrived { number, message, reply_place: place }| {
             deliver(Incoming { message, route: Route::Link(Ticket { link, number, place }) });
         })?;
-        Ok(if received || self.responder.link().is_previewing() {
+        Ok(if received || self.responder.link().is_receiving() {
             Look::Progress
         } else {
             Look::Nothing
@@ -153,12 +154,12 @@ impl<F: FnOnce() -> Option<Staging>> Sink for ReplySink<'_, F> {
         }
     }
 
-    fn admit(&self, bytes: &[u8]) -> Option<Span> {
+    fn admit(&self, bytes: View) -> Option<Span> {
         pool::borrow_back(bytes)
             .filter(|span| self.staging.as_ref().is_some_and(|staging| staging.memory.admit(span)))
     }
 
-    fn fill(&self, span: &Span, bytes: &[u8]) -> Option<Stamp> {
+    fn fill(&self, span: &mut Span, bytes: View) {
         self.staging.as_ref().expect("the span was staged there").memory.fill(span, bytes)
     }
 }

@@ -1,25 +1,33 @@
 //! Copying the bytes of messages, which lie at any alignment and often in another core's cache.
 
+use libc::c_void;
+
 /// Below this, `memcpy` is as good.
 const WORTHWHILE: usize = 2 << 10;
 
 /// Like `memcpy`, which for long copies uses `rep movsb`. That does not fetch ahead from another
 /// core's cache, and on AMD Zen 3 it is very slow between buffers that are 16 bytes out of step.
 ///
-/// Both ranges must be valid. If they overlap, the bytes written are unspecified.
+/// Both ranges must be valid. If they overlap, or somebody else writes either meanwhile, the bytes
+/// written are unspecified and nothing worse happens: the compiler does not see the accesses, so
+/// it can neither assume that they do not race nor read the source again in place of the copy.
 #[inline]
 pub unsafe fn copy_payload(to: *mut u8, from: *const u8, len: usize) {
+    if cfg!(miri) {
+        return to.copy_from(from, len);
+    }
     #[cfg(target_arch = "x86_64")]
     if len >= WORTHWHILE && is_x86_feature_detected!("avx2") {
         return copy_with_avx2(to, from, len);
     }
-    to.copy_from(from, len);
+    static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+        libc::memmove;
+    (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len);
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 unsafe fn copy_with_avx2(to: *mut u8, from: *const u8, len: usize) {
-    use std::arch::x86_64::*;
     const LINE: usize = 64;
     const AHEAD: usize = 1 << 10;
     let fetch = |at: usize| {
@@ -27,9 +35,17 @@ unsafe fn copy_with_avx2(to: *mut u8, from: *const u8, len: usize) {
         prepare_to_write(to.wrapping_add(at));
     };
     let copy_line = |at: usize| {
-        let halves = [at, at + 32].map(|at| _mm256_loadu_si256(from.add(at).cast()));
-        _mm256_storeu_si256(to.add(at).cast(), halves[0]);
-        _mm256_storeu_si256(to.add(at + 32).cast(), halves[1]);
+        std::arch::asm!(
+            "vmovdqu {low}, [{from}]",
+            "vmovdqu {high}, [{from} + 32]",
+            "vmovdqu [{to}], {low}",
+            "vmovdqu [{to} + 32], {high}",
+            from = in(reg) from.add(at),
+            to = in(reg) to.add(at),
+            low = out(ymm_reg) _,
+            high = out(ymm_reg) _,
+            options(nostack, preserves_flags),
+        );
     };
     (0..AHEAD).step_by(LINE).for_each(fetch);
     // The first and last lines overlap their neighbours, so that the rest are stored whole.
@@ -41,12 +57,14 @@ unsafe fn copy_with_avx2(to: *mut u8, from: *const u8, len: usize) {
         copy_line(at);
     }
     copy_line(len - LINE);
+    // The compiler does not know to do this after assembly, and SSE code would run slowly.
+    std::arch::x86_64::_mm256_zeroupper();
 }
 
 /// Asks for the cache line at `address` to be fetched. Any address will do.
 #[inline(always)]
 pub fn prepare_to_read<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: a prefetch does not fault.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
@@ -57,7 +75,7 @@ pub fn prepare_to_read<T>(address: *const T) {
 /// Asks for the cache line at `address` to be taken from other cores. Any address will do.
 #[inline(always)]
 pub fn prepare_to_write<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: a prefetch does not fault, and x86-64 processors without this one ignore it.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) address.addr(), options(nostack, preserves_flags, readonly));

@@ -3,7 +3,7 @@
 use super::check;
 use libc::{c_int, cmsghdr, msghdr};
 use socket2::{SockAddr, SockAddrStorage};
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 
@@ -98,16 +98,21 @@ unsafe fn turn_around(message: *mut cmsghdr) -> usize {
 /// A full socket buffer loses the datagram, as the network may.
 pub fn send(
     fd: RawFd,
-    slices: &[IoSlice],
+    views: &[super::View],
     to: Option<&SockAddr>,
     control: &[u8],
 ) -> io::Result<()> {
-    let mut message = socket2::MsgHdr::new().with_buffers(slices).with_control(control);
+    // SAFETY: the structure is plain data.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (views.as_ptr().cast_mut().cast(), views.len() as _);
+    message.msg_control = control.as_ptr().cast_mut().cast();
+    message.msg_controllen = control.len() as _;
     if let Some(to) = to {
-        message = message.with_addr(to);
+        (message.msg_name, message.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.len());
     }
     loop {
-        match super::socket::Borrowed::new(fd).sendmsg(&message, libc::MSG_NOSIGNAL) {
+        // SAFETY: the kernel only reads what the message points to, and a view is an `iovec`.
+        match super::check(unsafe { libc::sendmsg(fd, &message, libc::MSG_NOSIGNAL) }) {
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
             _ => return Ok(()),

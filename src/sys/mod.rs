@@ -12,6 +12,7 @@ pub mod sanitizer;
 pub mod socket;
 pub mod stream;
 pub mod sync;
+mod view;
 
 pub use copy::{copy_payload, prepare_to_read, prepare_to_write};
 pub use guard::{cancelled, guard};
@@ -19,6 +20,7 @@ pub use mapping::{Mapping, lockable_memory, physical_memory};
 pub use poll::{interest, poll, ready_in, set_timer, wait_for};
 pub(crate) use process::inherited_mutex;
 pub use process::{PerProcess, Process, around_fork};
+pub use view::View;
 
 use std::io;
 

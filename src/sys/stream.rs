@@ -1,32 +1,39 @@
 //! Reading and writing a program's stream without blocking, whatever its flags, and with no SIGPIPE.
 
+use super::View;
 use super::socket::Borrowed;
+use libc::c_long;
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
-use std::io::{self, IoSlice};
+use rustix::net::{self, RecvFlags};
+use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 
-fn unless_blocked<T>(result: rustix::io::Result<T>) -> io::Result<Option<T>> {
-    match result {
+/// The bytes read, which are none at the end of the stream; `None` if there are none yet.
+pub fn read(fd: RawFd, to: &mut [MaybeUninit<u8>]) -> io::Result<Option<&[u8]>> {
+    match net::recv(&*Borrowed::new(fd), to, RecvFlags::DONTWAIT) {
         Err(Errno::AGAIN | Errno::INTR) => Ok(None),
-        result => Ok(Some(result?)),
+        received => Ok(Some(received?.0.0)),
     }
 }
 
-/// The bytes read, which are none at the end of the stream; `None` if there are none yet.
-pub fn read(fd: RawFd, to: &mut [MaybeUninit<u8>]) -> io::Result<Option<&[u8]>> {
-    unless_blocked(
-        net::recv(&*Borrowed::new(fd), to, RecvFlags::DONTWAIT).map(|((filled, _), _)| &*filled),
-    )
-}
-
 /// How many bytes were written, which may be none.
-pub fn write(fd: RawFd, slices: &[IoSlice]) -> io::Result<usize> {
-    let (stream, flags) = (Borrowed::new(fd), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-    let sent = match &slices[..slices.len().min(libc::UIO_MAXIOV as usize)] {
-        [only] => net::send(&*stream, only, flags),
-        some => net::sendmsg(&*stream, some, &mut SendAncillaryBuffer::default(), flags),
+pub fn write(fd: RawFd, views: &[View]) -> io::Result<usize> {
+    let (fd, flags) = (c_long::from(fd), c_long::from(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL));
+    // SAFETY: the kernel only reads the views, which are `iovec`s. Unlike `send`, `syscall` is not
+    // a point of cancellation.
+    let sent = unsafe {
+        if let [only] = views {
+            libc::syscall(libc::SYS_sendto, fd, only.start(), only.len(), flags, 0usize, 0usize)
+        } else {
+            let mut message: libc::msghdr = std::mem::zeroed();
+            message.msg_iov = views.as_ptr().cast_mut().cast();
+            message.msg_iovlen = views.len().min(libc::UIO_MAXIOV as usize) as _;
+            libc::syscall(libc::SYS_sendmsg, fd, &raw const message, flags)
+        }
     };
-    Ok(unless_blocked(sent)?.unwrap_or(0))
+    match super::check(sent) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) => Ok(0),
+        sent => Ok(sent? as usize),
+    }
 }

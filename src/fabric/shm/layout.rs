@@ -30,28 +30,28 @@ pub struct Cell {
     pub place: AtomicU32,
     /// How many Sends of the other direction have been read.
     pub consumed: AtomicU32,
-    /// The stamp vouched for, or zero.
-    pub stamp: AtomicU32,
+    /// The number of the early copy that this Send confirms, or zero.
+    pub confirmed: AtomicU32,
     pub bytes: UnsafeCell<[u8; CELL_BYTES]>,
 }
 
 /// The item that the sender is writing.
 #[repr(C)]
-pub struct Notice {
-    /// The stamp, and below it in the low half the bytes written so far.
-    pub progress: AtomicU64,
+pub struct Progress {
+    /// The item's number, and below it in the low half the bytes written so far.
+    pub written: AtomicU64,
     /// The offset in the mapping, and below it the length.
     pub item: AtomicU64,
 }
 
 /// One direction.
 #[repr(C)]
-pub struct Lane {
+pub struct Direction {
     /// The receiver wants a byte on the socket at the next Send.
     pub asleep: Apart<AtomicU32>,
     /// The receiver has ended the link, and may not see a later Send.
     pub gone: Apart<AtomicU32>,
-    pub notice: Apart<Notice>,
+    pub early_copy: Apart<Progress>,
     pub cells: [Cell; CELLS],
 }
 
@@ -60,7 +60,7 @@ struct Slots([UnsafeCell<[u8; INLINE_SIZE]>; CELLS]);
 
 #[repr(C)]
 struct Front {
-    lanes: [Lane; 2],
+    directions: [Direction; 2],
     slots: [Slots; 2],
 }
 
@@ -91,13 +91,13 @@ impl Shared {
     }
 
     #[inline]
-    pub fn outgoing(&self) -> &Lane {
-        &self.front().lanes[self.side as usize]
+    pub fn outgoing(&self) -> &Direction {
+        &self.front().directions[self.side as usize]
     }
 
     #[inline]
-    pub fn incoming(&self) -> &Lane {
-        &self.front().lanes[1 - self.side as usize]
+    pub fn incoming(&self) -> &Direction {
+        &self.front().directions[1 - self.side as usize]
     }
 
     pub fn outgoing_slot(&self, slot: usize) -> *mut u8 {

@@ -1,18 +1,19 @@
 //! One end of a shared-memory connection.
 
+use super::early_copy::{EarlyCopy, Reader};
 use super::layout::{CELLS, Shared};
 use super::memory::ShmMemory;
-use super::preview::Follower;
 use super::ring::Rings;
 use crate::config::Transport;
 use crate::fabric::{Access, Lease, Link, Memory, Serial};
-use crate::message::{Message, Preview, Stamp};
+use crate::message::{Message, Part, count_copy};
 use crate::pool::Span;
 use crate::wire::Malformed;
 use crate::wire::rpcrdma::Segment;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
 use std::io;
+use std::num::NonZeroU32;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
@@ -23,11 +24,13 @@ pub struct ShmLink {
     /// Every operation is finished when it returns.
     serial: Serial,
     exposed: Vec<Span>,
-    vouched: Option<Stamp>,
-    follower: Follower,
-    wants_previews: bool,
-    following: bool,
-    preview: Option<Preview>,
+    /// The early copy that the next Send confirms.
+    to_confirm: Option<NonZeroU32>,
+    reader: Reader,
+    /// The one that the last Send received has confirmed.
+    confirmed: Option<EarlyCopy>,
+    in_place: bool,
+    receiving: bool,
     closed: bool,
 }
 
@@ -39,11 +42,11 @@ impl ShmLink {
             rings: Rings::default(),
             serial: Serial::default(),
             exposed: Vec::new(),
-            vouched: None,
-            follower: Follower::default(),
-            wants_previews: true,
-            following: false,
-            preview: None,
+            to_confirm: None,
+            reader: Reader::default(),
+            confirmed: None,
+            in_place: false,
+            receiving: false,
             closed: false,
         }
     }
@@ -90,21 +93,21 @@ impl Link for ShmLink {
 
     fn receive(&mut self) -> io::Result<Option<Message>> {
         let shared = &self.memory.shared;
-        let Some((message, stamp)) = self.rings.receive(shared)? else {
+        let Some((message, number)) = self.rings.receive(shared)? else {
             self.check_open()?;
-            self.following = self.wants_previews && self.follower.follow(shared);
+            self.receiving = !self.in_place && self.reader.advance(shared);
             return Ok(None);
         };
-        if stamp != 0 || self.preview.is_some() {
-            self.preview = (stamp != 0).then(|| self.follower.finish(shared, stamp)).flatten();
+        if number != 0 || self.confirmed.is_some() {
+            self.confirmed = (number != 0).then(|| self.reader.finish(shared, number)).flatten();
         }
         Ok(Some(message))
     }
 
     fn send(&mut self, pieces: &[&[u8]], _prompt: bool) -> io::Result<Serial> {
         self.check_open()?;
-        let stamp = self.vouched.take().map_or(0, |Stamp(stamp)| stamp.get());
-        self.rings.send(&self.memory.shared, pieces, stamp);
+        let confirmed = self.to_confirm.take().map_or(0, NonZeroU32::get);
+        self.rings.send(&self.memory.shared, pieces, confirmed);
         self.memory.ring();
         // After the fence in `ring`: either the peer's last look finds the Send or we find its flag.
         self.closed = self.memory.shared.outgoing().gone.0.load(Ordering::Relaxed) != 0;
@@ -113,13 +116,19 @@ impl Link for ShmLink {
     }
 
     fn write(&mut self, from: Span, to: Segment) -> io::Result<()> {
-        self.remote(to)?.write(0, from.bytes());
+        if self.memory.admit(&from) && from.offset() as u64 == to.offset {
+            // It was encoded in place.
+            self.to_confirm = from.tag.or(self.to_confirm);
+        } else {
+            count_copy(from.len());
+            self.remote(to)?.write(0, from.view());
+        }
         Ok(())
     }
 
     fn read(&mut self, transfers: &[(Span, Segment)]) -> io::Result<Serial> {
         for (to, from) in transfers {
-            to.write(0, self.remote(*from)?.bytes());
+            to.write(0, self.remote(*from)?.view());
         }
         Ok(self.next_serial())
     }
@@ -132,6 +141,7 @@ impl Link for ShmLink {
         assert!(self.memory.admit(&span));
         let segment =
             Segment { handle: 0, length: span.len() as u32, offset: span.offset() as u64 };
+        self.to_confirm = span.tag.or(self.to_confirm);
         self.exposed.push(span);
         Ok(Lease { segment })
     }
@@ -154,6 +164,14 @@ impl Link for ShmLink {
         Ok(())
     }
 
+    fn disarm(&mut self) {
+        // The peer reads this line at every Send, so it is written only to change it.
+        let asleep = &self.memory.shared.incoming().asleep.0;
+        if asleep.load(Ordering::Relaxed) != 0 {
+            asleep.store(0, Ordering::Relaxed);
+        }
+    }
+
     fn acknowledge(&mut self) {
         match recv(&self.memory.socket, &mut [0; 256], RecvFlags::empty()) {
             Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR) => {}
@@ -170,19 +188,18 @@ impl Link for ShmLink {
         let _ = shutdown(&self.memory.socket, Shutdown::Both);
     }
 
-    fn vouch(&mut self, stamp: Stamp) {
-        self.vouched = Some(stamp);
+    fn take_chunk(&mut self, span: Span, message: &mut Message) {
+        match self.confirmed.take_if(|copy| self.memory.admit(&span) && copy.is_within(&span)) {
+            Some(copy) => copy.replace_in(&span).into_iter().for_each(|part| message.push(part)),
+            None => message.push(Part::Staged(span)),
+        }
     }
 
-    fn want_previews(&mut self, wanted: bool) {
-        self.wants_previews = wanted;
+    fn use_in_place(&mut self, in_place: bool) {
+        self.in_place = in_place;
     }
 
-    fn take_preview(&mut self) -> Option<Preview> {
-        self.preview.take()
-    }
-
-    fn is_previewing(&self) -> bool {
-        self.following
+    fn is_receiving(&self) -> bool {
+        self.receiving
     }
 }

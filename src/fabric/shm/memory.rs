@@ -1,11 +1,11 @@
 //! The part of a link that needs no lock: its memory and its doorbell.
 
 use super::arena::Arena;
+use super::early_copy::Writer;
 use super::layout::{Shared, Side, in_arena};
-use super::preview::Announcer;
 use crate::fabric::Memory;
-use crate::message::Stamp;
 use crate::pool::{self, Span};
+use crate::sys::View;
 use crate::wire::rpcrdma::Segment;
 use rustix::net::{SendFlags, send};
 use std::io;
@@ -17,12 +17,12 @@ pub struct ShmMemory {
     pub shared: Shared,
     pub socket: OwnedFd,
     pub arena: Arc<Arena>,
-    announcer: Announcer,
+    early_copies: Writer,
 }
 
 impl ShmMemory {
     pub fn new(shared: Shared, socket: OwnedFd) -> Self {
-        Self { shared, socket, arena: Arena::new(), announcer: Announcer::default() }
+        Self { shared, socket, arena: Arena::new(), early_copies: Writer::default() }
     }
 
     /// Wakes the peer if it sleeps.
@@ -62,8 +62,13 @@ impl Memory for ShmMemory {
         ))
     }
 
-    fn fill(&self, span: &Span, bytes: &[u8]) -> Option<Stamp> {
-        let notice = self.admit(span).then(|| &self.shared.outgoing().notice.0);
-        self.announcer.fill(notice, span, bytes, || self.ring())
+    fn fill(&self, span: &mut Span, bytes: View) {
+        match self.admit(span) {
+            true => {
+                let progress = &self.shared.outgoing().early_copy.0;
+                self.early_copies.fill(progress, span, bytes, || self.ring());
+            }
+            false => span.write(0, bytes),
+        }
     }
 }

@@ -6,11 +6,11 @@
 //! change any byte of it at any time: values are read once and checked, and Sends are copied out.
 
 mod arena;
+mod early_copy;
 mod handshake;
 mod layout;
 mod link;
 mod memory;
-mod preview;
 mod ring;
 #[cfg(test)]
 pub mod tests;

@@ -3,7 +3,7 @@
 use super::layout::{CELL_BYTES, CELLS, LINE, Shared};
 use crate::fabric::INLINE_SIZE;
 use crate::message::Message;
-use crate::sys;
+use crate::sys::{self, View};
 use crate::wire::Malformed;
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -29,7 +29,7 @@ impl Rings {
     }
 
     #[inline]
-    pub fn send(&mut self, shared: &Shared, pieces: &[&[u8]], stamp: u32) {
+    pub fn send(&mut self, shared: &Shared, pieces: &[&[u8]], confirmed: u32) {
         let len: usize = pieces.iter().map(|piece| piece.len()).sum();
         assert!(len <= INLINE_SIZE);
         let cell = &shared.outgoing().cells[self.sent as usize % CELLS];
@@ -45,7 +45,7 @@ impl Rings {
         self.sent = self.sent.wrapping_add(1);
         cell.place.store((slot.unwrap_or(0) << 16 | len) as u32, Relaxed);
         cell.consumed.store(self.received, Relaxed);
-        cell.stamp.store(stamp, Relaxed);
+        cell.confirmed.store(confirmed, Relaxed);
         cell.sequence.store(self.sent, Release);
         // A receiver that is behind is not polling the next cell, so it can be claimed early.
         if self.sent.wrapping_sub(self.acknowledged) > 1 {
@@ -55,7 +55,7 @@ impl Rings {
         }
     }
 
-    /// The next Send, and the stamp that it vouches for.
+    /// The next Send, and the number of the early copy that it confirms.
     #[inline]
     pub fn receive(&mut self, shared: &Shared) -> io::Result<Option<(Message, u32)>> {
         let cell = &shared.incoming().cells[self.received as usize % CELLS];
@@ -71,14 +71,14 @@ impl Rings {
             _ => shared.incoming_slot(place >> 16).filter(|_| len <= INLINE_SIZE),
         };
         let from = from.ok_or(Malformed("a Send lies outside its ring"))?;
-        // SAFETY: the cell or the slot holds `len` bytes, which are only copied.
-        let message = Message::copy_of(unsafe { std::slice::from_raw_parts(from, len) })?;
+        // SAFETY: the cell or the slot holds `len` bytes.
+        let message = Message::copy_of(unsafe { View::new(from, len) })?;
         self.acknowledged = cell.consumed.load(Relaxed);
         self.received = self.received.wrapping_add(1);
         // A sender that is ahead has filled the next cell, which can come while this one is handled.
         let next = &raw const shared.incoming().cells[self.received as usize % CELLS];
         sys::prepare_to_read(next);
         sys::prepare_to_read(next.wrapping_byte_add(LINE));
-        Ok(Some((message, cell.stamp.load(Relaxed))))
+        Ok(Some((message, cell.confirmed.load(Relaxed))))
     }
 }

@@ -2,7 +2,9 @@
 
 use super::layout::{SIZE, VERSION};
 use super::{Connector, Listener};
+use crate::fabric::Access;
 use crate::fabric::tests::*;
+use crate::message::{Message, Part};
 use crate::wire::control::Token;
 use crate::wire::rpcrdma::Segment;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
@@ -50,6 +52,31 @@ fn a_send_fails_once_the_peer_has_stopped_reading() {
     assert!(server.send(&[b"reply"], true).is_err());
 }
 
+#[test]
+fn an_early_copy_is_used_unless_its_item_was_patched() {
+    let (mut client, mut server) = connect();
+    for patched in [false, true, false] {
+        let mut bytes = pattern(100_000, 1);
+        let mut span = client.memory().stage(bytes.len()).unwrap();
+        client.memory().fill(&mut span, (&bytes).into());
+        assert!(server.receive().unwrap().is_none() && server.is_receiving());
+        if patched {
+            (bytes[0], span.tag) = (!bytes[0], None);
+            span.write(0, &bytes[..1]);
+        }
+        let lease = client.expose(span, Access::Read).unwrap();
+        pass(&mut client, &mut server, b"call");
+        let (chunk, mut call) = (server.memory().map(lease.segment).unwrap(), Message::default());
+        server.take_chunk(chunk, &mut call);
+        assert!(call.to_vec() == bytes);
+        assert_eq!(
+            call.pieces(0..call.len()).all(|(part, _)| matches!(part, Part::Heap(_))),
+            !patched
+        );
+        client.revoke(vec![lease]);
+    }
+}
+
 /// A thread may still be encoding for a link that another has given up.
 #[test]
 fn the_calls_of_an_ended_link_stay_as_they_were() {
@@ -63,5 +90,5 @@ fn the_calls_of_an_ended_link_stay_as_they_were() {
     });
     drop((client, spans));
     memory.stage(100_000).unwrap().write(0, &[0; 100_000]);
-    assert!(seen.iter().zip(&calls).all(|(seen, call)| seen.bytes() == call));
+    assert!(seen.iter().zip(&calls).all(|(seen, call)| seen.view().to_vec() == *call));
 }

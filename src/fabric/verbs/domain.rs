@@ -10,8 +10,8 @@ use crate::config::config;
 use crate::fabric::{INLINE_SIZE, Memory};
 use crate::pool::{self, DomainId, Keys, Registrar, Registration, Span};
 use crate::stats;
-use crate::sys::PerProcess;
 use crate::sys::sync::Mutex;
+use crate::sys::{Mapping, PerProcess};
 use rdma_sys::*;
 use std::io;
 use std::sync::Arc;
@@ -26,6 +26,13 @@ impl Buffer {
     pub fn element(&self) -> ibv_sge {
         ibv_sge { addr: self.span.start() as u64, length: self.span.len() as u32, lkey: self.lkey }
     }
+}
+
+/// A registration that lets the peer reach one span, which it keeps from being reused.
+pub struct Exposure {
+    // Before the span, so that it ends first.
+    pub region: Owned<ibv_mr>,
+    _span: Span,
 }
 
 pub struct Domain {
@@ -85,23 +92,24 @@ impl Domain {
     }
 
     /// Opens exactly `span` to the peer, until the result is dropped.
-    pub fn open(&self, span: &Span, access: ibv_access_flags) -> io::Result<Owned<ibv_mr>> {
+    pub fn open(&self, span: &Span, access: ibv_access_flags) -> io::Result<Exposure> {
         stats::REGISTRATIONS.add(1);
-        self.region(span.start(), span.len().max(1), access)
+        let access = if span.len() > 0 { access } else { ibv_access_flags(0) };
+        // SAFETY: the exposure holds the span. An empty one is registered without remote access.
+        let region = unsafe { self.region(span.start(), span.len().max(1), access)? };
+        Ok(Exposure { region, _span: span.clone() })
     }
 
-    fn region(
+    /// The device may write the range while the result lives, so it must be memory of spans.
+    unsafe fn region(
         &self,
         start: *mut u8,
         len: usize,
         access: ibv_access_flags,
     ) -> io::Result<Owned<ibv_mr>> {
         let access = access | ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
-        // SAFETY: the domain is live; the kernel checks the range, and pins its pages.
-        unsafe {
-            let region = ibv_reg_mr(self.pd.raw(), start.cast(), len, access.0 as _);
-            Owned::new("cannot register memory for RDMA", region)
-        }
+        let region = ibv_reg_mr(self.pd.raw(), start.cast(), len, access.0 as _);
+        Owned::new("cannot register memory for RDMA", region)
     }
 }
 
@@ -122,12 +130,12 @@ impl Registrar for Domain {
         self.id
     }
 
-    fn register(&self, start: *mut u8, len: usize) -> io::Result<Box<dyn Registration>> {
+    unsafe fn register(&self, mapping: &Mapping) -> io::Result<Box<dyn Registration>> {
         let access = match self.device.windows {
             true => ibv_access_flags::IBV_ACCESS_MW_BIND,
             false => ibv_access_flags(0),
         };
-        Ok(Box::new(self.region(start, len, access)?))
+        Ok(Box::new(self.region(mapping.start(), mapping.len(), access)?))
     }
 }
 

@@ -1,6 +1,6 @@
 //! The memory that a link has opened to its peer.
 
-use super::domain::Domain;
+use super::domain::{Domain, Exposure};
 use super::owned::Owned;
 use super::sends::{Sends, Work};
 use crate::fabric::{Access, Lease};
@@ -14,7 +14,7 @@ use std::ptr::null_mut;
 /// Dropping either kind shuts the peer out.
 enum Door {
     Window(Owned<ibv_mw>),
-    Region { _open: Owned<ibv_mr> },
+    Region { _open: Exposure },
 }
 
 struct Grant {
@@ -61,10 +61,9 @@ impl Leases {
             sends.push(Work::Bind(bind_mw_t { mw: window.raw(), rkey, bind_info }), false);
             (Door::Window(window), rkey)
         } else {
-            let region =
-                domain.open(&span, if length > 0 { access } else { ibv_access_flags(0) })?;
-            let key = region.rkey;
-            (Door::Region { _open: region }, key)
+            let open = domain.open(&span, access)?;
+            let key = open.region.rkey;
+            (Door::Region { _open: open }, key)
         };
         self.grants.push(Grant { door, key, _span: span });
         Ok(Lease { segment: Segment { handle: key, length, offset } })

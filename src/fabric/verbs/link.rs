@@ -259,7 +259,7 @@ fn read_work(domain: &Domain, span: Span, from: Segment) -> io::Result<Work> {
         return Ok(Work::Read { _open: None, into: domain.buffer(span)?, from });
     }
     let open = domain.open(&span, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)?;
-    Ok(Work::Read { into: Buffer { span, lkey: open.lkey }, _open: Some(open), from })
+    Ok(Work::Read { into: Buffer { span, lkey: open.region.lkey }, _open: Some(open), from })
 }
 
 impl Link for VerbsLink {

@@ -65,8 +65,8 @@ impl Receives {
     pub fn take(&mut self) -> io::Result<Option<(Message, usize)>> {
         let Some(&(index, len)) = self.arrived.front() else { return Ok(None) };
         // Only a Write With Immediate, which no peer should send, can claim more than the buffer.
-        let message =
-            Message::copy_of(self.buffers[index].span.bytes().get(..len).unwrap_or_default())?;
+        let buffer = self.buffers[index].span.view();
+        let message = Message::copy_of(buffer.slice(0..if len <= buffer.len() { len } else { 0 }))?;
         self.arrived.pop_front();
         Ok(Some((message, index)))
     }

@@ -1,7 +1,6 @@
 //! A link's send queue: work requests in flight, and behind them those that wait for a slot.
 
-use super::domain::{Buffer, Domain};
-use super::owned::Owned;
+use super::domain::{Buffer, Domain, Exposure};
 use super::queue_pair::{Capacity, QueuePair};
 use super::status;
 use crate::fabric::{INLINE_SIZE, MAX_RECEIVES, Serial};
@@ -30,7 +29,7 @@ pub enum Work {
     Write(Buffer, Segment),
     /// iWARP delivers a Read's data as a Write, which needs a registration that allows one.
     Read {
-        _open: Option<Owned<ibv_mr>>,
+        _open: Option<Exposure>,
         into: Buffer,
         from: Segment,
     },

@@ -91,7 +91,7 @@ fn a_peer_reaches_only_what_is_leased_to_it_now() {
             "beyond" => write_is_refused(&mut server, segment.slice(memory.room(), 1)),
             _ => write_is_refused(&mut server, segment),
         };
-        assert!(refused && memory.bytes() == [0; 20_000], "{case}");
+        assert!(refused && memory.view().to_vec() == [0; 20_000], "{case}");
     }
 }
 
@@ -103,7 +103,7 @@ fn memory_offered_for_a_reply_holds_nothing_of_another_peer() {
     for (client, server) in &mut clients {
         let block = client.memory().stage(50_000).unwrap();
         let lease = client.expose(block.clone(), Access::Write).unwrap();
-        assert!(block.bytes() == [0; 50_000]);
+        assert!(block.view().to_vec() == [0; 50_000]);
         pass(client, server, b"call");
         server.write(staged(server, &[9; 50_000]), lease.segment).unwrap();
         let serial = server.send(&[b"reply"], true).unwrap();

@@ -6,6 +6,7 @@ use crate::log;
 use crate::message::{Encoder, Message, Sink};
 use crate::server::fast::{self, LOAN_PATIENCE, Leaving, ReplySink, Ticket};
 use crate::server::{Outgoing, Route, run};
+use crate::sys::View;
 use crate::transport::rpcrdma::{Delivery, Responder};
 use crate::transport::spin::Look;
 use crate::transport::stream::{Outbox, Pace, Record};
@@ -20,7 +21,7 @@ const STALL: Duration = Duration::from_secs(35);
 const FETCH_PATIENCE: Duration = Duration::from_millis(100);
 
 impl Sink for Record<'_> {
-    fn drain(&self, slices: &[&[u8]]) -> bool {
+    fn drain(&self, slices: &[View]) -> bool {
         self.send_fragments(slices)
     }
 }

@@ -21,12 +21,13 @@ pub use staging::Staging;
 
 use crate::fabric::{FIRST_RECEIVES, INLINE_SIZE, Link, MAX_RECEIVES, Serial};
 use crate::message::Message;
+use crate::pool::Heap;
+use crate::sys::View;
 use crate::wire::Writer;
 use crate::wire::control::Token;
 use crate::wire::private_data::PrivateData;
 use crate::wire::rpc::Xid;
 use crate::wire::rpcrdma::Header;
-use smallvec::SmallVec;
 use std::io;
 
 /// Where standard servers listen (RFC 8267, section 9).
@@ -104,19 +105,14 @@ fn encoded(header: &Header) -> Writer {
     bytes
 }
 
-/// Sends `header` and `inline`, which with the chunks make up `message`.
+/// Sends `header` and the bytes of a message that are in no chunk.
 fn send<'a>(
     link: &mut dyn Link,
-    header: &'a Writer,
-    inline: impl Iterator<Item = &'a [u8]>,
-    message: &Message,
+    header: &Writer,
+    mut inline: impl Iterator<Item = View<'a>>,
     prompt: bool,
 ) -> io::Result<Serial> {
-    let mut pieces = SmallVec::<[&[u8]; 4]>::new();
-    pieces.push(header.bytes());
-    inline.for_each(|piece| pieces.push(piece));
-    if let Some(stamp) = message.stamp {
-        link.vouch(stamp);
-    }
-    link.send(&pieces, prompt)
+    let mut gathered = Heap::with_capacity(INLINE_SIZE)?;
+    inline.try_for_each(|piece| gathered.extend(piece))?;
+    link.send(&[header.bytes(), &gathered], prompt)
 }

@@ -59,7 +59,7 @@ impl Pull {
             let mapped: Option<Vec<Span>> =
                 chunk.iter().map(|segment| memory.map(segment.target)).collect();
             if let Some(spans) = mapped {
-                spans.into_iter().for_each(|span| bytes.push(Part::Staged(span)));
+                spans.into_iter().for_each(|span| link.take_chunk(span, &mut bytes));
             } else {
                 let block = memory.stage(chunk_len(chunk) + ITEM_TAIL)?;
                 let mut end = 0;
@@ -82,12 +82,15 @@ impl Pull {
         let mut chunks = self.chunks.into_iter().peekable();
         let reduced =
             chunks.next_if(|(position, _)| *position == 0).map_or(inline, |(_, whole)| whole);
+        if chunks.peek().is_none() {
+            return Ok(reduced);
+        }
         let (mut call, mut taken) = (Message::default(), 0);
         for (position, chunk) in chunks {
             let gap = position - call.len();
             call.append(&reduced, taken..taken + gap)?;
             taken += gap;
-            call.append(&chunk, 0..chunk.len())?;
+            call.extend(chunk)?;
             if !call.len().is_multiple_of(4) {
                 call.push(Part::Heap(Heap::copy_of(&[0; 4][call.len() % 4..])?));
             }

@@ -23,17 +23,14 @@ pub fn push(
         while let Some((part, range)) = piece.as_mut().filter(|_| used < segment.length as usize) {
             let len = range.len().min(segment.length as usize - used).min(memory.largest_chunk());
             let now = range.start..range.start + len;
-            let bytes = &part.bytes()[now.clone()];
+            let bytes = part.view().slice(now.clone());
             match (&mapped, part.span()) {
-                // The encoder has put it there.
-                (Some(remote), _)
-                    if remote.start().wrapping_add(used).cast_const() == bytes.as_ptr() => {}
+                (_, Some(span)) if memory.admit(span) => {
+                    link.write(span.slice(now), segment.slice(used, len))?
+                }
                 (Some(remote), _) => {
                     count_copy(len);
                     remote.write(used, bytes);
-                }
-                (None, Some(span)) if memory.admit(span) => {
-                    link.write(span.slice(now), segment.slice(used, len))?
                 }
                 (None, _) => {
                     let staged = memory.stage(len)?;

@@ -183,7 +183,7 @@ impl Requester {
     fn send_call(&mut self, index: usize) -> io::Result<()> {
         let Self { link, memory, terms, calls, credits, .. } = self;
         let (link, memory, call) = (&mut **link, &**memory, &mut calls[index]);
-        let Submission { xid, ref mut message, expected, one_way } = call.submission;
+        let Submission { xid, ref message, expected, one_way } = call.submission;
         let mut header = Header::new(xid, credits.requested(), Kind::Msg);
         let last_piece = message.len() - call.sent <= terms.largest_chunk;
         if last_piece && Header::MIN_LEN + expected > terms.receive_inline {
@@ -198,7 +198,7 @@ impl Requester {
         let mut head = encoded(&header);
         if call.sent == 0 && head.bytes().len() + message.len() <= terms.send_inline {
             call.sent = message.len();
-            call.serial = send(link, &head, message.all_slices(), message, one_way)?;
+            call.serial = send(link, &head, message.all_slices(), one_way)?;
             return Ok(());
         }
         let reducible = terms.extended && call.sent == 0;
@@ -215,7 +215,6 @@ impl Requester {
             if header.kind == Kind::Piece && !terms.extended {
                 return Err(io::Error::other("the call is too long for one RDMA chunk"));
             }
-            message.stamp = None;
             spans.into_iter().map(|span| (0, span)).collect()
         };
         for (position, span) in reads {
@@ -228,7 +227,7 @@ impl Requester {
             .pieces(0..message.len())
             .filter(|(part, _)| header.kind == Kind::Msg && part.span().is_none());
         call.serial =
-            send(link, &head, inline.map(|(part, range)| &part.bytes()[range]), message, one_way)?;
+            send(link, &head, inline.map(|(part, range)| part.view().slice(range)), one_way)?;
         Ok(())
     }
 
@@ -316,23 +315,20 @@ impl Requester {
             Kind::NoMsg if whole => {
                 let len = header.reply.as_deref().map_or(0, chunk_len);
                 let span = offered.filter(|span| (1..=span.len()).contains(&len));
-                let mut part = Part::Staged(
-                    span.ok_or(Malformed("a reply is not in the chunk offered"))?.with_len(len),
-                );
+                let span =
+                    span.ok_or(Malformed("a reply is not in the chunk offered"))?.with_len(len);
                 let (total, mut reply) =
                     chunks.fetching.take().unwrap_or((len, Message::default()));
                 if len < total {
                     // The block goes back at once, so that a long reply pins only one.
-                    part = Part::Heap(Heap::copy_of(part.bytes())?);
+                    reply.push(Part::Heap(Heap::copy_of(span.view())?));
                     crate::message::count_copy(len);
+                } else {
+                    self.link.take_chunk(span, &mut reply);
                 }
-                reply.push(part);
                 if reply.len() < total {
                     chunks.fetching = Some((total, reply));
                     return self.send_fetch(index).map(|()| None);
-                }
-                if let Some(preview) = self.link.take_preview() {
-                    reply.use_preview(preview);
                 }
                 reply
             }

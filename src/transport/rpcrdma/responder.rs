@@ -5,7 +5,7 @@ use super::pull::{self, Pull};
 use super::push::push;
 use super::{Staging, Terms, encoded, send, send_plain};
 use crate::fabric::{FIRST_RECEIVES, Link, Memory, Serial};
-use crate::message::{Message, Part, Preview, count_copy};
+use crate::message::{Message, Part, count_copy};
 use crate::pool::{Heap, Span};
 use crate::queue::Queue;
 use crate::wire::control::CallNumber;
@@ -42,7 +42,6 @@ pub enum Delivery {
 struct Arrival {
     header: Header,
     inline: Message,
-    preview: Option<Preview>,
     pull: Option<Pull>,
 }
 
@@ -170,15 +169,11 @@ impl Responder {
     #[inline(never)]
     fn accept_arrivals(&mut self, deliver: &mut impl FnMut(Arrived)) -> io::Result<()> {
         while self.start_pull()? {
-            let Arrival { header, inline, preview, pull } =
-                self.arriving.pop_front().expect("not empty");
-            let mut message = match pull.filter(|_| !header.reads.is_empty()) {
+            let Arrival { header, inline, pull } = self.arriving.pop_front().expect("not empty");
+            let message = match pull.filter(|_| !header.reads.is_empty()) {
                 Some(pull) => pull.assemble(inline)?,
                 None => inline,
             };
-            if let Some(preview) = preview {
-                message.use_preview(preview);
-            }
             self.accept(header, message, deliver)?;
         }
         Ok(())
@@ -243,12 +238,7 @@ impl Responder {
         }
         self.check_credit()?;
         inline.skip(inline.len() - inline_len);
-        self.arriving.push_back(Arrival {
-            header,
-            inline,
-            preview: self.link.take_preview(),
-            pull: None,
-        });
+        self.arriving.push_back(Arrival { header, inline, pull: None });
         Ok(())
     }
 
@@ -440,7 +430,7 @@ impl Responder {
         }
         let holds_memory = !inline || !header.writes.is_empty() || message.borrows();
         let slices = rest.iter().flat_map(|range| message.slices(range.clone()));
-        send(link, &head, slices, message, holds_memory).map(Some)
+        send(link, &head, slices, holds_memory).map(Some)
     }
 
     fn fetch(&mut self, request: Header) -> io::Result<()> {

@@ -6,12 +6,12 @@
 use super::LAST_FRAGMENT;
 use crate::message::Message;
 use crate::pool::Heap;
-use crate::sys;
+use crate::sys::{self, View};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
+use std::io;
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -40,8 +40,8 @@ struct Queue {
 }
 
 impl Queue {
-    fn push(&mut self, slices: &[IoSlice]) -> io::Result<()> {
-        for slice in slices {
+    fn push(&mut self, slices: &[View]) -> io::Result<()> {
+        for &slice in slices {
             match self.buffers.back_mut() {
                 Some(last) if last.capacity() - last.len() >= slice.len() => last.extend(slice)?,
                 _ => {
@@ -58,7 +58,7 @@ impl Queue {
     /// Writes what the socket takes.
     fn write(&mut self, fd: RawFd) -> io::Result<()> {
         while let Some(first) = self.buffers.front() {
-            let len = sys::stream::write(fd, &[IoSlice::new(&first[self.written..])])?;
+            let len = sys::stream::write(fd, &[View::from(&first[self.written..])])?;
             (self.written, self.len) = (self.written + len, self.len - len);
             if self.written < first.len() {
                 break;
@@ -156,7 +156,7 @@ impl Outbox {
         result
     }
 
-    fn write(&self, state: &mut State, mut slices: &mut [IoSlice], pace: Pace) -> io::Result<()> {
+    fn write(&self, state: &mut State, mut slices: &mut [View], pace: Pace) -> io::Result<()> {
         let len: usize = slices.iter().map(|slice| slice.len()).sum();
         if (pace == Pace::Held || state.backlog.len > 0) && state.backlog.len + len < BATCH {
             state.held = pace == Pace::Held && (state.held || state.backlog.len == 0);
@@ -175,7 +175,7 @@ impl Outbox {
             if written == len {
                 return Ok(());
             }
-            IoSlice::advance_slices(&mut slices, step);
+            View::advance(&mut slices, step);
             let deadline =
                 *began.get_or_insert_with(Instant::now) + GRACE * (1 + (written >> 20) as u32);
             // A cancelled thread leaves the rest in the backlog too.
@@ -203,14 +203,14 @@ impl Record<'_> {
 
     /// Sends each slice as a fragment; false if another record is in the way. An error is kept for
     /// [`finish`](Self::finish).
-    pub fn send_fragments(&self, slices: &[&[u8]]) -> bool {
+    pub fn send_fragments(&self, slices: &[View]) -> bool {
         let slices = slices.iter().filter(|slice| !slice.is_empty());
         let headers: Vec<_> =
             slices.clone().map(|slice| (slice.len() as u32).to_be_bytes()).collect();
         let mut all: Vec<_> = headers
             .iter()
             .zip(slices)
-            .flat_map(|(header, slice)| [IoSlice::new(header), IoSlice::new(slice)])
+            .flat_map(|(header, slice)| [View::from(header), *slice])
             .collect();
         let _ = self.outbox.with(|state| {
             if !self.is_open() && state.behind.is_some() {
@@ -230,17 +230,18 @@ impl Record<'_> {
     /// Sends `prefix` and `rest` as the last fragment.
     pub fn finish(&self, prefix: &[u8], rest: &Message, pace: Pace) -> io::Result<()> {
         let header = ((prefix.len() + rest.len()) as u32 | LAST_FRAGMENT).to_be_bytes();
-        let mut gathered = SmallVec::<[u8; GATHERED]>::new();
-        let pieces = [&header, prefix]
+        let mut gathered;
+        let mut pieces = [View::from(&header), prefix.into()]
             .into_iter()
             .chain(rest.all_slices())
             .filter(|piece| !piece.is_empty());
-        let mut slices = SmallVec::<[IoSlice; 4]>::new();
+        let mut slices = SmallVec::<[View; 4]>::new();
         if header.len() + prefix.len() + rest.len() <= GATHERED {
-            pieces.for_each(|piece| gathered.extend_from_slice(piece));
-            slices.push(IoSlice::new(&gathered));
+            gathered = Heap::with_capacity(Heap::SMALL)?;
+            pieces.try_for_each(|piece| gathered.extend(piece))?;
+            slices.push(View::from(&gathered));
         } else {
-            slices.extend(pieces.map(IoSlice::new));
+            slices.extend(pieces);
         }
         let was_open = self.open.replace(false);
         self.outbox.with(|state| match &mut state.behind {

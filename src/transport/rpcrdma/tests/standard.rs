@@ -86,7 +86,10 @@ fn call_header(xid: Xid) -> Writer {
 
 fn written(chunk: &[Segment], spans: &[Span]) -> Vec<u8> {
     assert_eq!(chunk.len(), spans.len());
-    let bytes = chunk.iter().zip(spans).map(|(used, span)| &span.bytes()[..used.length as usize]);
+    let bytes = chunk
+        .iter()
+        .zip(spans)
+        .map(|(used, span)| span.view().slice(0..used.length as usize).to_vec());
     bytes.collect::<Vec<_>>().concat()
 }
 

@@ -163,8 +163,8 @@ impl Wire {
                 peer.arrived.push_back(bytes.clone());
                 peer.woken = true;
             }
-            Work::Write(from, to) => peer.leased(*to, Access::Write).write(0, from.bytes()),
-            Work::Read(into, from) => into.write(0, peer.leased(*from, Access::Read).bytes()),
+            Work::Write(from, to) => peer.leased(*to, Access::Write).write(0, from.view()),
+            Work::Read(into, from) => into.write(0, peer.leased(*from, Access::Read).view()),
         }
         this.executed += 1;
         true

@@ -1,0 +1,124 @@
+//! Overlapping the two copies of a large item.
+//!
+//! The sender publishes its progress as it copies an item in, and an idle receiver copies it out
+//! behind, into `malloc` memory that `xdr_bytes` can hand to the program. This is only a hint: the
+//! copy is used if the Send that follows confirms it, and no XDR routine runs before that Send.
+//! The item's number travels to that Send as its span's tag, which a patched item has lost.
+
+use super::layout::{Progress, Shared, in_arena};
+use crate::message::Part;
+use crate::pool::{Heap, Span};
+use crate::stats;
+use crate::sys::View;
+use crate::sys::sync::Mutex;
+use std::num::NonZeroU32;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// The receiver follows by this many bytes.
+const STEP: usize = 32 << 10;
+/// The most that the receiver copies before it looks at its other work.
+const STRIDE: usize = 128 << 10;
+/// Room for the bytes of an item that follow its last whole word.
+const TAIL: usize = 3;
+
+/// The sender's side. It holds the last item's number, and publishes one item at a time.
+#[derive(Default)]
+pub struct Writer(Mutex<u32>);
+
+impl Writer {
+    pub fn fill(&self, progress: &Progress, span: &mut Span, bytes: View, wake: impl Fn()) {
+        let Some(mut last) = (bytes.len() >= 2 * STEP).then(|| self.0.try_lock()).flatten() else {
+            return span.write(0, bytes);
+        };
+        let number = NonZeroU32::new(last.wrapping_add(1)).unwrap_or(NonZeroU32::MIN);
+        *last = number.get();
+        let publish = |written: usize| {
+            progress.written.store(u64::from(number.get()) << 32 | written as u64, Release)
+        };
+        publish(0);
+        progress.item.store((span.offset() as u64) << 32 | bytes.len() as u64, Release);
+        for start in (0..bytes.len()).step_by(STEP) {
+            let end = bytes.len().min(start + STEP);
+            span.write(start, bytes.slice(start..end));
+            publish(end);
+            wake();
+        }
+        span.tag = Some(number);
+    }
+}
+
+pub struct EarlyCopy {
+    /// Where the item is in the mapping.
+    item: Range<usize>,
+    /// As much of it as has been copied.
+    bytes: Heap,
+}
+
+impl EarlyCopy {
+    /// False if there was nothing more to copy.
+    fn extend_to(&mut self, shared: &Shared, len: usize) -> bool {
+        let (done, len) = (self.bytes.len(), len.min(self.item.len()));
+        // SAFETY: the item is inside the mapping.
+        let item = unsafe { View::new(shared.mapping.start().add(self.item.start), len) };
+        stats::COPIED_BYTES.add(len - done);
+        len > done && self.bytes.extend(item.slice(done..len)).is_ok()
+    }
+
+    pub fn is_within(&self, span: &Span) -> bool {
+        span.offset() <= self.item.start && self.item.end <= span.offset() + span.len()
+    }
+
+    /// The bytes of `span`, with the copy in place of the item.
+    pub fn replace_in(self, span: &Span) -> [Part; 3] {
+        let start = self.item.start - span.offset();
+        let (before, after) = (0..start, start + self.bytes.len()..span.len());
+        [Part::Staged(span.slice(before)), Part::Heap(self.bytes), Part::Staged(span.slice(after))]
+    }
+}
+
+/// The receiver's side.
+#[derive(Default)]
+pub struct Reader {
+    /// The number of the last item seen.
+    number: u32,
+    copy: Option<EarlyCopy>,
+}
+
+impl Reader {
+    /// Copies some of what the sender has written; false if there is nothing new.
+    #[inline]
+    pub fn advance(&mut self, shared: &Shared) -> bool {
+        let progress = &shared.incoming().early_copy.0;
+        let written = progress.written.load(Acquire);
+        let (number, written) = ((written >> 32) as u32, written as u32 as usize);
+        if number != self.number && written > 0 {
+            self.begin(progress, number);
+        }
+        match &mut self.copy {
+            Some(copy) if number == self.number && copy.bytes.len() < written => {
+                copy.extend_to(shared, written.min(copy.bytes.len() + STRIDE))
+            }
+            _ => false,
+        }
+    }
+
+    fn begin(&mut self, progress: &Progress, number: u32) {
+        let item = progress.item.load(Acquire);
+        // If the number has moved on, `item` may be the next one's.
+        let current = (progress.written.load(Relaxed) >> 32) as u32 == number;
+        let item = in_arena(item >> 32, item as u32).filter(|_| current);
+        self.number = number;
+        self.copy = item.and_then(|item| {
+            Some(EarlyCopy { bytes: Heap::with_capacity(item.len() + TAIL).ok()?, item })
+        });
+    }
+
+    /// Completes the copy that a Send has confirmed. One that was not begun will not be now.
+    pub fn finish(&mut self, shared: &Shared, number: u32) -> Option<EarlyCopy> {
+        let begun = std::mem::replace(&mut self.number, number) == number;
+        let mut copy = self.copy.take().filter(|_| begun)?;
+        copy.extend_to(shared, usize::MAX);
+        Some(copy)
+    }
+}
