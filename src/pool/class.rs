@@ -27,7 +27,7 @@ mod tests {
     #[test]
     fn classes_hold_their_length_and_waste_little() {
         let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..10_000 {
+        for _ in 0..if cfg!(miri) { 100 } else { 10_000 } {
             let len = random.usize(..1 << 28) >> random.u32(..28);
             let capacity = capacity_for(len);
             assert!(capacity >= len && capacity <= len + len / 4 + (24 << 10), "{len}");

@@ -1,66 +1,95 @@
 //! Pool memory in the program's hands, recognised by address.
 
 use super::Span;
-use crate::sys::{View, inherited_mutex};
+use super::regions::REGIONS;
+use crate::sys::View;
+use crate::sys::shard::{self, Initial, PerShard, SHARDS};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-inherited_mutex! {
-    /// By start address.
-    fn loans() -> BTreeMap<usize, Span> = BTreeMap::new();
+pub struct Loan {
+    span: Span,
+    /// A bit for each shard that has an alias of it.
+    borrowers: u128,
 }
+
+const _: () = assert!(SHARDS <= u128::BITS as usize);
+
+/// By start address.
+pub type Loans = BTreeMap<usize, Loan>;
+
+/// The loans that a thread has sent. Many threads may reply from one buffer, and through an alias
+/// of their own they write neither its lock nor its count.
+struct Aliases(BTreeMap<usize, Span>);
+
+impl Initial for Aliases {
+    const INITIAL: Self = Self(BTreeMap::new());
+}
+
+static ALIASES: PerShard<Aliases> = PerShard::new();
 
 /// No loan has ever started below this address, so most of the program's memory needs no look-up.
 static LOWEST: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 /// Gives `span` to the program, until it is passed to [`release`].
 pub fn lend(span: Span) -> *mut u8 {
-    let start = span.start();
-    LOWEST.fetch_min(start as usize, Ordering::Relaxed);
-    loans().insert(start as usize, span);
+    let (start, address) = (span.start(), span.start().addr());
+    if address < LOWEST.load(Ordering::Relaxed) {
+        LOWEST.fetch_min(address, Ordering::Relaxed);
+    }
+    if span.is_shared() && REGIONS.read(|regions| regions.loans_at(address).is_none()) {
+        REGIONS.write(|regions| regions.add_foreign(span.mapping()));
+    }
+    // What this returns must not be dropped under the table's lock.
+    let _replaced = REGIONS.read(|regions| {
+        let loans = regions.loans_at(address).expect("a region outlives its blocks");
+        loans.lock().insert(address, Loan { span, borrowers: 0 })
+    });
     start
 }
 
 /// The span of `bytes`, if they all lie in one loan. Not in shared memory, where nothing could stop
 /// the peer from reading them after the program has them back.
 pub fn borrow_back(bytes: View) -> Option<Span> {
-    let address = bytes.start() as usize;
+    let address = bytes.start().addr();
     if address < LOWEST.load(Ordering::Relaxed) {
         return None;
     }
-    let loans = loans();
-    let (start, span) = loans.range(..=address).next_back()?;
-    let range = address - start..address - start + bytes.len();
-    (range.end <= span.len() && !span.is_shared()).then(|| span.slice(range))
+    let shard = shard::current();
+    let within = |span: &Span| {
+        let offset = address - span.start().addr();
+        Some(offset..offset + bytes.len()).filter(|range| range.end <= span.len())
+    };
+    let known = ALIASES.with(shard, |aliases| {
+        let (_, alias) = aliases.0.range(..=address).next_back()?;
+        Some(alias.slice(within(alias)?))
+    });
+    known.or_else(|| {
+        let (alias, range) = REGIONS.read(|regions| {
+            let mut loans = regions.loans_at(address)?.lock();
+            let (_, loan) = loans.range_mut(..=address).next_back()?;
+            let range = within(&loan.span).filter(|_| !loan.span.is_shared())?;
+            loan.borrowers |= 1 << shard;
+            Some((loan.span.alias(), range))
+        })?;
+        let span = alias.slice(range);
+        let _replaced =
+            ALIASES.with(shard, |aliases| aliases.0.insert(alias.start().addr(), alias));
+        Some(span)
+    })
 }
 
-/// Frees `bytes`, which [`lend`] or `malloc` returned, or which is null.
+/// Frees `bytes`, which [`lend`] or `malloc` returned, or which is null. No other thread may be
+/// using them.
 pub unsafe fn release(bytes: *mut u8) {
-    let address = bytes as usize;
-    let loan = (address >= LOWEST.load(Ordering::Relaxed)).then(|| loans().remove(&address));
-    if loan.flatten().is_none() {
-        libc::free(bytes.cast());
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::pool::allocate;
-
-    #[test]
-    fn a_loan_is_recognised_inside_its_bounds_until_released() {
-        let span = allocate(100_000).unwrap();
-        let beyond = span.slice(99_000..100_001);
-        let start = lend(span.clone());
-        assert_eq!(
-            borrow_back(span.view().slice(10..500)).unwrap().start(),
-            start.wrapping_add(10)
-        );
-        assert!(borrow_back(beyond.view()).is_none());
-        assert!(borrow_back(View::from(&[0; 64])).is_none());
-        // SAFETY: `lend` returned it.
-        unsafe { release(start) };
-        assert!(borrow_back(span.view()).is_none());
+    let address = bytes.addr();
+    let remove = || REGIONS.read(|regions| regions.loans_at(address)?.lock().remove(&address));
+    let Some(mut loan) = (address >= LOWEST.load(Ordering::Relaxed)).then(remove).flatten() else {
+        return libc::free(bytes.cast());
+    };
+    while loan.borrowers != 0 {
+        let shard = loan.borrowers.trailing_zeros() as usize;
+        loan.borrowers &= loan.borrowers - 1;
+        drop(ALIASES.with(shard, |aliases| aliases.0.remove(&address)));
     }
 }

@@ -3,19 +3,28 @@
 //! A [`Span`] is a counted view of a block. Blocks come in size classes and go back to their home
 //! when the last span is dropped. A region is registered with a device when it is first used there,
 //! and stays so while it waits for reuse, within a budget taken from `RLIMIT_MEMLOCK`.
+//!
+//! A thread that repeats its work writes only its own shard's state. The store's lock is for
+//! mapping, registering and what overflows a cache. It comes before any shard's lock, so no span
+//! may be dropped under one of those.
 
+mod cache;
 mod class;
 mod heap;
 mod loans;
 mod pins;
+mod regions;
 mod span;
 mod spares;
 mod store;
+#[cfg(test)]
+mod tests;
 
+pub use cache::allocate;
 pub use class::{SLACK, capacity_for};
 pub use heap::Heap;
 pub use loans::{borrow_back, lend, release};
 pub use pins::{DomainId, Keys, LARGEST_CHUNK, Registrar, Registration, largest_chunk};
-pub use span::{Home, Span};
+pub use span::{Home, PeerId, Span};
 pub use spares::Spares;
-pub use store::{PeerId, allocate, dedicate, forget_domain, register};
+pub use store::{forget_domain, register};

@@ -27,7 +27,7 @@ pub struct Keys {
 }
 
 /// Deregisters when dropped.
-pub trait Registration: Send {
+pub trait Registration: Send + Sync {
     fn keys(&self) -> Keys;
 }
 

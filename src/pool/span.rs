@@ -1,11 +1,13 @@
 //! Counted views of mapped memory.
 
-use crate::sys::{Mapping, View, copy_payload};
-use std::num::NonZeroU32;
+use crate::sys::{Mapping, View, copy_payload, sanitizer};
+use std::mem::ManuallyDrop;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// Where a block goes when its last span is dropped.
+/// Where a block of a fabric's own mapping goes when its last span is dropped.
 pub trait Home: Send + Sync {
     fn take_back(&self, mapping: &Arc<Mapping>, block: Range<usize>);
 
@@ -15,17 +17,58 @@ pub trait Home: Send + Sync {
     }
 }
 
+/// Names the peer of one link.
+#[derive(Clone, Copy, PartialEq)]
+pub struct PeerId(NonZeroU64);
+
+impl Default for PeerId {
+    fn default() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NonZeroU64::MIN.saturating_add(NEXT.fetch_add(1, Relaxed)))
+    }
+}
+
+/// A block of the pool between uses. It keeps its hold on the mapping, whose count other threads
+/// with blocks of the same slab would otherwise write.
+pub(super) struct FreeBlock {
+    pub mapping: Arc<Mapping>,
+    pub range: Range<usize>,
+    /// The peer whose bytes alone it holds.
+    pub peer: Option<PeerId>,
+}
+
+enum Owner {
+    /// With the peer that the block was [dedicated](Span::dedicate) to in its last use, and in this.
+    Pool {
+        last_peer: Option<PeerId>,
+        peer: AtomicU64,
+    },
+    /// The block is a second count of this span's.
+    Alias {
+        _original: Span,
+    },
+    Fabric(Option<Arc<dyn Home>>),
+}
+
 struct Block {
-    mapping: Arc<Mapping>,
+    mapping: ManuallyDrop<Arc<Mapping>>,
     range: Range<usize>,
-    home: Option<Arc<dyn Home>>,
-    shared: bool,
+    owner: Owner,
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if let Some(home) = &self.home {
-            home.take_back(&self.mapping, self.range.clone());
+        sanitizer::acquire(self);
+        // SAFETY: the field is not used again.
+        let mapping = unsafe { ManuallyDrop::take(&mut self.mapping) };
+        let range = self.range.clone();
+        match &mut self.owner {
+            Owner::Pool { peer, .. } => {
+                let peer = NonZeroU64::new(*peer.get_mut()).map(PeerId);
+                super::cache::put(FreeBlock { mapping, range, peer });
+            }
+            Owner::Fabric(Some(home)) => home.take_back(&mapping, range),
+            Owner::Fabric(None) | Owner::Alias { .. } => {}
         }
     }
 }
@@ -43,24 +86,33 @@ pub struct Span {
     pub tag: Option<NonZeroU32>,
 }
 
+impl Drop for Span {
+    #[inline]
+    fn drop(&mut self) {
+        sanitizer::release(Arc::as_ptr(&self.block));
+    }
+}
+
 impl Span {
-    pub(super) fn private(mapping: Arc<Mapping>, range: Range<usize>, home: Arc<dyn Home>) -> Self {
-        Self::whole(Block { mapping, range, home: Some(home), shared: false })
+    pub(super) fn pooled(FreeBlock { mapping, range, peer }: FreeBlock) -> Self {
+        Self::whole(mapping, range, Owner::Pool { last_peer: peer, peer: 0.into() })
     }
 
     /// A block of a mapping that a peer has too.
     pub fn shared(mapping: Arc<Mapping>, range: Range<usize>, home: Option<Arc<dyn Home>>) -> Self {
-        Self::whole(Block { mapping, range, home, shared: true })
+        Self::whole(mapping, range, Owner::Fabric(home))
     }
 
-    fn whole(block: Block) -> Self {
-        assert!(block.range.start <= block.range.end && block.range.end <= block.mapping.len());
-        Self {
-            offset: block.range.start,
-            len: block.range.len(),
-            block: Arc::new(block),
-            tag: None,
-        }
+    /// The same private bytes, in a span whose clones and slices leave this one's count alone.
+    pub(super) fn alias(&self) -> Self {
+        let range = self.offset..self.offset + self.len;
+        Self::whole(self.mapping().clone(), range, Owner::Alias { _original: self.clone() })
+    }
+
+    fn whole(mapping: Arc<Mapping>, range: Range<usize>, owner: Owner) -> Self {
+        assert!(range.start <= range.end && range.end <= mapping.len());
+        let (offset, len, mapping) = (range.start, range.len(), ManuallyDrop::new(mapping));
+        Self { block: Arc::new(Block { mapping, range, owner }), offset, len, tag: None }
     }
 
     pub fn len(&self) -> usize {
@@ -82,12 +134,16 @@ impl Span {
 
     /// Whether a peer can reach these bytes at any time.
     pub fn is_shared(&self) -> bool {
-        self.block.shared
+        matches!(self.block.owner, Owner::Fabric(_))
     }
 
     /// Whether the block is this process's own, and the program may keep it.
     pub fn is_lendable(&self) -> bool {
-        self.block.home.as_ref().is_some_and(|home| home.can_spare(&self.block.range))
+        match &self.block.owner {
+            Owner::Pool { .. } => true,
+            Owner::Fabric(Some(home)) => home.can_spare(&self.block.range),
+            Owner::Fabric(None) | Owner::Alias { .. } => false,
+        }
     }
 
     /// The bytes from the start of the span to the end of its block.
@@ -127,8 +183,21 @@ impl Span {
         unsafe { copy_payload(self.start().add(at), bytes.start(), bytes.len()) };
     }
 
+    /// Notes that the span is about to be opened to `to`. A peer can claim to have written what it
+    /// has not, so a block that is `for_writing` is cleared, unless it last served the same peer.
+    pub fn dedicate(&self, to: PeerId, for_writing: bool) {
+        let mut known = false;
+        if let Owner::Pool { last_peer, peer } = &self.block.owner {
+            known = *last_peer == Some(to);
+            peer.store(if known || for_writing { to.0.get() } else { 0 }, Relaxed);
+        }
+        if for_writing && !known {
+            self.clear_room();
+        }
+    }
+
     /// Zeroes the span and the rest of its block.
-    pub(super) fn clear_room(&self) {
+    fn clear_room(&self) {
         static ZEROS: [u8; 4096] = [0; 4096];
         let room = self.slice(0..self.room());
         for at in (0..room.len).step_by(ZEROS.len()) {

@@ -1,180 +1,192 @@
-//! The process's regions, and the blocks that wait for reuse.
+//! The process's regions, and the free blocks that no thread's [cache](super::cache) holds.
 
-use super::class::{LARGEST_SHARED, capacity_for};
+use super::cache;
+use super::class::LARGEST_SHARED;
 use super::pins::{DomainId, Keys, Pin, Registrar};
-use super::span::{Home, Span};
+use super::regions::{REGIONS, Region};
+use super::span::{FreeBlock, Span};
 use crate::stats;
-use crate::sys::{Mapping, inherited_mutex, physical_memory};
-use once_cell::sync::Lazy;
+use crate::sys::{Mapping, Process, inherited_mutex, physical_memory, shard};
 use std::collections::BTreeMap;
 use std::io;
-use std::ops::Range;
+use std::ops::DerefMut;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 /// The size of a region that is cut into small blocks.
 const SLAB: usize = 32 << 10;
 /// Unused regions beyond this many bytes go back to the kernel.
 const IDLE_LIMIT: usize = 128 << 20;
 
-struct Region {
-    pins: Vec<Pin>,
-    mapping: Arc<Mapping>,
+struct Usage {
+    len: usize,
     capacity: usize,
+    /// In use, or in a cache.
     blocks_out: usize,
-    /// The peer whose bytes alone its one block holds, in this use and in the last.
-    peer: Option<PeerId>,
-    last_peer: Option<PeerId>,
+    /// Whether unmapping it may make room for a registration.
+    registered: bool,
 }
 
 struct Store {
     /// By start address.
-    regions: BTreeMap<usize, Region>,
-    /// The addresses of free blocks by capacity, the last freed at the end.
-    free: BTreeMap<usize, Vec<usize>>,
+    regions: BTreeMap<usize, Usage>,
+    /// By capacity, the last freed at the end.
+    free: BTreeMap<usize, Vec<FreeBlock>>,
     /// The size of the regions with no block out.
     idle: usize,
+    /// The process that last registered anything.
+    registrant: Option<Process>,
 }
 
 inherited_mutex! {
-    fn store() -> Store = Store { regions: BTreeMap::new(), free: BTreeMap::new(), idle: 0 };
+    fn locked() -> Store =
+        Store { regions: BTreeMap::new(), free: BTreeMap::new(), idle: 0, registrant: None };
+}
+
+fn store() -> impl DerefMut<Target = Store> {
+    shard::watch_forks();
+    locked()
 }
 
 impl Store {
     fn grow(&mut self, capacity: usize) -> io::Result<()> {
         let len = if capacity <= LARGEST_SHARED { SLAB } else { capacity };
-        if stats::POOL_BYTES.get() as usize + len > *MEMORY {
+        if stats::POOL_BYTES.get() as usize + len > physical_memory() {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
         let mapping = Arc::new(Mapping::private(len)?);
-        let start = mapping.start() as usize;
-        self.free.entry(capacity).or_default().extend((start..start + len).step_by(capacity));
-        let (pins, blocks_out, peer, last_peer) = Default::default();
-        self.regions.insert(start, Region { pins, mapping, capacity, blocks_out, peer, last_peer });
+        let (start, region) = (mapping.start().addr(), Region::new(&mapping, capacity));
+        REGIONS.write(|regions| regions.pooled.insert(start, region));
+        let block =
+            |at| FreeBlock { mapping: mapping.clone(), range: at..at + capacity, peer: None };
+        self.free.entry(capacity).or_default().extend((0..len).step_by(capacity).map(block));
+        self.regions.insert(start, Usage { len, capacity, blocks_out: 0, registered: false });
         self.idle += len;
         stats::POOL_BYTES.add(len);
         Ok(())
     }
 
-    fn take(&mut self, capacity: usize) -> Option<(Arc<Mapping>, usize)> {
-        let address = self.free.get_mut(&capacity)?.pop()?;
-        let (start, region) = self.regions.range_mut(..=address).next_back()?;
-        if region.blocks_out == 0 {
-            self.idle -= region.mapping.len();
-        }
-        region.blocks_out += 1;
-        region.last_peer = region.peer.take();
-        Some((region.mapping.clone(), address - start))
+    fn usage(&mut self, mapping: &Mapping) -> &mut Usage {
+        self.regions.get_mut(&mapping.start().addr()).expect("a region outlives its blocks")
     }
 
-    fn region(&mut self, mapping: &Mapping) -> Option<&mut Region> {
-        self.regions.get_mut(&(mapping.start() as usize))
+    fn take(&mut self, capacity: usize) -> Option<FreeBlock> {
+        let block = self.free.get_mut(&capacity)?.pop()?;
+        let usage = self.usage(&block.mapping);
+        usage.blocks_out += 1;
+        if usage.blocks_out == 1 {
+            self.idle -= block.mapping.len();
+        }
+        Some(block)
+    }
+
+    fn put(&mut self, blocks: impl IntoIterator<Item = FreeBlock>) {
+        for block in blocks {
+            let usage = self.usage(&block.mapping);
+            usage.blocks_out -= 1;
+            if usage.blocks_out == 0 {
+                self.idle += block.mapping.len();
+            }
+            self.free.entry(block.range.len()).or_default().push(block);
+        }
+    }
+
+    fn trim(&mut self) {
+        while self.idle > IDLE_LIMIT && self.evict(|_| true) {}
     }
 
     /// Unmaps the largest unused region that `wanted` accepts; false if there is none.
-    fn evict(&mut self, wanted: impl Fn(&Region) -> bool) -> bool {
+    fn evict(&mut self, wanted: impl Fn(&Usage) -> bool) -> bool {
         let unused =
-            self.regions.iter().filter(|(_, region)| region.blocks_out == 0 && wanted(region));
-        let Some((&start, _)) = unused.max_by_key(|(_, region)| region.mapping.len()) else {
+            self.regions.iter().filter(|(_, usage)| usage.blocks_out == 0 && wanted(usage));
+        let Some((&start, _)) = unused.max_by_key(|(_, usage)| usage.len) else {
             return false;
         };
-        let region = self.regions.remove(&start).expect("just found");
-        let addresses = start..start + region.mapping.len();
-        self.free.entry(region.capacity).or_default().retain(|block| !addresses.contains(block));
-        self.idle -= addresses.len();
-        stats::POOL_BYTES.subtract(addresses.len());
+        let Usage { len, capacity, .. } = self.regions.remove(&start).expect("just found");
+        drop(REGIONS.write(|regions| regions.pooled.remove(&start)));
+        let free = self.free.entry(capacity).or_default();
+        free.retain(|block| block.mapping.start().addr() != start);
+        self.idle -= len;
+        stats::POOL_BYTES.subtract(len);
         true
     }
-}
 
-struct Pool;
-
-impl Home for Pool {
-    fn take_back(&self, mapping: &Arc<Mapping>, block: Range<usize>) {
-        let mut store = store();
-        store.free.entry(block.len()).or_default().push(mapping.start() as usize + block.start);
-        let region = store.region(mapping).expect("a region outlives its blocks");
-        region.blocks_out -= 1;
-        if region.blocks_out == 0 {
-            store.idle += mapping.len();
+    /// Like `evict`, but takes the threads' cached blocks back sooner than fail.
+    fn make_room(&mut self, wanted: impl Fn(&Usage) -> bool) -> bool {
+        self.evict(&wanted) || {
+            self.put(cache::drain_all());
+            let evicted = self.evict(&wanted);
+            self.trim();
+            evicted
         }
-        while store.idle > IDLE_LIMIT && store.evict(|_| true) {}
     }
 }
 
-static POOL: Lazy<Arc<dyn Home>> = Lazy::new(|| Arc::new(Pool));
-/// The pool never grows past the machine's memory.
-static MEMORY: Lazy<usize> = Lazy::new(physical_memory);
-
-/// `len` bytes of private memory with unspecified contents; page-aligned if longer than 2 KiB.
-pub fn allocate(len: usize) -> io::Result<Span> {
+pub(super) fn take(capacity: usize) -> io::Result<FreeBlock> {
     let exhausted = || io::Error::from_raw_os_error(libc::ENOMEM);
-    if len > *MEMORY {
-        return Err(exhausted());
-    }
-    let capacity = capacity_for(len);
     let mut store = store();
-    let (mapping, offset) = loop {
+    loop {
         if let Some(block) = store.take(capacity) {
-            break block;
+            return Ok(block);
         }
-        if store.grow(capacity).is_err() && !store.evict(|_| true) {
+        if capacity > physical_memory() {
             return Err(exhausted());
         }
-    };
-    Ok(Span::private(mapping, offset..offset + capacity, POOL.clone()).with_len(len))
+        if store.grow(capacity).is_err() && !store.make_room(|_| true) {
+            // A cache may have given back a block of a slab that is still in use.
+            return store.take(capacity).ok_or_else(exhausted);
+        }
+    }
+}
+
+pub(super) fn put(blocks: impl IntoIterator<Item = FreeBlock>) {
+    let mut store = store();
+    store.put(blocks);
+    store.trim();
 }
 
 /// The keys of `span` in a domain, registering its region if this is its first use there.
 pub fn register(span: &Span, registrar: &dyn Registrar) -> io::Result<Keys> {
-    let mapping = span.mapping();
-    let mut store = store();
-    let region = store.region(mapping).ok_or_else(|| io::Error::other("not pool memory"))?;
-    if let Some(pin) = region.pins.iter().find(|pin| pin.domain == registrar.id()) {
-        return Ok(pin.keys);
+    let (mapping, domain) = (span.mapping(), registrar.id());
+    let start = mapping.start().addr();
+    let known = || {
+        let keys = REGIONS.read(|regions| Some(regions.pooled.get(&start)?.keys(domain)));
+        keys.ok_or_else(|| io::Error::other("not pool memory"))
+    };
+    if let Some(keys) = known()? {
+        return Ok(keys);
     }
-    store.regions.values_mut().for_each(|region| region.pins.retain(|pin| !pin.is_inherited()));
+    let process = Process::current();
+    let mut store = store();
+    // Another thread may have a block of the same region.
+    if let Some(keys) = known()? {
+        return Ok(keys);
+    }
+    if store.registrant.replace(process).is_some_and(|last| last != process) {
+        drop(REGIONS.write(|regions| regions.remove_pins(Pin::is_inherited)));
+    }
     let pin = loop {
         match Pin::new(registrar, mapping) {
             Err(error)
                 if error.kind() == io::ErrorKind::OutOfMemory
-                    && store.evict(|region| !region.pins.is_empty()) => {}
+                    && store.make_room(|usage| usage.registered) => {}
             pin => break pin?,
         }
     };
     let keys = pin.keys;
-    store.region(mapping).expect("the span holds it").pins.push(pin);
+    store.usage(mapping).registered = true;
+    REGIONS.write(|regions| regions.pooled.get_mut(&start).expect("it is in use").pins.push(pin));
     Ok(keys)
-}
-
-/// Names the peer of one link.
-#[derive(Clone, Copy, PartialEq)]
-pub struct PeerId(u64);
-
-impl Default for PeerId {
-    fn default() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
-    }
-}
-
-/// Notes that `span` is about to be opened to `peer`. A peer can claim to have written what it has
-/// not, so a block that is `for_writing` is cleared, unless it last served the same peer.
-pub fn dedicate(span: &Span, peer: PeerId, for_writing: bool) {
-    let mut store = store();
-    let region = store.region(span.mapping()).filter(|region| region.capacity > LARGEST_SHARED);
-    let known = region.is_some_and(|region| {
-        let known = region.last_peer == Some(peer);
-        region.peer = (known || for_writing).then_some(peer);
-        known
-    });
-    drop(store);
-    if for_writing && !known {
-        span.clear_room();
-    }
 }
 
 /// Ends every registration in a domain that is about to be destroyed.
 pub fn forget_domain(domain: DomainId) {
-    store().regions.values_mut().for_each(|region| region.pins.retain(|pin| pin.domain != domain));
+    // An eviction that has taken one of them out of the table must finish first.
+    let _store = store();
+    drop(REGIONS.write(|regions| regions.remove_pins(|pin| pin.domain == domain)));
+}
+
+#[cfg(test)]
+pub(super) fn while_locked<T>(action: impl FnOnce() -> T) -> T {
+    let _store = store();
+    action()
 }

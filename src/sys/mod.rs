@@ -9,6 +9,7 @@ mod mapping;
 mod poll;
 mod process;
 pub mod sanitizer;
+pub mod shard;
 pub mod socket;
 pub mod stream;
 pub mod sync;

@@ -18,7 +18,7 @@ const OPTION_AFONLY: c_int = 2;
 
 /// What a peer said in its half of the handshake.
 #[derive(Default)]
-pub struct Greeting {
+pub struct ConnectionParameters {
     pub private_data: Vec<u8>,
     /// The RDMA Reads that it may have in flight, and that it can serve at once.
     pub reads_in: u8,
@@ -29,7 +29,7 @@ pub struct Event {
     pub kind: rdma_cm_event_type::Type,
     /// A negative errno, or the reason for a rejection.
     pub status: c_int,
-    pub greeting: Greeting,
+    pub parameters: ConnectionParameters,
     /// For a connection request: the new connection, unless there was no descriptor for it.
     pub connection: Option<Id>,
 }
@@ -148,7 +148,7 @@ impl Id {
                     said.private_data_len.into(),
                 ),
             };
-            let greeting = Greeting {
+            let parameters = ConnectionParameters {
                 private_data: private_data.to_vec(),
                 reads_in: said.responder_resources,
                 reads_out: said.initiator_depth,
@@ -159,7 +159,7 @@ impl Id {
                 let id = Owned::new("no connection", id).ok()?;
                 Some(Self { channel: migrate(&id).ok()?, id })
             });
-            Ok(Some(Event { kind, status, greeting, connection: connection.flatten() }))
+            Ok(Some(Event { kind, status, parameters, connection: connection.flatten() }))
         }
     }
 }

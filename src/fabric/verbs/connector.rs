@@ -88,20 +88,20 @@ impl Connector {
             (Stage::Resolving(id), RDMA_CM_EVENT_ROUTE_RESOLVED) => {
                 let domain = Domain::for_exposing(&id)?;
                 let link = VerbsLink::new(id, domain, false).map_err(|(_, error)| error)?;
-                let mut greeting = link.greeting(&self.private_data)?;
+                let mut parameters = link.parameters(&self.private_data)?;
                 // SAFETY: the identifier and the private data are live.
-                status(attempt, unsafe { rdma_connect(link.id().raw(), &mut greeting) })?;
+                status(attempt, unsafe { rdma_connect(link.id().raw(), &mut parameters) })?;
                 Stage::Connecting(link)
             }
             (Stage::Connecting(link), RDMA_CM_EVENT_CONNECT_RESPONSE) => {
-                link.start(&event.greeting)?;
+                link.start(&event.parameters)?;
                 // SAFETY: the identifier is live.
                 status(attempt, unsafe { rdma_establish(link.id().raw()) })?;
-                return Ok(Some((link, event.greeting.private_data)));
+                return Ok(Some((link, event.parameters.private_data)));
             }
             // On iWARP the kernel has started the queue pair.
             (Stage::Connecting(link), RDMA_CM_EVENT_ESTABLISHED) => {
-                return Ok(Some((link, event.greeting.private_data)));
+                return Ok(Some((link, event.parameters.private_data)));
             }
             _ => return Err(failure(&event, self.peer)),
         };
@@ -120,7 +120,7 @@ fn failure(event: &Event, peer: SocketAddr) -> io::Error {
             (ErrorKind::ConnectionRefused, format!("nothing listens for RDMA at {peer}"))
         }
         RDMA_CM_EVENT_REJECTED => {
-            let why = read_refusal(&event.greeting.private_data)
+            let why = read_refusal(&event.parameters.private_data)
                 .map(|why| format!(": {}", log::printable(&why)));
             let cause = format!("{peer} refused the RDMA connection{}", why.unwrap_or_default());
             (ErrorKind::ConnectionRefused, cause)

@@ -139,24 +139,38 @@ impl Registrar for Domain {
     }
 }
 
+/// A domain as one link uses it. Calls clone the `Arc` of this, not the one that all links share.
+#[repr(align(128))]
+pub struct LinkMemory {
+    domain: Arc<Domain>,
+    /// Worked out once, since it takes system calls that lock the whole process's limits.
+    largest_chunk: usize,
+}
+
+impl LinkMemory {
+    pub fn new(domain: Arc<Domain>) -> Self {
+        Self { domain, largest_chunk: pool::largest_chunk() }
+    }
+}
+
 /// In a private domain each lease registers its own bytes, so nothing is locked in advance.
-impl Memory for Domain {
+impl Memory for LinkMemory {
     fn stage(&self, len: usize) -> io::Result<Span> {
         let span = pool::allocate(len)?;
-        if !self.private {
-            self.keys(&span)?;
+        if !self.domain.private {
+            self.domain.keys(&span)?;
         }
         Ok(span)
     }
 
     fn admit(&self, span: &Span) -> bool {
-        match self.private {
-            true => !span.is_shared() && span.len() <= self.largest_chunk(),
-            false => self.keys(span).is_ok(),
+        match self.domain.private {
+            true => !span.is_shared() && span.len() <= self.largest_chunk,
+            false => self.domain.keys(span).is_ok(),
         }
     }
 
     fn largest_chunk(&self) -> usize {
-        pool::largest_chunk()
+        self.largest_chunk
     }
 }

@@ -4,7 +4,7 @@ use super::domain::{Domain, Exposure};
 use super::owned::Owned;
 use super::sends::{Sends, Work};
 use crate::fabric::{Access, Lease};
-use crate::pool::{self, PeerId, Span};
+use crate::pool::{PeerId, Span};
 use crate::wire::rpcrdma::Segment;
 use rdma_sys::*;
 use std::collections::VecDeque;
@@ -12,14 +12,14 @@ use std::io;
 use std::ptr::null_mut;
 
 /// Dropping either kind shuts the peer out.
-enum Door {
+enum Handle {
     Window(Owned<ibv_mw>),
     Region { _open: Exposure },
 }
 
 struct Grant {
     // Before the span, so that it shuts before the memory is reused.
-    door: Door,
+    handle: Handle,
     key: u32,
     _span: Span,
 }
@@ -40,14 +40,14 @@ impl Leases {
         domain: &Domain,
         sends: &mut Sends,
     ) -> io::Result<Lease> {
-        pool::dedicate(&span, self.peer, access == Access::Write);
+        span.dedicate(self.peer, access == Access::Write);
         let access = match access {
             Access::Read => ibv_access_flags::IBV_ACCESS_REMOTE_READ,
             Access::Write => ibv_access_flags::IBV_ACCESS_REMOTE_WRITE,
         };
         let (offset, length) = (span.start() as u64, span.len() as u32);
         // A window cannot be bound to no bytes.
-        let (door, key) = if domain.device.windows && length > 0 {
+        let (handle, key) = if domain.device.windows && length > 0 {
             let mr = domain.keys(&span)?.handle as *mut ibv_mr;
             let window = self.window(domain)?;
             // SAFETY: the function only does arithmetic.
@@ -59,13 +59,13 @@ impl Leases {
                 mw_access_flags: access.0,
             };
             sends.push(Work::Bind(bind_mw_t { mw: window.raw(), rkey, bind_info }), false);
-            (Door::Window(window), rkey)
+            (Handle::Window(window), rkey)
         } else {
             let open = domain.open(&span, access)?;
             let key = open.region.rkey;
-            (Door::Region { _open: open }, key)
+            (Handle::Region { _open: open }, key)
         };
-        self.grants.push(Grant { door, key, _span: span });
+        self.grants.push(Grant { handle, key, _span: span });
         Ok(Lease { segment: Segment { handle: key, length, offset } })
     }
 
@@ -87,7 +87,7 @@ impl Leases {
     /// The work that ends a lease and leaves its window fit for reuse.
     pub fn invalidation(&self, lease: &Lease) -> Option<Work> {
         let grant = &self.grants[self.index(lease)?];
-        matches!(grant.door, Door::Window(_)).then_some(Work::Invalidate(grant.key))
+        matches!(grant.handle, Handle::Window(_)).then_some(Work::Invalidate(grant.key))
     }
 
     /// Shuts a lease. Its window is kept if it has been `invalidated`, and otherwise destroyed.
@@ -95,7 +95,7 @@ impl Leases {
         let Some(grant) = self.index(&lease).map(|index| self.grants.swap_remove(index)) else {
             return;
         };
-        if let (Door::Window(window), true) = (grant.door, invalidated) {
+        if let (Handle::Window(window), true) = (grant.handle, invalidated) {
             // SAFETY: the window is ours, and libibverbs leaves this field to its owner.
             unsafe { (*window.raw()).rkey = grant.key };
             self.spare_windows.push_back(window);

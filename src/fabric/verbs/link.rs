@@ -1,7 +1,7 @@
 //! One end of a connection.
 
-use super::cm::{Greeting, Id};
-use super::domain::{Buffer, Domain};
+use super::cm::{ConnectionParameters, Id};
+use super::domain::{Buffer, Domain, LinkMemory};
 use super::leases::Leases;
 use super::queue_pair::{Capacity, Completions, QueuePair, RETRIES, RNR_RETRIES};
 use super::receives::{RECEIVE, Receives};
@@ -42,7 +42,7 @@ pub struct VerbsLink {
     most_receives: usize,
     longest_transfer: usize,
     /// On iWARP the side that connected sends first (RFC 5044 section 7.1.2).
-    muted: bool,
+    awaits_first_send: bool,
     failure: Option<io::Error>,
 }
 
@@ -97,7 +97,7 @@ impl VerbsLink {
                     id,
                     most_receives,
                     longest_transfer,
-                    muted: accepting && domain.device.iwarp,
+                    awaits_first_send: accepting && domain.device.iwarp,
                     domain,
                     failure: None,
                 }))
@@ -110,7 +110,7 @@ impl VerbsLink {
     }
 
     /// Our half of the handshake, which points to `private_data`.
-    pub fn greeting(&self, private_data: &[u8]) -> io::Result<rdma_conn_param> {
+    pub fn parameters(&self, private_data: &[u8]) -> io::Result<rdma_conn_param> {
         Ok(rdma_conn_param {
             private_data: private_data.as_ptr().cast(),
             private_data_len: private_data.len().try_into().map_err(io::Error::other)?,
@@ -125,7 +125,7 @@ impl VerbsLink {
     }
 
     /// Joins the peer's queue pair. Returns the Reads that can be served at once, and be in flight.
-    pub fn start(&self, peer: &Greeting) -> io::Result<(u8, u8)> {
+    pub fn start(&self, peer: &ConnectionParameters) -> io::Result<(u8, u8)> {
         let device = &self.domain.device;
         let reads = (device.reads_in.min(peer.reads_in), device.reads_out.min(peer.reads_out));
         self.pair()?.start(&self.id, reads.0, reads.1)?;
@@ -153,7 +153,7 @@ impl VerbsLink {
     }
 
     fn post(&mut self) -> io::Result<Serial> {
-        if let Some(pair) = self.pair.as_ref().filter(|_| !self.muted) {
+        if let Some(pair) = self.pair.as_ref().filter(|_| !self.awaits_first_send) {
             self.sends.post(pair)?;
         }
         Ok(self.sends.last())
@@ -186,9 +186,9 @@ impl VerbsLink {
     #[inline]
     fn progress(&mut self) -> io::Result<()> {
         self.collect()?;
-        let unmuted = self.muted && self.receives.any_arrived();
-        self.muted &= !unmuted;
-        if unmuted || self.sends.is_backlogged() {
+        let may_begin = self.awaits_first_send && self.receives.any_arrived();
+        self.awaits_first_send &= !may_begin;
+        if may_begin || self.sends.is_backlogged() {
             self.post()?;
         }
         Ok(())
@@ -268,7 +268,7 @@ impl Link for VerbsLink {
     }
 
     fn memory(&self) -> Arc<dyn Memory> {
-        self.domain.clone()
+        Arc::new(LinkMemory::new(self.domain.clone()))
     }
 
     fn ensure_receives(&mut self, wanted: usize) -> usize {

@@ -1,6 +1,6 @@
 //! Accepting connections.
 
-use super::cm::{Greeting, Id};
+use super::cm::{ConnectionParameters, Id};
 use super::domain::Domain;
 use super::link::VerbsLink;
 use super::status;
@@ -72,7 +72,7 @@ impl Listener {
                 Ok(event) => {
                     let event = event?;
                     if let Some(id) = event.connection {
-                        return Some(Request { id: Some(id), greeting: event.greeting });
+                        return Some(Request { id: Some(id), parameters: event.parameters });
                     }
                 }
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !reopened => {
@@ -96,7 +96,7 @@ impl Listener {
 pub struct Request {
     /// Taken by `accept`.
     id: Option<Id>,
-    greeting: Greeting,
+    parameters: ConnectionParameters,
 }
 
 impl Request {
@@ -106,7 +106,7 @@ impl Request {
 
     /// It may be followed by zeros that the peer did not send.
     pub fn private_data(&self) -> &[u8] {
-        &self.greeting.private_data
+        &self.parameters.private_data
     }
 
     pub fn peer(&self) -> SocketAddr {
@@ -127,10 +127,11 @@ impl Request {
             refuse(&id, &write_refusal(&error.to_string()));
             error
         })?;
-        let mut greeting = link.greeting(private_data)?;
-        (greeting.responder_resources, greeting.initiator_depth) = link.start(&self.greeting)?;
+        let mut parameters = link.parameters(private_data)?;
+        (parameters.responder_resources, parameters.initiator_depth) =
+            link.start(&self.parameters)?;
         // SAFETY: the identifier and the private data are live.
-        let result = unsafe { rdma_accept(link.id().raw(), &mut greeting) };
+        let result = unsafe { rdma_accept(link.id().raw(), &mut parameters) };
         status("cannot accept an RDMA connection", result)?;
         Ok(link)
     }

@@ -38,13 +38,13 @@ fn dial(
 
 fn connect_to(listener: &mut Listener) -> (End, End) {
     let (mut server, peer) = (None, (host(), listener.port()).into());
-    let (client, greeting) = dial(listener, peer, |request| {
+    let (client, private_data) = dial(listener, peer, |request| {
         assert!(request.private_data().starts_with(b"hello"));
         assert_eq!((request.peer().ip(), request.local()), (host(), peer));
         server = Some(request.accept(b"welcome").unwrap());
     })
     .unwrap();
-    assert!(greeting.starts_with(b"welcome"));
+    assert!(private_data.starts_with(b"welcome"));
     (client, server.unwrap())
 }
 
