@@ -1,9 +1,11 @@
-//! The board that a process publishes and `rdmarpc stat` reads: 64-bit words in the host's order.
+//! The page that a process publishes and `rdmarpc stat` reads: 64-bit words in the host's order.
 
 /// The name of the memfd.
 pub const NAME: &str = "rdmarpc-stat";
 /// It changes with the layout.
-pub const MAGIC: u64 = u64::from_ne_bytes(*b"rdmarpc1");
+pub const MAGIC: u64 = u64::from_ne_bytes(*b"rdmarpc2");
+/// The layout that ends with the slots, and has every counter in its header.
+pub const MAGIC_WITHOUT_SHARDS: u64 = u64::from_ne_bytes(*b"rdmarpc1");
 
 /// Where the header's fields are.
 pub mod header {
@@ -12,6 +14,7 @@ pub mod header {
     pub const PID: usize = 1;
     /// No slot from this one on has been used.
     pub const SLOTS_USED: usize = 2;
+    /// A counter is the sum of its word here and its words in the shards.
     pub const COUNTERS: std::ops::Range<usize> = 8..64;
     /// The counters' names, each ended by a zero byte.
     pub const NAMES: std::ops::Range<usize> = 64..192;
@@ -36,4 +39,12 @@ pub const SLOTS: usize = 4096;
 
 pub const fn slot_start(index: usize) -> usize {
     header::LEN + index * slot::LEN
+}
+
+/// After the slots come the threads' shares of the counters, each in cache lines of its own.
+pub const SHARDS: usize = 128;
+pub const SHARD_LEN: usize = 32;
+
+pub const fn shard_start(index: usize) -> usize {
+    slot_start(SLOTS) + index * SHARD_LEN
 }

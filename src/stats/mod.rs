@@ -1,43 +1,77 @@
 //! Counters of the whole process, read with `rdmarpc_counter`, and a row for each connection. Both
-//! are copied to the [`board`], where `rdmarpc stat` finds them.
+//! are copied to the [`page`], where `rdmarpc stat` finds them.
 
-mod board;
 pub mod layout;
+mod page;
 mod row;
 
 pub use row::Row;
 
-use layout::header;
+use crate::sys::shard::{self, CachePadded, SHARDS};
+use layout::{SHARD_LEN, header};
+use page::StatsPage;
 use std::ffi::CStr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// Each shard's share of each counter. The page has only a copy: it is made late, and a forked
+/// child loses it.
+static SHARES: [CachePadded<[AtomicU64; SHARD_LEN]>; SHARDS] =
+    [const { CachePadded([const { AtomicU64::new(0) }; SHARD_LEN]) }; SHARDS];
+
+const _: () = assert!(SHARDS == layout::SHARDS);
 
 pub struct Counter {
-    value: AtomicU64,
-    /// Its word on the board.
-    place: usize,
+    index: usize,
+    /// The value of a gauge. It goes down too, so a sum of shares read one by one could be below
+    /// zero. No call changes one in a steady state.
+    gauge: Option<AtomicU64>,
 }
 
 impl Counter {
+    /// A shard's share, and its word on the page.
+    #[inline]
+    fn share(&self, shard: usize) -> (&AtomicU64, usize) {
+        match &self.gauge {
+            Some(value) => (value, header::COUNTERS.start + self.index),
+            None => (&SHARES[shard].0[self.index], layout::shard_start(shard) + self.index),
+        }
+    }
+
+    fn shares(&self) -> impl Iterator<Item = (u64, usize)> {
+        let shards = 0..if self.gauge.is_some() { 1 } else { SHARDS };
+        shards.map(|shard| self.share(shard)).map(|(value, place)| (value.load(Relaxed), place))
+    }
+
+    /// Of two threads that race for one share, the page may keep the earlier sum until the next
+    /// change.
     #[inline]
     pub fn add(&self, amount: usize) {
         self.change(amount as u64);
     }
 
-    /// Of two threads that race, the board may keep the earlier sum until the next change.
     #[inline]
     fn change(&self, amount: u64) {
-        let before = self.value.fetch_add(amount, Ordering::Relaxed);
-        if let Some(board) = board::get() {
-            board[self.place].store(before.wrapping_add(amount), Ordering::Relaxed);
+        let (value, place) = self.share(shard::current());
+        let before = value.fetch_add(amount, Relaxed);
+        if let Some(page) = page::get() {
+            page[place].store(before.wrapping_add(amount), Relaxed);
         }
     }
 
     pub fn subtract(&self, amount: usize) {
+        debug_assert!(self.gauge.is_some());
         self.change((amount as u64).wrapping_neg());
     }
 
     pub fn get(&self) -> u64 {
-        self.value.load(Ordering::Relaxed)
+        self.shares().map(|(value, _)| value).sum()
+    }
+
+    /// Copies it to a new page, whose untouched parts take no memory.
+    fn publish(&self, page: &StatsPage) {
+        for (value, place) in self.shares().filter(|&(value, _)| value > 0) {
+            page[place].store(value, Relaxed);
+        }
     }
 }
 
@@ -55,12 +89,17 @@ macro_rules! counters {
         $(
             $(#[$meta])*
             pub static $counter: Counter = Counter {
-                value: AtomicU64::new(0),
-                place: header::COUNTERS.start + Order::$counter as usize,
+                index: Order::$counter as usize,
+                gauge: match Order::$counter {
+                    Order::CONNECTIONS | Order::REGISTERED_BYTES | Order::POOL_BYTES => {
+                        Some(AtomicU64::new(0))
+                    }
+                    _ => None,
+                },
             };
         )*
         static ALL: &[(&CStr, &Counter)] = &[$(($name, &$counter)),*];
-        const _: () = assert!(header::COUNTERS.start + [$($name),*].len() <= header::COUNTERS.end);
+        const _: () = assert!([$($name),*].len() <= SHARD_LEN);
     };
 }
 
@@ -93,4 +132,18 @@ counters! {
     POSTS = c"posts";
     /// Waits that ended in a sleep.
     SLEEPS = c"sleeps";
+}
+
+#[test]
+fn a_counter_sums_the_shares_of_threads_that_have_ended() {
+    // No other test has this index.
+    let counter = Counter { index: SHARD_LEN - 1, gauge: None };
+    let barrier = std::sync::Barrier::new(4);
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| (counter.add(5), barrier.wait()));
+        }
+    });
+    assert_eq!(counter.get(), 20);
+    assert_eq!(counter.shares().filter(|&(value, _)| value == 5).count(), 4);
 }

@@ -1,7 +1,7 @@
 //! A connection's line in `rdmarpc stat`.
 
-use super::board;
 use super::layout::{self, header, slot};
+use super::page;
 use crate::config::Transport;
 use crate::log;
 use crate::sys::{Process, inherited_mutex};
@@ -16,7 +16,7 @@ const SAMPLE_EVERY: u64 = 61;
 const FIRST_SAMPLES: u32 = 8;
 
 struct Slots {
-    /// The process that has tried to make a board, and that the rest is about.
+    /// The process that has tried to make a page, and that the rest is about.
     process: Option<Process>,
     free: Vec<usize>,
     used: usize,
@@ -39,20 +39,20 @@ struct Slot {
 
 impl Slot {
     fn claim(process: Process) -> Option<Self> {
-        board::watch_forks();
+        page::watch_forks();
         let mut slots = slots();
         if slots.process != Some(process) {
             *slots = Slots { process: Some(process), ..Slots::NONE };
-            if let Err(error) = board::make() {
+            if let Err(error) = page::make() {
                 log::error!("`rdmarpc stat` will not see this process: {error}");
             }
         }
-        let board = board::get()?;
+        let page = page::get()?;
         let index = slots.free.pop().or(Some(slots.used).filter(|&next| next < layout::SLOTS))?;
         (slots.used, slots.claims) = (slots.used.max(index + 1), slots.claims + 1);
-        board[header::SLOTS_USED].store(slots.used as u64, Relaxed);
+        page[header::SLOTS_USED].store(slots.used as u64, Relaxed);
         Some(Self {
-            words: board[layout::slot_start(index)..].first_chunk()?,
+            words: page[layout::slot_start(index)..].first_chunk()?,
             index,
             id: slots.claims,
         })
@@ -65,16 +65,16 @@ impl Slot {
         self.words[slot::ID].store(id, Relaxed);
         self.words[slot::CALLS].store(calls, Relaxed);
         self.words[slot::LATENCY].store(0, Relaxed);
-        board::write_bytes(&self.words[slot::TEXT], text.as_bytes());
+        page::write_bytes(&self.words[slot::TEXT], text.as_bytes());
         self.words[slot::VERSION].store(version.wrapping_add(1), Release);
     }
 }
 
 /// One word of each slot. That of a free slot is zero.
 fn column(word: usize) -> impl Iterator<Item = u64> {
-    board::get().into_iter().flat_map(move |board| {
-        let used = board[header::SLOTS_USED].load(Relaxed) as usize;
-        (0..used).map(move |index| board[layout::slot_start(index) + word].load(Relaxed))
+    page::get().into_iter().flat_map(move |page| {
+        let used = page[header::SLOTS_USED].load(Relaxed) as usize;
+        (0..used).map(move |index| page[layout::slot_start(index) + word].load(Relaxed))
     })
 }
 

@@ -1,11 +1,11 @@
 //! The `rdmarpc` command.
 
-mod board;
 mod devices;
 mod info;
 mod ping;
 mod run;
 mod stat;
+mod stats_page;
 mod text;
 
 use clap::Command;

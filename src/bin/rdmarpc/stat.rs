@@ -1,6 +1,6 @@
 //! `rdmarpc stat`
 
-use crate::board::{self, Connection, Snapshot};
+use crate::stats_page::{self, Connection, Snapshot};
 use crate::{Outcome, text};
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use serde_json::{Map, Value, json};
@@ -124,8 +124,8 @@ impl Change<'_> {
 pub fn main(arguments: &ArgMatches) -> Outcome {
     let read = || -> Outcome<_> {
         Ok(match arguments.get_one("PID") {
-            Some(&pid) => vec![board::require(pid)?],
-            None => board::read_all()?,
+            Some(&pid) => vec![stats_page::require(pid)?],
+            None => stats_page::read_all()?,
         })
     };
     let interval = arguments.get_one::<Duration>("interval").copied();

@@ -15,22 +15,22 @@ use std::sync::Once;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU64};
 
-const WORDS: usize = layout::slot_start(layout::SLOTS);
+const WORDS: usize = layout::shard_start(layout::SHARDS);
 const BYTES: usize = WORDS * size_of::<u64>();
 /// Out of the way of programs that expect the lowest numbers, yet in the kernel's smallest table.
 const FIRST_DESCRIPTOR: RawFd = 63;
 
-pub type Board = [AtomicU64; WORDS];
+pub type StatsPage = [AtomicU64; WORDS];
 
-static BOARD: AtomicPtr<Board> = AtomicPtr::new(null_mut());
+static PAGE: AtomicPtr<StatsPage> = AtomicPtr::new(null_mut());
 static DESCRIPTOR: AtomicI32 = AtomicI32::new(-1);
 /// The device and the inode of the memfd.
 static IDENTITY: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 
 #[inline]
-pub fn get() -> Option<&'static Board> {
-    // SAFETY: a board's addresses stay mapped for good.
-    unsafe { BOARD.load(Acquire).as_ref() }
+pub fn get() -> Option<&'static StatsPage> {
+    // SAFETY: a page's addresses stay mapped for good.
+    unsafe { PAGE.load(Acquire).as_ref() }
 }
 
 /// Must come before `make`, and under no lock that a fork takes.
@@ -42,18 +42,18 @@ pub fn watch_forks() {
     });
 }
 
-/// Leaves a child, which may go on to be another user, no way to its parent's board. The rows that
+/// Leaves a child, which may go on to be another user, no way to its parent's page. The rows that
 /// it has inherited write to private memory from now on.
 extern "C" fn disown() {
-    let board = BOARD.swap(null_mut(), AcqRel);
-    if board.is_null() {
+    let page = PAGE.swap(null_mut(), AcqRel);
+    if page.is_null() {
         return;
     }
     let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     let (fd, mut status) = (DESCRIPTOR.load(Relaxed), MaybeUninit::<libc::stat>::zeroed());
-    // SAFETY: the range is the board's, and the descriptor is closed only if it is still ours.
+    // SAFETY: the range is the page's, and the descriptor is closed only if it is still ours.
     unsafe {
-        libc::mmap(board.cast(), BYTES, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
+        libc::mmap(page.cast(), BYTES, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
         libc::fstat(fd, status.as_mut_ptr());
         let libc::stat { st_dev, st_ino, .. } = status.assume_init();
         if [st_dev, st_ino] == IDENTITY.each_ref().map(|part| part.load(Relaxed)) {
@@ -62,8 +62,8 @@ extern "C" fn disown() {
     }
 }
 
-/// Makes this process's board. Calls must not overlap.
-pub fn make() -> io::Result<&'static Board> {
+/// Makes this process's page. Calls must not overlap.
+pub fn make() -> io::Result<&'static StatsPage> {
     let file = fs::memfd_create(layout::NAME, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     let file = rustix::io::fcntl_dupfd_cloexec(&file, FIRST_DESCRIPTOR).unwrap_or(file);
     // A file longer than the limit would raise SIGXFSZ.
@@ -76,20 +76,21 @@ pub fn make() -> io::Result<&'static Board> {
     // A reader that shortened the file would make our next store a SIGBUS.
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     let status = fs::fstat(&file)?;
-    let start = ManuallyDrop::new(Mapping::shared(file.as_fd(), BYTES)?).start().cast::<Board>();
+    let start =
+        ManuallyDrop::new(Mapping::shared(file.as_fd(), BYTES)?).start().cast::<StatsPage>();
     IDENTITY[0].store(status.st_dev, Relaxed);
     IDENTITY[1].store(status.st_ino, Relaxed);
     DESCRIPTOR.store(file.into_raw_fd(), Relaxed);
-    BOARD.store(start, Release);
+    PAGE.store(start, Release);
 
-    let board = get().expect("just stored");
+    let page = get().expect("just stored");
     let names: Vec<u8> =
         super::ALL.iter().flat_map(|(name, _)| name.to_bytes_with_nul()).copied().collect();
-    write_bytes(&board[header::NAMES], &names);
-    super::ALL.iter().for_each(|(_, counter)| counter.add(0));
-    board[header::PID].store(std::process::id().into(), Relaxed);
-    board[header::MAGIC].store(layout::MAGIC, Release);
-    Ok(board)
+    write_bytes(&page[header::NAMES], &names);
+    super::ALL.iter().for_each(|(_, counter)| counter.publish(page));
+    page[header::PID].store(std::process::id().into(), Relaxed);
+    page[header::MAGIC].store(layout::MAGIC, Release);
+    Ok(page)
 }
 
 /// Writes as much as fits.

@@ -1,4 +1,4 @@
-//! Reads what another process has published. That process may write anything there, so the board
+//! Reads what another process has published. That process may write anything there, so the page
 //! is read and never mapped, each count is bounded, and all text is made printable.
 
 use crate::Outcome;
@@ -65,20 +65,20 @@ fn connection(file: &File, index: usize) -> io::Result<Option<Connection>> {
     Ok(None)
 }
 
-/// The links in a directory of /proc that lead to a board.
-fn boards_in(directory: String) -> io::Result<Vec<PathBuf>> {
-    let mut boards = Vec::new();
+/// The links in a directory of /proc that lead to a page.
+fn pages_in(directory: String) -> io::Result<Vec<PathBuf>> {
+    let mut pages = Vec::new();
     for entry in fs::read_dir(directory)?.flatten() {
-        match is_board(&entry.path()) {
-            Ok(true) => boards.push(entry.path()),
+        match is_page(&entry.path()) {
+            Ok(true) => pages.push(entry.path()),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => return Err(error),
             _ => {}
         }
     }
-    Ok(boards)
+    Ok(pages)
 }
 
-fn is_board(link: &std::path::Path) -> io::Result<bool> {
+fn is_page(link: &std::path::Path) -> io::Result<bool> {
     Ok(*fs::read_link(link)?.as_os_str() == *format!("/memfd:{} (deleted)", layout::NAME))
 }
 
@@ -86,7 +86,7 @@ fn is_board(link: &std::path::Path) -> io::Result<bool> {
 fn open(link: &PathBuf) -> io::Result<File> {
     let held = rustix::fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let link = PathBuf::from(format!("/proc/self/fd/{}", held.as_raw_fd()));
-    if is_board(&link)? { File::open(link) } else { Err(ErrorKind::NotFound.into()) }
+    if is_page(&link)? { File::open(link) } else { Err(ErrorKind::NotFound.into()) }
 }
 
 /// The number that a process has in its own namespace.
@@ -100,9 +100,17 @@ fn own_pid(pid: u32) -> io::Result<u64> {
 
 fn read_file(pid: u32, file: &File) -> io::Result<Option<Snapshot>> {
     let header = words::<{ header::LEN }>(file, 0)?;
-    // A child that was made without fork handlers still has its parent's board.
-    if header[header::MAGIC] != layout::MAGIC || header[header::PID] != own_pid(pid)? {
+    // A child that was made without fork handlers still has its parent's page.
+    let known = [layout::MAGIC, layout::MAGIC_WITHOUT_SHARDS].contains(&header[header::MAGIC]);
+    if !known || header[header::PID] != own_pid(pid)? {
         return Ok(None);
+    }
+    let mut counters = header[header::COUNTERS].to_vec();
+    if header[header::MAGIC] == layout::MAGIC {
+        let shards = words::<{ layout::SHARDS * layout::SHARD_LEN }>(file, layout::shard_start(0))?;
+        for shard in shards.chunks(layout::SHARD_LEN) {
+            counters.iter_mut().zip(shard).for_each(|(sum, share)| *sum = sum.wrapping_add(*share));
+        }
     }
     let names = texts(&header[header::NAMES]).into_iter().take_while(|name| !name.is_empty());
     let slots = 0..header[header::SLOTS_USED].min(layout::SLOTS as u64) as usize;
@@ -111,19 +119,19 @@ fn read_file(pid: u32, file: &File) -> io::Result<Option<Snapshot>> {
     Ok(Some(Snapshot {
         pid,
         command: printable(String::from_utf8_lossy(&command).trim_end()),
-        counters: names.zip(header[header::COUNTERS].iter().copied()).collect(),
+        counters: names.zip(counters).collect(),
         connections: connections.collect::<io::Result<_>>()?,
         taken: Instant::now(),
     }))
 }
 
-/// Root can reach a board through its mapping, after the program has closed the descriptor.
+/// Root can reach a page through its mapping, after the program has closed the descriptor.
 pub fn read(pid: u32) -> io::Result<Option<Snapshot>> {
     let first = |links: Vec<PathBuf>| {
         links.iter().find_map(|link| read_file(pid, &open(link).ok()?).ok()?)
     };
-    let mapped = || first(boards_in(format!("/proc/{pid}/map_files")).ok()?);
-    Ok(first(boards_in(format!("/proc/{pid}/fd"))?).or_else(mapped))
+    let mapped = || first(pages_in(format!("/proc/{pid}/map_files")).ok()?);
+    Ok(first(pages_in(format!("/proc/{pid}/fd"))?).or_else(mapped))
 }
 
 /// Like [`read`], but says why there is nothing.
@@ -152,7 +160,7 @@ pub fn require(pid: u32) -> Outcome<Snapshot> {
     Err(format!("process {pid} {cause}").into())
 }
 
-/// Every process that has a board, and that the user may look into.
+/// Every process that has a page, and that the user may look into.
 pub fn read_all() -> io::Result<Vec<Snapshot>> {
     let entries = fs::read_dir("/proc")?.flatten();
     let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
