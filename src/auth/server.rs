@@ -3,7 +3,7 @@
 use super::none::unprotected;
 use super::sys::{MAX_GROUPS, MAX_MACHINE_NAME};
 use crate::abi::*;
-use crate::sys::sync::Mutex;
+use crate::sys::shard::ReadMostly;
 use libc::{c_int, gid_t};
 
 /// A program's own flavour.
@@ -18,7 +18,7 @@ static PLAIN_OPS: SvcAuthOps = SvcAuthOps {
 /// Leaves arguments and results as they are.
 pub const PLAIN: SvcAuth = SvcAuth { svc_ah_ops: &PLAIN_OPS, svc_ah_private: std::ptr::null_mut() };
 
-static REGISTERED: Mutex<Vec<(c_int, Handler)>> = Mutex::new(Vec::new());
+static REGISTERED: ReadMostly<Vec<(c_int, Handler)>> = ReadMostly::new(Vec::new());
 
 pub(super) unsafe extern "C-unwind" fn destroy(_: *mut SvcAuth) -> Bool {
     TRUE
@@ -27,15 +27,16 @@ pub(super) unsafe extern "C-unwind" fn destroy(_: *mut SvcAuth) -> Bool {
 /// Adds a flavour, and answers as `svc_auth_reg` does: 0, or 1 if the flavour is taken, or -1 if it
 /// is one of RFC 5531's own.
 pub fn register(flavour: c_int, handler: Handler) -> c_int {
-    let mut registered = REGISTERED.lock();
     if (AUTH_NONE..=AUTH_DES).contains(&flavour) {
         return -1;
     }
-    if flavour == RPCSEC_GSS || registered.iter().any(|&(known, _)| known == flavour) {
-        return 1;
-    }
-    registered.push((flavour, handler));
-    0
+    REGISTERED.write(|registered| {
+        if flavour == RPCSEC_GSS || registered.iter().any(|&(known, _)| known == flavour) {
+            return 1;
+        }
+        registered.push((flavour, handler));
+        0
+    })
 }
 
 /// The place of the transport's `SVCAUTH`.
@@ -77,7 +78,8 @@ pub unsafe fn authenticate(
         AUTH_DES => AUTH_FAILED,
         RPCSEC_GSS => super::gss::server::accept(request, message, no_dispatch),
         flavour => {
-            let found = REGISTERED.lock().iter().find(|(known, _)| *known == flavour).copied();
+            let found =
+                REGISTERED.read(|all| all.iter().find(|(known, _)| *known == flavour).copied());
             let handler = found.and_then(|(_, handler)| handler);
             handler.map_or(AUTH_REJECTEDCRED, |handler| handler(request, message))
         }

@@ -175,23 +175,21 @@ owner!(Credential, gss_release_cred);
 owner!(RawContext, |minor, context| gss_delete_sec_context(minor, context, null_mut()));
 
 impl Name {
-    fn import(text: &[u8], kind: *const GssOid) -> Result<Self, Status> {
-        // SAFETY: `kind` is one of the library's constants.
-        make(|minor, name: &mut Self| unsafe {
-            gss_import_name(minor, &lend(text), kind, &mut name.0)
-        })
+    /// `kind` must be one of the library's constants.
+    unsafe fn import(text: &[u8], kind: *const GssOid) -> Result<Self, Status> {
+        make(|minor, name: &mut Self| gss_import_name(minor, &lend(text), kind, &mut name.0))
     }
 
     /// From `service` or `service@host`.
     pub fn service(text: &[u8]) -> Result<Self, Status> {
         // SAFETY: nothing writes to the constant.
-        Self::import(text, unsafe { GSS_C_NT_HOSTBASED_SERVICE })
+        unsafe { Self::import(text, GSS_C_NT_HOSTBASED_SERVICE) }
     }
 
     /// From `name/instance@REALM`, as Kerberos understands it.
     pub fn kerberos_user(text: &[u8]) -> Result<Self, Status> {
         // SAFETY: nothing writes to the constant.
-        let name = Self::import(text, unsafe { GSS_C_NT_USER_NAME })?;
+        let name = unsafe { Self::import(text, GSS_C_NT_USER_NAME) }?;
         // SAFETY: the name is valid.
         make(|minor, canonical: &mut Self| unsafe {
             gss_canonicalize_name(minor, name.0, &gss_mech_krb5.0, &mut canonical.0)

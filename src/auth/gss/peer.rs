@@ -3,6 +3,7 @@
 use super::api::{self, Credential, Name, Status};
 use super::protocol::{self, Service};
 use crate::abi::*;
+use crate::sys::shard::ReadMostly;
 use crate::sys::sync::Mutex;
 use libc::{c_int, c_void, gid_t};
 use std::ffi::{CStr, CString};
@@ -22,7 +23,7 @@ struct Principal {
 }
 
 static PRINCIPALS: Mutex<Vec<Principal>> = Mutex::new(Vec::new());
-static CALLBACKS: Mutex<Vec<GssCallback>> = Mutex::new(Vec::new());
+static CALLBACKS: ReadMostly<Vec<GssCallback>> = ReadMostly::new(Vec::new());
 
 /// Sets the name that `program` is served under. Programs with no name use the one set last.
 pub fn set_principal(program: Option<Program>, name: Name, lifetime: u32) {
@@ -50,7 +51,7 @@ fn c_string(text: &[u8]) -> CString {
 }
 
 pub fn set_callback(callback: GssCallback) {
-    CALLBACKS.lock().push(callback);
+    CALLBACKS.write(|all| all.push(callback));
 }
 
 /// Copies a name into a `rpc_gss_principal_t` from `malloc`. Null without memory.
@@ -156,7 +157,7 @@ impl Peer {
         service: Service,
     ) -> Result<(), AuthStat> {
         let is_ours = |known: &&GssCallback| (known.program, known.version) == program;
-        let callback = CALLBACKS.lock().iter().rfind(is_ours).and_then(|known| known.callback);
+        let callback = CALLBACKS.read(|all| all.iter().rfind(is_ours)?.callback);
         let Some(callback) = callback else { return Ok(()) };
 
         let mut verdicts = self.verdicts.lock();

@@ -38,7 +38,7 @@ impl Call {
         let SvcAuth { svc_ah_ops, svc_ah_private } = *auth;
         let service = Service::ALL.into_iter().find(|s| ptr::eq(svc_ah_ops, &OPS[s.index()]))?;
         let packed = svc_ah_private.addr() as u64;
-        let session = SESSIONS.lock().get(((packed >> 32) as u32).to_ne_bytes())?;
+        let session = SESSIONS.get(((packed >> 32) as u32).to_ne_bytes())?;
         pin(&session);
         Some(Self { session, service, sequence: packed as u32 })
     }
@@ -115,7 +115,7 @@ pub unsafe fn accept(
     let xprt = (*request).rq_xprt;
     *svc_auth(xprt) = PLAIN;
     let program = (header.cb_prog, header.cb_vers);
-    let known = id.and_then(|id| Some((id, SESSIONS.lock().get(id)?)));
+    let known = id.and_then(|id| Some((id, SESSIONS.get(id)?)));
     let outcome = match (credential.gc_proc, known) {
         (protocol::DATA, known) => check_call(request, message, credential, known, no_dispatch),
         (protocol::INIT..=protocol::DESTROY, _) if header.cb_proc != 0 => Err(AUTH_FAILED),
@@ -174,11 +174,11 @@ unsafe fn create(
     let mut handle = None;
     if status.is_error() {
         log::error!("RPCSEC_GSS refuses a context: {status}");
-        id.inspect(|&id| SESSIONS.lock().remove(id));
+        id.inspect(|&id| SESSIONS.remove(id));
     } else {
-        let id = *handle.insert(id.unwrap_or_else(|| SESSIONS.lock().insert(session.clone())));
+        handle = Some(id.unwrap_or_else(|| SESSIONS.insert(session.clone())));
         if !status.continues() {
-            SESSIONS.lock().touch(id);
+            session.touch();
             sign_reply(xprt, &session, Window::SIZE)?;
         }
     }
@@ -236,7 +236,7 @@ unsafe fn check_call(
         *no_dispatch = true;
         return Ok(());
     }
-    SESSIONS.lock().touch(id);
+    session.touch();
     pin(&session);
 
     let xprt = (*request).rq_xprt;
@@ -244,7 +244,7 @@ unsafe fn check_call(
     *svc_auth(xprt) = svc_auth_for(id, service, sequence);
     if credential.gc_proc == protocol::DESTROY {
         reply(xprt, Some(protocol::void), ptr::null_mut());
-        SESSIONS.lock().remove(id);
+        SESSIONS.remove(id);
         *no_dispatch = true;
         return Ok(());
     }

@@ -4,14 +4,17 @@
 use super::api::Context;
 use super::peer::Peer;
 use super::window::Window;
+use crate::sys::shard::ReadMostly;
 use crate::sys::sync::Mutex;
+use rustix::time::{ClockId, clock_gettime};
 use std::collections::btree_map::{BTreeMap, Entry};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 /// Beyond this many, a new context replaces an unfinished one, or else the longest idle.
 const MAX_SESSIONS: usize = 16384;
 
-pub static SESSIONS: Mutex<Sessions> = Mutex::new(Sessions::new(MAX_SESSIONS));
+pub static SESSIONS: Sessions = Sessions::new(MAX_SESSIONS);
 
 /// The context handle on the wire. It is no secret: calls are signed.
 pub type Id = [u8; 4];
@@ -22,47 +25,51 @@ pub struct Session {
     /// Set once the context is complete.
     pub peer: OnceLock<Peer>,
     pub window: Mutex<Window>,
+    /// The time of its last use, in nanoseconds: zero if unfinished.
+    used: AtomicU64,
 }
 
+impl Session {
+    /// Notes that the client has proved itself just now.
+    pub fn touch(&self) {
+        let now = clock_gettime(ClockId::Monotonic);
+        self.used.store(now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64, Relaxed);
+    }
+}
+
+/// A session that leaves is dropped outside the lock, since that calls the GSS library.
 pub struct Sessions {
-    /// With the time of their last use: zero if unfinished.
-    all: BTreeMap<Id, (Arc<Session>, u64)>,
-    clock: u64,
+    all: ReadMostly<BTreeMap<Id, Arc<Session>>>,
     limit: usize,
 }
 
 impl Sessions {
     const fn new(limit: usize) -> Self {
-        Self { all: BTreeMap::new(), clock: 0, limit }
+        Self { all: ReadMostly::new(BTreeMap::new()), limit }
     }
 
-    pub fn insert(&mut self, session: Arc<Session>) -> Id {
-        if self.all.len() >= self.limit
-            && let Some((&idle, _)) = self.all.iter().min_by_key(|(_, (_, used))| used)
-        {
-            self.remove(idle);
-        }
-        loop {
-            let id = crate::sys::random();
-            if let Entry::Vacant(place) = self.all.entry(id) {
-                place.insert((session, 0));
-                return id;
+    pub fn insert(&self, session: Arc<Session>) -> Id {
+        let (id, _replaced) = self.all.write(|all| {
+            let idlest = || all.iter().min_by_key(|(_, session)| session.used.load(Relaxed));
+            let idle = (all.len() >= self.limit).then(idlest).flatten().map(|(&id, _)| id);
+            let replaced = idle.and_then(|id| all.remove(&id));
+            loop {
+                let id = crate::sys::random();
+                if let Entry::Vacant(place) = all.entry(id) {
+                    place.insert(session);
+                    return (id, replaced);
+                }
             }
-        }
+        });
+        id
     }
 
     pub fn get(&self, id: Id) -> Option<Arc<Session>> {
-        self.all.get(&id).map(|(session, _)| session.clone())
+        self.all.read(|all| all.get(&id).cloned())
     }
 
-    /// Notes that the client has proved itself just now.
-    pub fn touch(&mut self, id: Id) {
-        self.clock += 1;
-        self.all.entry(id).and_modify(|(_, used)| *used = self.clock);
-    }
-
-    pub fn remove(&mut self, id: Id) {
-        self.all.remove(&id);
+    pub fn remove(&self, id: Id) {
+        drop(self.all.write(|all| all.remove(&id)));
     }
 }
 
@@ -72,16 +79,20 @@ mod tests {
 
     #[test]
     fn unfinished_contexts_make_room_first_then_idle_ones() {
-        let mut sessions = Sessions::new(3);
+        let sessions = Sessions::new(3);
+        let touch = |id| {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+            sessions.get(id).unwrap().touch();
+        };
         let [busy, idle, unfinished] = [(); 3].map(|()| sessions.insert(Arc::default()));
-        sessions.touch(idle);
-        sessions.touch(busy);
+        touch(idle);
+        touch(busy);
         let held =
             |sessions: &Sessions| [busy, idle, unfinished].map(|id| sessions.get(id).is_some());
 
         let [.., newest] = [(); 10].map(|()| sessions.insert(Arc::default()));
         assert_eq!(held(&sessions), [true, true, false]);
-        sessions.touch(newest);
+        touch(newest);
         sessions.insert(Arc::default());
         assert_eq!(held(&sessions), [true, false, false]);
     }

@@ -8,11 +8,10 @@ mod nfs;
 mod tests;
 
 use crate::message::Message;
-use crate::sys::inherited_mutex;
+use crate::sys::shard::ReadMostly;
 use crate::wire::rpc::{Procedure, REPLY};
 use smallvec::SmallVec;
 use std::ops::Range;
-use std::sync::Arc;
 
 const RPCSEC_GSS: u32 = 6;
 const GSS_SERVICE_NONE: u32 = 1;
@@ -20,16 +19,18 @@ const GSS_SERVICE_NONE: u32 = 1;
 /// The data of each eligible item, without its length or padding.
 pub type Items = SmallVec<[Range<usize>; 2]>;
 
-inherited_mutex! {
-    fn declared() -> Vec<(Procedure, Arc<[u32]>)> = Vec::new();
-}
+/// Each call has a copy, which unlike a count is not shared between threads.
+type Gaps = SmallVec<[u32; 4]>;
+
+static DECLARED: ReadMostly<Vec<(Procedure, Gaps)>> = ReadMostly::new(Vec::new());
 
 /// Makes variable-length items in the results of `procedure` eligible. Each gap is the bytes before
 /// an item's length, from the start of the results or the padded end of the item before.
 pub fn declare(procedure: Procedure, gaps: &[u32]) {
-    let mut declared = declared();
-    declared.retain(|(other, _)| *other != procedure);
-    declared.push((procedure, gaps.into()));
+    DECLARED.write(|declared| {
+        declared.retain(|(other, _)| *other != procedure);
+        declared.push((procedure, gaps.into()));
+    });
 }
 
 /// Steps through a message. Every step fails at its end.
@@ -63,7 +64,7 @@ impl Cursor<'_> {
 
 pub enum Binding {
     Nfs(Procedure),
-    Declared(Arc<[u32]>),
+    Declared(Gaps),
 }
 
 impl Binding {
@@ -74,8 +75,8 @@ impl Binding {
         if word(6)? == RPCSEC_GSS && word(11)? != GSS_SERVICE_NONE {
             return None;
         }
-        match declared().iter().find(|(other, _)| *other == procedure) {
-            Some((_, gaps)) => Some(Self::Declared(gaps.clone())),
+        match DECLARED.read(|all| all.iter().find(|(other, _)| *other == procedure).cloned()) {
+            Some((_, gaps)) => Some(Self::Declared(gaps)),
             None => (procedure.program == nfs::PROGRAM).then_some(Self::Nfs(procedure)),
         }
     }
