@@ -51,7 +51,7 @@ pub fn staged(end: &End, bytes: &[u8]) -> Span {
     span
 }
 
-fn is_woken(end: &End, deadline: Option<Instant>) -> bool {
+pub fn is_woken(end: &End, deadline: Option<Instant>) -> bool {
     poll(&mut end.descriptors().map(|fd| interest(fd, libc::POLLIN)), deadline).unwrap() > 0
 }
 

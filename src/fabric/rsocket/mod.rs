@@ -3,13 +3,13 @@
 //! No program's event loop can wait on an rsocket. Each therefore has a thread, which copies
 //! between it and a local socket that the rest of the library treats as any other stream.
 
-mod seats;
+mod permits;
 mod socket;
 
 use crate::wire::control::Token;
 use crate::{log, sys};
 use libc::{POLLIN, POLLOUT};
-use seats::Seat;
+use permits::AcceptPermit;
 use smallvec::SmallVec;
 use socket::{Rsocket, poll};
 use socket2::Socket;
@@ -36,7 +36,7 @@ pub fn pair() -> io::Result<(Socket, Arc<Socket>)> {
 /// Joins `far` to the first rsocket that connects to the returned port and shows `token`.
 pub fn listen(mut local: SocketAddr, token: Token, far: Arc<Socket>) -> io::Result<u16> {
     local.set_port(0);
-    let (port, _) = spawn(far, None, Some(Seat::take()?), move |far, report| {
+    let (port, _) = spawn(far, None, Some(AcceptPermit::take()?), move |far, report| {
         let (listener, port) = Rsocket::listen(local)?;
         report(port);
         admit(&listener, token, far)
@@ -46,40 +46,42 @@ pub fn listen(mut local: SocketAddr, token: Token, far: Arc<Socket>) -> io::Resu
 
 /// Joins `far` to an rsocket connected to `peer`. The result ends when the last byte has left.
 /// An rsocket that only waits is not told of its server's death, so it ends with `tcp` too.
-pub fn connect(peer: SocketAddr, token: Token, far: Arc<Socket>, tcp: Socket) -> io::Result<Pump> {
-    let ((), pump) = spawn(far, Some(tcp), None, move |_, report| {
+pub fn connect(peer: SocketAddr, token: Token, far: Arc<Socket>, tcp: Socket) -> io::Result<Relay> {
+    let ((), relay) = spawn(far, Some(tcp), None, move |_, report| {
         let remote = Rsocket::connect(peer)?;
         remote.send(&token.0)?;
         report(());
         Ok(remote)
     })?;
-    Ok(pump)
+    Ok(relay)
 }
 
 /// The thread of an rsocket.
-pub struct Pump(mpsc::Receiver<()>);
+pub struct Relay(mpsc::Receiver<()>);
 
-impl Pump {
+pub use Relay as Pump;
+
+impl Relay {
     pub fn await_end(&self, patience: Duration) {
         // The thread never sends, so either error is an answer.
         let _ = self.0.recv_timeout(patience);
     }
 }
 
-/// Starts a thread that opens an rsocket and pumps it. Returns what `open` reports on its way.
+/// Starts a thread that opens an rsocket and relays it. Returns what `open` reports on its way.
 fn spawn<T: Send + 'static>(
     far: Arc<Socket>,
-    lifeline: Option<Socket>,
-    seat: Option<Seat>,
+    tcp: Option<Socket>,
+    permit: Option<AcceptPermit>,
     open: impl FnOnce(&Socket, &dyn Fn(T)) -> io::Result<Rsocket> + Send + 'static,
-) -> io::Result<(T, Pump)> {
+) -> io::Result<(T, Relay)> {
     let ((reporter, reports), (running, ended)) = (mpsc::channel(), mpsc::channel());
     std::thread::Builder::new().name("rdmarpc-rsocket".into()).spawn(move || {
-        let _held = (running, seat);
+        let _held = (running, permit);
         block_signals();
         let opened = open(&far, &|report| drop(reporter.send(Ok(report))));
         let remote = opened.map_err(|error| drop(reporter.send(Err(error))));
-        if let Ok(Err(error)) = remote.as_ref().map(|remote| pump(remote, &far, lifeline))
+        if let Ok(Err(error)) = remote.as_ref().map(|remote| relay(remote, &far, tcp))
             && !matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
         {
             log::error!("an rsocket failed: {error}");
@@ -88,7 +90,7 @@ fn spawn<T: Send + 'static>(
         let _ = far.shutdown(Shutdown::Both);
     })?;
     let report = reports.recv_timeout(CONNECT_TIMEOUT).map_err(|_| ErrorKind::TimedOut)??;
-    Ok((report, Pump(ended)))
+    Ok((report, Relay(ended)))
 }
 
 /// The program's signals are for its own threads. librdmacm's threads inherit this.
@@ -141,13 +143,13 @@ fn admit(listener: &Rsocket, token: Token, far: &Socket) -> io::Result<Rsocket> 
     Ok(remote)
 }
 
-/// One direction of a pump.
-struct Lane {
+/// One direction of a relay.
+struct Direction {
     bytes: Vec<u8>,
     held: Range<usize>,
 }
 
-impl Lane {
+impl Direction {
     /// Moves bytes on; false if none could be. The end of the source is `ConnectionReset`.
     fn step(
         &mut self,
@@ -171,11 +173,11 @@ impl Lane {
     }
 }
 
-/// Copies both ways until either side ends, or the lifeline has and nothing more has come.
-fn pump(remote: &Rsocket, mut far: &Socket, lifeline: Option<Socket>) -> io::Result<()> {
-    let mut lifeline = lifeline.as_ref().map(|tcp| sys::interest(tcp.as_raw_fd(), libc::POLLRDHUP));
+/// Copies both ways until either side ends, or `tcp` has and nothing more has come.
+fn relay(remote: &Rsocket, mut far: &Socket, tcp: Option<Socket>) -> io::Result<()> {
+    let mut tcp = tcp.as_ref().map(|tcp| sys::interest(tcp.as_raw_fd(), libc::POLLRDHUP));
     let mut cut = false;
-    let [mut out, mut back] = [(); 2].map(|()| Lane { bytes: vec![0; BUFFER], held: 0..0 });
+    let [mut out, mut back] = [(); 2].map(|()| Direction { bytes: vec![0; BUFFER], held: 0..0 });
     loop {
         let sent = out.step(|bytes| far.read(bytes), |bytes| remote.send(bytes))?;
         let deliver = |bytes: &[u8]| far.send_with_flags(bytes, libc::MSG_NOSIGNAL);
@@ -188,9 +190,9 @@ fn pump(remote: &Rsocket, mut far: &Socket, lifeline: Option<Socket>) -> io::Res
             let ends =
                 [sys::interest(far.as_raw_fd(), out.0 | back.1), remote.interest(back.0 | out.1)];
             let needed = ends.into_iter().filter(|end| end.events != 0);
-            let mut fds: SmallVec<[_; 3]> = lifeline.into_iter().chain(needed).collect();
+            let mut fds: SmallVec<[_; 3]> = tcp.into_iter().chain(needed).collect();
             poll(&mut fds)?;
-            cut |= lifeline.take_if(|_| fds[0].revents != 0).is_some();
+            cut |= tcp.take_if(|_| fds[0].revents != 0).is_some();
         }
     }
 }

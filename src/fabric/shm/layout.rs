@@ -2,6 +2,7 @@
 
 use crate::fabric::INLINE_SIZE;
 use crate::sys::Mapping;
+use crate::sys::shard::CachePadded;
 use std::cell::UnsafeCell;
 use std::io;
 use std::ops::Range;
@@ -17,10 +18,6 @@ pub const CELL_BYTES: usize = 240;
 pub const LINE: usize = 64;
 pub const ARENA: Range<usize> = 1 << 20..256 << 20;
 pub const SIZE: usize = ARENA.end;
-
-/// Keeps a value off its neighbours' cache lines, which processors fetch in pairs.
-#[repr(C, align(128))]
-pub struct Apart<T>(pub T);
 
 #[repr(C, align(128))]
 pub struct Cell {
@@ -48,12 +45,15 @@ pub struct Progress {
 #[repr(C)]
 pub struct Direction {
     /// The receiver wants a byte on the socket at the next Send.
-    pub asleep: Apart<AtomicU32>,
+    pub asleep: CachePadded<AtomicU32>,
     /// The receiver has ended the link, and may not see a later Send.
-    pub gone: Apart<AtomicU32>,
-    pub early_copy: Apart<Progress>,
+    pub gone: CachePadded<AtomicU32>,
+    pub early_copy: CachePadded<Progress>,
     pub cells: [Cell; CELLS],
 }
+
+// The padding is part of the layout.
+const _: () = assert!(size_of::<Direction>() == 3 * 128 + CELLS * 256);
 
 #[repr(C, align(4096))]
 struct Slots([UnsafeCell<[u8; INLINE_SIZE]>; CELLS]);

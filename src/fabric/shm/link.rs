@@ -108,8 +108,8 @@ impl Link for ShmLink {
         self.check_open()?;
         let confirmed = self.to_confirm.take().map_or(0, NonZeroU32::get);
         self.rings.send(&self.memory.shared, pieces, confirmed);
-        self.memory.ring();
-        // After the fence in `ring`: either the peer's last look finds the Send or we find its flag.
+        self.memory.wake_peer();
+        // After the fence in `wake_peer`: either the peer's last look finds the Send or we find its flag.
         self.closed = self.memory.shared.outgoing().gone.0.load(Ordering::Relaxed) != 0;
         self.check_open()?;
         Ok(self.next_serial())

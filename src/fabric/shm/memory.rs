@@ -1,4 +1,4 @@
-//! The part of a link that needs no lock: its memory and its doorbell.
+//! The part of a link that needs no lock: its memory and its socket.
 
 use super::arena::Arena;
 use super::early_copy::Writer;
@@ -27,7 +27,7 @@ impl ShmMemory {
 
     /// Wakes the peer if it sleeps.
     #[inline]
-    pub fn ring(&self) {
+    pub fn wake_peer(&self) {
         // Pairs with the fence in `arm`: either the peer sees our news or we see its flag.
         fence(Ordering::SeqCst);
         let asleep = &self.shared.outgoing().asleep.0;
@@ -66,7 +66,7 @@ impl Memory for ShmMemory {
         match self.admit(span) {
             true => {
                 let progress = &self.shared.outgoing().early_copy.0;
-                self.early_copies.fill(progress, span, bytes, || self.ring());
+                self.early_copies.fill(progress, span, bytes, || self.wake_peer());
             }
             false => span.write(0, bytes),
         }

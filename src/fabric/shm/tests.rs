@@ -77,6 +77,16 @@ fn an_early_copy_is_used_unless_its_item_was_patched() {
     }
 }
 
+#[test]
+fn a_disarmed_link_is_not_woken() {
+    let (mut client, mut server) = connect();
+    server.arm().unwrap();
+    server.disarm();
+    client.send(&[b"call"], false).unwrap();
+    assert!(!is_woken(&server, Some(std::time::Instant::now())));
+    assert_eq!(next(&mut server).unwrap(), b"call");
+}
+
 /// A thread may still be encoding for a link that another has given up.
 #[test]
 fn the_calls_of_an_ended_link_stay_as_they_were() {

@@ -13,7 +13,7 @@ const SAFE_BEFORE: usize = 3;
 static TAKEN: AtomicUsize = AtomicUsize::new(0);
 
 /// The right to listen for one rsocket and accept it.
-pub struct Seat(());
+pub struct AcceptPermit(());
 
 /// The release of the loaded librdmacm, which only its file's name tells: `librdmacm.so.1.3.44.0`.
 fn release() -> Option<u32> {
@@ -28,11 +28,11 @@ fn release() -> Option<u32> {
     file.file_name()?.to_str()?.strip_prefix("librdmacm.so.")?.split('.').nth(2)?.parse().ok()
 }
 
-impl Seat {
+impl AcceptPermit {
     pub fn take() -> io::Result<Self> {
-        let (others, seat) = (TAKEN.fetch_add(1, SeqCst), Self(()));
+        let (others, permit) = (TAKEN.fetch_add(1, SeqCst), Self(()));
         if others < SAFE_BEFORE || release().is_some_and(|release| release >= SAFE_FROM) {
-            return Ok(seat);
+            return Ok(permit);
         }
         Err(io::Error::other(format!(
             "more than {SAFE_BEFORE} rsockets at once need librdmacm {SAFE_FROM} or later"
@@ -40,7 +40,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for AcceptPermit {
     fn drop(&mut self) {
         TAKEN.fetch_sub(1, SeqCst);
     }
