@@ -5,6 +5,7 @@
 # make bench-nfs    that mount's throughput, beside that of Linux's own server
 # make test         every test; scripts/test runs some
 # make fuzz         each parser for ten minutes (ARGS='SECONDS TARGET...' for others)
+# make miri         the pool's and the protocol's tests under Miri, which rustup must have
 # make soak         10 million calls on 10,000 connections (ARGS='CALLS CONNECTIONS')
 # make bench        the benchmark (ARGS='--help' for its options)
 # make install      also uninstall; with PREFIX, BINDIR, LIBDIR, INCLUDEDIR, MANDIR and DESTDIR
@@ -60,10 +61,14 @@ test:
 	$(CARGO) test --target-dir target
 	scripts/test
 
-.PHONY: fuzz soak
+.PHONY: fuzz miri soak
 fuzz:
 	@scripts/install-packages build
 	fuzz/run $(ARGS)
+
+miri:
+	@scripts/install-packages build
+	scripts/miri $(ARGS)
 
 soak:
 	@scripts/install-packages build sandbox

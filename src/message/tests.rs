@@ -6,6 +6,8 @@ use crate::pool;
 use fastrand::Rng;
 use std::cell::RefCell;
 
+const SEEDS: u64 = if cfg!(miri) { 6 } else { 300 };
+
 #[derive(Default)]
 struct TestSink {
     stages: bool,
@@ -72,7 +74,7 @@ fn patched_messages_match_a_vector_and_leave_lent_memory_alone() {
     let lent = pool::allocate(original.len()).unwrap();
     lent.write(0, &original);
     pool::lend(lent.clone());
-    for seed in 0..300 {
+    for seed in 0..SEEDS {
         let random = &mut Rng::with_seed(seed);
         let sink =
             TestSink { stages: seed % 3 == 1, drained: (seed % 3 == 2).then(RefCell::default) };
@@ -111,7 +113,7 @@ fn patched_messages_match_a_vector_and_leave_lent_memory_alone() {
 #[test]
 fn decoding_matches_a_vector_whatever_the_parts() {
     let mut adoptions = 0;
-    for seed in 0..300 {
+    for seed in 0..SEEDS {
         let random = &mut Rng::with_seed(seed);
         let (mut message, mut model, mut ends) = (Message::default(), Vec::new(), Vec::new());
         for _ in 0..random.usize(1..6) {
@@ -151,7 +153,7 @@ fn decoding_matches_a_vector_whatever_the_parts() {
             });
         }
     }
-    assert!(adoptions > 100);
+    assert!(adoptions > SEEDS / 3);
 }
 
 #[test]

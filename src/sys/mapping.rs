@@ -73,6 +73,9 @@ impl Drop for Mapping {
 }
 
 pub fn physical_memory() -> usize {
+    if cfg!(miri) {
+        return 1 << 30;
+    }
     // SAFETY: the calls have no preconditions.
     let (pages, size) =
         unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
@@ -81,6 +84,9 @@ pub fn physical_memory() -> usize {
 
 /// How many bytes the process may pin: `RLIMIT_MEMLOCK`, which `CAP_IPC_LOCK` lifts.
 pub fn lockable_memory() -> usize {
+    if cfg!(miri) {
+        return usize::MAX;
+    }
     const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
     const CAP_IPC_LOCK: u32 = 14;
     let mut header = [CAPABILITY_VERSION_3, 0];
