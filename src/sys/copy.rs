@@ -36,12 +36,13 @@ unsafe fn copy_with_avx2(to: *mut u8, from: *const u8, len: usize) {
     };
     let copy_line = |at: usize| {
         std::arch::asm!(
-            "vmovdqu {low}, [{from}]",
-            "vmovdqu {high}, [{from} + 32]",
-            "vmovdqu [{to}], {low}",
-            "vmovdqu [{to} + 32], {high}",
-            from = in(reg) from.add(at),
-            to = in(reg) to.add(at),
+            "vmovdqu {low}, [{from} + {at}]",
+            "vmovdqu {high}, [{from} + {at} + 32]",
+            "vmovdqu [{to} + {at}], {low}",
+            "vmovdqu [{to} + {at} + 32], {high}",
+            from = in(reg) from,
+            to = in(reg) to,
+            at = in(reg) at,
             low = out(ymm_reg) _,
             high = out(ymm_reg) _,
             options(nostack, preserves_flags),
