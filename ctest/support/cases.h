@@ -3,23 +3,28 @@
 #define CTEST_CASES_H
 
 #include "service.h"
+#include "usage.h"
 
 #include <rdmarpc.h>
 
 struct test_case {
 	const char *name;
 	void (*run)(void);
-	int suits_workers;
+	int suits_workers, needs_workers;
 };
 
-#define CASE(function) { #function, function, 1 }
+#define CASE(function) { #function, function, 1, 0 }
 /* For a case that needs handlers to run in order, or on the thread that serves. */
-#define SERIAL_CASE(function) { #function, function, 0 }
+#define SERIAL_CASE(function) { #function, function, 0, 0 }
+/* For a case that has workers in every setup. */
+#define WORKER_CASE(function) { #function, function, 1, 1 }
 #define RUN_CASES(...)                                                                             \
-	run_cases((struct test_case[]){ __VA_ARGS__, { NULL, NULL, 0 } })
+	run_cases((struct test_case[]){ __VA_ARGS__, { NULL, NULL, 0, 0 } })
 
 enum setup { PLAIN, WORKERS, SLEEPING, AUTOMATIC, SETUPS };
+static const char *const setup_names[] = { "plain", "workers", "RDMARPC_POLL=never", "auto" };
 static enum setup setup;
+static int workers;
 
 /* Inline in one Send, in a chunk, and more than a socket's buffers hold. */
 #define SHORT 100u
@@ -33,42 +38,53 @@ static inline int is_slow(void)
 	return runs_on("rdma") || runs_on("rsocket") || getenv("TEST_VALGRIND");
 }
 
+/* For servers that are started from now on. */
+static inline void set_workers(int count)
+{
+	workers = count;
+	CHECK(rpc_control(RDMARPC_SVC_THREADS_SET, &count));
+}
+
 /* The library reads its settings once, so the caller must not have used it yet. */
 static inline void run_in_setup(const struct test_case *test)
 {
-	if (setup == WORKERS)
-		CHECK(rpc_control(RDMARPC_SVC_THREADS_SET, &(int){ 3 }));
 	if (setup == SLEEPING)
 		setenv("RDMARPC_POLL", "never", 1);
 	if (setup == AUTOMATIC)
 		unsetenv("RDMARPC_TRANSPORT");
+	if (setup == WORKERS || test->needs_workers)
+		set_workers(3);
 	test->run();
 }
 
 /* On one host `auto` ends in shm, so it is run with that. The lab takes the setups in turn, and
- * valgrind has time for one on each transport. TEST_CASE picks one case by name. */
+ * valgrind has time for one on each transport. TEST_CASE and TEST_SETUP pick one of each by name. */
 static inline int is_wanted(const struct test_case *test, unsigned index)
 {
-	const char *only = getenv("TEST_CASE");
+	const char *only = getenv("TEST_CASE"), *only_setup = getenv("TEST_SETUP");
 
 	if ((only && strcmp(only, test->name)) || (setup == WORKERS && !test->suits_workers))
 		return 0;
+	if (only_setup)
+		return !strcmp(only_setup, setup_names[setup]);
 	if (getenv("TEST_VALGRIND"))
 		return setup == (runs_on("tcp") && test->suits_workers ? WORKERS : PLAIN);
 	if (is_slow() && !only)
 		return setup == (test->suits_workers ? index % 3 : index % 2 * SLEEPING);
+	if (setup == PLAIN)
+		return !test->needs_workers;
 	return setup != AUTOMATIC || runs_on("shm");
 }
 
 static inline int run_cases(const struct test_case *cases)
 {
-	static const char *const names[] = { "plain", "workers", "RDMARPC_POLL=never", "auto" };
-	int failures = 0, status;
+	int runs = 0, failures = 0, status;
 
 	for (const struct test_case *test = cases; test->name; test++) {
 		for (setup = PLAIN; setup < SETUPS; setup++) {
 			if (!is_wanted(test, test - cases))
 				continue;
+			runs++;
 			pid_t child = fork();
 			if (child == 0) {
 				run_in_setup(test);
@@ -76,19 +92,27 @@ static inline int run_cases(const struct test_case *cases)
 			}
 			CHECK(child > 0 && waitpid(child, &status, 0) == child);
 			if (status != 0) {
-				fprintf(stderr, "%s (%s): status %#x\n", test->name, names[setup], status);
+				fprintf(stderr, "%s (%s): status %#x\n", test->name, setup_names[setup], status);
 				failures++;
 			}
 		}
 	}
+	CHECK(runs > 0 || getenv("TEST_CASE"));
 	return failures != 0;
 }
 
-/* Waits for what another process or thread is about to do. */
-#define EVENTUALLY(...)                                                                            \
-	for (int tries = 0; !(__VA_ARGS__); usleep(1000))                                          \
-		if (++tries == 20000)                                                              \
-			check_failed(__FILE__, __LINE__, "eventually " #__VA_ARGS__)
+/* Valgrind adds memory and context switches of its own, so there a figure is only shown. */
+#define CHECK_AT_MOST(figure, limit) check_at_most(__FILE__, __LINE__, #figure, figure, limit)
+
+static inline void check_at_most(const char *file, int line, const char *name, double figure, double limit)
+{
+	int is_judged = !getenv("TEST_VALGRIND");
+
+	fprintf(stderr, "%s:%d: %s is %.2f, of at most %.2f%s\n", file, line, name, figure, limit,
+		is_judged ? "" : " (not judged under valgrind)");
+	if (is_judged && figure > limit)
+		check_failed(file, line, name);
+}
 
 /* Forks a child that dies with its parent. */
 static inline pid_t spawn(void)
@@ -101,10 +125,18 @@ static inline pid_t spawn(void)
 	return child;
 }
 
+/* Zeroes that later children share. */
+static inline void *shared_memory(size_t size)
+{
+	void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+
+	CHECK(memory != MAP_FAILED);
+	return memory;
+}
+
 static inline void share_tally(void)
 {
-	tally = mmap(NULL, sizeof *tally, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-	CHECK(tally != MAP_FAILED);
+	tally = shared_memory(sizeof *tally);
 }
 
 static inline int listen_on_test_host(struct sockaddr_in *address)
