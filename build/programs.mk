@@ -16,11 +16,16 @@ $(BIN)/obj/ctest/%.o: ctest/%.c
 	@mkdir -p $(@D)
 	$(COMPILE) $(WARNINGS) -I. -Ictest -Ictest/support -c -o $@ $<
 
-$(call programs,unit rpc): $(BIN)/%: $(BIN)/obj/ctest/%.o | $(LIBRARY)
+# ThreadSanitizer's program uses the extensions, so it is linked as the tests of librdmarpc are.
+SANITIZED := $(BIN)/tools/sanitized
+$(BIN)/obj/ctest/tools/sanitized.o: COMPILE += -fsanitize=thread
+$(SANITIZED): TEST_LIBS += -fsanitize=thread
+
+$(call programs,unit rpc) $(SANITIZED): $(BIN)/%: $(BIN)/obj/ctest/%.o | $(LIBRARY)
 	@mkdir -p $(@D)
 	$(LINK) $(WITH_RDMARPC) $(TEST_LIBS)
 
-$(call programs,diff tools): $(BIN)/%: $(BIN)/obj/ctest/%.o
+$(filter-out $(SANITIZED),$(call programs,diff tools)): $(BIN)/%: $(BIN)/obj/ctest/%.o
 	@mkdir -p $(@D)
 	$(LINK) $(WITH_TIRPC) $(TEST_LIBS)
 
