@@ -6,7 +6,7 @@ import shlex
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import IO
@@ -119,6 +119,14 @@ class Rpc(Case):
     """How many cores server and clients share; 0 is all."""
     idle: int = 0
     """How many other connections are open and silent."""
+    window: int = 0
+    """How many calls each client keeps in flight."""
+    threads: int = 0
+    """How many threads share each client's handle."""
+    pace: int = 0
+    """Evenly spaced calls a second; 0 is as many as possible."""
+    busy: int = 0
+    """How many other processes spin, for each core."""
 
     def measure(self, site: Site) -> Metrics:
         start = site.library(self.transport)
@@ -139,10 +147,17 @@ class Rpc(Case):
 
         with_rpcbind = self.work == "create"
         workers = [f"RDMARPC_THREADS={self.workers}"] if self.workers else []
-        with site.serving(start + workers + rpcbench("server", rpcbind=int(with_rpcbind))) as said:
-            port = first_line(said)
+        manner = {key: n for key in ("window", "threads", "pace") if (n := getattr(self, key))}
+        with ExitStack() as running:
+            if self.busy:
+                processes = self.busy * len(os.sched_getaffinity(0))
+                first_line(running.enter_context(started(rpcbench("busy", processes=processes))))
+            server = start + workers + rpcbench("server", rpcbind=int(with_rpcbind))
+            port = first_line(running.enter_context(site.serving(server)))
             port = "0" if with_rpcbind else port
-            client = start + rpcbench("client", port=port, work=self.work, clients=self.clients)
+            client = start + rpcbench(
+                "client", port=port, work=self.work, clients=self.clients, **manner
+            )
             if not self.idle:
                 return metrics(run(client))
             with started(start + rpcbench("idle", port=port, connections=self.idle)) as idler:

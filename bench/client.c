@@ -4,6 +4,8 @@
 #include <arpa/inet.h>
 #include <dlfcn.h>
 #include <err.h>
+#include <errno.h>
+#include <math.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -15,12 +17,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MAX_CLIENTS = 256, MAX_WINDOW = 1024, SAMPLES = 1 << 16 };
+enum { MAX_CLIENTS = 256, MAX_THREADS = 1024, MAX_WINDOW = 1024, SAMPLES = 1 << 16 };
 
 static const struct timeval patience = { .tv_sec = 120 };
 
 struct tally {
 	double calls, seconds;
+	double longest_wait; /* with threads= */
+	double on_time;      /* calls, with pace= */
 	struct usage before, after;
 	size_t samples;
 	float latency[SAMPLES]; /* the most recent */
@@ -37,7 +41,8 @@ static CLIENT *client;
 static enum buffers buffers;
 static struct block block;
 static char *payload;
-static unsigned window;
+static unsigned window, threads;
+static double pace;
 static void *(*submit)(CLIENT *, rpcproc_t, xdrproc_t, void *, xdrproc_t, void *, struct timeval);
 static enum clnt_stat (*finish)(void *);
 
@@ -55,6 +60,11 @@ static void call_null(void)
 static void call_sleep(void)
 {
 	call(BENCH_SLEEP, xdr_void, NULL, xdr_void, NULL);
+}
+
+static void call_compute(void)
+{
+	call(BENCH_COMPUTE, xdr_void, NULL, xdr_void, NULL);
 }
 
 static void call_read(void)
@@ -109,6 +119,7 @@ static void create_call_destroy(void)
 }
 
 static void *in_flight[MAX_WINDOW];
+static rpcproc_t async_procedure;
 
 static void finish_slot(unsigned slot)
 {
@@ -124,8 +135,8 @@ static void call_async(void)
 	static unsigned slot;
 
 	finish_slot(slot);
-	in_flight[slot] = submit(client, BENCH_NULL, (xdrproc_t)xdr_void, NULL, (xdrproc_t)xdr_void,
-				 NULL, patience);
+	in_flight[slot] = submit(client, async_procedure, (xdrproc_t)xdr_void, NULL,
+				 (xdrproc_t)xdr_void, NULL, patience);
 	if (!in_flight[slot])
 		errx(1, "%s", clnt_sperror(client, "rdmarpc_submit"));
 	if (++slot == window)
@@ -140,8 +151,11 @@ static void (*chosen_work(void))(void)
 	} works[] = {
 		{ "null", call_null },   { "sleep", call_sleep }, { "read", call_read },
 		{ "write", call_write }, { "async", call_async }, { "create", create_call_destroy },
+		{ "compute", call_compute },
 	};
 
+	if (window)
+		return call_async;
 	for (size_t i = 0; i < sizeof works / sizeof *works; i++)
 		if (is("work", works[i].name))
 			return works[i].step;
@@ -199,26 +213,21 @@ static int warm_up(void (*step)(void), double seconds)
 	return (now() - start) / calls < 20e-6 ? 17 : 1;
 }
 
-static void measure(int index)
+static void begin_sample(struct tally *tally)
 {
-	struct tally *tally = &shared->tallies[index];
-	void (*step)(void) = chosen_work();
-	double seconds = number("seconds", "1"), start, time;
-	int stride;
-
-	open_client();
-	await_transport();
-	if (buffers == ZEROCOPY)
-		((int (*)(CLIENT *, int))extension("rdmarpc_clnt_lend"))(client, 1);
-	payload = new_payload(block.size);
-	block.stamp = getpid() << 16;
-	stride = warm_up(step, seconds / 3);
-
 	pthread_barrier_wait(&shared->barrier);
-	if (index == 0)
+	if (tally == shared->tallies)
 		shared->server_before = server_baseline();
 	pthread_barrier_wait(&shared->barrier);
 	tally->before = own_usage();
+}
+
+static void sample_flat_out(struct tally *tally, void (*step)(void), double seconds)
+{
+	int stride = warm_up(step, seconds / 3);
+	double start, time;
+
+	begin_sample(tally);
 	start = now();
 	do {
 		double before;
@@ -232,6 +241,130 @@ static void measure(int index)
 		tally->calls += stride;
 	} while (time - start < seconds);
 	tally->seconds = time - start;
+}
+
+/*
+ * Calls are due at fixed times, so the timer's delay does not add up. One that is a whole period
+ * late moves the schedule, because catching up would be a burst.
+ */
+static void keep_pace(struct tally *tally, void (*step)(void), double seconds)
+{
+	double period = 1 / pace, start = now(), due = start, previous = start, began;
+
+	tally->calls = tally->on_time = tally->samples = 0;
+	do {
+		due += period;
+		if (now() < due)
+			sleep_until(due);
+		began = now();
+		step();
+		tally->latency[tally->samples++ % SAMPLES] = now() - began;
+		tally->calls++;
+		tally->on_time += began - previous > 0.75 * period && began - previous < 1.25 * period;
+		previous = began;
+		if (began - due > period)
+			due = began;
+	} while (began - start < seconds);
+	tally->seconds = began - start;
+}
+
+static void sample_paced(struct tally *tally, void (*step)(void), double seconds)
+{
+	/* The default of 50 µs is a whole period at 20,000 calls a second. */
+	if (prctl(PR_SET_TIMERSLACK, 1))
+		err(1, "timer slack");
+	/* Polling adapts to the traffic, so the warm-up has the same pace. */
+	keep_pace(tally, step, seconds / 3);
+	begin_sample(tally);
+	keep_pace(tally, step, seconds);
+}
+
+struct caller {
+	pthread_t thread;
+	CLIENT *client;
+	double calls, longest_wait;
+};
+
+/* Threads call from the warm-up on, and count what falls between these times. */
+static _Atomic double sample_start = INFINITY, sample_end = INFINITY;
+
+/* A wait lasts from one reply to the next, so a thread that starves reports it with its last. */
+static void *keep_calling(void *argument)
+{
+	struct caller *caller = argument;
+	double calls = 0, longest = 0, previous = 0, time, start;
+
+	do {
+		if (clnt_call(caller->client, BENCH_NULL, (xdrproc_t)xdr_void, NULL, (xdrproc_t)xdr_void,
+			      NULL, patience))
+			errx(1, "%s", clnt_sperror(caller->client, "call"));
+		time = now();
+		if (time > (start = sample_start)) {
+			longest = MAX(longest, time - MAX(previous, start));
+			calls += time <= sample_end;
+		}
+		previous = time;
+	} while (time <= sample_end);
+	caller->calls = calls;
+	caller->longest_wait = longest;
+	return NULL;
+}
+
+static pthread_barrier_t all_started;
+
+static void *start_calling(void *caller)
+{
+	pthread_barrier_wait(&all_started);
+	return keep_calling(caller);
+}
+
+static void sample_threads(struct tally *tally, double seconds)
+{
+	static struct caller callers[MAX_THREADS];
+	CLIENT *contended = client;
+	double start;
+
+	/* The question about the server's usage must not queue behind the threads. */
+	open_client();
+	pthread_barrier_init(&all_started, NULL, threads + 1);
+	for (struct caller *caller = callers; caller < callers + threads; caller++) {
+		caller->client = contended;
+		if ((errno = pthread_create(&caller->thread, NULL, start_calling, caller)))
+			err(1, "pthread_create");
+	}
+	pthread_barrier_wait(&all_started);
+	sleep_until(now() + seconds / 3);
+	begin_sample(tally);
+	sample_start = start = now();
+	sample_end = start + seconds;
+	for (struct caller *caller = callers; caller < callers + threads; caller++) {
+		pthread_join(caller->thread, NULL);
+		tally->calls += caller->calls;
+		tally->longest_wait = MAX(tally->longest_wait, caller->longest_wait);
+	}
+	tally->seconds = seconds;
+	clnt_destroy(client);
+	client = contended;
+}
+
+static void measure(int index)
+{
+	struct tally *tally = &shared->tallies[index];
+	void (*step)(void) = chosen_work();
+	double seconds = number("seconds", "1");
+
+	open_client();
+	await_transport();
+	if (buffers == ZEROCOPY)
+		((int (*)(CLIENT *, int))extension("rdmarpc_clnt_lend"))(client, 1);
+	payload = new_payload(block.size);
+	block.stamp = getpid() << 16;
+	if (threads)
+		sample_threads(tally, seconds);
+	else if (pace)
+		sample_paced(tally, step, seconds);
+	else
+		sample_flat_out(tally, step, seconds);
 	tally->after = own_usage();
 	for (unsigned slot = 0; slot < window; slot++)
 		finish_slot(slot);
@@ -271,20 +404,29 @@ static void report_latency(int clients)
 static void report_all(int clients)
 {
 	const struct usage *before = &shared->server_before, *after = &shared->server_after;
-	double calls = 0, seconds = 0, cpu = 0, counts[COUNTER_COUNT] = { 0 };
+	double calls = 0, seconds = 0, cpu = 0, longest_wait = 0, on_time = 0;
+	double counts[COUNTER_COUNT] = { 0 };
 
 	for (struct tally *tally = shared->tallies; tally < shared->tallies + clients; tally++) {
 		calls += tally->calls;
+		on_time += tally->on_time;
+		longest_wait = MAX(longest_wait, tally->longest_wait);
 		seconds = MAX(seconds, tally->seconds);
 		cpu += tally->after.cpu_seconds - tally->before.cpu_seconds;
 		for (int i = 0; i < COUNTER_COUNT; i++)
 			counts[i] += tally->after.counters[i] - tally->before.counters[i];
 	}
+	if (!calls)
+		errx(1, "no call finished within the sample");
 	report("rate", calls / seconds);
 	report("mean_us", seconds * clients / calls * 1e6);
 	report("mb_per_s", calls / seconds * block.size / 1e6);
+	if (pace)
+		report("on_time_percent", on_time / calls * 100);
+	if (threads)
+		report("longest_wait_us", longest_wait * 1e6);
 	/* A step of asynchronous work is not one call from start to end. */
-	if (!window)
+	if (!window && !threads)
 		report_latency(clients);
 	report("client_cpu_us", cpu / calls * 1e6);
 	report("server_cpu_us", (after->cpu_seconds - before->cpu_seconds) / calls * 1e6);
@@ -307,8 +449,18 @@ void run_client(void)
 
 	block.size = number("size", "0");
 	buffers = chosen_buffers();
-	if (is("work", "async")) {
-		window = number("window", "32");
+	window = number("window", is("work", "async") ? "32" : "0");
+	threads = number("threads", "0");
+	pace = number("pace", "0");
+	if (!!window + !!threads + !!pace > 1)
+		errx(2, "window=, threads= and pace= exclude each other");
+	if (threads && (threads > MAX_THREADS || !is("work", "null")))
+		errx(2, "threads= is up to %d, and for work=null", MAX_THREADS);
+	if (window || is("work", "async")) {
+		if (is("work", "compute"))
+			async_procedure = BENCH_COMPUTE;
+		else if (!is("work", "async"))
+			errx(2, "window= is for work=async and work=compute");
 		submit = extension("rdmarpc_submit");
 		finish = extension("rdmarpc_wait");
 	}

@@ -1,6 +1,7 @@
 #include "common.h"
 
 #include <err.h>
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -55,6 +56,19 @@ static double read_clock(clockid_t clock)
 double now(void)
 {
 	return read_clock(CLOCK_MONOTONIC);
+}
+
+void sleep_until(double time)
+{
+	struct timespec until = { time, (time - (time_t)time) * 1e9 };
+
+	while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL) == EINTR)
+		;
+}
+
+double thread_cpu_seconds(void)
+{
+	return read_clock(CLOCK_THREAD_CPUTIME_ID);
 }
 
 double cpu_seconds(void)

@@ -13,7 +13,9 @@ double number(const char *name, const char *otherwise);
 bool is(const char *name, const char *value);
 
 double now(void);
+void sleep_until(double time);
 double cpu_seconds(void);
+double thread_cpu_seconds(void);
 double resident_bytes(void);
 
 /* A payload is a fixed pattern, with a stamp that differs for each call in each 4 KiB page. */

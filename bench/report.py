@@ -14,6 +14,10 @@ UNITS = {
     "rate": "/s",
     "mb_per_s": " MB/s",
     "mean_us": " µs",
+    "longest_wait_us": " µs",
+    "client_cpu_us": " µs",
+    "server_cpu_us": " µs",
+    "on_time_percent": "%",
     "idle_cpu_percent": "% of a core",
     "idle_server_mib": " MiB",
 }
@@ -49,9 +53,12 @@ class Results:
         text = json.dumps(asdict(self), separators=(", ", ": "))
         path.write_text(re.sub(r'(?<=[\[\]{}]), (?=["{])', ",\n", text) + "\n")
 
+    def rounds(self, case: Case | str, metric: str) -> list[float]:
+        samples = [] if str(case) in self.failures else self.samples.get(str(case), [])
+        return [sample[metric] for sample in samples if metric in sample]
+
     def median(self, case: Case | str, metric: str) -> float | None:
-        values = [sample[metric] for sample in self.samples.get(str(case), []) if metric in sample]
-        return median(values) if values and str(case) not in self.failures else None
+        return median(values) if (values := self.rounds(case, metric)) else None
 
 
 def figure(value: float | None, unit: str = "") -> str:
@@ -71,9 +78,12 @@ def judged(row: Row, results: Results) -> list[str]:
     unit = UNITS.get(row.metric, "")
     ours = results.median(row.subject, row.metric)
     theirs = results.median(row.reference, row.metric) if row.reference else None
+    if row.worst_round and row.reference and ours and theirs:
+        rounds = (results.rounds(case, row.metric) for case in (row.subject, row.reference))
+        ours, theirs = min(zip(*rounds, strict=True), key=lambda pair: pair[0] / pair[1])
     value, value_unit = ours, unit
     if row.reference:
-        value, value_unit = ours / theirs if ours and theirs else None, "×"
+        value, value_unit = ours / theirs if ours is not None and theirs else None, "×"
     target, met = "", True
     if row.at_least is not None:
         target, met = f"≥ {figure(row.at_least, value_unit)}", (value or 0) >= row.at_least

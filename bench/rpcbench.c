@@ -3,15 +3,22 @@
 
 #include <dlfcn.h>
 #include <err.h>
+#include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #define USAGE \
 	"usage: rpcbench server address=IP size=BYTES [buffers=plain|reused|zerocopy] [rpcbind=1]\n" \
-	"       rpcbench client address=IP port=N work=null|read|write|sleep|create|async\n" \
-	"                       [size=] [buffers=] [clients=] [window=] [expect=TRANSPORT] [seconds=]\n" \
+	"       rpcbench client address=IP port=N work=null|read|write|sleep|compute|create|async\n" \
+	"                       [size=] [buffers=] [clients=] [expect=TRANSPORT] [seconds=]\n" \
+	"                       [window=CALLS_IN_FLIGHT | threads=ON_ONE_HANDLE | pace=CALLS_A_SECOND]\n" \
 	"       rpcbench idle address=IP port=N connections=N [expect=] [seconds=]\n" \
+	"       rpcbench busy processes=N\n" \
 	"       rpcbench xdr work=integers|listing [seconds=]\n" \
 	"       rpcbench limit work=roundtrip|copy [seconds=]"
 
@@ -69,6 +76,32 @@ char *new_payload(size_t size)
 	return data;
 }
 
+/* Prints a line once its processes spin, and keeps them at it until standard input ends. */
+void run_busy(void)
+{
+	int processes = number("processes", NULL);
+	pid_t parent = getpid(), children[processes + 1];
+
+	for (int i = 0; i < processes; i++) {
+		if ((children[i] = fork()) < 0)
+			err(1, "fork");
+		if (children[i] == 0) {
+			if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != parent)
+				_exit(1);
+			for (;;)
+				;
+		}
+	}
+	puts("busy");
+	fflush(stdout);
+	while (getchar() != EOF)
+		;
+	for (int i = 0; i < processes; i++)
+		kill(children[i], SIGKILL);
+	while (wait(NULL) > 0)
+		;
+}
+
 int main(int argc, char **argv)
 {
 	static const struct {
@@ -76,7 +109,7 @@ int main(int argc, char **argv)
 		void (*run)(void);
 	} commands[] = {
 		{ "server", run_server }, { "client", run_client }, { "idle", run_idle },
-		{ "xdr", run_xdr },       { "limit", run_limit },
+		{ "xdr", run_xdr },       { "limit", run_limit },   { "busy", run_busy },
 	};
 	struct rlimit files;
 

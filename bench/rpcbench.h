@@ -14,6 +14,7 @@ enum {
 	BENCH_WRITE, /* struct block -> nothing */
 	BENCH_SLEEP, /* takes 1 ms */
 	BENCH_USAGE, /* -> struct usage */
+	BENCH_COMPUTE, /* takes 200 µs of its thread's CPU time */
 };
 
 struct block {
@@ -49,6 +50,7 @@ char *new_payload(size_t size);
  * the name is not there. */
 void *extension(const char *name);
 
-void run_server(void), run_client(void), run_idle(void), run_xdr(void), run_limit(void);
+void run_server(void), run_client(void), run_idle(void), run_xdr(void), run_limit(void),
+	run_busy(void);
 
 #endif

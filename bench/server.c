@@ -53,6 +53,14 @@ static void serve_write(SVCXPRT *transport)
 		errx(1, "svc_freeargs failed");
 }
 
+/* By the thread's own clock, so that handlers that share a core do not seem to overlap. */
+static void compute(void)
+{
+	for (double end = thread_cpu_seconds() + 200e-6; thread_cpu_seconds() < end;)
+		for (volatile int i = 0; i < 200; i++)
+			;
+}
+
 static void dispatch(struct svc_req *request, SVCXPRT *transport)
 {
 	struct usage usage;
@@ -62,6 +70,10 @@ static void dispatch(struct svc_req *request, SVCXPRT *transport)
 		usleep(1000);
 		/* fall through */
 	case BENCH_NULL:
+		reply(transport, (xdrproc_t)xdr_void, NULL);
+		break;
+	case BENCH_COMPUTE:
+		compute();
 		reply(transport, (xdrproc_t)xdr_void, NULL);
 		break;
 	case BENCH_READ:

@@ -16,6 +16,8 @@ class Row:
     metric: str = "rate"
     at_least: float | None = None
     at_most: float | None = None
+    worst_round: bool = False
+    """Take the round with the lowest ratio, and not the medians."""
 
     def cases(self) -> list[Case]:
         return [self.reference, self.subject] if self.reference else [self.subject]
@@ -55,6 +57,52 @@ def bulk_rows(transport: str, plain: float | None, zerocopy: float | None) -> li
         )
         for work in ("read", "write")
     ]
+
+
+def against_no_workers(name: str, title: str, case: Rpc, at_least: float) -> Row:
+    return Row(name, title, case, replace(case, workers=0), at_least=at_least)
+
+
+def shared_handle_rows(threads: int, workers: int) -> list[Row]:
+    name = f"threads-{threads}" + ("-workers" if workers else "")
+    title = f"{threads} threads on one handle" + (f", {workers} workers" if workers else "")
+    case = Rpc("shm", "null", threads=threads, workers=workers)
+    rate = against_stock(name, title, case, None if workers else 5)
+    wait = Row(
+        f"{name}-wait",
+        f"{title}: longest wait",
+        case,
+        rate.reference,
+        "longest_wait_us",
+        at_most=None if workers else 1,
+    )
+    return [rate, wait]
+
+
+def paced_rows(pace: int) -> list[Row]:
+    case = Rpc("shm", "null", pace=pace)
+    return [
+        Row(
+            f"paced-{pace}-{name}",
+            f"{pace:,} calls a second: {title}",
+            case,
+            replace(case, transport=STOCK),
+            metric,
+            at_most=at_most,
+        )
+        for name, title, metric, at_most in (
+            ("client", "client's CPU for each", "client_cpu_us", 2),
+            ("server", "server's CPU for each", "server_cpu_us", 2),
+            ("rate", "rate achieved", "rate", None),
+            ("even", "calls evenly spaced", "on_time_percent", None),
+        )
+    ]
+
+
+def busy_row(name: str, workers: int) -> Row:
+    title = f"Beside two busy processes a core, {workers or 'no'} workers: worst round"
+    row = against_stock(name, title, Rpc("shm", "null", workers=workers, busy=2), 1)
+    return replace(row, worst_round=True)
 
 
 def sweeps(transport: str, sizes: list[int], counts: list[int]) -> list[Plot]:
@@ -102,6 +150,9 @@ def native() -> list[Row | Plot]:
     null, idle = Rpc("shm", "null"), Rpc("shm", "null", idle=1000)
     return [
         against_stock("null", "Null call", null, 25),
+        against_no_workers(
+            "workers-null", "Null call, 8 workers against none", replace(null, workers=8), 0.8
+        ),
         Row("ucx", "Null call, against UCX's round trip", null, Ucx()),
         Row(
             "limit-roundtrip",
@@ -119,13 +170,35 @@ def native() -> list[Row | Plot]:
         ),
         against_stock("clients-8", "8 clients on two cores", replace(null, clients=8, cores=2), 3),
         against_stock("one-core", "Client and server on one core", replace(null, cores=1), 1.2),
-        against_stock("async", "Null calls, 32 in flight", Rpc("shm", "async"), 100),
+        against_stock("async", "Null calls, 32 in flight", Rpc("shm", "async"), 150),
         against_stock(
             "workers-16",
             "16 workers, 16 clients, handler sleeps 1 ms",
             Rpc("shm", "sleep", clients=16, workers=16),
             10,
         ),
+        against_no_workers(
+            "workers-clients-8",
+            "8 clients, 8 workers against none",
+            replace(null, clients=8, workers=8),
+            0.8,
+        ),
+        against_no_workers(
+            "workers-compute",
+            "Handler computes 200 µs, 2 workers against none: 4 clients",
+            Rpc("shm", "compute", clients=4, workers=2),
+            1.7,
+        ),
+        against_no_workers(
+            "workers-compute-async",
+            "Handler computes 200 µs, 2 workers against none: 8 in flight",
+            Rpc("shm", "compute", window=8, workers=2),
+            1.7,
+        ),
+        *(row for n in (64, 256) for workers in (0, 8) for row in shared_handle_rows(n, workers)),
+        *(row for pace in (1000, 5000, 20000) for row in paced_rows(pace)),
+        busy_row("busy", 0),
+        busy_row("busy-workers", 8),
         against_stock("tcp-null", "TCP only: null call", Rpc("tcp", "null"), 1.3),
         against_stock("tcp-read-1m", "TCP only: 1 MiB read", Rpc("tcp", "read", MIB), 1.2),
         against_stock("tcp-write-1m", "TCP only: 1 MiB write", Rpc("tcp", "write", MIB), 1.2),
