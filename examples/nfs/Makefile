@@ -11,10 +11,10 @@ GENERATED := nfs.h nfs_xdr.c nfs_svc.c
 OBJECTS := server.o procedures.o export.o
 
 nfs-server: $(OBJECTS) nfs_svc.o nfs_xdr.o
-	$(CC) $(LDFLAGS) -o $@ $^ $(RPC_LIBS)
+	$(CC) $(LDFLAGS) -pthread -o $@ $^ $(RPC_LIBS)
 
 $(OBJECTS): %.o: $(SOURCE)%.c $(SOURCE)export.h nfs.h
-	$(CC) $(CFLAGS) $(WARNINGS) -D_GNU_SOURCE -I. $(RPC_CFLAGS) -c -o $@ $<
+	$(CC) $(CFLAGS) $(WARNINGS) -pthread -D_GNU_SOURCE -I. $(RPC_CFLAGS) -c -o $@ $<
 
 nfs_%.o: nfs_%.c nfs.h
 	$(CC) $(CFLAGS) $(RPC_CFLAGS) -c -o $@ $<

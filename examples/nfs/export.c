@@ -10,6 +10,7 @@
 #include <ftw.h>
 #include <linux/openat2.h>
 #include <obstack.h>
+#include <pthread.h>
 #include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,14 +24,59 @@
 struct identity { uint64_t inode, birth; };
 struct place { uint64_t inode; char path[]; };
 
+/* By default a stream of readers would keep a writer out for ever. */
+#define WRITERS_FIRST PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP
+enum { FILE_LOCKS = 61 };
+
+/* Taken in this order. Files share their locks, by inode number. */
+static pthread_rwlock_t export_lock = WRITERS_FIRST;
+static pthread_rwlock_t file_locks[FILE_LOCKS] = { [0 ... FILE_LOCKS - 1] = WRITERS_FIRST };
+static pthread_mutex_t places_lock = PTHREAD_MUTEX_INITIALIZER;
 static void *places;
-static struct obstack memory;
-static void *first_temporary;
-static int descriptors[8], descriptor_count;
+
+static _Thread_local struct obstack memory;
+static _Thread_local int descriptors[8], descriptor_count;
+static _Thread_local pthread_rwlock_t *held_file;
+
+static void take(pthread_rwlock_t *lock, enum hold how)
+{
+	if ((errno = how == ALONE ? pthread_rwlock_wrlock(lock) : pthread_rwlock_rdlock(lock)))
+		err(1, "cannot take a lock");
+}
+
+void hold_export(enum hold how)
+{
+	take(&export_lock, how);
+}
+
+int hold_file(struct file *file, enum hold how)
+{
+	held_file = &file_locks[file->status.stx_ino % FILE_LOCKS];
+	take(held_file, how);
+	return status_at(file->fd, "", &file->status) == 0;
+}
+
+void release_holds(void)
+{
+	if (held_file)
+		pthread_rwlock_unlock(held_file);
+	held_file = NULL;
+	pthread_rwlock_unlock(&export_lock);
+}
+
+void begin_call(void)
+{
+	obstack_begin(&memory, 1 << 14);
+}
+
+void *temporary_buffer(size_t size)
+{
+	return obstack_alloc(&memory, size);
+}
 
 void *temporary(size_t size)
 {
-	return memset(obstack_alloc(&memory, size), 0, size);
+	return memset(temporary_buffer(size), 0, size);
 }
 
 static int until_end_of_call(int fd)
@@ -44,8 +90,7 @@ void end_call(void)
 {
 	while (descriptor_count > 0)
 		close(descriptors[--descriptor_count]);
-	obstack_free(&memory, first_temporary);
-	first_temporary = temporary(1);
+	obstack_free(&memory, NULL);
 }
 
 static int by_inode(const void *a, const void *b)
@@ -55,6 +100,7 @@ static int by_inode(const void *a, const void *b)
 	return (x > y) - (x < y);
 }
 
+/* The caller has places_lock. */
 static void remember(uint64_t inode, const char *path)
 {
 	struct place *place = malloc(sizeof *place + strlen(path) + 1), **slot;
@@ -106,11 +152,26 @@ static struct file *by_path(const char *path)
 	return file->fd < 0 || status_at(file->fd, "", &file->status) < 0 ? NULL : file;
 }
 
+static void walk_export(void)
+{
+	pthread_mutex_lock(&places_lock);
+	tdestroy(places, free);
+	places = NULL;
+	nftw(".", visit, 16, FTW_PHYS | FTW_MOUNT);
+	pthread_mutex_unlock(&places_lock);
+}
+
 static struct file *where_last_seen(uint64_t inode)
 {
-	struct place **place = tfind(&inode, &places, by_inode);
-	struct file *file = place ? by_path((*place)->path) : NULL;
+	struct place **place;
+	struct file *file;
+	char *path = NULL;
 
+	pthread_mutex_lock(&places_lock);
+	if ((place = tfind(&inode, &places, by_inode)))
+		path = obstack_copy0(&memory, (*place)->path, strlen((*place)->path));
+	pthread_mutex_unlock(&places_lock);
+	file = path ? by_path(path) : NULL;
 	return file && file->status.stx_ino == inode ? file : NULL;
 }
 
@@ -123,9 +184,7 @@ struct file *by_handle(const nfs_fh *handle)
 		return errno = EBADF, NULL;
 	memcpy(&wanted, handle->data.data_val, sizeof wanted);
 	if (!(file = where_last_seen(wanted.inode))) {
-		tdestroy(places, free);
-		places = NULL;
-		nftw(".", visit, 16, FTW_PHYS | FTW_MOUNT);
+		walk_export();
 		file = where_last_seen(wanted.inode);
 	}
 	return file && identify(&file->status).birth == wanted.birth ? file : (errno = ESTALE, NULL);
@@ -172,7 +231,9 @@ nfs_fh *handle_for(const struct file *directory, const char *name, const struct 
 	struct identity identity = identify(status);
 	nfs_fh *handle = temporary(sizeof *handle);
 
+	pthread_mutex_lock(&places_lock);
 	remember(identity.inode, join(directory, name));
+	pthread_mutex_unlock(&places_lock);
 	handle->data.data_len = sizeof identity;
 	handle->data.data_val = obstack_copy(&memory, &identity, sizeof identity);
 	return handle;
@@ -192,8 +253,7 @@ nfs_fh *root_handle(void)
 
 void export_directory(const char *directory)
 {
-	obstack_begin(&memory, 1 << 16);
-	first_temporary = temporary(1);
+	begin_call();
 	if (chdir(directory) < 0 || !root_handle())
 		err(1, "%s", directory);
 	end_call();

@@ -1,4 +1,4 @@
-/* The exported directory: its file handles, and the resources of the current call. */
+/* The exported directory: its file handles, and the resources of this thread's current call. */
 #include "nfs.h"
 #include <sys/stat.h>
 
@@ -26,6 +26,18 @@ nfs_fh *handle_for(const struct file *directory, const char *name, const struct 
 nfs_fh *handle_of(const struct file *file);
 int status_at(int fd, const char *name, struct statx *status);
 
-/* Zeroed memory. */
+/*
+ * Calls may run side by side. A procedure holds the export from before it looks at a handle, and
+ * exclusively if it changes names or attributes, so no path changes under another call. One that
+ * reads or writes data also holds that one file, which brings its status up to date.
+ */
+enum hold { SHARED, ALONE };
+void hold_export(enum hold how);
+int hold_file(struct file *file, enum hold how);
+void release_holds(void);
+
+void begin_call(void);
+/* Memory that lasts until end_call: zeroed, or as it comes. */
 void *temporary(size_t size);
+void *temporary_buffer(size_t size);
 void end_call(void);

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
@@ -12,16 +13,21 @@
 #include <time.h>
 #include <unistd.h>
 
-/* Defines a procedure whose body fills `result`, and returns true, or false with errno. */
-#define PROCEDURE(name, Arguments, Result)                                   \
+/*
+ * Defines a procedure whose body fills `result`, and returns true, or false with errno. `how` it
+ * holds the export is SHARED or ALONE. No hold lasts into the reply, which may wait for the client.
+ */
+#define PROCEDURE(name, Arguments, Result, how)                              \
 	static int do_##name(Arguments *args, Result *result);               \
 	Result *nfs_##name##_3_svc(Arguments *args, struct svc_req *request) \
 	{                                                                    \
 		Result *result = temporary(sizeof *result);                  \
                                                                              \
 		(void)request;                                               \
+		hold_export(how);                                            \
 		if (!do_##name(args, result))                                \
 			*result = (Result){ .status = nfs_error(errno) };    \
+		release_holds();                                             \
 		return result;                                               \
 	}                                                                    \
 	static int do_##name(Arguments *args, Result *result)
@@ -56,13 +62,19 @@ static nfsstat nfs_error(int error)
 	}
 }
 
+static struct timespec start;
+
+static void note_start(void)
+{
+	clock_gettime(CLOCK_REALTIME, &start);
+}
+
 /* Differs in each run of the server, so that clients send uncommitted writes again. */
 static uint64_t write_verifier(void)
 {
-	static struct timespec start;
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-	if (!start.tv_sec)
-		clock_gettime(CLOCK_REALTIME, &start);
+	pthread_once(&once, note_start);
 	return (uint64_t)start.tv_sec << 30 | start.tv_nsec;
 }
 
@@ -128,7 +140,7 @@ void *nfs_null_3_svc(void *args, struct svc_req *request)
 	return request;
 }
 
-PROCEDURE(getattr, nfs_fh, getattrres)
+PROCEDURE(getattr, nfs_fh, getattrres, SHARED)
 {
 	struct file *file = by_handle(args);
 
@@ -137,7 +149,7 @@ PROCEDURE(getattr, nfs_fh, getattrres)
 	return file != NULL;
 }
 
-PROCEDURE(setattr, setattrargs, wccres)
+PROCEDURE(setattr, setattrargs, wccres, ALONE)
 {
 	struct file *file = by_handle(&args->object);
 
@@ -146,7 +158,7 @@ PROCEDURE(setattr, setattrargs, wccres)
 	return file && apply(file, &args->attributes) && changed(file, &result->wcc);
 }
 
-PROCEDURE(lookup, diropargs, lookupres)
+PROCEDURE(lookup, diropargs, lookupres, SHARED)
 {
 	struct file *dir = by_handle(&args->dir), *file = dir ? by_name(dir, args->name) : NULL;
 
@@ -156,7 +168,7 @@ PROCEDURE(lookup, diropargs, lookupres)
 	return file != NULL;
 }
 
-PROCEDURE(access, accessargs, accessres)
+PROCEDURE(access, accessargs, accessres, SHARED)
 {
 	/* READ, LOOKUP, MODIFY, EXTEND, DELETE and EXECUTE. */
 	static const int needs[] = { R_OK, X_OK, W_OK, W_OK, W_OK, X_OK };
@@ -169,7 +181,7 @@ PROCEDURE(access, accessargs, accessres)
 	return file && (ok->attributes = describe(&file->status));
 }
 
-PROCEDURE(readlink, nfs_fh, readlinkres)
+PROCEDURE(readlink, nfs_fh, readlinkres, SHARED)
 {
 	struct file *file = by_handle(args);
 	readlinkok *ok = &result->readlinkres_u.ok;
@@ -180,12 +192,13 @@ PROCEDURE(readlink, nfs_fh, readlinkres)
 	return file && readlinkat(file->fd, "", ok->target, PATH_MAX) >= 0 && (ok->attributes = now(file));
 }
 
-PROCEDURE(read, rangeargs, readres)
+PROCEDURE(read, rangeargs, readres, SHARED)
 {
-	static char block[NFS_BLOCK];
+	size_t wanted = MIN(args->count, NFS_BLOCK);
+	char *block = temporary_buffer(wanted);
 	struct file *file = by_handle(&args->file);
-	int fd = file ? contents(file, O_RDONLY) : -1;
-	ssize_t count = fd < 0 ? -1 : pread(fd, block, MIN(args->count, NFS_BLOCK), args->offset);
+	int fd = file && hold_file(file, SHARED) ? contents(file, O_RDONLY) : -1;
+	ssize_t count = fd < 0 ? -1 : pread(fd, block, wanted, args->offset);
 
 	if (count < 0)
 		return 0;
@@ -194,10 +207,11 @@ PROCEDURE(read, rangeargs, readres)
 	return 1;
 }
 
-PROCEDURE(write, writeargs, writeres)
+PROCEDURE(write, writeargs, writeres, SHARED)
 {
 	struct file *file = by_handle(&args->range.file);
-	int fd = file ? contents(file, O_WRONLY | (args->stable == UNSTABLE ? 0 : O_SYNC)) : -1;
+	int flags = O_WRONLY | (args->stable == UNSTABLE ? 0 : O_SYNC);
+	int fd = file && hold_file(file, ALONE) ? contents(file, flags) : -1;
 	size_t wanted = MIN(args->range.count, args->data.data_len);
 	ssize_t count = fd < 0 ? -1 : pwrite(fd, args->data.data_val, wanted, args->range.offset);
 	writeok *ok = &result->writeres_u.ok;
@@ -206,13 +220,14 @@ PROCEDURE(write, writeargs, writeres)
 	return count >= 0 && changed(file, &ok->wcc);
 }
 
-PROCEDURE(commit, rangeargs, commitres)
+PROCEDURE(commit, rangeargs, commitres, SHARED)
 {
 	struct file *file = by_handle(&args->file);
 	int fd = file ? contents(file, O_RDONLY) : -1;
 
 	result->commitres_u.ok.verifier = write_verifier();
-	return fd >= 0 && fsync(fd) == 0 && changed(file, &result->commitres_u.ok.wcc);
+	return fd >= 0 && fsync(fd) == 0 && hold_file(file, SHARED) &&
+	       changed(file, &result->commitres_u.ok.wcc);
 }
 
 static int created(struct file *dir, const char *name, const sattr *set, createres *result)
@@ -225,7 +240,7 @@ static int created(struct file *dir, const char *name, const sattr *set, creater
 }
 
 /* An exclusive create keeps its verifier in the file's times, to recognise a repeated call. */
-PROCEDURE(create, createargs, createres)
+PROCEDURE(create, createargs, createres, ALONE)
 {
 	struct file *dir = parent_of(&args->where), *old;
 	const unsigned *verifier = args->how.createhow_u.verifier;
@@ -248,7 +263,7 @@ PROCEDURE(create, createargs, createres)
 	return created(dir, args->where.name, &set, result);
 }
 
-PROCEDURE(mkdir, mkdirargs, createres)
+PROCEDURE(mkdir, mkdirargs, createres, ALONE)
 {
 	struct file *dir = parent_of(&args->where);
 
@@ -256,7 +271,7 @@ PROCEDURE(mkdir, mkdirargs, createres)
 	       created(dir, args->where.name, &args->attributes, result);
 }
 
-PROCEDURE(symlink, symlinkargs, createres)
+PROCEDURE(symlink, symlinkargs, createres, ALONE)
 {
 	struct file *dir = parent_of(&args->where);
 
@@ -264,27 +279,27 @@ PROCEDURE(symlink, symlinkargs, createres)
 	       created(dir, args->where.name, &(sattr){ 0 }, result);
 }
 
-PROCEDURE(mknod, diropargs, createres)
+PROCEDURE(mknod, diropargs, createres, SHARED)
 {
 	(void)args, (void)result;
 	return errno = EOPNOTSUPP, 0;
 }
 
-PROCEDURE(remove, diropargs, wccres)
+PROCEDURE(remove, diropargs, wccres, ALONE)
 {
 	struct file *dir = parent_of(args);
 
 	return dir && unlinkat(dir->fd, args->name, 0) == 0 && changed(dir, &result->wcc);
 }
 
-PROCEDURE(rmdir, diropargs, wccres)
+PROCEDURE(rmdir, diropargs, wccres, ALONE)
 {
 	struct file *dir = parent_of(args);
 
 	return dir && unlinkat(dir->fd, args->name, AT_REMOVEDIR) == 0 && changed(dir, &result->wcc);
 }
 
-PROCEDURE(rename, renameargs, renameres)
+PROCEDURE(rename, renameargs, renameres, ALONE)
 {
 	struct file *from = parent_of(&args->from), *to = from ? parent_of(&args->to) : NULL, *moved;
 
@@ -295,7 +310,7 @@ PROCEDURE(rename, renameargs, renameres)
 	return changed(from, &result->from) && changed(to, &result->to);
 }
 
-PROCEDURE(link, linkargs, linkres)
+PROCEDURE(link, linkargs, linkres, ALONE)
 {
 	struct file *file = by_handle(&args->file), *dir = file ? parent_of(&args->link) : NULL;
 
@@ -308,7 +323,8 @@ static int list(readdirargs *args, size_t room, size_t extra, plusok *ok)
 {
 	struct file *dir = by_handle(&args->dir);
 	int fd = dir ? contents(dir, O_RDONLY | O_DIRECTORY) : -1;
-	static struct dirent64 found[LARGEST_LIST / sizeof(struct dirent64)];
+	size_t batch = MAX(MIN(room, LARGEST_LIST), sizeof(struct dirent64));
+	char *found = temporary_buffer(batch);
 	entryplus **tail = &ok->entries;
 	size_t used = LIST_BYTES;
 	ssize_t size;
@@ -316,8 +332,8 @@ static int list(readdirargs *args, size_t room, size_t extra, plusok *ok)
 	if (fd < 0 || lseek(fd, args->cookie, SEEK_SET) < 0)
 		return 0;
 	ok->attributes = describe(&dir->status);
-	while ((size = getdents64(fd, found, MAX(MIN(room, sizeof found), sizeof *found))) > 0) {
-		for (char *at = (char *)found; at < (char *)found + size;) {
+	while ((size = getdents64(fd, found, batch)) > 0) {
+		for (char *at = found; at < found + size;) {
 			struct dirent64 *name = (struct dirent64 *)at;
 			entryplus *entry = temporary(sizeof *entry);
 			struct statx status;
@@ -340,12 +356,12 @@ static int list(readdirargs *args, size_t room, size_t extra, plusok *ok)
 	return ok->eof = size == 0;
 }
 
-PROCEDURE(readdirplus, readdirplusargs, plusres)
+PROCEDURE(readdirplus, readdirplusargs, plusres, SHARED)
 {
 	return list(&args->list, args->maxcount, PLUS_BYTES, &result->plusres_u.ok);
 }
 
-PROCEDURE(readdir, readdirargs, readdirres)
+PROCEDURE(readdir, readdirargs, readdirres, SHARED)
 {
 	readdirok *ok = &result->readdirres_u.ok;
 	direntry **tail = &ok->entries;
@@ -361,7 +377,7 @@ PROCEDURE(readdir, readdirargs, readdirres)
 	return 1;
 }
 
-PROCEDURE(fsstat, nfs_fh, fsstatres)
+PROCEDURE(fsstat, nfs_fh, fsstatres, SHARED)
 {
 	struct file *file = by_handle(args);
 	struct statvfs s;
@@ -373,7 +389,7 @@ PROCEDURE(fsstat, nfs_fh, fsstatres)
 	return 1;
 }
 
-PROCEDURE(fsinfo, nfs_fh, fsinfores)
+PROCEDURE(fsinfo, nfs_fh, fsinfores, SHARED)
 {
 	struct file *file = by_handle(args);
 
@@ -385,7 +401,7 @@ PROCEDURE(fsinfo, nfs_fh, fsinfores)
 	return file != NULL;
 }
 
-PROCEDURE(pathconf, nfs_fh, pathconfres)
+PROCEDURE(pathconf, nfs_fh, pathconfres, SHARED)
 {
 	struct file *file = by_handle(args);
 

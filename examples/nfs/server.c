@@ -81,6 +81,7 @@ static void serve(struct svc_req *request, SVCXPRT *transport)
 		if (IN6_ARE_ADDR_EQUAL(&caller, &allowed))
 			break;
 	}
+	begin_call();
 	if (!client)
 		svcerr_weakauth(transport);
 	else if (request->rq_prog == NFS_PROGRAM)
