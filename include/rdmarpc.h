@@ -21,6 +21,17 @@
 #define RDMARPC_SVC_THREADS_GET 1380188162
 
 /**
+ * clnt_control request: with a nonzero int, calls of several threads on the handle overlap, although
+ * the server has not said that it runs them side by side. Zero withdraws that.
+ */
+#define RDMARPC_CLSET_OVERLAP 1380188176
+
+/**
+ * clnt_control request: store in an int whether calls on the handle overlap now, or take turns.
+ */
+#define RDMARPC_CLGET_OVERLAP 1380188177
+
+/**
  * A call in flight. Finish or cancel every one before destroying its handle or its cl_auth.
  */
 typedef struct rdmarpc_call rdmarpc_call;

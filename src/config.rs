@@ -99,6 +99,8 @@ pub struct Config {
     pub listen: Option<SocketAddr>,
     pub log: Level,
     pub polling: Polling,
+    /// Calls on a shared handle overlap, whatever the server says.
+    pub overlap: bool,
     /// The longest RPC message that is sent or received, in bytes.
     pub max_message: usize,
     /// How deep XDR pointers and arrays may nest.
@@ -120,6 +122,7 @@ impl Default for Config {
             listen: None,
             log: Level::Off,
             polling: Polling::Adaptive,
+            overlap: false,
             max_message: 1 << 30,
             max_depth: 1_000_000,
             tos: None,
@@ -161,6 +164,9 @@ const SETTINGS: &[(&str, Setter)] = &[
             ("never", Polling::Never),
         ];
         one_of(value, &choices).map(|polling| config.polling = polling)
+    }),
+    ("RDMARPC_OVERLAP", |config, value| {
+        one_of(value, &[("auto", false), ("always", true)]).map(|always| config.overlap = always)
     }),
     ("RDMARPC_MAX_MESSAGE", |config, value| {
         number(value, 1 << 16..=i32::MAX as usize).map(|bytes| config.max_message = bytes)

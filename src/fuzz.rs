@@ -4,10 +4,10 @@ use crate::abi::{self, Bool, RpcMsg, XDR_DECODE, Xdr, composite, opaque, rpc_msg
 use crate::fabric::{INLINE_SIZE, Link, shm};
 use crate::message::{Decoder, Message, Part};
 use crate::pool::Heap;
+use crate::proto::rpcrdma::{Requester, Responder, Submission, Terms};
 use crate::rpcbind::{address, netconfig::Database};
-use crate::transport::rpcrdma::{Requester, Responder, Submission, Terms};
-use crate::transport::stream::Inbox;
-use crate::wire::control::{Ended, Offer, Request, Token};
+use crate::runtime::stream::Inbox;
+use crate::wire::control::{Notice, Offer, Request, Token};
 use crate::wire::private_data::PrivateData;
 use crate::wire::rpc::{self, CallHeader, Xid};
 use crate::wire::rpcrdma::Header;
@@ -153,43 +153,45 @@ pub fn rpcrdma(input: &[u8]) {
     let message = |number: u64| in_parts(&vec![7; [40, 9000][number as usize % 2]], 4000);
     let [mut client, mut server] = shm_link();
     if mode & 2 == 0 {
-        let mut responder = Responder::new(server, terms);
+        let mut responder = Responder::new(&mut *server, terms);
         let _ = sends.take(40).try_for_each(|send| {
             client.send(&[send], false)?;
             let mut numbers = Vec::new();
-            responder.poll(|call| numbers.push((call.number, call.message.to_vec())))?;
+            responder
+                .poll(&mut *server, |call| numbers.push((call.number, call.message.to_vec())))?;
             for (number, _) in numbers {
-                responder.reply(number, message(number.0));
+                responder.reply(&mut *server, number, message(number.0));
             }
             std::io::Result::Ok(())
         });
     } else {
-        let mut requester = Requester::new(client, terms);
+        let mut requester = Requester::new(&mut *client, terms);
         for xid in 0..4 {
             let (message, expected) = (message(xid as u64), xid as usize * 5000);
-            let _ =
-                requester.submit(Submission { xid: Xid(xid), message, expected, one_way: false });
+            if requester.has_room(&mut *client) {
+                let submission = Submission { xid: Xid(xid), message, expected, one_way: false };
+                let _ = requester.submit(&mut *client, submission);
+            }
         }
         let _ = sends.take(40).try_for_each(|send| {
-            server.send(&[send], false).and_then(|_| requester.poll(|_, _| {})).map(drop)
+            server
+                .send(&[send], false)
+                .and_then(|_| requester.poll(&mut *client, |_, _| {}))
+                .map(drop)
         });
-        requester.into_unfinished(|_, _| {});
+        requester.into_unfinished(&mut *client, |_, _| {});
     }
 }
 
 /// Whatever is read is written back as something that reads the same.
 pub fn upgrade(input: &[u8]) {
-    let request = |bytes: &[u8]| {
-        let from = &mut Reader::new(bytes);
-        Request::read(&CallHeader::read(from).ok()?, from)
-    };
-    if let Some(read) = request(input) {
-        assert_eq!(request(read.write(Xid(1)).bytes()), Some(read));
+    if let Some((xid, request, _)) = Request::read(input) {
+        assert_eq!(Request::read(request.write(xid).bytes()).map(|read| read.1), Some(request));
     }
     if let Ok(Some(offer)) = Offer::read(input) {
         assert_eq!(Offer::read(offer.write(Xid(1)).bytes()), Ok(Some(offer)));
     }
-    assert!(Ended::read(input).is_none() || input.len() == Ended::LEN);
+    assert!(Notice::read(input).is_none_or(|notice| notice.write().bytes() == input));
     let data = PrivateData::read(input);
     assert_eq!(PrivateData::read(data.write().bytes()), data);
 }

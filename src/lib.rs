@@ -12,15 +12,13 @@ pub mod tool;
 
 mod capi;
 
-mod server;
-
-mod client;
+mod runtime;
 
 mod rpcbind;
 
 mod auth;
 
-mod transport;
+mod proto;
 
 mod fabric;
 

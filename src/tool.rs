@@ -1,8 +1,8 @@
 //! What the `rdmarpc` command takes from the library besides its C interface. It is no stable API.
 
-pub use crate::client::{RPCBIND, UNDECIDED};
 pub use crate::config::{Config, Transport, config, setting_names};
 pub use crate::fabric::verbs::check_host;
 pub use crate::log::printable;
+pub use crate::proto::client::{RPCBIND, UNDECIDED};
 pub use crate::stats::layout;
 pub use crate::sys::lockable_memory;

@@ -8,7 +8,7 @@ run() {
   contains "$TMPDIR/log" 'test result: ok. [1-9]'
 }
 
-run fabric::verbs standard::on_verbs --skip removing
+run fabric::verbs rpcrdma::tests::on_verbs --skip removing
 
 ip link add spare0 type dummy
 trap 'ip link delete spare0' EXIT
@@ -24,6 +24,6 @@ contains "$TMPDIR/log" 'no RDMA (device rxe0|route)|refused the RDMA'
 
 export TEST_HOST=2001:db8:1::1 RDMARPC_DEVICE=rxe1 RDMARPC_TOS=104
 export RDMARPC_DEVICE_LIMITS=inline=0,reads=1,queue=4,transfer=8192,windows=0
-run fabric::verbs standard::on_verbs --skip removing
+run fabric::verbs rpcrdma::tests::on_verbs --skip removing
 SPARE_DEVICE=rxe1 run verbs::tests::removing
 eventually test ! -e /sys/class/infiniband/rxe1

@@ -6,11 +6,6 @@
 
 #include <pthread.h>
 
-#ifndef RDMARPC_CLSET_OVERLAP
-#define RDMARPC_CLSET_OVERLAP 0x52440010
-#define RDMARPC_CLGET_OVERLAP 0x52440011
-#endif
-
 /* Only a call that is stuck takes this long, and the test still has the time to say so. */
 #define GENEROUS ((struct timeval){ is_slow() ? 60 : 15, 0 })
 /* For a call that is meant to time out. */

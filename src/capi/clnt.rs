@@ -2,12 +2,14 @@
 
 use super::binding::convert::{check_settings, reporting};
 use super::binding::rpc_com::buffer_size;
+use super::client::{self, Handle};
 use crate::abi::c_memory::netbuf_bytes;
 use crate::abi::*;
-use crate::client::{self, Channel, Datagram, Handle, Raw, Stream};
 use crate::config::{Transport, config};
+use crate::proto::client::RPCBIND;
 use crate::rpcbind::{Failure, socket};
-use crate::server;
+use crate::runtime::client::{Channel, Datagram, OverRsocket, Raw, SharedConnection};
+use crate::runtime::server;
 use crate::sys::socket::{Borrowed, address_bytes, address_from};
 use libc::{c_int, c_uint};
 use socket2::SockAddr;
@@ -37,10 +39,10 @@ export! { "TIRPC_0.3.0":
                 peer => _ = peer?,
             }
             let send = buffer_size(libc::IPPROTO_TCP, send) as usize;
-            if config().transport == Some(Transport::Rsocket) && program != client::RPCBIND {
-                return Ok(Box::new(client::Tunnel::new(fd, send)?));
+            if config().transport == Some(Transport::Rsocket) && program != RPCBIND {
+                return Ok(Box::new(OverRsocket::new(fd, send)?));
             }
-            Ok(Box::new(Stream::new(fd, send)?))
+            Ok(Box::new(SharedConnection::on_stream(fd, send)?))
         })
     }
 

@@ -6,13 +6,13 @@ use super::binding::rpc_com::buffer_size;
 use super::binding::rpcb_clnt::{rpcb_set, rpcb_unset};
 use super::binding::svc_create::serving;
 use super::ext::{RDMARPC_SVC_THREADS_GET, RDMARPC_SVC_THREADS_SET};
+use super::server::{Foreign, SlotRef, Xprt, dispatch, fdset, services};
 use crate::abi::c_memory::{new_string, text};
 use crate::abi::*;
 use crate::config::MAX_THREADS;
 use crate::rpcbind::Service;
 use crate::rpcbind::socket::Kind;
-use crate::server::registry::{self, Member};
-use crate::server::{self, DatagramSocket, Xprt, dispatch, run, services, workers};
+use crate::runtime::server::{self, DatagramSocket, Endpoint, endpoints, event_loop, workers};
 use crate::sys::socket::Borrowed;
 use crate::{log, sys};
 use libc::{c_int, c_uint, c_ulong, c_void, fd_set, pollfd};
@@ -25,57 +25,66 @@ use std::sync::atomic::Ordering::Relaxed;
 const RPC_SVC_CONNMAXREC_SET: c_int = 0;
 const RPC_SVC_CONNMAXREC_GET: c_int = 1;
 
-fn create(name: &str, open: impl FnOnce() -> io::Result<Arc<Xprt>>) -> *mut SvcXprt {
-    serving(name, || Ok(open()?.c())).unwrap_or_default()
+fn create(name: &str, open: impl FnOnce() -> io::Result<Arc<Endpoint>>) -> *mut SvcXprt {
+    serving(name, || Ok(Xprt::c_of(&*open()?))).unwrap_or_default()
 }
 
 fn serve_descriptors(ready: impl Iterator<Item = c_int>) {
-    run::adopt_transports();
-    ready.for_each(run::serve_descriptor);
+    ready.for_each(event_loop::serve_descriptor);
+}
+
+fn run() -> io::Result<()> {
+    let exits = endpoints::exits();
+    // A child that a handler has forked goes round again, to serve with a reactor of its own.
+    while endpoints::exits() == exits && !fdset::is_void() {
+        event_loop::run(exits)?;
+    }
+    event_loop::finish();
+    Ok(())
 }
 
 export! { "TIRPC_0.3.0":
     /// Buffers follow the messages, so the sizes are not needed.
     fn svc_vc_create(fd: c_int, _send: c_uint, _receive: c_uint) -> *mut SvcXprt, or null_mut(), {
-        create("svc_vc_create", || server::open_listener(fd))
+        create("svc_vc_create", || server::open_listener(fd, &Xprt::service))
     }
 
     fn svc_fd_create(fd: c_int, _send: c_uint, _receive: c_uint) -> *mut SvcXprt, or null_mut(), {
-        create("svc_fd_create", || server::open_connection(fd))
+        create("svc_fd_create", || server::open_connection(fd, &Xprt::service))
     }
 
     fn svc_dg_create(fd: c_int, send: c_uint, receive: c_uint) -> *mut SvcXprt, or null_mut(), {
         create("svc_dg_create", || {
             let (kind, _) = Kind::of_socket(&Borrowed::new(fd))?;
             let size = buffer_size(kind.protocol, send).max(buffer_size(kind.protocol, receive));
-            server::open_datagram(fd, size.next_multiple_of(4) as usize)
+            server::open_datagram(fd, size.next_multiple_of(4) as usize, &Xprt::service)
         })
     }
 
     fn svc_raw_create() -> *mut SvcXprt, or null_mut(), {
-        server::raw::open().c()
+        Xprt::c_of(server::raw::open(&Xprt::service))
     }
 
     fn svc_dg_enablecache(xprt: *mut SvcXprt, size: c_uint) -> c_int, or 0, {
-        let socket = Xprt::if_ours(xprt).and_then(|xprt| (&*xprt.origin as &dyn Any).downcast_ref::<DatagramSocket>());
+        let endpoint = SlotRef::endpoint_of(xprt);
+        let socket = endpoint.as_ref().and_then(|endpoint| (&*endpoint.source as &dyn Any).downcast_ref::<DatagramSocket>());
         socket.is_some_and(|socket| socket.enable_cache(size as usize)).into()
     }
 
     fn xprt_register(xprt: *mut SvcXprt) {
-        match Xprt::if_ours(xprt) {
-            Some(ours) => {
-                ours.register();
-                ours.origin.resume();
-            }
-            None if (*xprt).xp_fd >= 0 => registry::add((*xprt).xp_fd, Member::Foreign(xprt)),
-            None => {}
+        if !SlotRef::is_ours(xprt) {
+            Foreign::register(xprt);
+        } else if let Some(endpoint) = SlotRef::endpoint_of(xprt) {
+            endpoint.register();
+            endpoint.source.resume(&endpoint);
         }
     }
 
     fn xprt_unregister(xprt: *mut SvcXprt) {
-        match Xprt::if_ours(xprt) {
-            Some(ours) => ours.unregister(),
-            None => _ = registry::remove((*xprt).xp_fd, |member| matches!(member, Member::Foreign(known) if *known == xprt)),
+        if !SlotRef::is_ours(xprt) {
+            Foreign::unregister(xprt);
+        } else if let Some(endpoint) = SlotRef::endpoint_of(xprt) {
+            endpoint.unregister();
         }
     }
 
@@ -143,13 +152,14 @@ export! { "TIRPC_0.3.0":
     }
 
     fn svc_run() {
-        if let Err(error) = run::run() && !sys::cancelled() {
+        if let Err(error) = run() && !sys::cancelled() {
             log::error!("svc_run: {error}");
         }
     }
 
     fn svc_exit() {
-        run::exit();
+        fdset::exit();
+        event_loop::exit();
     }
 
     fn svc_getreq_common(fd: c_int) {
@@ -167,12 +177,11 @@ export! { "TIRPC_0.3.0":
     }
 
     fn svc_getreq_poll(fds: *mut pollfd, count: c_int) {
-        let ready = (0..registry::slots_used()).map(|slot| *fds.add(slot)).filter(|slot| slot.fd >= 0 && slot.revents != 0);
+        let ready = (0..fdset::slots_used()).map(|slot| *fds.add(slot)).filter(|slot| slot.fd >= 0 && slot.revents != 0);
         let ready: smallvec::SmallVec<[pollfd; 16]> = ready.take(count.max(0) as usize).collect();
         for closed in ready.iter().filter(|slot| slot.revents & libc::POLLNVAL != 0) {
-            if let Some(Member::Ours(xprt)) = registry::remove(closed.fd, |_| true) {
-                xprt.unregister();
-            }
+            endpoints::find(closed.fd).into_iter().for_each(|endpoint| endpoint.unregister());
+            fdset::set(closed.fd, server::Listing::Unlisted);
         }
         serve_descriptors(ready.iter().map(|slot| slot.fd));
     }

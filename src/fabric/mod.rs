@@ -1,5 +1,6 @@
 //! What RPC-over-RDMA needs of a fabric, and the two fabrics that provide it.
 
+pub mod poller;
 pub mod rsocket;
 pub mod shm;
 #[cfg(test)]

@@ -9,6 +9,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <stddef.h>
+#include <sys/epoll.h>
 
 #ifndef __sigsetjmp_cancel
 #if !__GLIBC_PREREQ(2, 33)
@@ -16,9 +17,11 @@
 #endif
 #endif
 
-/* Called with cancellation disabled, and returns with it disabled. */
+/* Called with cancellation disabled, and returns with it disabled. The wait is epoll_pwait if
+ * `epoll` is a descriptor, and otherwise ppoll. */
 __attribute__((visibility("hidden"))) int
-rdmarpc_cancellable_poll(struct pollfd *fds, nfds_t count, const struct timespec *timeout)
+rdmarpc_cancellable_wait(int epoll, void *list, int count, const struct timespec *timeout,
+			 int milliseconds)
 {
 	__pthread_unwind_buf_t landing;
 	int ready, error;
@@ -29,7 +32,8 @@ rdmarpc_cancellable_poll(struct pollfd *fds, nfds_t count, const struct timespec
 	} else {
 		__pthread_register_cancel(&landing);
 		pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, NULL);
-		ready = ppoll(fds, count, timeout, NULL);
+		ready = epoll >= 0 ? epoll_pwait(epoll, list, count, milliseconds, NULL) :
+				     ppoll(list, count, timeout, NULL);
 		error = errno;
 	}
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);

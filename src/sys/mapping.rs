@@ -21,6 +21,11 @@ impl Mapping {
         Self::new(len, READ_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
     }
 
+    /// A view of a file, whose pages become this process's own as they are written.
+    pub fn copy_on_write(file: BorrowedFd, len: usize) -> io::Result<Self> {
+        Self::new(len, READ_WRITE, libc::MAP_PRIVATE | libc::MAP_NORESERVE, file.as_raw_fd())
+    }
+
     /// Maps a large, sparse file. Neither `mlockall` nor a core dump will fill it in.
     pub fn shared(file: BorrowedFd, len: usize) -> io::Result<Self> {
         let mapping = Self::new(len, libc::PROT_NONE, libc::MAP_SHARED, file.as_raw_fd())?;

@@ -13,14 +13,17 @@ pub mod shard;
 pub mod socket;
 pub mod stream;
 pub mod sync;
+mod time;
 mod view;
 
 pub use copy::{copy_payload, prepare_to_read, prepare_to_write};
 pub use guard::{cancelled, guard};
 pub use mapping::{Mapping, lockable_memory, physical_memory};
-pub use poll::{interest, poll, ready_in, set_timer, wait_for};
+pub use poll::{epoll_wait, interest, poll, set_timer, wait_for};
 pub(crate) use process::inherited_mutex;
-pub use process::{PerProcess, Process, around_fork};
+pub use process::{PerProcess, Process, around_fork, forks_made};
+pub use rustix::param::page_size;
+pub use time::Time;
 pub use view::View;
 
 use std::io;
@@ -70,4 +73,21 @@ pub fn preemptions() -> libc::c_long {
         libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
         usage.ru_nivcsw
     }
+}
+
+/// Differs from that of every other thread that is running.
+#[inline]
+pub fn this_thread() -> usize {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::pthread_self() as usize }
+}
+
+/// How many processors this process may run on.
+pub fn processors() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Growing a file past this raises SIGXFSZ.
+pub fn file_size_limit() -> u64 {
+    rustix::process::getrlimit(rustix::process::Resource::Fsize).current.unwrap_or(u64::MAX)
 }

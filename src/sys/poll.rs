@@ -1,7 +1,8 @@
-//! Sleeping on descriptors. Every wait for a peer goes through [`poll`].
+//! Sleeping on descriptors. Every wait for a peer goes through this module.
 
 use super::guard::{CANCELLATION, Cancellation};
 use libc::{c_int, c_short, pollfd};
+use rustix::event::epoll::EventFlags;
 use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
 use smallvec::SmallVec;
 use std::io;
@@ -10,10 +11,12 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 unsafe extern "C" {
-    fn rdmarpc_cancellable_poll(
-        fds: *mut pollfd,
-        count: libc::nfds_t,
+    fn rdmarpc_cancellable_wait(
+        epoll: c_int,
+        list: *mut libc::c_void,
+        count: c_int,
         timeout: *const libc::timespec,
+        milliseconds: c_int,
     ) -> c_int;
 }
 
@@ -40,12 +43,20 @@ fn poll_once(fds: &mut [pollfd], deadline: Option<Instant>) -> io::Result<usize>
     });
     let timeout = timeout.as_ref().map_or(std::ptr::null(), |t| t);
     let (start, count) = (fds.as_mut_ptr(), fds.len() as libc::nfds_t);
+    // SAFETY: the pointers are valid for the call, and the guard has disabled cancellation.
+    wait(|cancellable| unsafe {
+        match cancellable {
+            true => rdmarpc_cancellable_wait(-1, start.cast(), count as _, timeout, 0),
+            false => libc::ppoll(start, count, timeout, std::ptr::null()),
+        }
+    })
+}
+
+/// Makes a system call, which is told whether the thread may be cancelled in it.
+fn wait(call: impl FnOnce(bool) -> c_int) -> io::Result<usize> {
     let ready = super::check(match CANCELLATION.get() {
         Cancellation::Caught => return Err(io::Error::from_raw_os_error(libc::ECANCELED)),
-        // SAFETY: the pointers are valid for the call, and the guard has disabled cancellation.
-        Cancellation::Allowed => unsafe { rdmarpc_cancellable_poll(start, count, timeout) },
-        // SAFETY: the pointers are valid for the call.
-        _ => unsafe { libc::ppoll(start, count, timeout, std::ptr::null()) },
+        cancellation => call(cancellation == Cancellation::Allowed),
     });
     if matches!(&ready, Err(error) if error.raw_os_error() == Some(libc::ECANCELED)) {
         CANCELLATION.set(Cancellation::Caught);
@@ -65,15 +76,31 @@ pub fn set_timer(timer: &OwnedFd, after: Duration) {
     timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting).expect("the time is valid");
 }
 
-/// The descriptors that an epoll set has ready now, given that its events carry them.
-pub fn ready_in(epoll: &OwnedFd) -> SmallVec<[RawFd; 16]> {
-    const MOST: usize = 64;
-    let mut events = MaybeUninit::<[libc::epoll_event; MOST]>::uninit();
-    let events = events.as_mut_ptr().cast::<libc::epoll_event>();
-    // SAFETY: the array is as long as stated, and the call fills as many as it says. rustix's
-    // call leaves an argument unset, which valgrind reports.
-    unsafe {
-        let ready = libc::epoll_pwait(epoll.as_raw_fd(), events, MOST as _, 0, std::ptr::null());
-        (0..ready).map(|index| events.offset(index as _).read().u64 as RawFd).collect()
-    }
+/// The descriptors that an epoll set has ready, given that its events carry them. A signal ends
+/// the wait with none, and cancellation as it does [`poll`].
+pub fn epoll_wait(
+    epoll: &OwnedFd,
+    timeout: Option<Duration>,
+) -> io::Result<SmallVec<[(RawFd, EventFlags); 8]>> {
+    const MOST: c_int = 64;
+    let mut events = MaybeUninit::<[libc::epoll_event; MOST as usize]>::uninit();
+    let (epoll, events) = (epoll.as_raw_fd(), events.as_mut_ptr().cast::<libc::epoll_event>());
+    let timeout = timeout.map_or(-1, |timeout| timeout.as_nanos().div_ceil(1_000_000) as c_int);
+    // SAFETY: the array is as long as stated. rustix's call leaves an argument unset, which
+    // valgrind reports.
+    let ready = wait(|cancellable| unsafe {
+        match cancellable {
+            true => rdmarpc_cancellable_wait(epoll, events.cast(), MOST, std::ptr::null(), timeout),
+            false => libc::epoll_pwait(epoll, events, MOST, timeout, std::ptr::null()),
+        }
+    });
+    let ready = match ready {
+        Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+        ready => ready?,
+    };
+    // SAFETY: the call has filled that many.
+    let events = (0..ready).map(|index| unsafe { events.add(index).read() });
+    Ok(events
+        .map(|event| (event.u64 as RawFd, EventFlags::from_bits_retain(event.events)))
+        .collect())
 }

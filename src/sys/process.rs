@@ -4,7 +4,15 @@ use std::marker::PhantomData;
 use std::sync::Once;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 
+/// How many forks lie between the first process and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
+static FORKS_MADE: AtomicU32 = AtomicU32::new(0);
+
+/// Changes just before each fork, once [`Process::current`] has been called.
+#[inline]
+pub fn forks_made() -> u32 {
+    FORKS_MADE.load(Ordering::Relaxed)
+}
 
 /// The process that made something. Threads, verbs objects and locks do not survive a fork, and
 /// shared memory and epoll sets stay the parent's.
@@ -12,21 +20,35 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 pub struct Process(u32);
 
 impl Process {
+    #[inline]
     pub fn current() -> Self {
+        extern "C" fn forking() {
+            FORKS_MADE.fetch_add(1, Ordering::SeqCst);
+        }
         extern "C" fn forked() {
             FORKS.fetch_add(1, Ordering::Relaxed);
         }
         static WATCH: Once = Once::new();
         WATCH.call_once(|| {
-            // SAFETY: the handler only counts, and the library is never unloaded.
-            unsafe { libc::pthread_atfork(None, None, Some(forked)) };
+            // SAFETY: the handlers only count, and the library is never unloaded.
+            unsafe { libc::pthread_atfork(Some(forking), None, Some(forked)) };
         });
         Self(FORKS.load(Ordering::Relaxed))
     }
 
     #[inline]
     pub fn is_current(self) -> bool {
-        self.0 == FORKS.load(Ordering::Relaxed)
+        Self::is_numbered(self.0)
+    }
+
+    pub(super) fn number(self) -> u32 {
+        self.0
+    }
+
+    /// Whether this process has that [`number`](Self::number).
+    #[inline]
+    pub(super) fn is_numbered(number: u32) -> bool {
+        number == FORKS.load(Ordering::Relaxed)
     }
 }
 

@@ -3,6 +3,7 @@
 use super::View;
 use super::socket::Borrowed;
 use libc::c_long;
+use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 use std::io;
@@ -36,4 +37,22 @@ pub fn write(fd: RawFd, views: &[View]) -> io::Result<usize> {
         Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) => Ok(0),
         sent => Ok(sent? as usize),
     }
+}
+
+/// Whether the peer has closed the stream, or it has failed.
+pub fn has_ended(fd: RawFd) -> bool {
+    super::wait_for(fd, libc::POLLRDHUP, Some(std::time::Instant::now())).unwrap_or(false)
+}
+
+/// Takes the socket's record lock, which belongs to a process and ends with it. False if another
+/// process has it; where locks cannot be had at all, nobody has it.
+pub fn lock(fd: RawFd, wait: bool) -> bool {
+    let operation =
+        if wait { FlockOperation::LockExclusive } else { FlockOperation::NonBlockingLockExclusive };
+    let locked = rustix::io::retry_on_intr(|| fcntl_lock(&*Borrowed::new(fd), operation));
+    !matches!(locked, Err(Errno::AGAIN))
+}
+
+pub fn unlock(fd: RawFd) {
+    let _ = fcntl_lock(&*Borrowed::new(fd), FlockOperation::NonBlockingUnlock);
 }

@@ -1,9 +1,17 @@
-//! The library's lock, which ThreadSanitizer can see.
+//! Locks and wake-ups that ThreadSanitizer can see.
 
-use super::sanitizer;
-use parking_lot::lock_api;
+use super::{Process, Time, sanitizer};
+use parking_lot::lock_api::{self, RawMutex as _};
+use rustix::thread::futex;
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
 
 pub type Mutex<T> = lock_api::Mutex<RawMutex, T>;
+pub type ReentrantMutex<T> = lock_api::ReentrantMutex<RawMutex, parking_lot::RawThreadId, T>;
 pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, RawMutex, T>;
 
 pub struct RawMutex(parking_lot::RawMutex);
@@ -28,5 +36,164 @@ unsafe impl lock_api::RawMutex for RawMutex {
     unsafe fn unlock(&self) {
         sanitizer::release(self);
         self.0.unlock();
+    }
+}
+
+/// Wakes one waiting thread. A signal that comes before the wait is kept for it.
+#[derive(Default)]
+pub struct Event(AtomicU32);
+
+impl Event {
+    pub fn signal(&self) {
+        sanitizer::release(self);
+        self.0.store(1, Release);
+        // It fails only for a bad address.
+        let _ = futex::wake(&self.0, futex::Flags::PRIVATE, 1);
+    }
+
+    /// False if `deadline` came first.
+    pub fn wait(&self, deadline: Option<Time>) -> bool {
+        while self.0.swap(0, Acquire) == 0 {
+            let left = deadline.map(|deadline| deadline - Time::now());
+            if left.is_some_and(|left| left.is_zero()) {
+                return false;
+            }
+            let timeout = left.and_then(|left| left.try_into().ok());
+            // Whatever ends it, the loop looks again.
+            let _ = futex::wait(&self.0, futex::Flags::PRIVATE, 0, timeout.as_ref());
+        }
+        sanitizer::acquire(self);
+        true
+    }
+}
+
+/// State that a forked child must set right before it uses it.
+pub trait Inherit {
+    /// Unless `intact`, a thread that stayed behind was changing it: nothing may be followed or
+    /// freed, only replaced.
+    fn inherit(&mut self, intact: bool);
+}
+
+/// Replaces a part of inherited state.
+pub fn replace_inherited<T>(part: &mut T, new: T, intact: bool) {
+    let old = std::mem::replace(part, new);
+    if !intact {
+        std::mem::forget(old);
+    }
+}
+
+/// A lock that notices a fork, for state that goes on being used in the child.
+pub struct ProcessMutex<T> {
+    /// The number of the process that has set the state right, or [`Self::CHANGING`].
+    owner: AtomicU32,
+    raw: UnsafeCell<RawMutex>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the value is reached only under the lock, and the lock is replaced only while `owner`
+// keeps every other thread from it.
+unsafe impl<T: Send> Sync for ProcessMutex<T> {}
+
+pub struct ProcessGuard<'a, T>(&'a ProcessMutex<T>, PhantomData<&'a mut T>);
+
+impl<T: Inherit> ProcessMutex<T> {
+    const CHANGING: u32 = u32::MAX;
+
+    pub fn new(value: T) -> Self {
+        let owner = Process::current().number().into();
+        Self { owner, raw: RawMutex::INIT.into(), value: value.into() }
+    }
+
+    #[inline]
+    pub fn lock(&self) -> ProcessGuard<'_, T> {
+        if !self.is_own() {
+            self.inherit();
+        }
+        self.raw().lock();
+        ProcessGuard(self, PhantomData)
+    }
+
+    /// For a process that is ending, maybe in a signal handler that interrupted the lock's holder.
+    /// `None` also if the state is still the parent's.
+    pub fn try_lock_briefly(&self) -> Option<ProcessGuard<'_, T>> {
+        let locked = || (0..100).any(|_| self.raw().try_lock() || nap());
+        (self.is_own() && locked()).then(|| ProcessGuard(self, PhantomData))
+    }
+
+    #[inline]
+    fn is_own(&self) -> bool {
+        Process::is_numbered(self.owner.load(Acquire))
+    }
+
+    #[cold]
+    fn inherit(&self) {
+        let change = |owner| (!Process::is_numbered(owner)).then_some(Self::CHANGING);
+        match self.owner.fetch_update(Acquire, Acquire, change) {
+            Ok(Self::CHANGING) => while !self.is_own() && !nap() {},
+            // SAFETY: no thread of this process has had the lock, and none can until the store.
+            Ok(_) => unsafe {
+                let intact = !self.raw.get().replace(RawMutex::INIT).0.is_locked();
+                (*self.value.get()).inherit(intact);
+                self.owner.store(Process::current().number(), Release);
+            },
+            Err(_) => {}
+        }
+    }
+}
+
+/// Gives another thread time to finish. Always false.
+fn nap() -> bool {
+    std::thread::sleep(Duration::from_micros(100));
+    false
+}
+
+impl<T> ProcessMutex<T> {
+    #[inline]
+    fn raw(&self) -> &RawMutex {
+        // SAFETY: only `inherit` replaces it, before this process first uses it.
+        unsafe { &*self.raw.get() }
+    }
+}
+
+impl<T: Inherit> ProcessGuard<'_, T> {
+    /// Lets go of the lock while `action` runs.
+    #[inline]
+    pub fn unlocked<R>(&mut self, action: impl FnOnce() -> R) -> R {
+        struct Relock<'a, T: Inherit>(&'a ProcessMutex<T>);
+        impl<T: Inherit> Drop for Relock<'_, T> {
+            fn drop(&mut self) {
+                std::mem::forget(self.0.lock());
+            }
+        }
+        // SAFETY: the guard holds the lock, cannot be used meanwhile, and gets it back.
+        unsafe { self.0.raw().unlock() };
+        let _relock = Relock(self.0);
+        action()
+    }
+}
+
+impl<T> Deref for ProcessGuard<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: the guard holds the lock.
+        unsafe { &*self.0.value.get() }
+    }
+}
+
+impl<T> DerefMut for ProcessGuard<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the guard holds the lock.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+impl<T> Drop for ProcessGuard<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the guard holds the lock.
+        unsafe { self.0.raw().unlock() };
     }
 }

@@ -10,9 +10,17 @@ const VERSION: u32 = 1;
 const UPGRADE: u32 = 1;
 const RESEND: u32 = 2;
 const RSOCKET: u32 = 3;
+const OVERLAP: u32 = 4;
+const FENCE: u32 = 5;
+
+/// A client has at most one of each in flight.
+pub const UPGRADE_XID: Xid = Xid(PROGRAM + UPGRADE);
+pub const OVERLAP_XID: Xid = Xid(PROGRAM + OVERLAP);
+pub const FENCE_XID: Xid = Xid(PROGRAM + FENCE);
 
 const WANTS_SHM: u32 = 1;
 const WANTS_RDMA: u32 = 2;
+const WANTS_NOTICES: u32 = 4;
 
 /// The one-time secret that binds a fast link to a TCP connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,13 +36,17 @@ pub struct CallNumber(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Request {
-    /// Asks for a link on one of the fabrics named.
-    Upgrade { shm: bool, rdma: bool },
+    /// Asks for a link on one of the fabrics named, and for notices of workers.
+    Upgrade { shm: bool, rdma: bool, notices: bool },
     /// The rest of the record is a call that was sent on a link which has since failed. With no
     /// call, it only ends the link.
     Resend { link: LinkId, number: CallNumber },
     /// Asks for a second stream, over an rsocket.
     Rsocket,
+    /// From now on, a call does not mean that the client is done with earlier ones. It has no reply.
+    Overlap,
+    /// Its reply shows that the server has the calls before it.
+    Fence,
 }
 
 impl Request {
@@ -46,60 +58,108 @@ impl Request {
             Self::Upgrade { .. } => UPGRADE,
             Self::Resend { .. } => RESEND,
             Self::Rsocket => RSOCKET,
+            Self::Overlap => OVERLAP,
+            Self::Fence => FENCE,
         };
         let procedure = Procedure { program: PROGRAM, version: VERSION, number };
         let mut call = Writer::default();
         call.words(CallHeader { xid, procedure }.words()).words([0; 4]);
         match *self {
-            Self::Upgrade { shm, rdma } => {
-                call.words([(shm as u32 * WANTS_SHM) | (rdma as u32 * WANTS_RDMA)])
+            Self::Upgrade { shm, rdma, notices } => {
+                let wishes = [(shm, WANTS_SHM), (rdma, WANTS_RDMA), (notices, WANTS_NOTICES)];
+                call.words([wishes.map(|(wanted, bit)| u32::from(wanted) * bit).iter().sum()])
             }
             Self::Resend { link, number } => call.words([link.0]).u64(number.0),
-            Self::Rsocket => &mut call,
+            Self::Rsocket | Self::Overlap | Self::Fence => &mut call,
         };
         call
     }
 
-    /// Reads what follows `header`. `None` is a call to some other program or version.
-    pub fn read(header: &CallHeader, from: &mut Reader) -> Option<Self> {
-        let Procedure { program: PROGRAM, version: VERSION, number } = header.procedure else {
+    /// The request that `record` starts with, its xid and its length. `None` is any other call.
+    pub fn read(record: &[u8]) -> Option<(Xid, Self, usize)> {
+        let from = &mut Reader::new(record);
+        let CallHeader { xid, procedure } = CallHeader::read(from).ok()?;
+        let Procedure { program: PROGRAM, version: VERSION, number } = procedure else {
             return None;
         };
         let _no_credential_or_verifier = from.array().ok().filter(|words| *words == [0; 16])?;
-        if number == RSOCKET {
-            return Some(Self::Rsocket);
-        }
-        let word = from.u32().ok()?;
-        match number {
+        let request = match number {
             UPGRADE => {
-                Some(Self::Upgrade { shm: word & WANTS_SHM != 0, rdma: word & WANTS_RDMA != 0 })
+                let word = from.u32().ok()?;
+                let [shm, rdma, notices] =
+                    [WANTS_SHM, WANTS_RDMA, WANTS_NOTICES].map(|bit| word & bit != 0);
+                Self::Upgrade { shm, rdma, notices }
             }
-            RESEND => {
-                Some(Self::Resend { link: LinkId(word), number: CallNumber(from.u64().ok()?) })
-            }
-            _ => None,
-        }
+            RESEND => Self::Resend {
+                link: LinkId(from.u32().ok()?),
+                number: CallNumber(from.u64().ok()?),
+            },
+            RSOCKET => Self::Rsocket,
+            OVERLAP => Self::Overlap,
+            FENCE => Self::Fence,
+            _ => return None,
+        };
+        Some((xid, request, record.len() - from.rest().len()))
+    }
+
+    #[inline]
+    pub fn is_overlap(call: &[u8]) -> bool {
+        call.starts_with(&OVERLAP_XID.0.to_be_bytes())
+            && matches!(Self::read(call), Some((_, Self::Overlap, _)))
     }
 }
 
-/// The server's word that it has ended a link. A client whose Sends were all acknowledged before
-/// the path died would otherwise never learn of it. It has the form of a reply to no call.
-pub struct Ended(pub LinkId);
+/// How the xid of a client's first call shows that the client is rdmarpc, to no other server.
+/// Its low half is random, and its high half follows from that.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mark {
+    TakesTurns,
+    /// It stands for a [`Request::Overlap`] too.
+    Overlaps,
+}
 
-impl Ended {
+impl Mark {
+    pub fn xid(self, random: u16) -> Xid {
+        // Neither half is zero, as one is in the xids that are counted from 1, in either byte order.
+        let low = u32::from(random.max(1));
+        let high = (low ^ PROGRAM).wrapping_mul(0x9e37_79b1) >> 17;
+        Xid((high.max(1) << 1 | self as u32) << 16 | low)
+    }
+
+    pub fn of(xid: Xid) -> Option<Self> {
+        [Self::TakesTurns, Self::Overlaps].into_iter().find(|mark| mark.xid(xid.0 as u16) == xid)
+    }
+}
+
+/// What a server says unasked. It has the form of a reply to no call, which other clients skip.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Notice {
+    /// A client whose Sends were all acknowledged before the path died would never learn of it.
+    LinkEnded(LinkId),
+    /// Whether the server runs calls side by side.
+    Workers(bool),
+}
+
+impl Notice {
     pub const XID: Xid = Xid(PROGRAM);
-    pub const LEN: usize = 28;
 
     pub fn write(&self) -> Writer {
+        let (kind, value) = match *self {
+            Self::LinkEnded(link) => (0, link.0),
+            Self::Workers(workers) => (1, workers.into()),
+        };
         let mut notice = Writer::default();
-        // No real reply has this flavour of verifier.
-        notice.words([Self::XID.0, rpc::REPLY, 0, PROGRAM, 0, 0, self.0.0]);
+        // No real reply has such a flavour of verifier.
+        notice.words([Self::XID.0, rpc::REPLY, 0, PROGRAM + kind, 0, 0, value]);
         notice
     }
 
+    #[inline]
     pub fn read(record: &[u8]) -> Option<Self> {
-        let notice = Self(LinkId(u32::from_be_bytes(*record.last_chunk()?)));
-        (notice.write().bytes() == record).then_some(notice)
+        let rest = record.strip_prefix(&Self::XID.0.to_be_bytes())?;
+        let value = u32::from_be_bytes(*rest.last_chunk()?);
+        let kinds = [Self::LinkEnded(LinkId(value)), Self::Workers(value != 0)];
+        kinds.into_iter().find(|notice| notice.write().bytes() == record)
     }
 }
 
@@ -116,6 +176,8 @@ pub struct Offer {
     pub shm: Result<String, String>,
     /// An RDMA port at the address of the TCP connection, or why RDMA is not offered.
     pub rdma: Result<u16, String>,
+    /// Whether the server runs calls side by side. The first release does not say.
+    pub workers: Option<bool>,
 }
 
 impl Offer {
@@ -128,6 +190,7 @@ impl Offer {
             Ok(port) => reply.words([1, u32::from(*port)]),
             Err(reason) => reply.words([0]).opaque(reason.as_bytes()),
         };
+        self.workers.into_iter().for_each(|workers| _ = reply.words([workers.into()]));
         reply
     }
 
@@ -146,6 +209,7 @@ impl Offer {
             credits: from.u32()?,
             shm: if from.bool()? { Ok(text(from)?) } else { Err(text(from)?) },
             rdma: if from.bool()? { Ok(port(from.u32()?)?) } else { Err(text(from)?) },
+            workers: from.bool().ok(),
         }))
     }
 }
@@ -189,13 +253,26 @@ mod tests {
     #[test]
     fn requests_round_trip() {
         let resend = Request::Resend { link: LinkId(3), number: CallNumber(1 << 40) };
-        for request in [Request::Upgrade { shm: false, rdma: true }, resend, Request::Rsocket] {
+        let upgrade = Request::Upgrade { shm: false, rdma: true, notices: true };
+        for request in [upgrade, resend, Request::Rsocket, Request::Overlap, Request::Fence] {
             let written = request.write(Xid(9));
             assert!(written.bytes().len() <= Request::MAX_LEN);
-            let from = &mut Reader::new(written.bytes());
-            let header = CallHeader::read(from).unwrap();
-            assert_eq!(Request::read(&header, from), Some(request));
-            assert!(from.rest().is_empty());
+            assert_eq!(
+                Request::read(written.bytes()),
+                Some((Xid(9), request, written.bytes().len()))
+            );
+        }
+    }
+
+    #[test]
+    fn marks_are_recognised_and_simple_xids_have_none() {
+        for low in (0..=u16::MAX).step_by(if cfg!(miri) { 999 } else { 1 }) {
+            for mark in [Mark::TakesTurns, Mark::Overlaps] {
+                assert_eq!(Mark::of(mark.xid(low)), Some(mark));
+            }
+            let simple =
+                [u32::from(low), u32::from(low).swap_bytes(), PROGRAM + u32::from(low % 8)];
+            assert_eq!(simple.map(|xid| Mark::of(Xid(xid))), [None; 3]);
         }
     }
 
@@ -208,6 +285,7 @@ mod tests {
             credits: 4,
             shm: Err("another host".into()),
             rdma: Ok(4000),
+            workers: Some(true),
         };
         assert_eq!(Offer::read(offer.write(Xid(1)).bytes()), Ok(Some(offer)));
         assert_eq!(Offer::read(rpc::accepted(Xid(1), 1).bytes()), Ok(None));

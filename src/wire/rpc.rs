@@ -3,7 +3,7 @@
 use super::{Malformed, Reader, Writer};
 
 /// Matches a reply to its call.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Xid(pub u32);
 
 pub const RPC_VERSION: u32 = 2;

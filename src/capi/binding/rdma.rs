@@ -4,11 +4,13 @@ use super::clnt_create::Handle;
 use crate::abi::c_memory::new_string;
 use crate::abi::error::RpcError;
 use crate::abi::{Dispatch, RPC_FAILED, RPC_SYSTEMERROR, RPC_UNKNOWNHOST};
-use crate::client::{self, DEFAULT_LARGEST_REPLY, Standard};
+use crate::capi::client;
+use crate::capi::server::{Xprt, services};
+use crate::proto::rpcrdma::STANDARD_PORT;
 use crate::rpcbind::{Failure, Service, address};
-use crate::server::{services, standard};
+use crate::runtime::client::{DEFAULT_LARGEST_REPLY, SharedConnection};
+use crate::runtime::server::standard;
 use crate::sys::socket::address_bytes;
-use crate::transport::rpcrdma::STANDARD_PORT;
 use std::ffi::CStr;
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
@@ -52,7 +54,7 @@ pub fn connect(
     let mut first_failure = None;
     for server in address::resolve(host, libc::AF_UNSPEC, port) {
         let deadline = Instant::now() + timeout.unwrap_or(CONNECT_TIMEOUT);
-        match Standard::connect(server, largest_reply, deadline) {
+        match SharedConnection::standard(server, largest_reply, deadline) {
             Ok(channel) => {
                 let handle =
                     client::Handle::new(Box::new(channel), service.program, service.version);
@@ -71,7 +73,7 @@ pub fn connect(
 }
 
 pub fn serve(service: Service, dispatch: Dispatch) -> Result<(), Failure> {
-    standard::open_for_nettype().map_err(failure)?;
+    standard::open_for_nettype(&Xprt::service).map_err(failure)?;
     match services::register(service, Some(c"rdma"), dispatch) {
         true => Ok(()),
         false => {

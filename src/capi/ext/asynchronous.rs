@@ -2,7 +2,7 @@
 #![allow(non_camel_case_types)]
 
 use crate::abi::{Client, ClntStat, RPC_FAILED, RPC_INPROGRESS, XdrProc};
-use crate::client::{self, Handle, Pending};
+use crate::capi::client::{self, Handle, Pending};
 use crate::sys::{guard, set_errno};
 use libc::{c_int, c_void, timeval};
 use std::ptr::null_mut;
@@ -90,8 +90,10 @@ pub unsafe extern "C-unwind" fn rdmarpc_cancel(call: *mut rdmarpc_call) {
 /// Returns -1 with errno set on failure.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdmarpc_clnt_fd(client: *mut Client) -> c_int {
-    let descriptor =
-        guard(|| None, || client::private_of(client).map(|private| private.handle.descriptor()));
+    let descriptor = guard(
+        || None,
+        || client::private_of(client).map(|private| private.handle.channel.calls().descriptor()),
+    );
     descriptor.unwrap_or(Err(std::io::Error::from_raw_os_error(libc::EINVAL))).unwrap_or_else(
         |error| {
             set_errno(error.raw_os_error().unwrap_or(libc::EIO));

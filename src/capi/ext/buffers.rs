@@ -1,9 +1,10 @@
 //! Memory that is sent and received in place.
 
 use crate::abi::{Client, SvcXprt};
-use crate::server::{LEND_ALL, Xprt};
+use crate::capi::client;
+use crate::capi::server::{LEND_ALL, SlotRef, Xprt};
+use crate::pool;
 use crate::sys::{guard, set_errno};
-use crate::{client, pool};
 use libc::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -51,8 +52,7 @@ pub unsafe extern "C-unwind" fn rdmarpc_clnt_lend(client: *mut Client, on: c_int
 /// A listener passes the choice on to its later connections. NULL stands for every transport.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdmarpc_svc_lend(xprt: *mut SvcXprt, on: c_int) -> c_int {
-    switch(
-        if xprt.is_null() { Some(&LEND_ALL) } else { Xprt::if_ours(xprt).map(|xprt| &xprt.lend) },
-        on,
-    )
+    let endpoint = SlotRef::endpoint_of(xprt);
+    let own = endpoint.as_deref().and_then(Xprt::of).map(|xprt| &xprt.lend);
+    switch(if xprt.is_null() { Some(&LEND_ALL) } else { own }, on)
 }

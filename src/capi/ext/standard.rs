@@ -4,9 +4,9 @@ use crate::abi::c_memory::text;
 use crate::abi::{Client, RPC_UNKNOWNHOST};
 use crate::capi::binding::clnt_create::creating;
 use crate::capi::binding::rdma;
+use crate::proto::rpcrdma::binding;
 use crate::rpcbind::Service;
 use crate::sys::{guard, set_errno};
-use crate::transport::rpcrdma::binding;
 use crate::wire::rpc::Procedure;
 use libc::{c_char, c_int};
 

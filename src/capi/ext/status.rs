@@ -2,9 +2,10 @@
 
 use crate::abi::c_memory::text;
 use crate::abi::{Client, SvcXprt};
-use crate::server::Xprt;
+use crate::capi::client;
+use crate::capi::server::SlotRef;
+use crate::stats;
 use crate::sys::{guard, set_errno};
-use crate::{client, stats};
 use libc::c_char;
 use std::ptr::null;
 
@@ -16,7 +17,8 @@ symbol_version!("RDMARPC_0.1": rdmarpc_counter, rdmarpc_counter_name);
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdmarpc_clnt_transport(client: *mut Client) -> *const c_char {
     guard(null, || {
-        client::private_of(client).map_or(null(), |private| private.handle.status().0.as_ptr())
+        client::private_of(client)
+            .map_or(null(), |private| private.handle.channel.calls().status().0.as_ptr())
     })
 }
 
@@ -25,14 +27,15 @@ pub unsafe extern "C-unwind" fn rdmarpc_clnt_transport(client: *mut Client) -> *
 pub unsafe extern "C-unwind" fn rdmarpc_clnt_reason(client: *mut Client) -> *const c_char {
     guard(null, || {
         client::private_of(client)
-            .map_or(null(), |private| private.text(&private.handle.status().1))
+            .map_or(null(), |private| private.text(&private.handle.channel.calls().status().1))
     })
 }
 
 /// What carried the current call of a transport, named as by rdmarpc_clnt_transport.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdmarpc_svc_transport(xprt: *mut SvcXprt) -> *const c_char {
-    guard(null, || Xprt::if_ours(xprt).map_or(null(), |xprt| xprt.transport().as_ptr()))
+    let slot = SlotRef::is_ours(xprt).then(|| SlotRef::of(xprt)).flatten();
+    guard(null, || slot.and_then(SlotRef::transport).map_or(null(), |name| name.as_ptr()))
 }
 
 /// A counter of this process, such as "registrations" or "copied_bytes". Returns UINT64_MAX with

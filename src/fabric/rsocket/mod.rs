@@ -59,8 +59,6 @@ pub fn connect(peer: SocketAddr, token: Token, far: Arc<Socket>, tcp: Socket) ->
 /// The thread of an rsocket.
 pub struct Relay(mpsc::Receiver<()>);
 
-pub use Relay as Pump;
-
 impl Relay {
     pub fn await_end(&self, patience: Duration) {
         // The thread never sends, so either error is an answer.

@@ -1,0 +1,279 @@
+//! What a `CLIENT` does with a call: the RPC header, authentication, and the program's routines.
+//!
+//! The unsafe functions need the pointers that `clnt_call` does.
+
+use crate::abi::error::RpcError;
+use crate::abi::*;
+use crate::auth;
+use crate::message::{Decoder, Message};
+use crate::proto::client::{Call, Expect};
+use crate::runtime::client::Channel;
+use crate::sys::sync::{Mutex, ReentrantMutex};
+use crate::wire::control::Mark;
+use crate::wire::rpc::{CallHeader, Procedure, Xid};
+use libc::c_void;
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+/// How many times a call is made again with refreshed credentials, after the server refused it.
+const REFRESHES: usize = 2;
+
+/// One of the program's XDR routines, and what it works on.
+pub type Object = (XdrProc, *mut c_void);
+
+pub struct Handle {
+    pub channel: Box<dyn Channel>,
+    /// Datagram handles read their timeouts a little differently.
+    pub is_datagram: bool,
+    pub program: AtomicU32,
+    pub version: AtomicU32,
+    pub last_xid: AtomicU32,
+    /// There has been no call, and the program has not looked at the xid or set it.
+    pub xid_is_free: AtomicBool,
+    /// In microseconds: the last call's, or once `timeout_is_set`, every call's.
+    pub timeout: AtomicU64,
+    pub timeout_is_set: AtomicBool,
+    pub lend: AtomicBool,
+    /// `CLSET_ASYNC`: calls keep their xid, and one with no arguments only awaits the reply.
+    pub split: AtomicBool,
+    /// The last call's error, if `failed`.
+    error: Mutex<RpcError>,
+    failed: AtomicBool,
+    /// RPCSEC_GSS has one sequence number for a handle, so its calls never overlap.
+    gss_turn: ReentrantMutex<()>,
+}
+
+/// An asynchronous call.
+pub struct Pending {
+    xid: Xid,
+    auth: *mut Auth,
+    results: Object,
+}
+
+impl Handle {
+    pub fn new(channel: Box<dyn Channel>, program: u32, version: u32) -> Self {
+        Self {
+            is_datagram: channel.as_datagram().is_some(),
+            channel,
+            program: program.into(),
+            version: version.into(),
+            last_xid: u32::from_ne_bytes(crate::sys::random()).into(),
+            xid_is_free: true.into(),
+            timeout: 0.into(),
+            timeout_is_set: false.into(),
+            lend: false.into(),
+            split: false.into(),
+            error: Mutex::default(),
+            failed: false.into(),
+            gss_turn: ReentrantMutex::new(()),
+        }
+    }
+
+    pub fn error(&self) -> RpcError {
+        if self.failed.load(Relaxed) { self.error.lock().clone() } else { RpcError::default() }
+    }
+
+    /// Keeps a call's result for `clnt_geterr`.
+    #[inline]
+    pub fn record(&self, result: Result<(), RpcError>) -> ClntStat {
+        let status = result.as_ref().map_or_else(|error| error.status, |()| RPC_SUCCESS);
+        if let Err(error) = result {
+            *self.error.lock() = error;
+        }
+        self.failed.store(status != RPC_SUCCESS, Relaxed);
+        status
+    }
+
+    /// The timeout of a call that was given `asked`, which is `None` if it was not a valid time.
+    #[inline]
+    fn timeout(&self, asked: Option<Duration>) -> Duration {
+        match asked.filter(|_| !self.timeout_is_set.load(Relaxed)) {
+            Some(asked) => {
+                if !self.is_datagram {
+                    self.timeout.store(asked.as_micros() as u64, Relaxed);
+                }
+                asked
+            }
+            None => Duration::from_micros(self.timeout.load(Relaxed)),
+        }
+    }
+
+    /// Has the first call's xid tell an rdmarpc server that it may send notices. A one-way call
+    /// must not, since nobody would read them.
+    #[cold]
+    fn mark_first_xid(&self, expect: Expect, asynchronous: bool) {
+        if self.xid_is_free.swap(false, Relaxed) && matches!(expect, Expect::Reply(_)) {
+            let overlaps = asynchronous || self.channel.calls().overlap(None);
+            let mark = if overlaps { Mark::Overlaps } else { Mark::TakesTurns };
+            let marked = |last: u32| Some(mark.xid(last as u16).0.wrapping_sub(1));
+            let _ = self.last_xid.fetch_update(Relaxed, Relaxed, marked);
+        }
+    }
+
+    #[inline]
+    fn header(&self, number: u32) -> CallHeader {
+        let step = !self.split.load(Relaxed) as u32;
+        let xid = Xid(self.last_xid.fetch_add(step, Relaxed).wrapping_add(step));
+        CallHeader {
+            xid,
+            procedure: Procedure {
+                program: self.program.load(Relaxed),
+                version: self.version.load(Relaxed),
+                number,
+            },
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn start(
+        &self,
+        auth: *mut Auth,
+        number: u32,
+        (routine, arguments): Object,
+        expect: Expect,
+        asynchronous: bool,
+    ) -> Result<Xid, RpcError> {
+        if self.xid_is_free.load(Relaxed) {
+            self.mark_first_xid(expect, asynchronous);
+        }
+        let (header, lends) = (self.header(number), self.lend.load(Relaxed));
+        let call = &Call { header, expect, asynchronous, lends };
+        if routine.is_none() && self.split.load(Relaxed) {
+            return self.channel.calls().expect(call).map(|()| header.xid);
+        }
+        let ops = &*(*auth).ah_ops;
+        self.channel.start(call, &mut |xdrs| {
+            let words = || call.header.words();
+            (xdr::place_words(xdrs, words) || words().iter().all(|&word| xdr::put_u32(xdrs, word)))
+                && ops.ah_marshal.is_some_and(|marshal| marshal(auth, xdrs) != FALSE)
+                && ops.ah_wrap.is_some_and(|wrap| {
+                    wrap(auth, xdrs, routine.or(Some(xdr::nothing)), arguments) != FALSE
+                })
+        })?;
+        Ok(call.header.xid)
+    }
+
+    /// Decodes a reply. `refreshed` is set if the server refused credentials that are now renewed.
+    #[inline(always)]
+    unsafe fn read(
+        &self,
+        auth: *mut Auth,
+        reply: Message,
+        (routine, results): Object,
+        refreshed: Option<&mut bool>,
+    ) -> Result<(), RpcError> {
+        let mut body = MaybeUninit::<[u8; MAX_AUTH_BYTES]>::uninit();
+        let mut verifier = OpaqueAuth { oa_base: body.as_mut_ptr().cast(), ..auth::NO_AUTH };
+        let ops = (*auth).ah_ops;
+        Decoder::new(reply, self.lend.load(Relaxed)).run(|xdrs| {
+            if !rpc_msg::take_success(xdrs) {
+                read_header(xdrs, auth, &mut verifier, refreshed)?;
+            }
+            if (*ops).ah_validate.is_none_or(|validate| validate(auth, &mut verifier) == FALSE) {
+                Err(RpcError::with(RPC_AUTHERROR, AUTH_INVALIDRESP))
+            } else if (*ops).ah_unwrap.is_none_or(|unwrap| {
+                unwrap(auth, xdrs, routine.or(Some(xdr::nothing)), results) == FALSE
+            }) {
+                Err(RpcError::new(RPC_CANTDECODERES))
+            } else {
+                Ok(())
+            }
+        })
+    }
+
+    /// `clnt_call`
+    #[inline]
+    pub unsafe fn call(
+        &self,
+        auth: *mut Auth,
+        number: u32,
+        arguments: Object,
+        results: Object,
+        asked: Option<Duration>,
+    ) -> Result<(), RpcError> {
+        let timeout = self.timeout(asked);
+        // On a stream the argument decides, even after CLSET_TIMEOUT.
+        let expect = match if self.is_datagram { Some(timeout) } else { asked } {
+            Some(Duration::ZERO) if results.0.is_none() && !self.is_datagram => Expect::Batched,
+            Some(Duration::ZERO) => Expect::Nothing,
+            _ => Expect::Reply(timeout),
+        };
+        let calls = self.channel.calls();
+        let _gss_turn = ((*auth).ah_cred.oa_flavor == RPCSEC_GSS).then(|| self.gss_turn.lock());
+        let _turn = calls.take_turn();
+        let mut refreshes = 0;
+        loop {
+            let xid = self.start(auth, number, arguments, expect, false)?;
+            let reply = match expect {
+                Expect::Batched => return Ok(()),
+                Expect::Nothing => return Err(RpcError::new(RPC_TIMEDOUT)),
+                Expect::Reply(_) => calls.finish(xid)?,
+            };
+            let mut refreshed = false;
+            let result =
+                self.read(auth, reply, results, (refreshes < REFRESHES).then_some(&mut refreshed));
+            if !refreshed {
+                return result;
+            }
+            refreshes += 1;
+        }
+    }
+
+    /// Starts an asynchronous call. `auth` and `results` must last until it has been finished.
+    pub unsafe fn submit(
+        &self,
+        auth: *mut Auth,
+        number: u32,
+        arguments: Object,
+        results: Object,
+        asked: Option<Duration>,
+    ) -> Result<Pending, RpcError> {
+        if (*auth).ah_cred.oa_flavor == RPCSEC_GSS {
+            return Err(RpcError::with(RPC_SYSTEMERROR, libc::ENOTSUP)
+                .because("RPCSEC_GSS calls cannot overlap"));
+        }
+        let xid = self.start(auth, number, arguments, Expect::Reply(self.timeout(asked)), true)?;
+        Ok(Pending { xid, auth, results })
+    }
+
+    /// The result of an asynchronous call; `None` if it has none yet and we are not to `wait`.
+    pub unsafe fn finish(&self, call: &Pending, wait: bool) -> Option<Result<(), RpcError>> {
+        let calls = self.channel.calls();
+        let reply = if wait { calls.finish(call.xid) } else { calls.try_finish(call.xid)? };
+        Some(reply.and_then(|reply| self.read(call.auth, reply, call.results, None)))
+    }
+
+    pub fn cancel(&self, call: &Pending) {
+        self.channel.calls().cancel(call.xid);
+    }
+}
+
+/// Decodes a reply's header, which is an error unless results follow.
+#[inline(never)]
+unsafe fn read_header(
+    xdrs: *mut Xdr,
+    auth: *mut Auth,
+    verifier: &mut OpaqueAuth,
+    refreshed: Option<&mut bool>,
+) -> Result<(), RpcError> {
+    let mut message = RpcMsg::default();
+    let accepted = &raw mut message.ru.RM_rmb.ru.RP_ar;
+    (*accepted).ar_verf = *verifier;
+    (*accepted).ru.AR_results.proc = Some(xdr::nothing);
+    if !rpc_msg::reply(xdrs, &raw mut message) {
+        return Err(RpcError::new(RPC_CANTDECODERES).because("the reply's RPC header is malformed"));
+    }
+    let mut error = RpcErr::default();
+    rpc_msg::reply_error(&raw const message, &mut error);
+    if let Some(refreshed) = refreshed.filter(|_| error.re_status == RPC_AUTHERROR) {
+        let refresh = (*(*auth).ah_ops).ah_refresh;
+        *refreshed =
+            refresh.is_some_and(|refresh| refresh(auth, (&raw mut message).cast()) != FALSE);
+    }
+    if error.re_status != RPC_SUCCESS {
+        return Err(error.into());
+    }
+    *verifier = (*accepted).ar_verf;
+    Ok(())
+}

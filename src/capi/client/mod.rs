@@ -1,0 +1,7 @@
+//! The runtime's channels as C sees them: the `CLIENT`, and what it does with a call.
+
+mod handle;
+mod ops;
+
+pub use handle::{Handle, Pending};
+pub use ops::{into_client, private_of, read_duration};

@@ -1,0 +1,94 @@
+//! From a call to the program's dispatch routine, and the standard replies.
+//!
+//! The unsafe functions need a live transport.
+
+use super::services;
+use crate::abi::*;
+use crate::auth;
+use crate::rpcbind::Service;
+use std::mem::MaybeUninit;
+
+/// Room for a call's credential and verifier, and for what its flavour makes of them.
+#[repr(C, align(16))]
+struct Credentials([[u8; MAX_AUTH_BYTES]; 2], [u8; 1024]);
+
+/// Has `receive` read a call's header, and runs the call if it did.
+#[inline]
+pub unsafe fn run_call(xprt: *mut SvcXprt, receive: impl FnOnce(*mut RpcMsg) -> bool) {
+    let mut room = MaybeUninit::<Credentials>::uninit();
+    let (room, mut message) = (room.as_mut_ptr(), RpcMsg::default());
+    message.ru.RM_cmb.cb_cred.oa_base = (&raw mut (*room).0[0]).cast();
+    message.ru.RM_cmb.cb_verf.oa_base = (&raw mut (*room).0[1]).cast();
+    if !receive(&raw mut message) {
+        return;
+    }
+    let CallBody { cb_prog: program, cb_vers: version, cb_proc, cb_cred, .. } = message.ru.RM_cmb;
+    let mut request = SvcReq {
+        rq_prog: program,
+        rq_vers: version,
+        rq_proc: cb_proc,
+        rq_cred: cb_cred,
+        rq_clntcred: (&raw mut (*room).1).cast(),
+        rq_xprt: xprt,
+        ..SvcReq::default()
+    };
+    let mut answered = false;
+    match auth::authenticate(&raw mut request, &raw mut message, &mut answered) {
+        AUTH_OK if answered => {}
+        AUTH_OK => match services::find(Service { program, version }) {
+            Some(dispatch) => dispatch(&raw mut request, xprt),
+            None => match services::versions(program) {
+                Some(range) => {
+                    _ = accept(xprt, PROG_MISMATCH, AcceptedDetail { AR_versions: range })
+                }
+                None => _ = accept(xprt, PROG_UNAVAIL, AcceptedDetail::default()),
+            },
+        },
+        why => deny(xprt, why),
+    }
+}
+
+#[inline(always)]
+unsafe fn send(xprt: *mut SvcXprt, rp_stat: libc::c_int, ru: ReplyDetail) -> bool {
+    let mut message = RpcMsg {
+        rm_xid: 0,
+        rm_direction: REPLY,
+        ru: MsgBody { RM_rmb: ReplyBody { rp_stat, ru } },
+    };
+    (*(*xprt).xp_ops).xp_reply.is_some_and(|reply| reply(xprt, &raw mut message) != FALSE)
+}
+
+/// Sends an accepted reply. `ar_stat` is an `accept_stat`.
+#[inline(always)]
+pub unsafe fn accept(xprt: *mut SvcXprt, ar_stat: libc::c_int, ru: AcceptedDetail) -> bool {
+    send(
+        xprt,
+        MSG_ACCEPTED,
+        ReplyDetail { RP_ar: AcceptedReply { ar_verf: (*xprt).xp_verf, ar_stat, ru } },
+    )
+}
+
+pub unsafe fn deny(xprt: *mut SvcXprt, why: AuthStat) {
+    send(
+        xprt,
+        MSG_DENIED,
+        ReplyDetail { RP_dr: RejectedReply { rj_stat: AUTH_ERROR, ru: [why as u32, 0] } },
+    );
+}
+
+/// Runs one call through the transport's table, which the program may have replaced.
+pub unsafe fn run_next(xprt: *mut SvcXprt) {
+    run_call(xprt, |message| {
+        (*(*xprt).xp_ops).xp_recv.is_some_and(|receive| receive(xprt, message) != FALSE)
+    });
+}
+
+/// Whether more calls wait. Destroys a transport that has died.
+pub unsafe fn has_more(xprt: *mut SvcXprt) -> bool {
+    let ops = (*xprt).xp_ops;
+    let status = (*ops).xp_stat.map_or(XPRT_IDLE, |status| status(xprt));
+    if let (XPRT_DIED, Some(destroy)) = (status, (*ops).xp_destroy) {
+        destroy(xprt);
+    }
+    status == XPRT_MOREREQS
+}

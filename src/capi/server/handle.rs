@@ -1,0 +1,169 @@
+//! An `SVCXPRT` in use, and the memory that it points to.
+
+use super::arena::Place;
+use super::ops::{self, OPS, OPS2};
+use super::slot::Slot;
+use crate::abi::c_memory::{netbuf_bytes, new_string, set_netbuf, text};
+use crate::abi::*;
+use crate::runtime::server::Description;
+use crate::sys::socket::address_bytes;
+use libc::c_char;
+use socket2::SockAddr;
+use std::ffi::CStr;
+use std::ptr::null_mut;
+
+/// What is kept from one use to the next. It is never freed.
+pub struct Parts {
+    pub slot: &'static Slot,
+    datagram: *mut SvcDgData,
+    /// `malloc` memory, which programs may free and replace: `xp_netid` and `xp_tp`, and
+    /// `xp_ltaddr` and `xp_rtaddr`.
+    names: [*mut c_char; 2],
+    addresses: [Netbuf; 2],
+}
+
+// SAFETY: it owns what it points to.
+unsafe impl Send for Parts {}
+
+impl Parts {
+    pub fn new() -> Box<Self> {
+        let (slot, addresses) = (Slot::leak(), Default::default());
+        Box::new(Self { slot, datagram: null_mut(), names: [null_mut(); 2], addresses })
+    }
+}
+
+pub struct Handle {
+    place: Place,
+    parts: Box<Parts>,
+}
+
+// SAFETY: the structure is used by the one thread that has its call, as libtirpc's are.
+unsafe impl Sync for Handle {}
+
+/// `to` must hold null or `malloc` memory.
+#[inline]
+unsafe fn set_name(to: &mut *mut c_char, name: Option<&CStr>) {
+    if text(*to) != name {
+        libc::free(
+            std::mem::replace(to, name.map_or(null_mut(), |name| new_string(name.to_bytes())))
+                .cast(),
+        );
+    }
+}
+
+/// As [`set_name`].
+#[inline]
+unsafe fn set_address(to: &mut Netbuf, address: Option<&[u8]>) {
+    match address {
+        Some(address) => set_netbuf(to, address),
+        None => libc::free(std::mem::take(to).buf),
+    }
+}
+
+impl Handle {
+    /// Its `xp_p1` is left for the slot to give.
+    #[inline]
+    fn new(
+        place: Place,
+        mut parts: Box<Parts>,
+        like: SvcXprt,
+        datagram_size: Option<usize>,
+    ) -> Self {
+        let slot = parts.slot;
+        let xp_p2 = datagram_size.map_or(null_mut(), |su_iosz| {
+            if parts.datagram.is_null() {
+                parts.datagram = Box::into_raw(Box::default());
+            }
+            // SAFETY: the memory is the parts' own.
+            unsafe { (*parts.datagram).su_iosz = su_iosz };
+            parts.datagram.cast()
+        });
+        let ([xp_netid, xp_tp], [xp_ltaddr, xp_rtaddr]) = (parts.names, parts.addresses);
+        let xp_verf = OpaqueAuth { oa_base: slot.verifier.get().cast(), ..crate::auth::NO_AUTH };
+        let (xp_p1, xp_p3) = (null_mut(), slot.extension.get().cast());
+        let (xp_ops, xp_ops2) = (&raw const OPS, &raw const OPS2);
+        let c = SvcXprt {
+            xp_ops,
+            xp_ops2,
+            xp_netid,
+            xp_tp,
+            xp_ltaddr,
+            xp_rtaddr,
+            xp_verf,
+            xp_p1,
+            xp_p2,
+            xp_p3,
+            ..like
+        };
+        // SAFETY: the place and the slot are in no other use.
+        unsafe {
+            slot.extension
+                .get()
+                .write(SvcXprtExt { flags: 0, xp_auth: crate::auth::server::PLAIN });
+            place.0.write(c);
+        }
+        Self { place, parts }
+    }
+
+    /// A transport's own.
+    pub fn described(place: Place, mut parts: Box<Parts>, description: &Description) -> Self {
+        // This port is how libtirpc marks a listener.
+        let xp_port = if description.listens { u16::MAX } else { 0 };
+        let like = SvcXprt { xp_fd: description.fd, xp_port, ..SvcXprt::default() };
+        // SAFETY: the parts hold null or `malloc` memory, and the structure is live.
+        unsafe {
+            set_name(&mut parts.names[0], description.netid);
+            set_name(&mut parts.names[1], None);
+            parts.addresses.iter_mut().for_each(|address| set_address(address, None));
+            set_address(&mut parts.addresses[0], description.local.map(address_bytes));
+            let handle = Self::new(place, parts, like, description.datagram_size);
+            description.peer.into_iter().for_each(|peer| handle.set_caller(peer));
+            handle
+        }
+    }
+
+    /// For one call, and looking like its transport's `own`.
+    #[inline]
+    pub fn copied(place: Place, mut parts: Box<Parts>, own: &Self) -> Self {
+        // SAFETY: as in `described`.
+        unsafe {
+            let like = own.c().read();
+            set_name(&mut parts.names[0], text(like.xp_netid));
+            set_name(&mut parts.names[1], text(like.xp_tp));
+            set_address(&mut parts.addresses[0], netbuf_bytes(&like.xp_ltaddr));
+            set_address(&mut parts.addresses[1], netbuf_bytes(&like.xp_rtaddr));
+            let datagram_size = like.xp_p2.cast::<SvcDgData>().as_ref().map(|data| data.su_iosz);
+            Self::new(place, parts, like, datagram_size)
+        }
+    }
+
+    #[inline]
+    pub fn c(&self) -> *mut SvcXprt {
+        self.place.0
+    }
+
+    #[inline]
+    pub fn slot(&self) -> &'static Slot {
+        self.parts.slot
+    }
+
+    /// Sets both forms of the caller's address. No other thread may be using the structure.
+    pub unsafe fn set_caller(&self, address: &SockAddr) {
+        let (c, bytes) = (self.c(), address_bytes(address));
+        set_netbuf(&raw mut (*c).xp_rtaddr, bytes);
+        let len = bytes.len().min(size_of::<libc::sockaddr_in6>());
+        (&raw mut (*c).xp_raddr).cast::<u8>().copy_from(bytes.as_ptr(), len);
+        (*c).xp_addrlen = len as _;
+    }
+
+    /// From now on every operation through it fails. Tells whether the program may yet try one.
+    #[inline]
+    pub fn close(self) -> (Place, Box<Parts>, bool) {
+        let Self { place, mut parts } = self;
+        let owed = parts.slot.close();
+        // SAFETY: the structure is live, and its buffers are null or `malloc` memory.
+        let c = unsafe { place.0.replace(ops::dead()) };
+        (parts.names, parts.addresses) = ([c.xp_netid, c.xp_tp], [c.xp_ltaddr, c.xp_rtaddr]);
+        (place, parts, owed)
+    }
+}

@@ -1,0 +1,14 @@
+//! The runtime's endpoints and requests as C sees them: `SVCXPRT`, dispatch routines, `svc_fdset`.
+
+mod arena;
+pub mod dispatch;
+pub mod fdset;
+mod handle;
+mod ops;
+mod pool;
+pub mod services;
+mod slot;
+mod xprt;
+
+pub use slot::SlotRef;
+pub use xprt::{Foreign, LEND_ALL, Xprt};

@@ -1,0 +1,149 @@
+//! The operations of our transports, as C calls them.
+//!
+//! Each needs one of our handles, even one that has outlived its call, and the pointers that `rpc/svc.h` describes.
+
+use super::{SlotRef, Xprt};
+use crate::abi::*;
+use crate::runtime::server::{Endpoint, Listener};
+use crate::sys::guard;
+use crate::wire::rpc::Xid;
+use libc::{c_int, c_uint, c_void};
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+const SVCGET_CONNMAXREC: c_uint = 3;
+const SVCSET_CONNMAXREC: c_uint = 4;
+
+pub static OPS: XprtOps = XprtOps {
+    xp_recv: Some(receive),
+    xp_stat: Some(status),
+    xp_getargs: Some(get_arguments),
+    xp_reply: Some(reply),
+    xp_freeargs: Some(free_arguments),
+    xp_destroy: Some(destroy),
+};
+
+pub static OPS2: XprtOps2 = XprtOps2 { xp_control: Some(control) };
+
+/// What a handle holds once its call or its transport has gone. Every operation on it fails, and
+/// what it points to is blank.
+#[inline]
+pub fn dead() -> SvcXprt {
+    static mut BLANK: [u64; 16] = [0; 16];
+    static mut EXTENSION: SvcXprtExt = SvcXprtExt { flags: 0, xp_auth: crate::auth::server::PLAIN };
+    let address = Netbuf { maxlen: 0, len: 0, buf: (&raw mut BLANK).cast() };
+    SvcXprt {
+        xp_fd: -1,
+        xp_ops: &OPS,
+        xp_ops2: &OPS2,
+        xp_netid: c"".as_ptr().cast_mut(),
+        xp_ltaddr: address,
+        xp_rtaddr: address,
+        xp_p3: (&raw mut EXTENSION).cast(),
+        ..SvcXprt::default()
+    }
+}
+
+/// Runs `action` on the transport of `c`, if that lives.
+unsafe fn with_xprt<T>(
+    c: *mut SvcXprt,
+    action: impl FnOnce(&Xprt, &Arc<Endpoint>) -> T,
+) -> Option<T> {
+    guard(
+        || None,
+        || {
+            let endpoint = SlotRef::endpoint_of(c)?;
+            Some(action(Xprt::of(&endpoint)?, &endpoint))
+        },
+    )
+}
+
+/// The handle of a single call receives no other.
+unsafe fn is_own(c: *mut SvcXprt) -> bool {
+    SlotRef::of(c).is_some_and(SlotRef::is_own)
+}
+
+unsafe extern "C-unwind" fn receive(c: *mut SvcXprt, header: *mut RpcMsg) -> Bool {
+    (is_own(c) && with_xprt(c, |xprt, endpoint| xprt.receive(endpoint, header)) == Some(true))
+        .into()
+}
+
+unsafe extern "C-unwind" fn status(c: *mut SvcXprt) -> c_int {
+    let status =
+        |xprt: &Xprt, endpoint: &_| if is_own(c) { xprt.status(endpoint) } else { XPRT_IDLE };
+    with_xprt(c, status).unwrap_or(XPRT_DIED)
+}
+
+unsafe fn auth_of(c: *mut SvcXprt) -> *mut SvcAuth {
+    &raw mut (*(*c).xp_p3.cast::<SvcXprtExt>()).xp_auth
+}
+
+unsafe extern "C-unwind" fn get_arguments(
+    c: *mut SvcXprt,
+    routine: XdrProc,
+    arguments: *mut c_void,
+) -> Bool {
+    let auth = auth_of(c);
+    let unwrap = (*(*auth).svc_ah_ops).svc_ah_unwrap;
+    guard(Default::default, || {
+        SlotRef::of(c).is_some_and(|slot| {
+            slot.with_arguments(|xdrs| {
+                unwrap.is_some_and(|unwrap| unwrap(auth, xdrs, routine, arguments) != FALSE)
+            })
+        })
+    })
+    .into()
+}
+
+unsafe extern "C-unwind" fn reply(c: *mut SvcXprt, message: *mut RpcMsg) -> Bool {
+    let (auth, body) = (auth_of(c), &raw const (*message).ru.RM_rmb);
+    let accepted = &raw const (*body).ru.RP_ar;
+    let succeeded = (*body).rp_stat == MSG_ACCEPTED && (*accepted).ar_stat == SUCCESS;
+    let plain = succeeded
+        && (*message).rm_direction == REPLY
+        && ((*accepted).ar_verf.oa_flavor, (*accepted).ar_verf.oa_length) == (AUTH_NONE, 0);
+    let any_header = |xdrs, rm_xid| {
+        let mut header = RpcMsg { rm_xid, ..*message };
+        if succeeded {
+            header.ru.RM_rmb.ru.RP_ar.ru.AR_results.proc = Some(xdr::nothing);
+        }
+        rpc_msg::reply(xdrs, &raw mut header)
+    };
+    // The flavour writes the results, which it may protect.
+    let results = |xdrs| {
+        let Results { r#where, proc } = (*accepted).ru.AR_results;
+        let wrap = (*(*auth).svc_ah_ops).svc_ah_wrap;
+        wrap.is_some_and(|wrap| wrap(auth, xdrs, proc.or(Some(xdr::nothing)), r#where) != FALSE)
+    };
+    let encode = &mut |xdrs, Xid(xid)| {
+        ((plain && rpc_msg::place_success(xdrs, xid)) || any_header(xdrs, xid))
+            && (!succeeded || results(xdrs))
+    };
+    guard(Default::default, || SlotRef::of(c).is_some_and(|slot| slot.reply(c, encode))).into()
+}
+
+unsafe extern "C-unwind" fn free_arguments(
+    _: *mut SvcXprt,
+    routine: XdrProc,
+    arguments: *mut c_void,
+) -> Bool {
+    xdr::free(routine, arguments).into()
+}
+
+unsafe extern "C-unwind" fn destroy(c: *mut SvcXprt) {
+    with_xprt(c, |xprt, endpoint| xprt.close(endpoint, (*c).xp_fd));
+}
+
+unsafe extern "C-unwind" fn control(c: *mut SvcXprt, request: c_uint, info: *mut c_void) -> Bool {
+    let done = with_xprt(c, |_, endpoint| {
+        let listener: &Listener = (&*endpoint.source as &dyn Any).downcast_ref()?;
+        match (request, info.cast::<c_int>().as_mut()?) {
+            (SVCGET_CONNMAXREC, limit) => *limit = listener.max_record.load(Relaxed),
+            (SVCSET_CONNMAXREC, limit) => listener.max_record.store(*limit, Relaxed),
+            _ => return None,
+        }
+        Some(())
+    });
+    done.flatten().is_some().into()
+}

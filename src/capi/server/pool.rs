@@ -1,0 +1,217 @@
+//! The handles of single calls, and what is kept for those that have had no reply.
+
+use super::arena::{self, Place};
+use super::handle::{Handle, Parts};
+use super::slot::Standing;
+use crate::pool::Heap;
+use crate::sys::inherited_mutex;
+use rustc_hash::FxHashMap;
+use std::cell::Cell;
+use std::collections::VecDeque;
+
+/// The address of an answered call's handle is kept from this many later calls of its thread,
+const QUARANTINE: usize = 8192;
+/// and that of a destroyed transport from this many later transports.
+const OWN_QUARANTINE: usize = 256;
+/// A thread keeps this many unanswered calls, and this many bytes of their unread arguments. A
+/// one-way call cannot be told from a deferred one, so the procedure that has most gives way.
+const MAX_UNANSWERED: usize = 8192;
+const MAX_ARGUMENTS: usize = 16 << 20;
+/// The fewest calls that are deferred between two sweeps.
+const SWEEP_INTERVAL: usize = 256;
+
+struct Unanswered {
+    handle: Handle,
+    procedure: [u32; 3],
+    /// The memory of its arguments, as last seen.
+    bytes: usize,
+    /// It had its reply at the last sweep. The program may have gone on reading the structure.
+    answered: bool,
+}
+
+#[derive(Default)]
+pub struct HandlePool {
+    unused: Vec<Place>,
+    quarantine: VecDeque<Place>,
+    #[expect(clippy::vec_box, reason = "each moves into a handle and back for every call")]
+    parts: Vec<Box<Parts>>,
+    /// Oldest first.
+    unanswered: Vec<Unanswered>,
+    bytes: usize,
+    next_sweep: usize,
+}
+
+inherited_mutex! {
+    /// That of the transports' own handles.
+    fn shared() -> Option<HandlePool> = None;
+}
+
+inherited_mutex! {
+    /// Those of threads that have ended. Their calls may still be answered.
+    fn left() -> Vec<HandlePool> = Vec::new();
+}
+
+struct ThreadPool(Cell<Option<Box<HandlePool>>>);
+
+impl Drop for ThreadPool {
+    fn drop(&mut self) {
+        left().extend(self.0.take().map(|pool| *pool));
+    }
+}
+
+/// Has `action`, which must not call the program, use this thread's pool.
+#[inline]
+pub fn with_local<T>(action: impl FnOnce(&mut HandlePool) -> T) -> T {
+    thread_local! {
+        static POOL: ThreadPool = const { ThreadPool(Cell::new(None)) };
+    }
+    let own = POOL.try_with(|pool| pool.0.take()).ok().flatten();
+    let mut pool = own.unwrap_or_else(|| Box::new(left().pop().unwrap_or_default()));
+    let result = action(&mut pool);
+    let spare = ThreadPool(Cell::new(Some(pool)));
+    let _ = POOL.try_with(|pool| pool.0.swap(&spare.0));
+    if let Some(unwanted) = spare.0.take() {
+        left().push(*unwanted);
+    }
+    std::mem::forget(spare);
+    result
+}
+
+pub fn take_own() -> (Place, Box<Parts>) {
+    shared().get_or_insert_default().take_after(OWN_QUARANTINE)
+}
+
+pub fn release_own(handle: Handle) {
+    let closed = handle.close();
+    shared().get_or_insert_default().keep(closed);
+}
+
+impl HandlePool {
+    #[inline]
+    pub fn take(&mut self) -> (Place, Box<Parts>) {
+        self.take_after(QUARANTINE)
+    }
+
+    #[inline]
+    fn take_after(&mut self, quarantine: usize) -> (Place, Box<Parts>) {
+        let place = if self.quarantine.len() > quarantine {
+            self.quarantine.pop_front()
+        } else {
+            if self.unused.is_empty() {
+                self.unused.extend(arena::take());
+            }
+            self.unused.pop()
+        };
+        (place.expect("there is one"), self.parts.pop().unwrap_or_else(Parts::new))
+    }
+
+    #[inline]
+    pub fn release(&mut self, handle: Handle) {
+        self.keep(handle.close());
+    }
+
+    #[inline]
+    fn keep(&mut self, (place, parts, owed): (Place, Box<Parts>, bool)) {
+        self.parts.push(parts);
+        match owed {
+            // SAFETY: the handle has been closed.
+            true => unsafe { arena::retire(place) },
+            false => self.quarantine.push_back(place),
+        }
+    }
+
+    /// Keeps the handle of a call of `len` bytes, whose handler has returned without a reply.
+    pub fn defer(&mut self, handle: Handle, procedure: [u32; 3], len: usize) {
+        let has_arguments =
+            handle.slot().standing() == Standing::Unanswered { has_arguments: true };
+        let bytes = if has_arguments { len.max(Heap::SMALL) } else { 0 };
+        if self.unanswered.len() >= self.next_sweep
+            || bytes > 0 && self.bytes + bytes > MAX_ARGUMENTS
+        {
+            self.sweep(bytes);
+        }
+        self.bytes += bytes;
+        self.unanswered.push(Unanswered { handle, procedure, bytes, answered: false });
+    }
+
+    /// Releases what has been answered, and makes room for a call with `bytes` of arguments.
+    fn sweep(&mut self, bytes: usize) {
+        let (mut calls, mut memory) = (Shares::default(), Shares::default());
+        let is_done = |call: &mut Unanswered| {
+            let standing = call.handle.slot().standing();
+            if standing != (Standing::Unanswered { has_arguments: true }) {
+                call.bytes = 0;
+            }
+            if let Standing::Unanswered { .. } = standing {
+                calls.add(call.procedure, 1);
+                memory.add(call.procedure, call.bytes);
+            }
+            let answered = standing == Standing::Answered;
+            std::mem::replace(&mut call.answered, answered) && answered
+                || standing == Standing::Orphaned
+        };
+        let mut done: Vec<_> = self.unanswered.extract_if(.., is_done).collect();
+        calls.keep_excess(MAX_UNANSWERED);
+        // Below the limit, so that the next sweep is not due at once.
+        memory.keep_excess((MAX_ARGUMENTS / 8 * 7).saturating_sub(bytes));
+        done.extend(self.unanswered.extract_if(.., |call| {
+            if call.bytes > 0 && memory.take(call.procedure, call.bytes) {
+                call.handle.slot().drop_arguments();
+                call.bytes = 0;
+            }
+            calls.has(call.procedure)
+                && matches!(call.handle.slot().standing(), Standing::Unanswered { .. })
+                && calls.take(call.procedure, 1)
+        }));
+        done.into_iter().for_each(|call| self.release(call.handle));
+        self.bytes = self.unanswered.iter().map(|call| call.bytes).sum();
+        self.next_sweep = self.unanswered.len() + SWEEP_INTERVAL.max(self.unanswered.len() / 8);
+    }
+}
+
+/// How much of something each procedure has.
+#[derive(Default)]
+struct Shares(FxHashMap<[u32; 3], usize>);
+
+impl Shares {
+    fn add(&mut self, procedure: [u32; 3], amount: usize) {
+        *self.0.entry(procedure).or_default() += amount;
+    }
+
+    /// Leaves what each must give up for the sum to be `limit`: those that have most are cut to
+    /// one level.
+    fn keep_excess(&mut self, mut limit: usize) {
+        let mut shares: Vec<_> = self.0.values_mut().collect();
+        shares.sort_unstable();
+        for (left, share) in (1..=shares.len()).rev().zip(shares) {
+            let kept = (*share).min(limit.div_ceil(left));
+            (*share, limit) = (*share - kept, limit - kept);
+        }
+    }
+
+    fn has(&self, procedure: [u32; 3]) -> bool {
+        self.0.get(&procedure).is_some_and(|share| *share > 0)
+    }
+
+    /// False if it had none left.
+    fn take(&mut self, procedure: [u32; 3], amount: usize) -> bool {
+        let had = self.has(procedure);
+        self.0.entry(procedure).and_modify(|share| *share = share.saturating_sub(amount));
+        had
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Shares;
+
+    #[test]
+    fn only_the_largest_shares_are_cut() {
+        let mut shares = Shares::default();
+        for (number, amount) in [(1, 1), (2, 500), (3, 40), (4, 9)] {
+            shares.add([0, 0, number], amount);
+        }
+        shares.keep_excess(70);
+        assert_eq!([1, 2, 3, 4].map(|number| shares.0[&[0, 0, number]]), [0, 470, 10, 0]);
+    }
+}

@@ -1,0 +1,268 @@
+//! The call behind an `SVCXPRT`.
+//!
+//! The program may use an `SVCXPRT` from any thread and at any time, so a slot is never freed. It
+//! is reused under a new generation, and a pointer of an older one finds nothing.
+
+use super::Xprt;
+use super::ops::OPS2;
+use crate::abi::c_memory::netbuf_bytes;
+use crate::abi::*;
+use crate::message::{Decoder, Message};
+use crate::runtime::server::{Encode, Endpoint, Request};
+use crate::sys::socket::address_from;
+use crate::sys::sync::{Mutex, MutexGuard};
+use crate::sys::{Process, sanitizer};
+use crate::wire::rpc::Xid;
+use std::cell::UnsafeCell;
+use std::ffi::CStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+/// Addresses leave the bits from here on free, for the generation.
+const GENERATION_SHIFT: u32 = 48;
+
+#[derive(Default)]
+struct State {
+    generation: u16,
+    /// `None` once the transport has been destroyed.
+    endpoint: Option<Arc<Endpoint>>,
+    /// It is the transport's own, and so may always answer its last call again.
+    is_own: bool,
+    /// The last call, and the process that received it.
+    last: Option<(Xid, Process)>,
+    on_link: bool,
+    in_handler: bool,
+    request: Option<Request>,
+    arguments: Option<Decoder>,
+    /// Some call has been left without a reply, so the program may keep the pointer for ever.
+    was_deferred: bool,
+}
+
+#[repr(align(128))]
+pub struct Slot {
+    state: Mutex<State>,
+    /// A thread has taken the request, and may still read what follows.
+    replying: AtomicBool,
+    pub extension: UnsafeCell<SvcXprtExt>,
+    pub verifier: UnsafeCell<[u8; MAX_AUTH_BYTES]>,
+}
+
+// SAFETY: the C structures are used by the one thread that has the call, as libtirpc's are.
+unsafe impl Sync for Slot {}
+
+/// What an unanswered call's slot holds now.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Standing {
+    Answered,
+    Replying,
+    Unanswered {
+        has_arguments: bool,
+    },
+    /// Its connection has gone.
+    Orphaned,
+}
+
+impl Slot {
+    pub fn leak() -> &'static Self {
+        Box::leak(Box::new(Self {
+            state: Mutex::default(),
+            replying: false.into(),
+            extension: SvcXprtExt { flags: 0, xp_auth: crate::auth::server::PLAIN }.into(),
+            verifier: [0; MAX_AUTH_BYTES].into(),
+        }))
+    }
+
+    /// Puts it to use for `endpoint`, and returns what `xp_p1` is to hold.
+    #[inline]
+    pub fn open(&self, endpoint: &Arc<Endpoint>, is_own: bool) -> *mut libc::c_void {
+        let mut state = self.state.lock();
+        (state.endpoint, state.is_own) = (Some(endpoint.clone()), is_own);
+        let tag = usize::from(state.generation) << GENERATION_SHIFT;
+        std::ptr::from_ref(self).map_addr(|address| address | tag).cast_mut().cast()
+    }
+
+    /// Ends its use, and tells whether the program may still think that it owes a reply.
+    #[inline]
+    pub fn close(&self) -> bool {
+        let mut state = self.state.lock();
+        let next = State { generation: state.generation.wrapping_add(1), ..State::default() };
+        let last = std::mem::replace(&mut *state, next);
+        drop(state);
+        last.request.is_some() || last.is_own && last.was_deferred
+    }
+
+    /// The transport is being destroyed; false if it had been.
+    pub fn detach(&self) -> bool {
+        let mut state = self.state.lock();
+        let (endpoint, request) = (state.endpoint.take(), state.request.take());
+        state.was_deferred |= request.is_some();
+        state.arguments = None;
+        drop(state);
+        endpoint.is_some()
+    }
+
+    /// Takes a call, and decodes its header into `header`; false if that is malformed.
+    #[inline]
+    pub unsafe fn begin(&self, message: Message, request: Request, header: *mut RpcMsg) -> bool {
+        let mut arguments = Decoder::new(message, false);
+        let decoded = arguments.run(|xdrs| rpc_msg::call(xdrs, header));
+        let mut state = self.state.lock();
+        (state.last, state.on_link) =
+            (Some((request.xid(), Process::current())), request.is_on_link());
+        (state.in_handler, state.arguments) = (true, Some(arguments));
+        let displaced = std::mem::replace(&mut state.request, decoded.then_some(request));
+        drop((state, displaced));
+        decoded
+    }
+
+    /// The handler has returned. False if the call may still be answered.
+    #[inline]
+    pub fn finish(&self) -> bool {
+        let state = &mut *self.state.lock();
+        state.in_handler = false;
+        let Some(request) = &mut state.request else {
+            state.arguments = None;
+            return !self.is_replying();
+        };
+        // The client may now reuse the memory that the arguments are in.
+        state
+            .arguments
+            .take_if(|arguments| arguments.is_finished() || arguments.make_private().is_err());
+        request.defer();
+        state.was_deferred = true;
+        false
+    }
+
+    #[inline]
+    fn is_replying(&self) -> bool {
+        let replying = self.replying.load(Ordering::Acquire);
+        sanitizer::acquire(&self.replying);
+        replying
+    }
+
+    #[inline]
+    pub fn standing(&self) -> Standing {
+        let state = self.state.lock();
+        match &state.endpoint {
+            _ if self.is_replying() => Standing::Replying,
+            _ if state.request.is_none() => Standing::Answered,
+            Some(endpoint) if !endpoint.is_closed() => {
+                Standing::Unanswered { has_arguments: state.arguments.is_some() }
+            }
+            _ => Standing::Orphaned,
+        }
+    }
+
+    pub fn drop_arguments(&self) {
+        self.state.lock().arguments = None;
+    }
+}
+
+/// A slot as some `SVCXPRT` knows it.
+#[derive(Clone, Copy)]
+pub struct SlotRef {
+    slot: &'static Slot,
+    generation: u16,
+}
+
+impl SlotRef {
+    /// `c` must be one of ours, a copy of one, or one whose operations the program has wrapped.
+    #[inline]
+    pub unsafe fn of(c: *mut SvcXprt) -> Option<Self> {
+        let tagged = (*c).xp_p1.cast::<Slot>();
+        let slot = tagged.map_addr(|address| address & ((1 << GENERATION_SHIFT) - 1)).as_ref()?;
+        Some(Self { slot, generation: (tagged.addr() >> GENERATION_SHIFT) as u16 })
+    }
+
+    /// `c` must be null or a transport. Programs that wrap `xp_ops` leave `xp_ops2` alone.
+    pub unsafe fn is_ours(c: *mut SvcXprt) -> bool {
+        !c.is_null() && std::ptr::eq((*c).xp_ops2, &OPS2)
+    }
+
+    /// The endpoint of `c`, which must be null or a transport, if it is ours and lives.
+    pub unsafe fn endpoint_of(c: *mut SvcXprt) -> Option<Arc<Endpoint>> {
+        Self::is_ours(c).then(|| Self::of(c))??.lock()?.endpoint.clone()
+    }
+
+    #[inline]
+    fn lock(self) -> Option<MutexGuard<'static, State>> {
+        Some(self.slot.state.lock()).filter(|state| state.generation == self.generation)
+    }
+
+    pub fn is_own(self) -> bool {
+        self.lock().is_some_and(|state| state.is_own)
+    }
+
+    pub fn transport(self) -> Option<&'static CStr> {
+        let (endpoint, on_link) =
+            self.lock().map(|state| (state.endpoint.clone(), state.on_link))?;
+        Some(endpoint?.source.transport(on_link))
+    }
+
+    /// Has `decode` read the call's arguments.
+    #[inline]
+    pub fn with_arguments(self, decode: impl FnOnce(*mut Xdr) -> bool) -> bool {
+        let Some(mut state) = self.lock().filter(|state| state.may_reply()) else { return false };
+        let (last, taken) = (state.last, state.arguments.take());
+        let mut arguments = taken.unwrap_or_else(|| Decoder::new(Message::default(), false));
+        arguments.lend = state.endpoint.as_deref().and_then(Xprt::of).is_some_and(Xprt::lends);
+        drop(state);
+        let decoded = arguments.run(decode);
+        if !arguments.is_finished()
+            && let Some(mut state) = self.lock().filter(|state| state.last == last)
+            && (state.in_handler || arguments.make_private().is_ok())
+        {
+            state.arguments.get_or_insert(arguments);
+        }
+        decoded
+    }
+
+    /// Answers the call. `c` must be the `SVCXPRT` that this came from.
+    #[inline]
+    pub unsafe fn reply(self, c: *mut SvcXprt, encode: Encode) -> bool {
+        let Some(mut state) = self.lock().filter(|state| state.may_reply()) else { return false };
+        let (last, in_handler, is_datagram) = (state.last, state.in_handler, !(*c).xp_p2.is_null());
+        let Some(mut request) = state.request.take().or_else(|| state.again(is_datagram)) else {
+            return false;
+        };
+        self.slot.replying.store(true, Ordering::Relaxed);
+        drop(state);
+        // rpcbind answers an earlier call by putting its address and xid here.
+        let addressed = !is_datagram
+            || netbuf_bytes(&raw const (*c).xp_rtaddr).and_then(address_from).is_some_and(|to| {
+                request.redirect(to, Xid((*(*c).xp_p2.cast::<SvcDgData>()).su_xid));
+                true
+            });
+        let replied =
+            if addressed { request.reply(in_handler, encode) } else { Err(Some(request)) };
+        let sent = replied.is_ok();
+        if let Err(Some(mut request)) = replied
+            && let Some(mut state) = self.lock()
+            && state.last == last
+            && state.endpoint.is_some()
+        {
+            if !state.in_handler {
+                request.defer();
+            }
+            state.request = Some(request);
+        }
+        sanitizer::release(&self.slot.replying);
+        self.slot.replying.store(false, Ordering::Release);
+        sent
+    }
+}
+
+impl State {
+    #[inline]
+    fn may_reply(&self) -> bool {
+        let is_open = self.endpoint.as_ref().is_some_and(|endpoint| !endpoint.is_closed());
+        is_open && (self.in_handler || self.is_own || self.request.is_some())
+    }
+
+    /// For a second reply. A datagram transport can send one without any call.
+    #[cold]
+    fn again(&self, is_datagram: bool) -> Option<Request> {
+        let (xid, process) = self.last.or(is_datagram.then(|| (Xid(0), Process::current())))?;
+        Some(Request::again(self.endpoint.as_ref()?, xid, process))
+    }
+}

@@ -1,0 +1,246 @@
+//! A transport as the program knows it, and which `SVCXPRT` each of its calls is given.
+
+use super::handle::Handle;
+use super::ops::OPS;
+use super::slot::Standing;
+use super::{dispatch, fdset, pool};
+use crate::abi::*;
+use crate::runtime::server::*;
+use crate::sys::guard;
+use std::any::Any;
+use std::mem::ManuallyDrop;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// Whether every transport lends pool memory for large arguments.
+pub static LEND_ALL: AtomicBool = AtomicBool::new(false);
+
+/// One of our transports. It lives until `svc_destroy`, since its own slot holds its endpoint.
+pub struct Xprt {
+    own: ManuallyDrop<Handle>,
+    pub lend: AtomicBool,
+    /// Its own handle has a call that came through `SVC_RECV`.
+    received: AtomicBool,
+}
+
+impl Xprt {
+    /// A [`NewService`].
+    pub fn service(description: &Description) -> Box<dyn Service> {
+        Box::new(Self::new(description, false))
+    }
+
+    fn new(description: &Description, lend: bool) -> Self {
+        let (place, parts) = pool::take_own();
+        Self {
+            own: ManuallyDrop::new(Handle::described(place, parts, description)),
+            lend: lend.into(),
+            received: false.into(),
+        }
+    }
+
+    #[inline]
+    pub fn of(endpoint: &Endpoint) -> Option<&Self> {
+        (&*endpoint.service as &dyn Any).downcast_ref()
+    }
+
+    /// The own `SVCXPRT` of one of our endpoints.
+    pub fn c_of(endpoint: &Endpoint) -> *mut SvcXprt {
+        Self::of(endpoint).map_or(std::ptr::null_mut(), |xprt| xprt.own.c())
+    }
+
+    #[inline]
+    pub fn lends(&self) -> bool {
+        self.lend.load(Relaxed) || LEND_ALL.load(Relaxed)
+    }
+
+    /// Gives a call to `handle`, which no other thread may be using, and decodes its header.
+    #[inline]
+    unsafe fn begin(
+        handle: &Handle,
+        endpoint: &Arc<Endpoint>,
+        call: Incoming,
+        header: *mut RpcMsg,
+    ) -> bool {
+        if let Some(sender) = call.request.sender() {
+            handle.set_caller(sender);
+            (*(*handle.c()).xp_p2.cast::<SvcDgData>()).su_xid = call.request.xid().0;
+        }
+        let decoded = handle.slot().begin(call.message, call.request, header);
+        if !decoded {
+            endpoint.source.reject(endpoint);
+        }
+        decoded
+    }
+
+    /// Runs a call on `handle`. Returns its procedure, unless it is done with.
+    #[inline]
+    fn run_on(handle: &Handle, endpoint: &Arc<Endpoint>, call: Incoming) -> Option<[u32; 3]> {
+        let mut procedure = [0; 3];
+        // SAFETY: the handle is live, and the endpoint starts no other call on it meanwhile.
+        guard(
+            || (),
+            || unsafe {
+                dispatch::run_call(handle.c(), |header| {
+                    let decoded = Self::begin(handle, endpoint, call, header);
+                    let CallBody { cb_prog, cb_vers, cb_proc, .. } = (*header).ru.RM_cmb;
+                    procedure = [cb_prog, cb_vers, cb_proc];
+                    decoded
+                })
+            },
+        );
+        let finished = handle.slot().finish();
+        endpoint.source.finish(endpoint);
+        (!finished).then_some(procedure)
+    }
+
+    fn run_apart(&self, endpoint: &Arc<Endpoint>, call: Incoming) {
+        let ((place, parts), len) = (pool::with_local(|pool| pool.take()), call.message.len());
+        let handle = Handle::copied(place, parts, &self.own);
+        // SAFETY: the program has not been given the structure yet.
+        unsafe { (*handle.c()).xp_p1 = handle.slot().open(endpoint, false) };
+        match Self::run_on(&handle, endpoint, call) {
+            Some(procedure) => pool::with_local(|pool| pool.defer(handle, procedure, len)),
+            None => pool::with_local(|pool| pool.release(handle)),
+        }
+    }
+
+    fn finish_own(&self, endpoint: &Arc<Endpoint>) {
+        if self.received.swap(false, Relaxed) {
+            self.own.slot().finish();
+            endpoint.source.finish(endpoint);
+        }
+    }
+
+    /// `SVC_RECV`, for a program that calls it itself. `header` is as that takes it.
+    pub(super) unsafe fn receive(&self, endpoint: &Arc<Endpoint>, header: *mut RpcMsg) -> bool {
+        // Such a program does not say when its handler has returned.
+        self.finish_own(endpoint);
+        let next = match endpoint.source.next(endpoint, Claim::Any) {
+            Next::Idle => {
+                endpoint.source.event(endpoint, endpoint.fd, rustix::event::epoll::EventFlags::IN);
+                endpoint.source.next(endpoint, Claim::Any)
+            }
+            next => next,
+        };
+        let Next::Call(call) = next else { return false };
+        self.received.store(true, Relaxed);
+        Self::begin(&self.own, endpoint, call, header)
+    }
+
+    /// `SVC_STAT`
+    pub(super) fn status(&self, endpoint: &Arc<Endpoint>) -> libc::c_int {
+        // A program that has received a call itself asks this when it is done with it.
+        self.finish_own(endpoint);
+        match endpoint.source.next(endpoint, Claim::Peek) {
+            Next::Held(_) => XPRT_MOREREQS,
+            Next::Closed => XPRT_DIED,
+            _ => XPRT_IDLE,
+        }
+    }
+
+    /// `svc_destroy`, through a handle whose `xp_fd` is `fd`, which it owns. The memory goes when
+    /// the last thread that serves the transport has let go.
+    pub(super) unsafe fn close(&self, endpoint: &Arc<Endpoint>, fd: RawFd) {
+        if self.own.slot().detach() {
+            endpoint.close((fd >= 0).then(|| OwnedFd::from_raw_fd(fd)));
+        }
+    }
+}
+
+impl Drop for Xprt {
+    fn drop(&mut self) {
+        // SAFETY: this is the only drop, and the field is not used again.
+        pool::release_own(unsafe { ManuallyDrop::take(&mut self.own) });
+    }
+}
+
+impl Service for Xprt {
+    fn attach(&self, endpoint: &Arc<Endpoint>) {
+        // SAFETY: the program has not been given the structure yet.
+        unsafe { (*self.own.c()).xp_p1 = self.own.slot().open(endpoint, true) };
+    }
+
+    fn derive(&self, description: &Description) -> Box<dyn Service> {
+        Box::new(Self::new(description, self.lend.load(Relaxed)))
+    }
+
+    #[inline]
+    fn run(&self, endpoint: &Arc<Endpoint>, call: Incoming) {
+        let apart = match call.company {
+            Company::Alone => false,
+            Company::Deferred => self.own.slot().standing() != Standing::Answered,
+            Company::Running => true,
+        };
+        if apart {
+            self.run_apart(endpoint, call);
+        } else {
+            Self::run_on(&self.own, endpoint, call);
+        }
+    }
+
+    #[inline]
+    fn is_wrapped(&self) -> bool {
+        // SAFETY: the structure lives as long as `self`.
+        !std::ptr::eq(unsafe { (*self.own.c()).xp_ops }, &OPS)
+    }
+
+    fn run_wrapped(&self, endpoint: &Arc<Endpoint>) -> bool {
+        // SAFETY: as above.
+        unsafe {
+            dispatch::run_next(self.own.c());
+            self.finish_own(endpoint);
+            endpoint.is_registered() && dispatch::has_more(self.own.c())
+        }
+    }
+
+    fn destroy(&self, endpoint: &Arc<Endpoint>) {
+        // SAFETY: as above.
+        unsafe { self.close(endpoint, (*self.own.c()).xp_fd) };
+    }
+
+    fn list(&self, fd: RawFd, listing: Listing) {
+        fdset::set(fd, listing);
+    }
+}
+
+/// A transport that the program has made itself.
+pub struct Foreign(*mut SvcXprt);
+
+// SAFETY: the program has handed over its transport, to be served by whichever thread serves.
+unsafe impl Send for Foreign {}
+// SAFETY: as above.
+unsafe impl Sync for Foreign {}
+
+impl Foreign {
+    /// `c` must live until it is unregistered.
+    pub unsafe fn register(c: *mut SvcXprt) {
+        let description = Description { fd: (*c).xp_fd, ..Description::default() };
+        Endpoint::new(&description, (), &|_| Box::new(Self(c))).register();
+    }
+
+    pub unsafe fn unregister(c: *mut SvcXprt) {
+        let is_it = |endpoint: &Arc<Endpoint>| {
+            (&*endpoint.service as &dyn Any).downcast_ref().is_some_and(|Self(known)| *known == c)
+        };
+        endpoints::find((*c).xp_fd).filter(is_it).into_iter().for_each(|it| it.close(None));
+    }
+}
+
+impl Service for Foreign {
+    fn is_wrapped(&self) -> bool {
+        true
+    }
+
+    fn run_wrapped(&self, endpoint: &Arc<Endpoint>) -> bool {
+        // SAFETY: the program has registered it. The handler may destroy it, and then unregisters.
+        unsafe {
+            dispatch::run_next(self.0);
+            endpoint.is_registered() && dispatch::has_more(self.0)
+        }
+    }
+
+    fn list(&self, fd: RawFd, listing: Listing) {
+        fdset::set(fd, listing);
+    }
+}

@@ -1,0 +1,81 @@
+//! Giving up: a call, the link, or the whole connection.
+
+use super::{Action, ClientSession, Fence, Location, file};
+use crate::abi::RPC_CANTRECV;
+use crate::abi::error::RpcError;
+use crate::proto::rpcrdma::Unfinished;
+use crate::proto::{LinkSlot, Record};
+use crate::wire::control::{CallNumber, LinkId, Notice, Request};
+use crate::wire::rpc::Xid;
+
+/// A call that has timed out keeps its memory until the server answers. Beyond this many bytes of
+/// such calls, the link is ended to free them.
+const MAX_ABANDONED: usize = 64 << 20;
+
+impl ClientSession {
+    /// The caller has left without an outcome.
+    #[cold]
+    pub(super) fn abandon(&mut self, link: &mut LinkSlot, xid: Xid, location: Location) {
+        match location {
+            Location::Queued(number) => return drop(self.queue.remove(number)),
+            Location::Taken(_) => {}
+            // The fence that is raised is behind it.
+            Location::OnSocket if self.fence == Fence::Raised => {}
+            Location::OnSocket => self.fence = Fence::Needed,
+            Location::OnLink => {
+                if let Some((requester, _)) = &mut self.requester {
+                    match requester.abandon(xid) {
+                        Err(error) => self.fail_over(link, &error.to_string()),
+                        Ok(kept) if kept > MAX_ABANDONED && self.backlog.is_some() => {
+                            self.fail_over(link, "calls that timed out held too much memory")
+                        }
+                        Ok(_) => {}
+                    }
+                }
+            }
+        }
+        self.overlap.note_timeout();
+    }
+
+    /// Ends the link, files what had arrived on it, and returns the calls that it leaves behind.
+    fn end_link(&mut self, link: &mut LinkSlot) -> Option<(LinkId, Vec<Unfinished>)> {
+        let ((requester, id), mut link) = self.requester.take().zip(link.take())?;
+        let unfinished = requester
+            .into_unfinished(&mut *link, |xid, outcome| file(&mut self.calls, xid, outcome));
+        self.actions.push_back(Action::Close(link));
+        Some((id, unfinished))
+    }
+
+    /// Ends the link and sends its calls again on the stream. Each goes with its number, so that
+    /// the server can leave out those it has accepted. With no stream, every call fails.
+    #[cold]
+    pub fn fail_over(&mut self, link: &mut LinkSlot, why: &str) {
+        if self.backlog.is_none() {
+            return self.fail(link, RpcError::with(RPC_CANTRECV, libc::ECONNRESET).because(why));
+        }
+        let Some((id, unfinished)) = self.end_link(link) else { return };
+        self.upgrade.link_failed(why, self.calls.now, &mut self.actions);
+        if self.fence == Fence::Raised {
+            self.fence = Fence::Unsure;
+        }
+        // A call that has timed out may still be on the link, and must not run after later ones.
+        let end = Request::Resend { link: id, number: CallNumber(0) }.write(Notice::XID);
+        self.actions.push_back(Action::Send(Record::control(end)));
+        for Unfinished { number, xid, message, one_way } in unfinished {
+            let prefix = Request::Resend { link: id, number }.write(xid);
+            self.send_on_stream(xid, one_way, Record { prefix, ..Record::of(message) });
+        }
+        self.send_queued(link);
+    }
+
+    /// Ends the connection. Every call fails, now and later.
+    #[cold]
+    pub fn fail(&mut self, link: &mut LinkSlot, error: RpcError) {
+        // A server that has gone closes both the link and the stream. That is no fail-over.
+        self.actions.retain(|action| matches!(action, Action::Close(_)));
+        // A server that replies and exits has still replied.
+        self.end_link(link);
+        self.queue = Default::default();
+        self.calls.fail_all(self.failure.get_or_insert(error));
+    }
+}

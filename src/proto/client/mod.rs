@@ -1,0 +1,414 @@
+//! A client's connection: which way each call takes, in what order, and what becomes of it when it
+//! times out or its link fails.
+
+mod estimate;
+mod failover;
+mod overlap;
+mod pending;
+mod queue;
+mod upgrade;
+
+pub use overlap::Overlap;
+pub use pending::{Location, Outcome, PendingCalls};
+pub use upgrade::{UNDECIDED, Upgrade};
+
+use super::rpcrdma::{self, Requester, Staging, Submission, Terms};
+use super::{Ends, LinkSlot, MAX_BACKLOG, Pace, Record};
+use crate::abi::error::RpcError;
+use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
+use crate::config::Transport;
+use crate::fabric::Link;
+use crate::message::Message;
+use crate::wire::control::{self, LinkId, Notice, Offer, Request};
+use crate::wire::rpc::{CallHeader, Procedure, REPLY, Xid};
+use estimate::Estimates;
+use queue::SendQueue;
+use std::collections::VecDeque;
+use std::time::Duration;
+
+/// Calls to rpcbind stay on the stream, whatever the settings.
+pub const RPCBIND: u32 = 100_000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Expect {
+    /// A reply, within this time.
+    Reply(Duration),
+    /// No reply. The call leaves now.
+    Nothing,
+    /// No reply. The call may wait for a later one.
+    Batched,
+}
+
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub header: CallHeader,
+    pub expect: Expect,
+    pub asynchronous: bool,
+    /// Large results will be given to the program where they arrive.
+    pub lends: bool,
+}
+
+impl Call {
+    #[inline]
+    pub fn is_one_way(&self) -> bool {
+        !matches!(self.expect, Expect::Reply(_))
+    }
+}
+
+pub enum Action {
+    Send(Record),
+    /// Take up the offer on this fabric, and answer with `connected` or `connect_failed`.
+    Connect(Transport, Box<Offer>),
+    /// It has been ended.
+    Close(Box<dyn Link>),
+    /// The transport or its reason has changed,
+    Describe,
+    /// and that deserves a line in the log.
+    Report,
+    Upgraded,
+    FailedOver,
+}
+
+/// Keeps calls on the link from overtaking earlier ones on the stream.
+#[derive(Clone, Copy, PartialEq)]
+enum Fence {
+    Clear,
+    /// Nobody waits for the last call on the stream, so the next must follow it there.
+    Needed,
+    /// Calls take the stream until this one has been answered.
+    Behind(Xid),
+    /// Calls that are awaited may be on the stream, which matters once one would take the link.
+    Unsure,
+    /// Calls wait until the server has answered a `Request::Fence`.
+    Raised,
+}
+
+/// What a call would take now.
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    Link,
+    Stream,
+}
+
+pub struct ClientSession {
+    pub calls: PendingCalls,
+    pub upgrade: Upgrade,
+    pub overlap: Overlap,
+    pub actions: VecDeque<Action>,
+    queue: SendQueue,
+    /// There is one while the connection has a link.
+    requester: Option<(Requester, LinkId)>,
+    /// The bytes that the stream has yet to write; `None` if there is no stream.
+    backlog: Option<usize>,
+    fence: Fence,
+    estimates: Estimates,
+    /// What ended the connection.
+    failure: Option<RpcError>,
+    /// What links are made with, but for what the offer says.
+    terms: Terms,
+}
+
+pub fn duplicate_xid() -> RpcError {
+    RpcError::with(RPC_CANTSEND, libc::EBUSY).because("a call with the same xid is in flight")
+}
+
+impl ClientSession {
+    /// A connection that starts on a stream. `named` is the transport that the settings name.
+    pub fn new(named: Option<Transport>, terms: Terms) -> Self {
+        Self {
+            calls: PendingCalls::default(),
+            upgrade: Upgrade::new(named),
+            overlap: Overlap::default(),
+            actions: VecDeque::new(),
+            queue: SendQueue::default(),
+            requester: None,
+            backlog: Some(0),
+            fence: Fence::Clear,
+            estimates: Estimates::default(),
+            failure: None,
+            terms,
+        }
+    }
+
+    /// A connection to a standard server, where every call offers room for `largest_reply`.
+    pub fn standard(link: &mut dyn Link, terms: Terms, ends: Ends, largest_reply: usize) -> Self {
+        let mut session = Self {
+            upgrade: Upgrade::standard(ends),
+            requester: Some((Requester::new(link, terms), LinkId(0))),
+            backlog: None,
+            estimates: Estimates::fixed(largest_reply),
+            ..Self::new(None, terms)
+        };
+        session.overlap.requested = true;
+        session.actions.extend([Action::Describe, Action::Report]);
+        session
+    }
+
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    #[inline]
+    pub fn check(&self) -> Result<(), RpcError> {
+        self.failure.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Must come before each call that has no link, to give the upgrade its turn. Returns the
+    /// transport to wait for, if the settings name one that the connection lacks.
+    pub fn prepare(&mut self, call: &Call, ends: impl FnOnce() -> Ends) -> Option<Transport> {
+        if self.failure.is_some() || call.header.procedure.program == RPCBIND {
+            return None;
+        }
+        // Ask only if the answer will be read. A socket that is closed with bytes unread is reset,
+        // and loses the one-way calls that it still holds.
+        if !call.is_one_way() || self.upgrade.named.is_some() {
+            self.upgrade.note_call(self.calls.now, ends, &mut self.actions);
+        }
+        self.upgrade.named.filter(|&named| named != self.upgrade.transport())
+    }
+
+    #[inline]
+    fn way(&self) -> Way {
+        match (&self.requester, self.fence) {
+            (Some(_), Fence::Clear | Fence::Unsure | Fence::Raised) => Way::Link,
+            _ => Way::Stream,
+        }
+    }
+
+    #[inline]
+    fn has_room(&mut self, link: &mut LinkSlot) -> bool {
+        if self.fence == Fence::Unsure && self.requester.is_some() {
+            self.check_fence();
+        }
+        match (self.way(), &mut self.requester, link) {
+            (Way::Link, Some((requester, _)), Some(link)) => {
+                self.fence == Fence::Clear && requester.has_room(&mut **link)
+            }
+            _ => self.backlog.is_some_and(|backlog| backlog <= MAX_BACKLOG),
+        }
+    }
+
+    /// The link's memory, if a new call would take the link.
+    pub fn staging(&self) -> Option<Staging> {
+        let (requester, _) = self.requester.as_ref().filter(|_| self.way() == Way::Link)?;
+        Some(requester.staging())
+    }
+
+    /// Sends a call, or queues it.
+    #[inline]
+    pub fn submit(
+        &mut self,
+        link: &mut LinkSlot,
+        call: &Call,
+        message: Message,
+    ) -> Result<(), RpcError> {
+        self.check()?;
+        self.announce_overlap(link, call);
+        if !self.calls.add(call, Location::OnLink) {
+            return Err(duplicate_xid());
+        }
+        self.send_or_queue(link, call, message);
+        Ok(())
+    }
+
+    /// Tells whether a long call may be written to the stream as it is encoded, once the actions
+    /// have been performed.
+    pub fn may_stream(&mut self, link: &mut LinkSlot, call: &Call) -> bool {
+        self.announce_overlap(link, call);
+        self.failure.is_none()
+            && self.way() == Way::Stream
+            && self.queue.is_empty()
+            && self.has_room(link)
+            && !self.calls.contains(call.header.xid)
+    }
+
+    /// Such a call has begun to be written.
+    pub fn submit_streamed(&mut self, call: &Call) {
+        self.calls.add(call, Location::OnSocket);
+        self.note_streamed(call.header.xid, call.is_one_way());
+    }
+
+    #[inline]
+    fn announce_overlap(&mut self, link: &mut LinkSlot, call: &Call) {
+        if self.overlap.must_announce(call.header.xid, self.calls.any_unanswered()) {
+            self.send_overlap(link);
+        }
+    }
+
+    /// As a one-way call, so that it keeps its place among the others on any way.
+    #[cold]
+    fn send_overlap(&mut self, link: &mut LinkSlot) {
+        let header = CallHeader { xid: control::OVERLAP_XID, procedure: Procedure::default() };
+        let call = Call { header, expect: Expect::Batched, asynchronous: false, lends: false };
+        match Message::copy_of(Request::Overlap.write(header.xid).bytes()) {
+            Ok(message) => self.send_or_queue(link, &call, message),
+            Err(error) => self.fail(link, RpcError::io(RPC_CANTSEND, &error)),
+        }
+    }
+
+    #[inline]
+    fn send_or_queue(&mut self, link: &mut LinkSlot, call: &Call, message: Message) {
+        if self.queue.is_empty() && self.has_room(link) {
+            return self.send(link, call, message);
+        }
+        let number = self.queue.push(*call, message);
+        self.calls.relocate(call.header.xid, Location::Queued(number));
+    }
+
+    #[inline]
+    fn send(&mut self, link: &mut LinkSlot, call: &Call, message: Message) {
+        let (xid, one_way) = (call.header.xid, call.is_one_way());
+        if let (Way::Link, Some((requester, _)), Some(open)) =
+            (self.way(), &mut self.requester, link.as_deref_mut())
+        {
+            let expected = self.estimates.get(&call.header.procedure, one_way);
+            if expected > crate::fabric::INLINE_SIZE {
+                open.use_in_place(call.lends);
+            }
+            if let Err(error) =
+                requester.submit(open, Submission { xid, message, expected, one_way })
+            {
+                self.fail_over(link, &error.to_string());
+            }
+            return;
+        }
+        let pace = if call.expect == Expect::Batched { Pace::Held } else { Pace::Now };
+        self.send_on_stream(xid, one_way, Record { pace, ..Record::of(message) });
+    }
+
+    fn send_on_stream(&mut self, xid: Xid, one_way: bool, record: Record) {
+        self.calls.relocate(xid, Location::OnSocket);
+        self.note_streamed(xid, one_way);
+        self.backlog = self.backlog.map(|backlog| backlog + record.message.len());
+        self.actions.push_back(Action::Send(record));
+    }
+
+    fn note_streamed(&mut self, xid: Xid, one_way: bool) {
+        self.fence = match self.fence {
+            _ if one_way => Fence::Needed,
+            Fence::Needed => Fence::Behind(xid),
+            Fence::Behind(earlier) => Fence::Behind(earlier),
+            _ => Fence::Unsure,
+        };
+    }
+
+    #[inline]
+    fn send_queued(&mut self, link: &mut LinkSlot) {
+        while !self.queue.is_empty() && self.has_room(link) {
+            let (call, message) = self.queue.pop().expect("not empty");
+            self.calls.relocate(call.header.xid, Location::OnLink);
+            self.send(link, &call, message);
+        }
+    }
+
+    /// The stream has this many bytes left to write.
+    pub fn stream_written(&mut self, link: &mut LinkSlot, backlog: usize) {
+        self.backlog = self.backlog.and(Some(backlog));
+        self.send_queued(link);
+    }
+
+    /// Whether every one-way call has left, or if they are `batched`, is next in line to.
+    pub fn has_handed_over(&self, link: &LinkSlot, batched: bool) -> bool {
+        let on_link = |((requester, _), link): (&(Requester, _), &dyn Link)| match batched {
+            true => !requester.is_sending_pieces(),
+            false => requester.has_handed_over(link),
+        };
+        !self.queue.has_one_way()
+            && self.requester.as_ref().zip(link.as_deref()).is_none_or(on_link)
+    }
+
+    /// Handles the link's next message; false if there is none.
+    #[inline]
+    pub fn poll_link(&mut self, link: &mut LinkSlot) -> bool {
+        let (Some((requester, _)), Some(open)) = (&mut self.requester, link.as_deref_mut()) else {
+            return false;
+        };
+        match requester.poll(open, |xid, outcome| file(&mut self.calls, xid, outcome)) {
+            Ok(false) => return false,
+            Ok(true) => self.send_queued(link),
+            Err(error) => self.fail_over(link, &error.to_string()),
+        }
+        true
+    }
+
+    /// Handles a record from the stream.
+    pub fn take_record(&mut self, link: &mut LinkSlot, record: Message) {
+        let Some(xid) = record.xid().filter(|_| record.word(4) == Some(REPLY)) else { return };
+        if xid == control::UPGRADE_XID && self.upgrade.awaits_answer() {
+            let offer = Offer::read(&record.to_vec()).unwrap_or_default();
+            offer.iter().for_each(|offer| self.overlap.take_offer(offer));
+            return self.upgrade.take_answer(offer, self.calls.now, &mut self.actions);
+        }
+        match Notice::read(record.head()) {
+            Some(Notice::Workers(workers)) => return self.overlap.take_notice(workers),
+            Some(Notice::LinkEnded(ended)) => {
+                if self.requester.as_ref().is_some_and(|(_, id)| *id == ended) {
+                    self.fail_over(link, "the server has given the link up");
+                }
+                return;
+            }
+            None => {}
+        }
+        if let (Some(Location::OnLink), Some((requester, _)), Some(link)) =
+            (self.calls.location(xid), &mut self.requester, link.as_deref_mut())
+        {
+            requester.settle(link, xid);
+        }
+        self.calls.deliver(xid, Ok(record));
+        if self.fence == Fence::Behind(xid) {
+            self.fence = Fence::Unsure;
+        } else if self.fence == Fence::Raised && xid == control::FENCE_XID {
+            self.fence = Fence::Clear;
+        }
+        self.send_queued(link);
+    }
+
+    #[cold]
+    fn check_fence(&mut self) {
+        self.fence = Fence::Clear;
+        if self.calls.awaits_socket() && self.overlap.server_is_current() {
+            self.fence = Fence::Raised;
+            let fence = Request::Fence.write(control::FENCE_XID);
+            self.actions.push_back(Action::Send(Record::control(fence)));
+        }
+    }
+
+    /// The attempt that `Action::Connect` began has made a link.
+    pub fn connected(&mut self, link: &mut LinkSlot, made: Box<dyn Link>) {
+        let offer = self.upgrade.connected(self.calls.now, &mut self.actions);
+        let (first_credits, largest_chunk) = (offer.credits as usize, offer.largest_chunk as usize);
+        let terms = Terms { first_credits, largest_chunk, ..self.terms };
+        self.requester = Some((Requester::new(&mut **link.insert(made), terms), offer.link));
+        self.send_queued(link);
+    }
+
+    /// See [`Upgrade::connect_failed`].
+    pub fn connect_failed(&mut self, why: String, begun: bool) {
+        self.upgrade.connect_failed(why, begun, self.calls.now, &mut self.actions);
+    }
+
+    /// Ends a call, with whatever outcome it has by now.
+    #[inline]
+    pub fn finish(&mut self, link: &mut LinkSlot, xid: Xid) -> Option<Outcome> {
+        let removed = self.calls.remove(xid)?;
+        match (&removed.outcome, removed.abandoned) {
+            (Ok(reply), _) => self.estimates.learn(&removed.procedure, reply.len()),
+            (_, Some(location)) => self.abandon(link, xid, location),
+            _ => {}
+        }
+        Some(removed.outcome)
+    }
+}
+
+/// Files what a link says of a call.
+#[inline(always)]
+fn file(calls: &mut PendingCalls, xid: Xid, outcome: rpcrdma::Outcome) {
+    match outcome {
+        rpcrdma::Outcome::Reply(reply) => calls.deliver(xid, Ok(reply)),
+        rpcrdma::Outcome::Refused(cause) => {
+            calls.deliver(xid, Err(RpcError::with(RPC_CANTRECV, libc::EMSGSIZE).because(cause)))
+        }
+        rpcrdma::Outcome::Taken(call) => calls.relocate(xid, Location::Taken(call)),
+    }
+}

@@ -1,0 +1,86 @@
+//! Whether a connection's calls may overlap, and what each end has told the other of it.
+
+use crate::wire::control::{Mark, Offer};
+use crate::wire::rpc::Xid;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Server {
+    /// It has said nothing, and may not be rdmarpc.
+    #[default]
+    Unknown,
+    /// An rdmarpc that knows nothing of consent. Its clients always overlapped their calls.
+    FirstRelease,
+    Serial,
+    WithWorkers,
+}
+
+/// What the server knows of us.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Told {
+    #[default]
+    NoCallYet,
+    /// It takes a new call to mean that we are done with the last.
+    OneAtATime,
+    /// As that, but a call has timed out, and its reply may yet be made.
+    Overdue,
+    Overlapping,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Overlap {
+    server: Server,
+    told: Told,
+    /// The program has asked for it.
+    pub requested: bool,
+}
+
+impl Overlap {
+    #[inline]
+    pub fn is_allowed(&self) -> bool {
+        self.requested || matches!(self.server, Server::FirstRelease | Server::WithWorkers)
+    }
+
+    /// Whether the server knows the control calls that came after the first release.
+    pub fn server_is_current(&self) -> bool {
+        matches!(self.server, Server::Serial | Server::WithWorkers)
+    }
+
+    pub fn take_notice(&mut self, workers: bool) {
+        self.server = if workers { Server::WithWorkers } else { Server::Serial };
+    }
+
+    pub fn take_offer(&mut self, offer: &Offer) {
+        match offer.workers {
+            Some(workers) => self.take_notice(workers),
+            None => self.server = Server::FirstRelease,
+        }
+    }
+
+    pub fn note_timeout(&mut self) {
+        if self.told == Told::OneAtATime {
+            self.told = Told::Overdue;
+        }
+    }
+
+    /// The call `xid` is about to be made, maybe `beside` others. Tells whether the server must
+    /// first be told, so that it keeps the calls apart.
+    #[inline]
+    pub fn must_announce(&mut self, xid: Xid, beside: bool) -> bool {
+        let due = match self.told {
+            Told::NoCallYet => {
+                // Once the server has been heard from, it no longer looks for a mark.
+                let marked =
+                    self.server == Server::Unknown && Mark::of(xid) == Some(Mark::Overlaps);
+                self.told = if marked { Told::Overlapping } else { Told::OneAtATime };
+                false
+            }
+            Told::OneAtATime => beside && self.server_is_current(),
+            Told::Overdue => self.server_is_current(),
+            Told::Overlapping => false,
+        };
+        if due {
+            self.told = Told::Overlapping;
+        }
+        due
+    }
+}

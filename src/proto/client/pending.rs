@@ -1,0 +1,226 @@
+//! The calls that wait for their replies. Every operation takes the same time however many do.
+
+use super::{Call, Expect};
+use crate::abi::RPC_TIMEDOUT;
+use crate::abi::error::RpcError;
+use crate::message::Message;
+use crate::sys::Time;
+use crate::wire::rpc::{Procedure, Xid};
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+use std::time::Duration;
+
+pub type Outcome = Result<Message, RpcError>;
+
+/// Where an unanswered call is.
+pub enum Location {
+    /// In the session's queue, under this number.
+    Queued(u64),
+    OnLink,
+    OnSocket,
+    /// The server has it from the link, and will reply on the stream. A process that the server
+    /// forked may still read the call from shared memory, so its message is kept.
+    Taken(#[expect(dead_code)] Message),
+}
+
+impl Location {
+    fn awaits_socket(&self) -> bool {
+        matches!(self, Self::OnSocket | Self::Taken(_))
+    }
+}
+
+enum State {
+    Unanswered(Location),
+    Answered(Message),
+    Failed(Box<RpcError>),
+}
+
+struct Entry {
+    procedure: Procedure,
+    began: Time,
+    timeout: Duration,
+    asynchronous: bool,
+    /// A thread sleeps until it has its outcome.
+    watched: bool,
+    state: State,
+}
+
+/// A call whose caller has left.
+pub struct Removed {
+    pub procedure: Procedure,
+    pub outcome: Outcome,
+    /// Where it was, if it has timed out.
+    pub abandoned: Option<Location>,
+}
+
+#[derive(Default)]
+pub struct PendingCalls {
+    entries: FxHashMap<Xid, Entry>,
+    /// The unanswered calls in the order made, and some that have ended, but never in front.
+    order: VecDeque<Xid>,
+    unanswered: usize,
+    on_socket: usize,
+    asynchronous: usize,
+    uncollected: usize,
+    /// The time of the latest event.
+    pub now: Time,
+    /// No call's timeout starts before this.
+    restarted: Time,
+    /// The watched calls that have had their outcomes since this was last emptied.
+    pub completed: Vec<Xid>,
+}
+
+impl PendingCalls {
+    /// Notes a call that expects a reply. False if one with its xid is pending: neither could be
+    /// sure of its own reply.
+    #[inline]
+    pub fn add(&mut self, call: &Call, location: Location) -> bool {
+        let Expect::Reply(timeout) = call.expect else { return true };
+        let std::collections::hash_map::Entry::Vacant(vacant) = self.entries.entry(call.header.xid)
+        else {
+            return false;
+        };
+        self.on_socket += location.awaits_socket() as usize;
+        vacant.insert(Entry {
+            procedure: call.header.procedure,
+            began: self.now,
+            timeout,
+            asynchronous: call.asynchronous,
+            watched: false,
+            state: State::Unanswered(location),
+        });
+        self.order.push_back(call.header.xid);
+        self.unanswered += 1;
+        self.asynchronous += call.asynchronous as usize;
+        true
+    }
+
+    pub fn contains(&self, xid: Xid) -> bool {
+        self.entries.contains_key(&xid)
+    }
+
+    /// Starts a call's timeout afresh.
+    pub fn restart(&mut self, xid: Xid) {
+        self.entries.entry(xid).and_modify(|entry| entry.began = self.now);
+    }
+
+    #[inline]
+    pub fn any_unanswered(&self) -> bool {
+        self.unanswered > 0
+    }
+
+    /// Whether some reply is to come on the socket.
+    #[inline]
+    pub fn awaits_socket(&self) -> bool {
+        self.on_socket > 0
+    }
+
+    /// How many asynchronous calls there are, and how many of them have their outcomes.
+    pub fn asynchronous(&self) -> (usize, usize) {
+        (self.asynchronous, self.uncollected)
+    }
+
+    #[inline]
+    pub fn location(&self, xid: Xid) -> Option<&Location> {
+        match &self.entries.get(&xid)?.state {
+            State::Unanswered(location) => Some(location),
+            _ => None,
+        }
+    }
+
+    /// When a call times out, as things stand; `None` if it has its outcome.
+    #[inline]
+    pub fn deadline(&self, xid: Xid) -> Option<Time> {
+        let entry = self.entries.get(&xid)?;
+        matches!(entry.state, State::Unanswered(_))
+            .then(|| entry.began.max(self.restarted) + entry.timeout)
+    }
+
+    pub fn asynchronous_deadlines(&self) -> impl Iterator<Item = (Time, Xid)> {
+        let calls = self.entries.iter().filter(|(_, entry)| entry.asynchronous);
+        calls.filter_map(|(&xid, _)| Some((self.deadline(xid)?, xid)))
+    }
+
+    pub fn relocate(&mut self, xid: Xid, to: Location) {
+        if let Some(Entry { state: State::Unanswered(location), .. }) = self.entries.get_mut(&xid) {
+            self.on_socket += to.awaits_socket() as usize;
+            self.on_socket -= std::mem::replace(location, to).awaits_socket() as usize;
+        }
+    }
+
+    /// Has the call listed in `completed` when it has its outcome.
+    pub fn watch(&mut self, xid: Xid) {
+        self.entries.entry(xid).and_modify(|entry| entry.watched = true);
+    }
+
+    /// A reply that nobody waits for is dropped: a late one, or a second.
+    #[inline]
+    pub fn deliver(&mut self, xid: Xid, outcome: Outcome) {
+        let Some(entry) = self.entries.get_mut(&xid) else { return };
+        let State::Unanswered(location) = &entry.state else { return };
+        self.on_socket -= location.awaits_socket() as usize;
+        entry.state = outcome.map_or_else(|error| State::Failed(error.into()), State::Answered);
+        self.uncollected += entry.asynchronous as usize;
+        if entry.watched {
+            self.completed.push(xid);
+        }
+        // Had the calls taken turns, the next one's timeout would start now.
+        if self.end(xid) {
+            self.restarted = self.now;
+        }
+    }
+
+    /// A call is no longer unanswered. Tells whether it was the oldest.
+    #[inline]
+    fn end(&mut self, xid: Xid) -> bool {
+        self.unanswered -= 1;
+        let oldest = self.order.pop_front_if(|oldest| *oldest == xid).is_some();
+        if self.order.len() > self.unanswered {
+            self.tidy_order();
+        }
+        oldest
+    }
+
+    #[inline(never)]
+    fn tidy_order(&mut self) {
+        let mut order = std::mem::take(&mut self.order);
+        while order.pop_front_if(|xid| self.location(*xid).is_none()).is_some() {}
+        if order.len() > 2 * self.unanswered + 64 {
+            // A program may use one xid again and again.
+            let mut seen = rustc_hash::FxHashSet::default();
+            order.retain(|xid| self.location(*xid).is_some() && seen.insert(*xid));
+        }
+        self.order = order;
+    }
+
+    pub fn fail_all(&mut self, error: &RpcError) {
+        while let Some(&xid) = self.order.front().filter(|_| self.any_unanswered()) {
+            self.deliver(xid, Err(error.clone()));
+        }
+    }
+
+    /// A long message is moving. As with libtirpc, a lone call times out only when it stops.
+    pub fn note_progress(&mut self) {
+        if self.unanswered == 1 {
+            self.restarted = self.now;
+        }
+    }
+
+    /// Ends a call. One that has no outcome has timed out.
+    #[inline]
+    pub fn remove(&mut self, xid: Xid) -> Option<Removed> {
+        let Entry { procedure, asynchronous, state, .. } = self.entries.remove(&xid)?;
+        self.asynchronous -= asynchronous as usize;
+        let (outcome, abandoned) = match state {
+            State::Answered(reply) => (Ok(reply), None),
+            State::Failed(error) => (Err(*error), None),
+            State::Unanswered(location) => {
+                self.on_socket -= location.awaits_socket() as usize;
+                self.end(xid);
+                (Err(RpcError::new(RPC_TIMEDOUT)), Some(location))
+            }
+        };
+        self.uncollected -= (asynchronous && abandoned.is_none()) as usize;
+        Some(Removed { procedure, outcome, abandoned })
+    }
+}

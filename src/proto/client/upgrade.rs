@@ -1,0 +1,211 @@
+//! The client's side of moving a connection from TCP to a fabric, and why it is where it is.
+
+use super::Action;
+use crate::config::Transport;
+use crate::log;
+use crate::proto::{Ends, Record};
+use crate::sys::Time;
+use crate::wire::control::{self, Offer, Request};
+use std::collections::VecDeque;
+use std::time::Duration;
+
+/// A connection that makes no more calls than this never pays for an upgrade.
+const FREE_CALLS: u32 = 2;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+/// The pause before another try doubles from the first of these to the second.
+const PAUSE: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(60)];
+/// The reasons of a connection before its upgrade, and during it.
+pub const UNDECIDED: [&str; 2] = ["too few calls for an upgrade", "the upgrade is not finished"];
+
+enum Phase {
+    /// Counting calls.
+    Young(u32),
+    /// The question goes with the next call.
+    Due(Transport),
+    Asked(Transport),
+    Connecting {
+        fabric: Transport,
+        offer: Box<Offer>,
+        deadline: Time,
+    },
+    Linked(Transport),
+    /// On TCP, for good or until then.
+    Settled(Option<Time>),
+    /// A link to a standard server, with no stream.
+    Standard,
+}
+
+pub struct Upgrade {
+    /// The transport that the settings name.
+    pub named: Option<Transport>,
+    pub ends: Ends,
+    phase: Phase,
+    /// Why each fabric that has been tried is not in use.
+    reasons: Vec<String>,
+    /// The reasons of the last try, during another.
+    earlier: Vec<String>,
+    /// Whether one of those reasons may pass.
+    hopeful: bool,
+    pause: Duration,
+    linked_at: Option<Time>,
+}
+
+type Actions = VecDeque<Action>;
+
+impl Upgrade {
+    pub fn new(named: Option<Transport>) -> Self {
+        let (ends, reasons, earlier, hopeful, linked_at) = Default::default();
+        let (phase, pause) = (Phase::Young(0), PAUSE[0]);
+        Self { named, ends, phase, reasons, earlier, hopeful, pause, linked_at }
+    }
+
+    pub fn standard(ends: Ends) -> Self {
+        Self { ends, phase: Phase::Standard, ..Self::new(None) }
+    }
+
+    /// A call is about to be made, and there is no link.
+    pub fn note_call(&mut self, now: Time, ends: impl FnOnce() -> Ends, actions: &mut Actions) {
+        let begins = match &mut self.phase {
+            Phase::Young(calls) if self.named.is_none() && *calls < FREE_CALLS => {
+                *calls += 1;
+                false
+            }
+            // Then the stream is relayed over an rsocket, which has been connected.
+            Phase::Young(_) if self.named == Some(Transport::Rsocket) => {
+                self.phase = Phase::Linked(Transport::Rsocket);
+                return actions.push_back(Action::Describe);
+            }
+            Phase::Young(_) => true,
+            Phase::Settled(_) if self.named.is_some_and(|named| named != Transport::Tcp) => true,
+            Phase::Settled(Some(retry)) => *retry <= now,
+            _ => false,
+        };
+        if begins {
+            self.earlier = std::mem::take(&mut self.reasons);
+            (self.ends, self.hopeful) = (ends(), false);
+            actions.push_back(Action::Describe);
+            self.try_fabric(Transport::Shm, now, actions);
+        }
+        if let Phase::Due(fabric) = self.phase {
+            let (shm, rdma) = (fabric == Transport::Shm, fabric == Transport::Rdma);
+            let question = Request::Upgrade { shm, rdma, notices: true };
+            actions.push_back(Action::Send(Record::control(question.write(control::UPGRADE_XID))));
+            self.phase = Phase::Asked(fabric);
+        }
+    }
+
+    fn try_fabric(&mut self, fabric: Transport, now: Time, actions: &mut Actions) {
+        match self.ends.allow(fabric, self.named) {
+            Ok(()) => self.phase = Phase::Due(fabric),
+            Err(reason) => self.give_up(fabric, reason, now, actions),
+        }
+    }
+
+    fn give_up(&mut self, fabric: Transport, reason: String, now: Time, actions: &mut Actions) {
+        if self.named.is_none_or(|named| named == fabric) {
+            self.reasons.push(format!("no {fabric}: {reason}"));
+        }
+        match fabric {
+            Transport::Shm => self.try_fabric(Transport::Rdma, now, actions),
+            _ => self.settle(now, actions),
+        }
+    }
+
+    fn settle(&mut self, now: Time, actions: &mut Actions) {
+        self.phase = Phase::Settled(self.hopeful.then(|| now + self.pause));
+        self.pause = PAUSE[1].min(self.pause * 2);
+        actions.push_back(Action::Report);
+    }
+
+    pub fn awaits_answer(&self) -> bool {
+        matches!(self.phase, Phase::Asked(_))
+    }
+
+    pub fn is_under_way(&self) -> bool {
+        matches!(self.phase, Phase::Due(_) | Phase::Asked(_) | Phase::Connecting { .. })
+    }
+
+    pub fn is_undecided(&self) -> bool {
+        self.is_under_way() || matches!(self.phase, Phase::Young(_))
+    }
+
+    /// `None` is the answer of a server that is not rdmarpc.
+    pub fn take_answer(&mut self, offer: Option<Offer>, now: Time, actions: &mut Actions) {
+        let Phase::Asked(fabric) = self.phase else { return };
+        let Some(offer) = offer.map(Box::new) else {
+            self.reasons = vec!["the server does not run rdmarpc".into()];
+            return self.settle(now, actions);
+        };
+        let refusal = match fabric {
+            Transport::Shm => offer.shm.as_ref().err(),
+            _ => offer.rdma.as_ref().err(),
+        };
+        match refusal.map(|reason| format!("at the server, {}", log::printable(reason))) {
+            Some(reason) => self.not_begun(fabric, reason, now, actions),
+            None => {
+                actions.push_back(Action::Connect(fabric, offer.clone()));
+                self.phase = Phase::Connecting { fabric, offer, deadline: now + CONNECT_TIMEOUT };
+            }
+        }
+    }
+
+    fn not_begun(&mut self, fabric: Transport, reason: String, now: Time, actions: &mut Actions) {
+        // A path that has worked may come back.
+        self.hopeful |= self.linked_at.is_some();
+        self.give_up(fabric, reason, now, actions);
+    }
+
+    /// When the connection attempt under way is to be given up.
+    pub fn deadline(&self) -> Option<Time> {
+        if let Phase::Connecting { deadline, .. } = self.phase { Some(deadline) } else { None }
+    }
+
+    /// Unless the attempt had `begun`, the cause is this host's, and is likely to last.
+    pub fn connect_failed(&mut self, why: String, begun: bool, now: Time, actions: &mut Actions) {
+        if let Phase::Connecting { fabric, .. } = self.phase {
+            self.hopeful |= begun;
+            self.not_begun(fabric, why, now, actions);
+        }
+    }
+
+    /// Returns the offer that has been taken up.
+    pub fn connected(&mut self, now: Time, actions: &mut Actions) -> Box<Offer> {
+        let phase = std::mem::replace(&mut self.phase, Phase::Settled(None));
+        let Phase::Connecting { fabric, offer, .. } = phase else {
+            unreachable!("only Action::Connect starts an attempt");
+        };
+        (self.phase, self.linked_at) = (Phase::Linked(fabric), Some(now));
+        actions.extend([Action::Upgraded, Action::Report]);
+        offer
+    }
+
+    pub fn link_failed(&mut self, why: &str, now: Time, actions: &mut Actions) {
+        if self.linked_at.is_some_and(|since| now - since > PAUSE[1]) {
+            self.pause = PAUSE[0];
+        }
+        (self.reasons, self.hopeful) = (vec![format!("{} failed: {why}", self.transport())], true);
+        actions.push_back(Action::FailedOver);
+        self.settle(now, actions);
+    }
+
+    pub fn transport(&self) -> Transport {
+        match self.phase {
+            Phase::Linked(fabric) => fabric,
+            Phase::Standard => Transport::Rdma,
+            _ => Transport::Tcp,
+        }
+    }
+
+    pub fn reason(&self) -> String {
+        match (&self.phase, self.named) {
+            (_, Some(named)) if named == self.transport() => format!("RDMARPC_TRANSPORT={named}"),
+            (Phase::Young(_), _) => UNDECIDED[0].into(),
+            (Phase::Linked(Transport::Shm), _) => "the server is on this host".into(),
+            (Phase::Linked(_), _) => "both hosts have RDMA".into(),
+            (Phase::Standard, _) => "a standard server".into(),
+            (Phase::Settled(_), _) => self.reasons.join("; "),
+            _ if self.earlier.is_empty() => UNDECIDED[1].into(),
+            _ => format!("trying again; {}", self.earlier.join("; ")),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The requester's flow control (RFC 8166, section 3.3.1).
+
+use crate::fabric::{FIRST_RECEIVES, Link, MAX_RECEIVES};
+
+/// The right to one Send, and a receive for its answer. A call keeps it until its last answer.
+#[must_use]
+pub struct Credit(());
+
+pub struct Credits {
+    granted: usize,
+    /// The receives that we have posted, which is what we ask for.
+    posted: usize,
+    spent: usize,
+}
+
+impl Credits {
+    pub fn new(link: &mut dyn Link, granted: usize) -> Self {
+        Self { granted, posted: link.ensure_receives(FIRST_RECEIVES), spent: 0 }
+    }
+
+    #[inline]
+    pub fn has_one(&mut self, link: &mut dyn Link) -> bool {
+        if self.spent >= self.posted && self.posted < MAX_RECEIVES {
+            self.posted = link.ensure_receives(MAX_RECEIVES.min(self.posted * 2));
+        }
+        self.spent < self.granted.min(self.posted)
+    }
+
+    /// There must be [one](Self::has_one).
+    #[inline]
+    pub fn take(&mut self) -> Credit {
+        assert!(self.spent < self.granted.min(self.posted));
+        self.spent += 1;
+        Credit(())
+    }
+
+    #[inline]
+    pub fn restore(&mut self, Credit(()): Credit) {
+        self.spent -= 1;
+    }
+
+    /// A grant of zero would stop the connection for good, so it counts as one.
+    #[inline]
+    pub fn grant(&mut self, credits: u32) {
+        self.granted = (credits as usize).max(1);
+    }
+
+    #[inline]
+    pub fn requested(&self) -> u32 {
+        self.posted as u32
+    }
+}

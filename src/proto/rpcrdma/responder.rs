@@ -1,0 +1,477 @@
+//! The server's end: calls that are arriving, calls that are open, and replies on their way.
+
+use super::binding::Binding;
+use super::pull::{self, Pull};
+use super::push::push;
+use super::{Staging, Terms, encoded, send, send_plain};
+use crate::fabric::{FIRST_RECEIVES, Link, Memory, Serial};
+use crate::message::{Message, Part, count_copy};
+use crate::pool::{Heap, Span};
+use crate::queue::Queue;
+use crate::wire::control::CallNumber;
+use crate::wire::rpc::Xid;
+use crate::wire::rpcrdma::{Chunk, ERR_CHUNK, Header, Kind, chunk_len};
+use crate::wire::{Malformed, Reader};
+use smallvec::SmallVec;
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// While this many bytes wait to be fetched, more go to the stream, whose backlog stops the calls.
+const MAX_HELD: usize = 32 << 20;
+
+/// A whole call. It must get a [`reply`](Responder::reply) or be [declined](Responder::decline).
+pub struct Arrived {
+    pub number: CallNumber,
+    pub message: Message,
+    /// The Reply chunk itself, where the fabric maps it: the reply can be encoded in place.
+    pub reply_place: Option<Box<Span>>,
+}
+
+pub enum Delivery {
+    Sent,
+    /// The link reads the program's memory until it has finished this.
+    Borrowing(Serial),
+    /// It outgrew its chunk, and leaves as polls see the requester fetch it.
+    Held(Xid),
+    /// The link will not carry it.
+    Returned(Message),
+}
+
+struct Arrival {
+    header: Header,
+    inline: Message,
+    pull: Option<Pull>,
+}
+
+struct Open {
+    number: CallNumber,
+    xid: Xid,
+    offered: Option<Box<Offered>>,
+}
+
+/// The chunks that a call offers for its reply.
+#[derive(Default)]
+struct Offered {
+    writes: Vec<Chunk>,
+    /// What may go in those.
+    binding: Option<Binding>,
+    reply: Option<Chunk>,
+}
+
+/// A reply that outgrew its chunk.
+struct Held {
+    xid: Xid,
+    message: Message,
+    fetched: usize,
+}
+
+pub struct Responder {
+    memory: Arc<dyn Memory>,
+    terms: Terms,
+    /// The receives posted, which is what we grant.
+    credits: usize,
+    /// Calls are accepted in order, so these wait for the first one's chunks.
+    arriving: VecDeque<Arrival>,
+    /// The pieces so far of a call that comes in several.
+    pieces: Message,
+    accepted: CallNumber,
+    open: VecDeque<Open>,
+    held: Vec<Held>,
+    /// Replies that the requester may not have, to be sent over TCP if the link fails.
+    unconfirmed: VecDeque<(Serial, Message)>,
+    /// An error that came up outside [`poll`](Self::poll), which reports it.
+    failure: Option<io::Error>,
+}
+
+impl Responder {
+    pub fn new(link: &mut dyn Link, terms: Terms) -> Self {
+        let (memory, credits) =
+            (link.memory(), link.ensure_receives(FIRST_RECEIVES.max(terms.first_credits)));
+        let (arriving, pieces, accepted, open, held, unconfirmed, failure) = Default::default();
+        Self {
+            memory,
+            terms,
+            credits,
+            arriving,
+            pieces,
+            accepted,
+            open,
+            held,
+            unconfirmed,
+            failure,
+        }
+    }
+
+    pub fn staging(&self) -> Staging {
+        Staging { memory: self.memory.clone(), longest: self.memory.largest_chunk() }
+    }
+
+    /// The number of the next call to be delivered.
+    pub fn accepted(&self) -> CallNumber {
+        self.accepted
+    }
+
+    pub fn holds(&self, xid: Xid) -> bool {
+        self.held.iter().any(|held| held.xid == xid)
+    }
+
+    /// Whether a reply could be lost if the process ended now.
+    pub fn owes_replies(&self, link: &dyn Link) -> bool {
+        !self.held.is_empty()
+            || self.unconfirmed.back().is_some_and(|(serial, _)| *serial > link.finished())
+    }
+
+    /// Whether a call waits for memory. Nothing will announce that there is some, so poll again.
+    #[inline]
+    pub fn is_short_of_memory(&self) -> bool {
+        self.arriving.front().is_some_and(|arrival| arrival.pull.is_none())
+    }
+
+    /// Handles the next Send and finished Reads, and delivers whole calls. False if no Send came.
+    #[inline]
+    pub fn poll(
+        &mut self,
+        link: &mut dyn Link,
+        mut deliver: impl FnMut(Arrived),
+    ) -> io::Result<bool> {
+        let arrived = link.receive().map_err(|error| self.failure.take().unwrap_or(error))?;
+        let received = arrived.is_some();
+        if let Some(mut message) = arrived {
+            match Header::read_plain(message.head()) {
+                Some((xid, credits)) if self.arriving.is_empty() && self.pieces.len() == 0 => {
+                    self.grant(link, credits);
+                    self.check_credit()?;
+                    message.skip(Header::MIN_LEN);
+                    deliver(Arrived {
+                        number: self.open_call(xid, None),
+                        message,
+                        reply_place: None,
+                    });
+                }
+                _ => self.take(link, message)?,
+            }
+        }
+        if !self.unconfirmed.is_empty() {
+            self.forget_confirmed(link);
+        }
+        if !self.arriving.is_empty() {
+            self.accept_arrivals(link, &mut deliver)?;
+        }
+        Ok(received)
+    }
+
+    #[inline(never)]
+    fn accept_arrivals(
+        &mut self,
+        link: &mut dyn Link,
+        deliver: &mut impl FnMut(Arrived),
+    ) -> io::Result<()> {
+        while self.start_pull(link)? {
+            let Arrival { header, inline, pull } = self.arriving.pop_front().expect("not empty");
+            let message = match pull.filter(|_| !header.reads.is_empty()) {
+                Some(pull) => pull.assemble(inline)?,
+                None => inline,
+            };
+            self.accept(link, header, message, deliver)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn grant(&mut self, link: &mut dyn Link, requested: u32) {
+        let wanted = self.terms.most_credits.min(requested as usize);
+        if wanted > self.credits {
+            self.credits = link.ensure_receives(wanted);
+        }
+    }
+
+    /// Fails if there is no credit for another call.
+    #[inline]
+    fn check_credit(&self) -> Result<(), Malformed> {
+        let spare = self.arriving.len() + self.open.len() + self.held.len() < self.credits;
+        spare.then_some(()).ok_or(Malformed("the client has sent more calls than it has credits"))
+    }
+
+    #[inline(always)]
+    fn open_call(&mut self, xid: Xid, offered: Option<Box<Offered>>) -> CallNumber {
+        let number = self.accepted;
+        self.accepted.0 += 1;
+        self.open.push_back(Open { number, xid, offered });
+        number
+    }
+
+    fn forget_confirmed(&mut self, link: &mut dyn Link) {
+        let finished = link.finished();
+        while self.unconfirmed.front().is_some_and(|(serial, _)| *serial <= finished) {
+            self.unconfirmed.pop_front();
+        }
+    }
+
+    #[inline(never)]
+    fn take(&mut self, link: &mut dyn Link, mut inline: Message) -> io::Result<()> {
+        let reader = &mut Reader::new(inline.head());
+        let header = match Header::read(reader) {
+            Ok(header) => header,
+            Err(rejected) => return self.refuse(link, rejected.xid, rejected.code, rejected.why),
+        };
+        let inline_len = reader.rest().len();
+        self.grant(link, header.credits);
+        let checked = match header.kind {
+            Kind::Msg if header.reads.is_empty() => Ok(()),
+            Kind::Fetch if self.terms.extended => return self.fetch(link, header),
+            Kind::Piece if self.terms.extended => {
+                pull::check(&header, inline_len, self.terms.largest_chunk)
+            }
+            Kind::Msg | Kind::NoMsg => pull::check(
+                &header,
+                inline_len,
+                self.terms.largest_chunk.min(self.terms.max_message),
+            ),
+            // An error is never answered with another (RFC 8166, section 4.2.4).
+            Kind::Error(_) => return Ok(()),
+            _ => Err(Malformed("its RPC-over-RDMA procedure is unknown")),
+        };
+        if let Err(why) = checked {
+            return self.refuse(link, Some(header.xid), ERR_CHUNK, why);
+        }
+        self.check_credit()?;
+        inline.skip(inline.len() - inline_len);
+        self.arriving.push_back(Arrival { header, inline, pull: None });
+        Ok(())
+    }
+
+    /// A standard peer is told. An rdmarpc peer makes no such mistakes, and loses its link.
+    fn refuse(
+        &mut self,
+        link: &mut dyn Link,
+        xid: Option<Xid>,
+        code: u32,
+        why: Malformed,
+    ) -> io::Result<()> {
+        match xid {
+            _ if self.terms.extended => Err(why.into()),
+            Some(xid) => self.answer(link, xid, Kind::Error(code)),
+            None => Ok(()),
+        }
+    }
+
+    fn answer(&mut self, link: &mut dyn Link, xid: Xid, kind: Kind) -> io::Result<()> {
+        let header = encoded(&Header::new(xid, self.credits as u32, kind));
+        link.send(&[header.bytes()], false).map(drop)
+    }
+
+    /// Starts on the first arrival's chunks, and tells whether they have all come.
+    fn start_pull(&mut self, link: &mut dyn Link) -> io::Result<bool> {
+        // Finishing an earlier call may free memory. An inline reply finishes without a wake-up.
+        let hopeful = !self.open.is_empty()
+            || !self.held.is_empty()
+            || self.unconfirmed.iter().any(|(_, reply)| reply.len() > self.terms.send_inline);
+        let Some(arrival) = self.arriving.front_mut() else { return Ok(false) };
+        if arrival.pull.is_none() {
+            match Pull::start(link, &*self.memory, &arrival.header.reads) {
+                Err(error) if error.kind() == io::ErrorKind::OutOfMemory && hopeful => {}
+                started => arrival.pull = Some(started?),
+            }
+        }
+        Ok(arrival.pull.as_ref().is_some_and(|pull| pull.serial <= link.finished()))
+    }
+
+    fn accept(
+        &mut self,
+        link: &mut dyn Link,
+        header: Header,
+        mut message: Message,
+        deliver: &mut impl FnMut(Arrived),
+    ) -> io::Result<()> {
+        if header.kind == Kind::Piece || self.pieces.len() > 0 {
+            if self.pieces.len() + message.len() > self.terms.max_message {
+                return Err(Malformed("a call is longer than RDMARPC_MAX_MESSAGE").into());
+            }
+            for slice in message.all_slices() {
+                count_copy(slice.len());
+                self.pieces.push(Part::Heap(Heap::copy_of(slice)?));
+            }
+            if header.kind == Kind::Piece {
+                return self.answer(link, header.xid, Kind::Taken);
+            }
+            message = std::mem::take(&mut self.pieces);
+        }
+        let Header { xid, writes, reply, .. } = header;
+        let reply_place = match reply.as_deref() {
+            Some(&[only]) if writes.is_empty() => self.memory.map(only).map(Box::new),
+            _ => None,
+        };
+        let binding = if writes.is_empty() { None } else { Binding::of(&message) };
+        let offered = (reply.is_some() || !writes.is_empty())
+            .then(|| Box::new(Offered { writes, binding, reply }));
+        let number = self.open_call(xid, offered);
+        deliver(Arrived { number, message, reply_place });
+        Ok(())
+    }
+
+    #[inline]
+    fn close_call(&mut self, number: CallNumber) -> Option<Open> {
+        self.open.take_first(|open| open.number == number)
+    }
+
+    /// Keeps an error for `poll`, and wakes whoever would call that.
+    fn fail(&mut self, link: &mut dyn Link, error: io::Error) {
+        self.failure.get_or_insert(error);
+        link.abort();
+    }
+
+    /// Gives up a call without a reply. An rdmarpc peer gets its credit back.
+    pub fn decline(&mut self, link: &mut dyn Link, number: CallNumber) {
+        if let Some(open) = self.close_call(number).filter(|_| self.terms.extended)
+            && let Err(error) = self.answer(link, open.xid, Kind::Taken)
+        {
+            self.fail(link, error);
+        }
+    }
+
+    /// The items that the call's binding makes eligible go in its Write chunks, in order.
+    #[inline]
+    pub fn reply(&mut self, link: &mut dyn Link, number: CallNumber, message: Message) -> Delivery {
+        let Some(open) = self.close_call(number) else { return Delivery::Returned(message) };
+        let start = (open.xid, self.credits as u32);
+        if open.offered.is_none()
+            && let Some(Ok(serial)) = send_plain(link, &self.terms, start, &message, false)
+        {
+            self.keep(link, serial, message);
+            return Delivery::Sent;
+        }
+        self.reply_somehow(link, open, message)
+    }
+
+    #[inline(never)]
+    fn reply_somehow(&mut self, link: &mut dyn Link, open: Open, mut message: Message) -> Delivery {
+        let (xid, offered) = (open.xid, open.offered.map(|offered| *offered).unwrap_or_default());
+        let (answer, delivery) = match self.transmit(link, xid, offered, &message) {
+            Ok(Some(serial)) => {
+                let lent_until = message.borrows().then_some(serial);
+                self.keep(link, serial, message);
+                return lent_until.map_or(Delivery::Sent, Delivery::Borrowing);
+            }
+            _ if !self.terms.extended => (Kind::Error(ERR_CHUNK), Delivery::Returned(message)),
+            Ok(None) if self.may_hold_more() && message.make_private().is_ok() => {
+                let outgrown = Kind::Outgrown(message.len() as u32);
+                self.held.push(Held { xid, message, fetched: 0 });
+                (outgrown, Delivery::Held(xid))
+            }
+            // The requester will reuse its Reply chunk, which may hold some of the message.
+            _ => {
+                let _ = message.make_private();
+                (Kind::Taken, Delivery::Returned(message))
+            }
+        };
+        if let Err(error) = self.answer(link, xid, answer) {
+            self.fail(link, error);
+        }
+        delivery
+    }
+
+    fn may_hold_more(&self) -> bool {
+        self.held.iter().map(|held| held.message.len()).sum::<usize>() < MAX_HELD
+    }
+
+    #[inline(always)]
+    fn keep(&mut self, link: &mut dyn Link, serial: Serial, message: Message) {
+        if serial > link.finished() {
+            self.unconfirmed.push_back((serial, message));
+        }
+    }
+
+    /// `None` if the reply does not fit what was offered.
+    fn transmit(
+        &mut self,
+        link: &mut dyn Link,
+        xid: Xid,
+        offered: Offered,
+        message: &Message,
+    ) -> io::Result<Option<Serial>> {
+        let eligible = offered.binding.map(|binding| binding.items(message)).unwrap_or_default();
+        let memory = &*self.memory;
+        let mut header = Header {
+            writes: offered.writes,
+            reply: offered.reply,
+            ..Header::new(xid, self.credits as u32, Kind::Msg)
+        };
+        // What is left when the placed items and their padding are taken out.
+        let (mut rest, mut start) = (SmallVec::<[Range<usize>; 2]>::new(), 0);
+        for (item, chunk) in
+            eligible.iter().zip(&header.writes).filter(|(_, chunk)| !chunk.is_empty())
+        {
+            if item.len() > chunk_len(chunk) {
+                return Ok(None);
+            }
+            rest.push(start..item.start);
+            start = item.end.next_multiple_of(4).min(message.len());
+        }
+        rest.push(start..message.len());
+        let rest_len: usize = rest.iter().map(Range::len).sum();
+        let mut head = encoded(&header);
+        let inline = head.bytes().len() + rest_len <= self.terms.send_inline;
+        if !inline && header.reply.as_deref().is_none_or(|chunk| chunk_len(chunk) < rest_len) {
+            return Ok(None);
+        }
+        if header.reply.is_some() || !header.writes.is_empty() {
+            for (index, chunk) in header.writes.iter_mut().enumerate() {
+                push(
+                    link,
+                    memory,
+                    message,
+                    eligible.get(index..=index).unwrap_or_default(),
+                    chunk,
+                )?;
+            }
+            if let Some(chunk) = &mut header.reply {
+                push(link, memory, message, if inline { &[] } else { &rest }, chunk)?;
+            }
+            if !inline {
+                header.kind = Kind::NoMsg;
+                rest.clear();
+            }
+            head = encoded(&header);
+        }
+        let holds_memory = !inline || !header.writes.is_empty() || message.borrows();
+        let slices = rest.iter().flat_map(|range| message.slices(range.clone()));
+        send(link, &head, slices, holds_memory).map(Some)
+    }
+
+    fn fetch(&mut self, link: &mut dyn Link, request: Header) -> io::Result<()> {
+        let index = self.held.iter().position(|held| held.xid == request.xid);
+        let index = index.ok_or(Malformed("it fetches a reply that is not held"))?;
+        let Some(mut chunk) = request.reply else {
+            self.held.remove(index);
+            return self.answer(link, request.xid, Kind::Taken);
+        };
+        let held = &mut self.held[index];
+        let len = chunk_len(&chunk)
+            .min(held.message.len() - held.fetched)
+            .min(self.memory.largest_chunk());
+        let range = held.fetched..held.fetched + len;
+        push(link, &*self.memory, &held.message, &[range], &mut chunk)?;
+        let header = Header {
+            reply: Some(chunk),
+            ..Header::new(request.xid, self.credits as u32, Kind::NoMsg)
+        };
+        let serial = link.send(&[encoded(&header).bytes()], true)?;
+        held.fetched += len;
+        if held.fetched == held.message.len() {
+            let message = self.held.remove(index).message;
+            self.keep(link, serial, message);
+        }
+        Ok(())
+    }
+
+    /// Ends the link. Returns the number of the first call that was not accepted, and the replies
+    /// that the requester may lack.
+    pub fn close(mut self, link: &mut dyn Link) -> (CallNumber, Vec<Message>) {
+        link.abort();
+        self.forget_confirmed(link);
+        let unconfirmed = self.unconfirmed.into_iter().map(|(_, message)| message);
+        (self.accepted, unconfirmed.chain(self.held.into_iter().map(|held| held.message)).collect())
+    }
+}

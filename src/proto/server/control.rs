@@ -1,0 +1,151 @@
+//! The control program: making a connection's link, and ending it without losing a call.
+
+use super::{Action, Call, Client, Life, ServerSession};
+use crate::fabric::Link;
+use crate::message::Message;
+use crate::proto::rpcrdma::{Responder, Terms};
+use crate::proto::{LinkSlot, Pace, Record};
+use crate::wire::Malformed;
+use crate::wire::control::{CallNumber, LinkId, Mark, Notice, Request};
+use crate::wire::rpc;
+use std::io;
+
+/// How many ended links a connection remembers. Each process that shares its socket may have had one.
+const REMEMBERED: usize = 64;
+
+impl ServerSession {
+    /// Queues a call from the stream, or acts on it if it is for us.
+    pub fn take_record(&mut self, link: &mut LinkSlot, mut record: Message) {
+        if self.life == Life::Dead {
+            return;
+        }
+        if self.client == Client::Unheard {
+            self.client = Client::Unknown;
+            if let Some(mark) = record.xid().and_then(Mark::of) {
+                self.overlaps = mark == Mark::Overlaps;
+                self.tell_of_workers();
+            }
+        }
+        match Request::read(record.head()) {
+            None => {}
+            Some((xid, Request::Upgrade { shm, rdma, notices }, _)) => {
+                // A client of the first release overlaps its calls, and does not say so.
+                self.overlaps |= !notices;
+                self.client = if notices { Client::Told(self.workers) } else { Client::Unknown };
+                self.unconfirmed.clear();
+                self.links_offered = self.links_offered.wrapping_add(1);
+                let link = LinkId(self.links_offered);
+                return self.actions.push_back(Action::Offer { xid, link, asked: [shm, rdma] });
+            }
+            Some((xid, Request::Rsocket, _)) => {
+                return self.actions.push_back(Action::OfferRsocket(xid));
+            }
+            Some((xid, Request::Fence, _)) => {
+                return self.send(Record::control(rpc::accepted(xid, 0)));
+            }
+            Some((_, Request::Overlap, _)) => return self.overlaps = true,
+            Some((_, Request::Resend { link: id, number }, prefix_len)) => {
+                let Some(first_unaccepted) = self.first_unaccepted(link, id) else {
+                    return self
+                        .fail(link, &Malformed("it resends a call of an unknown link").into());
+                };
+                self.send_unconfirmed();
+                if record.len() == prefix_len || number < first_unaccepted {
+                    return;
+                }
+                record.skip(prefix_len);
+                if Request::is_overlap(record.head()) {
+                    return self.overlaps = true;
+                }
+            }
+        }
+        self.streamed += 1;
+        self.ready.push_back(Call { message: record, ticket: None });
+    }
+
+    fn send(&mut self, record: Record) {
+        if self.backlog.is_some() && self.life != Life::Dead {
+            self.actions.push_back(Action::Send(record));
+        }
+    }
+
+    /// Without workers the news changes nothing yet, and can share a packet with the reply.
+    #[cold]
+    pub(super) fn tell_of_workers(&mut self) {
+        (self.client, self.holds_notice) = (Client::Told(self.workers), !self.workers);
+        let pace = if self.workers { Pace::Now } else { Pace::Held };
+        self.send(Record { pace, ..Record::control(Notice::Workers(self.workers).write()) });
+    }
+
+    /// The client has taken up the offer of the link `id`. It replaces any other, unless the
+    /// connection is ending, which is false.
+    pub fn attach(
+        &mut self,
+        link: &mut LinkSlot,
+        made: Box<dyn Link>,
+        id: LinkId,
+        terms: Terms,
+    ) -> bool {
+        if self.life != Life::Open {
+            return false;
+        }
+        self.end_link(link, None);
+        let terms = Terms { max_message: self.max_call, ..terms };
+        self.responder = Some((Responder::new(&mut **link.insert(made), terms), id));
+        true
+    }
+
+    /// The link `id` could not be made. The client may think that it was, and send its calls again.
+    pub fn attach_failed(&mut self, id: LinkId) {
+        self.remember(id, CallNumber(0));
+    }
+
+    fn remember(&mut self, id: LinkId, first_unaccepted: CallNumber) {
+        if self.ended_links.len() >= REMEMBERED {
+            self.ended_links.pop_front();
+        }
+        self.ended_links.push_back((id, first_unaccepted));
+    }
+
+    /// Ends the link `id` if it lives, so that the answer cannot change.
+    fn first_unaccepted(&mut self, link: &mut LinkSlot, id: LinkId) -> Option<CallNumber> {
+        if self.responder.as_ref().is_some_and(|(_, live)| *live == id) {
+            self.end_link(link, Some(&io::Error::other("the client has given it up")));
+        }
+        self.ended_links.iter().find(|(ended, _)| *ended == id).map(|(_, number)| *number)
+    }
+
+    pub(super) fn send_unconfirmed(&mut self) {
+        for reply in std::mem::take(&mut self.unconfirmed) {
+            self.send(Record::of(reply));
+        }
+    }
+
+    /// The replies that the client may lack are left to the stream, where the rest will go too.
+    /// With no stream, the connection ends.
+    #[cold]
+    pub fn end_link(&mut self, link: &mut LinkSlot, cause: Option<&io::Error>) {
+        if let Some(error) = cause.filter(|_| self.backlog.is_none() && self.responder.is_some()) {
+            return self.fail(link, error);
+        }
+        let Some(((responder, id), mut link)) = self.responder.take().zip(link.take()) else {
+            return;
+        };
+        let (accepted, replies) = responder.close(&mut *link);
+        self.remember(id, accepted);
+        self.unconfirmed.extend(replies);
+        let by_client = cause.is_some_and(|error| error.kind() == io::ErrorKind::ConnectionReset);
+        // They may wait for long, so not in the program's memory or the pool's.
+        let copy =
+            |reply: &mut Message| Message::copy_of(&reply.to_vec()).map(|copy| *reply = copy);
+        if !by_client || self.unconfirmed.iter_mut().try_for_each(copy).is_err() {
+            self.send_unconfirmed();
+        }
+        // A client that leaves ends its link first, and needs neither word nor a line in the log.
+        let cause = cause.filter(|_| !by_client);
+        if cause.is_some() {
+            self.send(Record::control(Notice::LinkEnded(id).write()));
+        }
+        self.actions.push_back(Action::Close(link, cause.map(ToString::to_string)));
+    }
+}

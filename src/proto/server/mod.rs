@@ -1,0 +1,391 @@
+//! A server's connection: the calls that have come by its stream and its link, when each may start,
+//! and which way its reply takes.
+
+mod control;
+
+use super::rpcrdma::{Arrived, Delivery, Responder, Staging, Terms};
+use super::{LinkSlot, MAX_BACKLOG, Record};
+use crate::fabric::{Link, MAX_RECEIVES, Serial};
+use crate::message::Message;
+use crate::pool::Span;
+use crate::wire::Malformed;
+use crate::wire::control::{CallNumber, LinkId, Request};
+use crate::wire::rpc::Xid;
+use std::collections::VecDeque;
+use std::io;
+
+/// Names an open call of a link. It must be [answered](ServerSession::reply) or
+/// [declined](ServerSession::decline).
+pub struct Ticket {
+    link: LinkId,
+    number: CallNumber,
+    /// The Reply chunk itself, where the fabric maps it: the reply can be encoded in place.
+    pub reply_place: Option<Box<Span>>,
+}
+
+pub struct Call {
+    pub message: Message,
+    /// `None` for a call from the stream.
+    pub ticket: Option<Ticket>,
+}
+
+pub enum Action {
+    Send(Record),
+    /// Write what is held.
+    Flush,
+    /// Answer `xid` with an offer for `link`, of shared memory and of RDMA as far as `asked`.
+    Offer {
+        xid: Xid,
+        link: LinkId,
+        asked: [bool; 2],
+    },
+    OfferRsocket(Xid),
+    /// It has been ended; with the cause, unless that is an ordinary one.
+    Close(Box<dyn Link>, Option<String>),
+    /// The connection is over, for a cause that is the client's fault or this host's.
+    Dropped(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Status {
+    Idle,
+    /// A call can start.
+    Ready,
+    /// Nothing can be done until a handler returns or the stream takes more.
+    Blocked,
+    Closed,
+}
+
+/// What became of a reply to a link's call.
+pub enum Replied {
+    Sent,
+    /// The caller should poll the link until the reply [has left](ServerSession::has_left).
+    Leaving(Leaving),
+    /// It is to go by the stream.
+    Diverted(Message),
+    /// There is no way for it.
+    Lost,
+}
+
+#[derive(Clone, Copy)]
+pub enum Leaving {
+    /// The link reads the program's memory.
+    Borrowed(LinkId, Serial),
+    /// It outgrew its chunk, and the client is to fetch it.
+    Outgrown(LinkId, Xid),
+    /// Every reply so far.
+    All,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Life {
+    Open,
+    /// The client has sent its last call, and may still read.
+    Ending,
+    Dead,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Client {
+    /// Its first record may have a mark.
+    Unheard,
+    /// It is sent nothing that it has not asked for.
+    Unknown,
+    /// It takes notices, and this is what it was last told of workers.
+    Told(bool),
+}
+
+pub struct ServerSession {
+    pub actions: VecDeque<Action>,
+    /// Whether handlers run side by side.
+    pub workers: bool,
+    /// The client has kept a handler waiting for a reply to be fetched, and will not again.
+    pub is_slow_to_fetch: bool,
+    life: Life,
+    client: Client,
+    /// Whether an earlier call may still be wanted when another comes.
+    overlaps: bool,
+    /// A notice waits to go with the first reply.
+    holds_notice: bool,
+    /// The bytes that the stream has yet to write; `None` if there is no stream.
+    backlog: Option<usize>,
+    max_call: usize,
+    ready: VecDeque<Call>,
+    /// How many of those came by the stream.
+    streamed: usize,
+    /// Calls whose handlers have not returned.
+    running: usize,
+    /// There is one while the connection has a link.
+    responder: Option<(Responder, LinkId)>,
+    links_offered: u32,
+    /// The latest links that have ended, each with the first call that it did not accept.
+    ended_links: VecDeque<(LinkId, CallNumber)>,
+    /// Replies that a client may have lacked when it closed its link. It has them unless it fails
+    /// over, and the socket may be put to another use, so they wait for a `RESEND`.
+    unconfirmed: Vec<Message>,
+}
+
+impl ServerSession {
+    /// A connection that starts on a stream.
+    pub fn new(max_call: usize) -> Self {
+        Self {
+            actions: VecDeque::new(),
+            workers: false,
+            is_slow_to_fetch: false,
+            life: Life::Open,
+            client: Client::Unheard,
+            overlaps: false,
+            holds_notice: false,
+            backlog: Some(0),
+            max_call,
+            ready: VecDeque::new(),
+            streamed: 0,
+            running: 0,
+            responder: None,
+            links_offered: 0,
+            ended_links: VecDeque::new(),
+            unconfirmed: Vec::new(),
+        }
+    }
+
+    /// The connection of a standard client: a link, and no stream.
+    pub fn standard(link: &mut dyn Link, terms: Terms) -> Self {
+        Self {
+            responder: Some((Responder::new(link, terms), LinkId(0))),
+            client: Client::Unknown,
+            overlaps: true,
+            backlog: None,
+            ..Self::new(terms.max_message)
+        }
+    }
+
+    #[inline]
+    pub fn status(&self) -> Status {
+        let backlog = self.backlog.unwrap_or(0);
+        match self.life {
+            Life::Dead => Status::Closed,
+            Life::Ending if self.ready.is_empty() && self.running + backlog == 0 => Status::Closed,
+            Life::Ending if self.ready.is_empty() => Status::Blocked,
+            _ if backlog > MAX_BACKLOG => Status::Blocked,
+            _ if self.ready.is_empty() => Status::Idle,
+            _ if self.running > 0 && !self.workers => Status::Blocked,
+            _ => Status::Ready,
+        }
+    }
+
+    /// Whether to read the stream. Calls wait in the kernel rather than here.
+    #[inline]
+    pub fn wants_records(&self) -> bool {
+        self.life == Life::Open
+            && self.streamed == 0
+            && self.backlog.is_some_and(|backlog| backlog <= MAX_BACKLOG)
+    }
+
+    #[inline]
+    pub fn ready(&self) -> &VecDeque<Call> {
+        &self.ready
+    }
+
+    #[inline]
+    pub fn running(&self) -> usize {
+        self.running
+    }
+
+    #[inline]
+    pub fn client_overlaps(&self) -> bool {
+        self.overlaps
+    }
+
+    pub fn max_call(&self) -> usize {
+        self.max_call
+    }
+
+    pub fn stream_written(&mut self, backlog: usize) {
+        self.backlog = self.backlog.and(Some(backlog));
+    }
+
+    pub fn stream_ended(&mut self, link: &mut LinkSlot) {
+        // One-way calls may be waiting on the link. The credits bound their number.
+        for _ in 0..MAX_RECEIVES {
+            self.poll_link(link);
+        }
+        if self.life == Life::Open {
+            self.life = Life::Ending;
+        }
+    }
+
+    /// Handles the link's next message and its finished Reads; false if no message had come.
+    #[inline]
+    pub fn poll_link(&mut self, link: &mut LinkSlot) -> bool {
+        let (Some((responder, id)), Some(open)) = (&mut self.responder, link.as_deref_mut()) else {
+            return false;
+        };
+        let (id, before) = (*id, self.ready.len());
+        let polled = responder.poll(open, |Arrived { number, message, reply_place }| {
+            let ticket = Some(Ticket { link: id, number, reply_place });
+            self.ready.push_back(Call { message, ticket });
+        });
+        if self.ready.len() > before {
+            self.find_overlap_notice(link, before);
+        }
+        polled.unwrap_or_else(|error| {
+            self.end_link(link, Some(&error));
+            true
+        })
+    }
+
+    /// Looks among the link's calls from `start` on for the one control call that comes that way.
+    #[inline]
+    fn find_overlap_notice(&mut self, link: &mut LinkSlot, start: usize) {
+        let is_notice = |call: &Call| Request::is_overlap(call.message.head());
+        if let Some(index) = self.ready.range(start..).position(is_notice) {
+            self.overlaps = true;
+            let ticket = self.ready.remove(start + index).and_then(|call| call.ticket);
+            ticket.into_iter().for_each(|ticket| self.decline(link, ticket));
+        }
+    }
+
+    /// Takes the next call, for a handler. The status must be `Ready`.
+    #[inline]
+    pub fn start_call(&mut self, link: &mut LinkSlot) -> Option<Call> {
+        let call = self.ready.pop_front()?;
+        self.streamed -= call.ticket.is_none() as usize;
+        if call.message.len() > self.max_call {
+            self.fail(link, &Malformed("a call is longer than the server's limit").into());
+            return None;
+        }
+        if self.client == Client::Told(!self.workers) {
+            self.tell_of_workers();
+        }
+        self.running += 1;
+        Some(call)
+    }
+
+    /// A handler has returned.
+    #[inline]
+    pub fn finish_call(&mut self) {
+        // In a child, the handler may have begun in the parent.
+        self.running = self.running.saturating_sub(1);
+        if std::mem::take(&mut self.holds_notice) {
+            self.actions.push_back(Action::Flush);
+        }
+    }
+
+    #[inline]
+    fn responder_of<'a>(
+        &'a mut self,
+        link: &'a mut LinkSlot,
+        wanted: LinkId,
+    ) -> Option<(&'a mut Responder, &'a mut dyn Link)> {
+        let (responder, _) = self.responder.as_mut().filter(|(_, id)| *id == wanted)?;
+        Some((responder, link.as_deref_mut()?))
+    }
+
+    /// The memory of a call's link, if that lives.
+    pub fn staging(&self, ticket: &Ticket) -> Option<Staging> {
+        let (responder, _) = self.responder.as_ref().filter(|(_, id)| *id == ticket.link)?;
+        Some(responder.staging())
+    }
+
+    #[inline]
+    pub fn reply(&mut self, link: &mut LinkSlot, ticket: Ticket, message: Message) -> Replied {
+        let delivery = match self.responder_of(link, ticket.link) {
+            Some((responder, link)) => responder.reply(link, ticket.number, message),
+            None => Delivery::Returned(message),
+        };
+        match delivery {
+            Delivery::Sent => Replied::Sent,
+            Delivery::Borrowing(serial) => Replied::Leaving(Leaving::Borrowed(ticket.link, serial)),
+            Delivery::Held(xid) => Replied::Leaving(Leaving::Outgrown(ticket.link, xid)),
+            Delivery::Returned(message) if self.backlog.is_some() => Replied::Diverted(message),
+            Delivery::Returned(_) => Replied::Lost,
+        }
+    }
+
+    /// If the link has ended, the stream has a copy.
+    pub fn has_left(&self, link: &LinkSlot, reply: Leaving) -> bool {
+        let Some(((responder, id), link)) = self.responder.as_ref().zip(link.as_deref()) else {
+            return true;
+        };
+        match reply {
+            Leaving::Borrowed(by, serial) => by != *id || serial <= link.finished(),
+            Leaving::Outgrown(by, xid) => by != *id || !responder.holds(xid),
+            Leaving::All => !responder.owes_replies(link),
+        }
+    }
+
+    /// A handler waits no longer for its reply to leave.
+    pub fn stop_waiting(&mut self, link: &mut LinkSlot, reply: Leaving) {
+        match reply {
+            _ if self.has_left(link, reply) => {}
+            Leaving::Borrowed(..) => {
+                self.end_link(link, Some(&io::Error::other("the client takes no replies")))
+            }
+            _ => self.is_slow_to_fetch = true,
+        }
+        // The handler may never return to read a `RESEND`.
+        self.send_unconfirmed();
+    }
+
+    /// A handler has returned without a reply. The credit goes back, and any reply will take the
+    /// stream. Where there is none the call stays open, and its ticket is given back.
+    pub fn defer(&mut self, link: &mut LinkSlot, ticket: Ticket) -> Option<Ticket> {
+        if self.backlog.is_none() {
+            return Some(ticket);
+        }
+        self.decline(link, ticket);
+        None
+    }
+
+    /// No reply will take the link.
+    pub fn decline(&mut self, link: &mut LinkSlot, ticket: Ticket) {
+        if let Some((responder, link)) = self.responder_of(link, ticket.link) {
+            responder.decline(link, ticket.number);
+        }
+    }
+
+    /// Whether a call waits for memory. Nothing will announce that there is some, so poll again.
+    #[inline]
+    pub fn is_short_of_memory(&self) -> bool {
+        self.responder.as_ref().is_some_and(|(responder, _)| responder.is_short_of_memory())
+    }
+
+    /// Ends the connection.
+    #[cold]
+    pub fn fail(&mut self, link: &mut LinkSlot, error: &io::Error) {
+        let ordinary =
+            matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset);
+        if self.life != Life::Dead && !ordinary {
+            self.actions.push_back(Action::Dropped(error.to_string()));
+        }
+        self.close(link);
+    }
+
+    pub fn close(&mut self, link: &mut LinkSlot) {
+        (self.life, self.ready, self.streamed) = (Life::Dead, VecDeque::new(), 0);
+        self.end_link(link, None);
+        self.unconfirmed = Vec::new();
+    }
+
+    /// The process may end: moves the replies that the link may lose to the stream.
+    pub fn secure_replies(&mut self, link: &mut LinkSlot) {
+        if self.backlog.is_some() && !self.has_left(link, Leaving::All) {
+            self.end_link(link, None);
+        }
+        if self.life == Life::Open {
+            self.send_unconfirmed();
+        }
+    }
+
+    /// This is a forked child. The link and the handlers stay with the parent.
+    pub fn forked(&mut self) {
+        if let Some((responder, id)) = self.responder.take() {
+            self.ended_links.push_back((id, responder.accepted()));
+        }
+        self.running = 0;
+        self.unconfirmed.clear();
+        if self.backlog.is_none() {
+            self.close(&mut None);
+        }
+    }
+}

@@ -1,0 +1,311 @@
+//! Making a call on a connection: encoding it towards the way that it will take, and sending it.
+
+use super::transports::Transports;
+use super::waiters::{Guard, Waiters};
+use super::{Calls, Channel, Encode, unencodable};
+use crate::abi::error::RpcError;
+use crate::abi::{RPC_CANTSEND, RPC_TIMEDOUT};
+use crate::config::config;
+use crate::fabric::verbs;
+use crate::message::{Encoder, Message, Sink};
+use crate::pool::{self, Span};
+use crate::proto::Ends;
+use crate::proto::client::{Call, ClientSession, Expect};
+use crate::proto::rpcrdma::{self, Staging, Terms};
+use crate::runtime::spin;
+use crate::runtime::stream::{Outbox, RecordWriter};
+use crate::sys::{self, Time, View, inherited_mutex, socket::Borrowed};
+use std::cell::{Cell, OnceCell};
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+/// A mebibyte of data with its headers.
+pub const DEFAULT_LARGEST_REPLY: usize = (1 << 20) + pool::SLACK;
+/// How long a call that has no timeout waits for a transport that was asked for by name, or for
+/// a standard server to take it.
+const PATIENCE: Duration = Duration::from_secs(25);
+/// One-way calls that a link cannot take within this time go over the stream, which buffers more.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a closing connection waits for a server that takes none of its last bytes.
+const LINGER: Duration = Duration::from_secs(2);
+
+struct Connection {
+    /// A standard server has no stream.
+    outbox: Option<Arc<Outbox>>,
+    waiters: Waiters<Transports>,
+}
+
+inherited_mutex! {
+    /// By descriptor, with the socket's inode. Handles on one socket share its connection, so that
+    /// none takes another's replies.
+    fn connections() -> BTreeMap<RawFd, (u64, Weak<Connection>)> = BTreeMap::new();
+}
+
+/// A handle's share in a connection.
+pub struct SharedConnection {
+    connection: Arc<Connection>,
+    send_size: usize,
+}
+
+impl SharedConnection {
+    /// `fd` is a connected stream. Calls of up to `send_size` bytes are one fragment: a libtirpc
+    /// server that has set `RPC_SVC_CONNMAXREC_SET` can decode no others.
+    pub fn on_stream(fd: RawFd, send_size: usize) -> io::Result<Self> {
+        let inode = rustix::fs::fstat(&*Borrowed::new(fd))?.st_ino;
+        let mut connections = connections();
+        let known = connections.get(&fd).filter(|(known, _)| *known == inode);
+        let connection = known.and_then(|(_, shared)| shared.upgrade()).unwrap_or_else(|| {
+            let outbox = Arc::new(Outbox::new(fd));
+            let waiters = Waiters::new(Transports::on_stream(outbox.clone()));
+            Arc::new(Connection { outbox: Some(outbox), waiters })
+        });
+        connections.insert(fd, (inode, Arc::downgrade(&connection)));
+        Ok(Self { connection, send_size })
+    }
+
+    /// Connects to a standard RPC-over-RDMA server. Every call offers memory for a reply of
+    /// `largest_reply` bytes.
+    pub fn standard(
+        server: SocketAddr,
+        largest_reply: usize,
+        deadline: Instant,
+    ) -> io::Result<Self> {
+        let mut connector = verbs::Connector::start(server, rpcrdma::private_data(None).bytes())?;
+        let (mut link, private_data) = loop {
+            if let Some(connected) = connector.advance()? {
+                break connected;
+            }
+            if !sys::wait_for(connector.descriptor(), libc::POLLIN, Some(deadline))? {
+                let cause = format!("{server} does not answer by RDMA");
+                return Err(io::Error::new(io::ErrorKind::TimedOut, cause));
+            }
+        };
+        // Better to learn now that not even one reply can be locked in memory.
+        link.memory().stage(largest_reply)?;
+        let (terms, ends) =
+            (Terms::standard(&private_data), Ends { local: None, peer: Some(server) });
+        let session = ClientSession::standard(&mut *link, terms, ends, largest_reply);
+        let waiters = Waiters::new(Transports::on_link(session, Some(link)));
+        Ok(Self { connection: Arc::new(Connection { outbox: None, waiters }), send_size: 0 })
+    }
+
+    /// The stream is relayed between these.
+    pub fn set_ends(&self, ends: Ends) {
+        self.connection.waiters.lock().source.session.upgrade.ends = ends;
+    }
+}
+
+impl Channel for SharedConnection {
+    #[inline]
+    fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
+        let connection = &*self.connection;
+        let route = Route {
+            connection,
+            call,
+            record: connection.outbox.as_deref().map(Outbox::record),
+            send_size: self.send_size,
+            staging: OnceCell::new(),
+            streamed: Cell::new(false),
+        };
+        let encoded = Encoder::run(&route, config().max_message, encode).map_err(unencodable);
+        if route.streamed.get() {
+            return connection.finish_streamed(call, encoded, route);
+        }
+        match route.staging.get() {
+            Some(Err(error)) => Err(error.clone()),
+            prepared => connection.send(call, encoded?, prepared.is_some()),
+        }
+    }
+
+    #[inline]
+    fn calls(&self) -> &dyn Calls {
+        &self.connection.waiters
+    }
+
+    fn fd(&self) -> Option<RawFd> {
+        self.connection.outbox.as_deref().map(Outbox::fd)
+    }
+}
+
+impl Connection {
+    #[inline]
+    fn send(&self, call: &Call, message: Message, prepared: bool) -> Result<(), RpcError> {
+        if self.outbox.is_none() && message.len() > pool::LARGEST_CHUNK {
+            let cause = format!("a standard RDMA call holds at most {} bytes", pool::LARGEST_CHUNK);
+            return Err(RpcError::with(RPC_CANTSEND, libc::EMSGSIZE).because(cause));
+        }
+        spin::note_message(message.len());
+        let mut shared = self.waiters.lock_now();
+        if shared.source.link.is_none() && !prepared {
+            self.prepare(&mut shared, call)?;
+        }
+        shared.source.count(call);
+        let submitted = shared.source.event(|session, link| session.submit(link, call, message));
+        self.waiters.started(&mut shared, call);
+        submitted?;
+        if call.is_one_way() { self.await_departure(&mut shared, call.expect) } else { Ok(()) }
+    }
+
+    /// Sends what the encoder has left of a call that has begun to leave.
+    fn finish_streamed(
+        &self,
+        call: &Call,
+        rest: Result<Message, RpcError>,
+        route: Route,
+    ) -> Result<(), RpcError> {
+        let record = route.record.expect("it has been written to");
+        let sent = rest.as_ref().map_or(Ok(()), |rest| record.finish(rest));
+        drop(record);
+        let mut shared = self.waiters.lock_now();
+        shared.source.session.calls.restart(call.header.xid);
+        shared.source.note_written(sent);
+        shared.source.count(call);
+        shared
+            .source
+            .event(|session, link| rest.is_err().then(|| session.finish(link, call.header.xid)));
+        self.waiters.started(&mut shared, call);
+        rest?;
+        if call.is_one_way() { self.await_departure(&mut shared, call.expect) } else { Ok(()) }
+    }
+
+    /// Readies the way for a call, and waits for the transport that the settings name.
+    #[inline(never)]
+    fn prepare(&self, shared: &mut Guard<Transports>, call: &Call) -> Result<(), RpcError> {
+        let reads = !shared.has_leader();
+        let Some(named) = shared.source.prepare(call, reads) else {
+            return shared.source.session.check();
+        };
+        let timeout = if let Expect::Reply(timeout) = call.expect { timeout } else { PATIENCE };
+        let deadline = Time::now() + timeout;
+        let finished = self.waiters.wait_until(shared, |Transports { session, .. }| {
+            (session.upgrade.is_under_way() && !session.has_failed()).then_some(deadline)
+        });
+        let Transports { session, link, .. } = &shared.source;
+        let error = match finished.map_err(|error| RpcError::io(RPC_CANTSEND, &error))? {
+            _ if link.is_some() || session.has_failed() => return session.check(),
+            true => RpcError::with(RPC_CANTSEND, libc::EPROTONOSUPPORT),
+            false => RpcError::new(RPC_TIMEDOUT),
+        };
+        Err(error.because(format!("RDMARPC_TRANSPORT={named}, but {}", session.upgrade.reason())))
+    }
+
+    /// Waits while the link is behind with one-way calls, and gives it up if that lasts.
+    fn await_handover(&self, shared: &mut Guard<Transports>, batched: bool) -> io::Result<()> {
+        let behind = |Transports { session, link, .. }: &Transports| {
+            link.is_some() && !session.has_handed_over(link, batched)
+        };
+        if behind(&shared.source) {
+            let deadline =
+                Time::now() + if self.outbox.is_some() { HANDOVER_TIMEOUT } else { PATIENCE };
+            if !self.waiters.wait_until(shared, |source| behind(source).then_some(deadline))? {
+                let why = "the server is not taking one-way calls";
+                shared.source.event(|session, link| session.fail_over(link, why));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns when a one-way call has left, or for a batched one, is in line to.
+    fn await_departure(
+        &self,
+        shared: &mut Guard<Transports>,
+        expect: Expect,
+    ) -> Result<(), RpcError> {
+        // Like libtirpc's write, this waits for the server as long as it takes.
+        let stuck = |source: &mut Transports| {
+            (source.backlog() > 0 && !source.session.has_failed()).then(|| Time::now() + LINGER)
+        };
+        self.await_handover(shared, expect == Expect::Batched)
+            .and_then(|()| self.waiters.wait_until(shared, stuck))
+            .map_err(|error| RpcError::io(RPC_CANTSEND, &error))?;
+        shared.source.session.check()
+    }
+}
+
+impl Drop for Connection {
+    /// Leaves the socket a valid RPC stream, with every one-way call on its way.
+    fn drop(&mut self) {
+        if let Some(fd) = self.outbox.as_deref().map(Outbox::fd) {
+            let mut connections = connections();
+            if connections.get(&fd).is_some_and(|(_, shared)| shared.strong_count() == 0) {
+                connections.remove(&fd);
+            }
+        }
+        let mut shared = self.waiters.lock();
+        if let Some(outbox) = self.outbox.as_ref().filter(|_| !shared.source.inherited) {
+            shared.source.report_last();
+            // Nobody is left to tell of a failure.
+            let _ = self.await_handover(&mut shared, false);
+            let _ = outbox.flush_all(LINGER);
+        }
+    }
+}
+
+/// Where a long call is encoded to. A short one never asks.
+struct Route<'a> {
+    connection: &'a Connection,
+    call: &'a Call,
+    record: Option<RecordWriter<'a>>,
+    send_size: usize,
+    /// The link's memory, or `None` for the stream, once the call has been prepared.
+    staging: OnceCell<Result<Option<Staging>, RpcError>>,
+    /// The session counts the call as sent.
+    streamed: Cell<bool>,
+}
+
+impl Route<'_> {
+    fn staging(&self) -> Option<Option<&Staging>> {
+        let staging = self.staging.get_or_init(|| {
+            let mut shared = self.connection.waiters.lock_now();
+            self.connection.prepare(&mut shared, self.call)?;
+            Ok(shared.source.session.staging())
+        });
+        staging.as_ref().ok().map(Option::as_ref)
+    }
+
+    /// Takes the stream for the call, if it is free and the session agrees.
+    fn open(&self, record: &RecordWriter) -> bool {
+        let mut shared = self.connection.waiters.lock_now();
+        let opened = shared.source.event(|session, link| session.may_stream(link, self.call))
+            && record.open();
+        if opened {
+            self.streamed.set(true);
+            shared.source.session.submit_streamed(self.call);
+        }
+        opened
+    }
+}
+
+impl Sink for Route<'_> {
+    fn stage(&self, position: usize, len: usize) -> Option<Span> {
+        self.staging()??.stage(position, len)
+    }
+
+    fn admit(&self, bytes: View) -> Option<Span> {
+        // A one-way call returns before the server has read it. A timeout takes lent memory back
+        // by ending the link, which a standard connection would not survive.
+        let lendable = !self.call.is_one_way() && self.record.is_some();
+        let span = pool::borrow_back(bytes).filter(|_| lendable)?;
+        self.staging()??.memory.admit(&span).then_some(span)
+    }
+
+    fn fill(&self, span: &mut Span, bytes: View) {
+        self.staging().flatten().expect("the span was staged there").memory.fill(span, bytes)
+    }
+
+    fn drain(&self, slices: &[View]) -> bool {
+        let Some(record) = &self.record else { return false };
+        let len: usize = slices.iter().map(|slice| slice.len()).sum();
+        let open = self.streamed.get()
+            || len >= self.send_size && matches!(self.staging(), Some(None)) && self.open(record);
+        if open {
+            spin::note_message(len);
+            record.send_fragments(slices);
+        }
+        open
+    }
+}

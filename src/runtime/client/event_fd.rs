@@ -1,0 +1,96 @@
+//! The one descriptor that a program's event loop watches for its asynchronous calls.
+
+use crate::proto::client::PendingCalls;
+use crate::sys::socket::Borrowed;
+use crate::sys::{self, Time};
+use crate::wire::rpc::Xid;
+use libc::pollfd;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::time::{TimerfdClockId, TimerfdFlags};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+/// An epoll set of the channel's descriptors, which change as it upgrades, and of a timer that
+/// stands for finished calls and for deadlines.
+pub struct EventFd {
+    epoll: OwnedFd,
+    timer: OwnedFd,
+    watched: Vec<(RawFd, i16)>,
+    due: Option<Time>,
+    /// Of every unanswered asynchronous call, and of some that have ended. Each may have moved on.
+    deadlines: BinaryHeap<Reverse<(Time, Xid)>>,
+}
+
+impl EventFd {
+    pub fn new(calls: &PendingCalls) -> io::Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        epoll::add(&epoll, &timer, EventData::new_u64(0), EventFlags::IN)?;
+        let deadlines = calls.asynchronous_deadlines().map(Reverse).collect();
+        Ok(Self { epoll, timer, watched: Vec::new(), due: None, deadlines })
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.epoll.as_raw_fd()
+    }
+
+    /// Notes a new asynchronous call.
+    pub fn add(&mut self, xid: Xid, calls: &PendingCalls) {
+        if self.deadlines.len() > 2 * calls.asynchronous().0 + 64 {
+            self.deadlines = calls.asynchronous_deadlines().map(Reverse).collect();
+        } else {
+            self.deadlines.extend(calls.deadline(xid).map(|deadline| Reverse((deadline, xid))));
+        }
+    }
+
+    /// No later than the first deadline, and in the past only if that is.
+    fn first_deadline(&mut self, calls: &PendingCalls) -> Option<Time> {
+        loop {
+            let Reverse((noted, xid)) = *self.deadlines.peek()?;
+            let deadline = calls.deadline(xid);
+            if deadline.is_some_and(|deadline| noted > calls.now || deadline == noted) {
+                return Some(noted);
+            }
+            self.deadlines.pop();
+            self.deadlines.extend(deadline.map(|deadline| Reverse((deadline, xid))));
+        }
+    }
+
+    /// Must come before a watched descriptor is closed.
+    pub fn unwatch(&mut self) {
+        for (fd, _) in self.watched.drain(..) {
+            let _ = epoll::delete(&self.epoll, &*Borrowed::new(fd));
+        }
+    }
+
+    /// Has the descriptor readable when one of `fds` is ready, at `timer`, and when an asynchronous
+    /// call can be collected. If one cannot be watched it is so at once: the program then polls,
+    /// but never hangs.
+    pub fn update(&mut self, fds: &[pollfd], timer: Option<Time>, calls: &PendingCalls) {
+        let mut at_once = calls.asynchronous().1 > 0;
+        let wanted = fds.iter().filter(|fd| fd.fd >= 0).map(|fd| (fd.fd, fd.events));
+        if !self.watched.iter().copied().eq(wanted.clone()) {
+            self.unwatch();
+            for (fd, events) in wanted {
+                // poll and epoll number these events alike.
+                let flags = EventFlags::from_bits_retain(events as u32);
+                match epoll::add(&self.epoll, &*Borrowed::new(fd), EventData::new_u64(0), flags) {
+                    Ok(()) => self.watched.push((fd, events)),
+                    Err(_) => at_once = true,
+                }
+            }
+        }
+        let due = match at_once {
+            true => Some(Time::ZERO),
+            false => self.first_deadline(calls).into_iter().chain(timer).min(),
+        };
+        if std::mem::replace(&mut self.due, due) != due {
+            // Zero stops the timer, and setting it clears an earlier expiry.
+            let left = due.map(|due| (due - Time::now()).max(Duration::from_nanos(1)));
+            sys::set_timer(&self.timer, left.unwrap_or_default());
+        }
+    }
+}

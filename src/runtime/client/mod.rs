@@ -1,0 +1,74 @@
+//! The client's channels, and the threads that wait for replies on them.
+//!
+//! A [`Channel`] sends. Replies come from its [source](waiters::Source), where any number of threads
+//! [wait](waiters) for their own.
+
+mod connection;
+mod datagram;
+mod event_fd;
+mod raw;
+mod rsocket;
+mod transports;
+mod turns;
+mod waiters;
+
+pub use connection::{DEFAULT_LARGEST_REPLY, SharedConnection};
+pub use datagram::Datagram;
+pub use raw::Raw;
+pub use rsocket::OverRsocket;
+pub use turns::Turn;
+
+use crate::abi::error::RpcError;
+use crate::abi::{RPC_CANTENCODEARGS, Xdr};
+use crate::proto::client::{Call, Outcome};
+use crate::wire::rpc::Xid;
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::RawFd;
+
+/// Writes a whole call. It runs the program's routines, so no lock may be held around it.
+pub type Encode<'a> = &'a mut dyn FnMut(*mut Xdr) -> bool;
+
+pub trait Channel: Send + Sync {
+    /// Encodes and sends a call. If it expects a reply, the channel's calls then include it.
+    fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError>;
+
+    fn calls(&self) -> &dyn Calls;
+
+    fn fd(&self) -> Option<RawFd>;
+
+    fn as_datagram(&self) -> Option<&Datagram> {
+        None
+    }
+}
+
+/// The calls in flight on a channel.
+pub trait Calls {
+    /// Waits for the turn to make a call, unless calls may overlap.
+    fn take_turn(&self) -> Option<Turn<'_>>;
+
+    /// Sets whether the program wants calls to overlap, if it says, and tells whether they do.
+    fn overlap(&self, requested: Option<bool>) -> bool;
+
+    /// Awaits a reply to a call that was sent earlier.
+    fn expect(&self, call: &Call) -> Result<(), RpcError>;
+
+    /// Waits for a call's outcome.
+    fn finish(&self, xid: Xid) -> Outcome;
+
+    /// A call's outcome, if it has one or has timed out.
+    fn try_finish(&self, xid: Xid) -> Option<Outcome>;
+
+    fn cancel(&self, xid: Xid);
+
+    /// A descriptor that is readable when some asynchronous call should be polled.
+    fn descriptor(&self) -> io::Result<RawFd>;
+
+    /// The name of the transport, and why it is that one.
+    fn status(&self) -> (&'static CStr, String);
+}
+
+fn unencodable(cause: Option<io::Error>) -> RpcError {
+    let error = RpcError::new(RPC_CANTENCODEARGS);
+    cause.into_iter().fold(error, RpcError::because)
+}

@@ -1,0 +1,345 @@
+//! A client connection's stream and link: it performs its session's actions, and brings it events.
+
+use super::waiters::{Interests, Source};
+use crate::abi::error::RpcError;
+use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
+use crate::config::{Transport, config};
+use crate::fabric::{Link, shm, verbs};
+use crate::proto::client::{Action, Call, ClientSession, Outcome, Overlap, PendingCalls};
+use crate::proto::rpcrdma::{self, Terms};
+use crate::proto::{LinkSlot, Record};
+use crate::runtime::ends_of;
+use crate::runtime::stream::{Inbox, Outbox};
+use crate::stats::{self, Row};
+use crate::sys::Time;
+use crate::sys::sync::{Inherit, replace_inherited};
+use crate::wire::control::Offer;
+use crate::wire::rpc::Xid;
+use crate::{log, sys};
+use libc::{POLLIN, POLLOUT, pollfd};
+use smallvec::SmallVec;
+use std::ffi::CStr;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// How often the stream is read while the link is polled, if some reply is to come there.
+const STREAM_INTERVAL: Duration = Duration::from_micros(20);
+/// How often a thread that cannot sleep on the stream tries to write its backlog.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(1);
+
+enum Connector {
+    Shm(shm::Connector),
+    Verbs(verbs::Connector),
+}
+
+struct Stream {
+    outbox: Arc<Outbox>,
+    inbox: Inbox,
+    next_read: Time,
+}
+
+pub struct Transports {
+    pub session: ClientSession,
+    pub link: LinkSlot,
+    /// A standard server has none.
+    stream: Option<Stream>,
+    connector: Option<Box<Connector>>,
+    closed: LinkSlot,
+    row: Row,
+    /// The stream may hold the parent's unsent calls.
+    pub inherited: bool,
+}
+
+fn new_session() -> ClientSession {
+    ClientSession::new(config().transport, Terms::extended(0))
+}
+
+impl Transports {
+    pub fn on_stream(outbox: Arc<Outbox>) -> Self {
+        let stream =
+            Stream { outbox, inbox: Inbox::new(config().max_message), next_read: Time::ZERO };
+        Self { stream: Some(stream), ..Self::on_link(new_session(), None) }
+    }
+
+    pub fn on_link(session: ClientSession, link: LinkSlot) -> Self {
+        let (stream, connector, closed, row, inherited) = Default::default();
+        let mut transports = Self { session, link, stream, connector, closed, row, inherited };
+        transports.perform();
+        transports
+    }
+
+    /// Brings the session an event, and performs what follows.
+    #[inline(always)]
+    pub fn event<T>(&mut self, event: impl FnOnce(&mut ClientSession, &mut LinkSlot) -> T) -> T {
+        let result = event(&mut self.session, &mut self.link);
+        if !self.session.actions.is_empty() {
+            self.perform();
+        }
+        result
+    }
+
+    /// See [`ClientSession::prepare`].
+    pub fn prepare(&mut self, call: &Call, reads: bool) -> Option<Transport> {
+        if reads {
+            self.advance_connector();
+        }
+        let fd = self.stream.as_ref().filter(|_| self.link.is_none())?.outbox.fd();
+        self.event(|session, _| session.prepare(call, || ends_of(fd)))
+    }
+
+    #[inline]
+    pub fn count(&mut self, call: &Call) {
+        self.row.start((!call.is_one_way()).then_some(call.header.xid.0));
+    }
+
+    #[inline(never)]
+    fn perform(&mut self) {
+        while let Some(action) = self.session.actions.pop_front() {
+            match action {
+                Action::Send(record) => self.send(record),
+                Action::Connect(fabric, offer) => match self.connect(fabric, &offer) {
+                    Ok(connector) => self.connector = Some(connector.into()),
+                    Err(error) => self.session.connect_failed(error.to_string(), false),
+                },
+                Action::Close(link) => {
+                    self.closed = Some(link);
+                    // If the server has gone, there is nothing to send again, or to report.
+                    self.has_stream_ended();
+                }
+                Action::Describe => self.describe(),
+                Action::Report => self.report(),
+                Action::Upgraded => stats::UPGRADES.add(1),
+                Action::FailedOver => stats::FAILOVERS.add(1),
+            }
+        }
+    }
+
+    /// Fails the connection if the stream has ended. It takes nothing that a leader may await.
+    fn has_stream_ended(&mut self) {
+        if self.stream.as_ref().is_some_and(|stream| sys::stream::has_ended(stream.outbox.fd())) {
+            while self.read_stream() {}
+        }
+    }
+
+    fn send(&mut self, Record { prefix, message, pace }: Record) {
+        let Some(stream) = &self.stream else { return };
+        let sent = stream.outbox.send(prefix.bytes(), &message, pace);
+        self.note_written(sent);
+    }
+
+    /// Must follow every write to the stream.
+    pub fn note_written(&mut self, result: io::Result<()>) {
+        let backlog = self.backlog();
+        match result {
+            Ok(()) => self.session.stream_written(&mut self.link, backlog),
+            Err(error) => {
+                // A server that replies and exits has still replied.
+                self.has_stream_ended();
+                self.session.fail(&mut self.link, RpcError::io(RPC_CANTSEND, &error));
+            }
+        }
+    }
+
+    pub fn backlog(&self) -> usize {
+        self.stream.as_ref().map_or(0, |stream| stream.outbox.backlog())
+    }
+
+    fn flush(&mut self) {
+        let before = self.backlog();
+        if let Some(stream) = self.stream.as_ref().filter(|_| before > 0) {
+            let flushed = stream.outbox.flush();
+            if self.backlog() < before {
+                self.session.calls.note_progress();
+            }
+            self.note_written(flushed);
+        }
+    }
+
+    /// False if nothing had come.
+    fn read_stream(&mut self) -> bool {
+        let Self { session, link, stream: Some(stream), .. } = self else { return false };
+        if session.has_failed() {
+            return false;
+        }
+        let mut records = SmallVec::<[_; 2]>::new();
+        let read = stream.inbox.read(stream.outbox.fd(), |record| records.push(record));
+        stream.next_read = session.calls.now + STREAM_INTERVAL;
+        if records.is_empty() && matches!(read, Ok(true)) {
+            session.calls.note_progress();
+        }
+        records.into_iter().for_each(|record| session.take_record(link, record));
+        read.unwrap_or_else(|error| {
+            session.fail(link, RpcError::io(RPC_CANTRECV, &error));
+            true
+        })
+    }
+
+    fn connect(&self, fabric: Transport, offer: &Offer) -> io::Result<Connector> {
+        match (fabric, &offer.shm, &offer.rdma, self.session.upgrade.ends.peer) {
+            (Transport::Shm, Ok(name), ..) => {
+                shm::Connector::start(name, offer.token).map(Connector::Shm)
+            }
+            (_, _, Ok(port), Some(mut peer)) => {
+                peer.set_port(*port);
+                let private_data = rpcrdma::private_data(Some(offer.token));
+                verbs::Connector::start(peer, private_data.bytes()).map(Connector::Verbs)
+            }
+            _ => unreachable!("the session takes up only what is offered and allowed"),
+        }
+    }
+
+    fn advance_connector(&mut self) {
+        let Some(connector) = self.connector.as_deref_mut() else { return };
+        let made = match connector {
+            Connector::Shm(connector) => connector.advance(),
+            Connector::Verbs(connector) => {
+                connector.advance().map(|made| made.map(|(link, _)| link))
+            }
+        };
+        let session = &mut self.session;
+        match made {
+            _ if session.has_failed() => {}
+            Ok(Some(made)) => session.connected(&mut self.link, made),
+            Ok(None) if session.upgrade.deadline() > Some(session.calls.now) => return,
+            Ok(None) => session.connect_failed("the connection attempt timed out".into(), true),
+            Err(error) => session.connect_failed(error.to_string(), true),
+        }
+        self.connector = None;
+        self.perform();
+    }
+
+    fn describe(&mut self) {
+        let upgrade = &self.session.upgrade;
+        self.row.describe(
+            "client",
+            &upgrade.ends.peer_name(),
+            upgrade.transport(),
+            upgrade.reason(),
+        );
+    }
+
+    fn report(&mut self) {
+        if self.row.is_described() {
+            self.describe();
+        }
+        let upgrade = &self.session.upgrade;
+        let (peer, transport) = (upgrade.ends.peer_name(), upgrade.transport());
+        log::info!("client of {peer}: {transport} ({})", upgrade.reason());
+    }
+
+    /// Gives its line in the log to a connection that ends before it has had one.
+    pub fn report_last(&mut self) {
+        if let Some(stream) = &self.stream
+            && log::enabled(log::Level::Info)
+            && self.session.upgrade.is_undecided()
+        {
+            self.session.upgrade.ends = ends_of(stream.outbox.fd());
+            self.report();
+        }
+    }
+}
+
+impl Inherit for Transports {
+    /// The link and the calls in flight stay with the parent.
+    fn inherit(&mut self, intact: bool) {
+        let mut session = new_session();
+        session.overlap = self.session.overlap;
+        if self.stream.is_none() {
+            let cause = "an RDMA connection stays with the process that made it";
+            session.fail(&mut None, RpcError::with(RPC_CANTSEND, libc::ENOTCONN).because(cause));
+        }
+        let stream = self.stream.as_ref().map(|stream| stream.outbox.clone());
+        let mut new = stream.map_or_else(|| Self::on_link(new_session(), None), Self::on_stream);
+        (new.session, new.inherited) = (session, true);
+        if intact {
+            std::mem::swap(&mut new.stream, &mut self.stream);
+        }
+        replace_inherited(self, new, intact);
+    }
+}
+
+impl Source for Transports {
+    #[inline]
+    fn calls(&mut self) -> &mut PendingCalls {
+        &mut self.session.calls
+    }
+
+    #[inline]
+    fn overlap(&mut self) -> &mut Overlap {
+        &mut self.session.overlap
+    }
+
+    #[inline]
+    fn poll(&mut self) -> bool {
+        let mut found = self.session.poll_link(&mut self.link)
+            || self.link.as_ref().is_some_and(|link| link.is_receiving());
+        let calls = &self.session.calls;
+        let is_due = |stream: &Stream| calls.awaits_socket() && stream.next_read <= calls.now;
+        if self.link.is_none() || self.stream.as_ref().is_some_and(is_due) {
+            self.flush();
+            found |= self.read_stream();
+        }
+        self.event(|_, _| ());
+        found
+    }
+
+    #[inline]
+    fn is_cheap(&self) -> bool {
+        self.link.is_some()
+    }
+
+    fn arm(&mut self) -> Interests {
+        let mut interests = Interests::default();
+        if let Some(Err(error)) = self.link.as_mut().map(|link| link.arm()) {
+            self.event(|session, link| session.fail_over(link, &error.to_string()));
+        }
+        let connecting = self.connector.as_deref().map(|connector| match connector {
+            Connector::Shm(connector) => connector.descriptor(),
+            Connector::Verbs(connector) => connector.descriptor(),
+        });
+        let fds = self.link.iter().flat_map(|link| link.descriptors()).chain(connecting);
+        let events = if self.backlog() > 0 { POLLIN | POLLOUT } else { POLLIN };
+        let stream = self.stream.as_ref().map_or(-1, |stream| stream.outbox.fd());
+        interests.fds.push(sys::interest(stream, events));
+        interests.fds.extend(fds.filter(|&fd| fd >= 0).map(|fd| sys::interest(fd, POLLIN)));
+        interests.timer = self.session.upgrade.deadline();
+        interests
+    }
+
+    fn attend(&mut self, fds: &[pollfd]) {
+        if let Some(link) = self.link.as_mut().filter(|_| fds[1..].iter().any(|fd| fd.revents != 0))
+        {
+            link.acknowledge();
+        }
+        self.session.poll_link(&mut self.link);
+        if fds[0].revents != 0 {
+            self.read_stream();
+            self.flush();
+        }
+        self.event(|_, _| ());
+        self.advance_connector();
+    }
+
+    fn write(&mut self) -> Option<Time> {
+        self.flush();
+        self.event(|_, _| ());
+        (self.backlog() > 0).then(|| self.session.calls.now + FLUSH_INTERVAL)
+    }
+
+    #[inline]
+    fn finish(&mut self, xid: Xid) -> Option<Outcome> {
+        let outcome = self.event(|session, link| session.finish(link, xid))?;
+        self.row.finish(xid.0, outcome.is_ok());
+        Some(outcome)
+    }
+
+    #[inline]
+    fn take_closed(&mut self) -> Option<Box<dyn Link>> {
+        self.closed.take()
+    }
+
+    fn status(&self) -> (&'static CStr, String) {
+        (self.session.upgrade.transport().name(), self.session.upgrade.reason())
+    }
+}

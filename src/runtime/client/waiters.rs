@@ -1,0 +1,420 @@
+//! Where threads wait for their replies.
+//!
+//! One waiter at a time is the *leader*: it polls the source, or sleeps on it, and wakes each
+//! *follower* whose reply has come. While there is a leader nobody else reads, since that could take
+//! its wake-up. When it leaves, a follower takes over. A lone caller meets no other thread.
+
+use super::Calls;
+use super::event_fd::EventFd;
+use super::turns::{Turn, Turns};
+use crate::abi::RPC_CANTRECV;
+use crate::abi::error::RpcError;
+use crate::fabric::Link;
+use crate::proto::client::{self, Call, Location, Outcome, Overlap, PendingCalls};
+use crate::runtime::spin::{self, Look, Spinner};
+use crate::stats;
+use crate::sys::sync::{Event, Inherit, ProcessGuard, ProcessMutex, replace_inherited};
+use crate::sys::{self, Time};
+use crate::wire::rpc::Xid;
+use libc::pollfd;
+use smallvec::SmallVec;
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+/// What to sleep on.
+#[derive(Default)]
+pub struct Interests {
+    pub fds: SmallVec<[pollfd; 4]>,
+    pub timer: Option<Time>,
+}
+
+/// Where a channel's replies come from. No method but `sleep` blocks, and each takes the time from
+/// the calls.
+pub trait Source: Inherit + Send {
+    fn calls(&mut self) -> &mut PendingCalls;
+
+    fn overlap(&mut self) -> &mut Overlap;
+
+    /// Looks in the likeliest place, and files what it finds; false if that is nothing.
+    fn poll(&mut self) -> bool;
+
+    /// Whether `poll` makes no system call, as a rule.
+    fn is_cheap(&self) -> bool {
+        false
+    }
+
+    /// Prepares for a sleep. A cheap source must be polled again before it.
+    fn arm(&mut self) -> Interests;
+
+    fn sleep(fds: &mut [pollfd], until: Time) -> io::Result<()> {
+        sys::poll(fds, Some(until.instant())).map(drop)
+    }
+
+    /// Attends to the descriptors that were found ready, and to timers.
+    fn attend(&mut self, fds: &[pollfd]);
+
+    /// Writes what is due, and tells when more will be. The leader may have gone to sleep before
+    /// there was anything, so followers and the program's event loop do this too.
+    fn write(&mut self) -> Option<Time> {
+        None
+    }
+
+    /// Ends a call, with whatever outcome it has by now.
+    fn finish(&mut self, xid: Xid) -> Option<Outcome> {
+        self.calls().remove(xid).map(|removed| removed.outcome)
+    }
+
+    /// A link that has ended, and is to be dropped.
+    fn take_closed(&mut self) -> Option<Box<dyn Link>> {
+        None
+    }
+
+    /// The name of the transport, and why it is that one.
+    fn status(&self) -> (&'static CStr, String);
+}
+
+/// What a follower waits for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Awaited {
+    /// Any change. The number tells followers apart.
+    Progress(usize),
+    Reply(Xid),
+}
+
+pub struct Shared<S> {
+    pub source: S,
+    has_leader: bool,
+    followers: BTreeMap<Awaited, Arc<Event>>,
+    spinner: Spinner,
+    event_fd: Option<Box<EventFd>>,
+}
+
+impl<S: Source> Inherit for Shared<S> {
+    fn inherit(&mut self, intact: bool) {
+        self.has_leader = false;
+        replace_inherited(&mut self.followers, BTreeMap::new(), intact);
+        replace_inherited(&mut self.event_fd, None, intact);
+        self.source.inherit(intact);
+    }
+}
+
+pub type Guard<'a, S> = ProcessGuard<'a, Shared<S>>;
+
+pub struct Waiters<S> {
+    shared: ProcessMutex<Shared<S>>,
+    turns: Turns,
+}
+
+impl<S: Source> Waiters<S> {
+    pub fn new(mut source: S) -> Self {
+        source.overlap().requested |= crate::config::config().overlap;
+        let (followers, spinner, turns) = (BTreeMap::new(), Spinner::new(), Turns::new());
+        turns.set_open(source.overlap().is_allowed());
+        let shared = Shared { source, has_leader: false, followers, spinner, event_fd: None };
+        Self { shared: ProcessMutex::new(shared), turns }
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Guard<'_, S> {
+        self.shared.lock()
+    }
+
+    /// Locks, for an event that needs the time.
+    #[inline]
+    pub fn lock_now(&self) -> Guard<'_, S> {
+        let (now, mut shared) = (Time::now(), self.lock());
+        shared.set_time(now);
+        shared
+    }
+
+    /// Must follow the start of each call.
+    #[inline]
+    pub fn started(&self, shared: &mut Shared<S>, call: &Call) {
+        if call.asynchronous {
+            shared.source.overlap().requested = true;
+            if let Some(event_fd) = &mut shared.event_fd {
+                event_fd.add(call.header.xid, shared.source.calls());
+            }
+        }
+        self.publish(shared);
+    }
+
+    /// Tells other threads, and the program's event loop, of what has changed.
+    #[inline]
+    fn publish(&self, shared: &mut Shared<S>) {
+        if shared.event_fd.is_some() {
+            shared.update_event_fd();
+        }
+        shared.drop_closed();
+        if !shared.source.calls().completed.is_empty() {
+            shared.wake_completed();
+        }
+        let allowed = shared.source.overlap().is_allowed();
+        if allowed != self.turns.is_open() {
+            self.turns.set_open(allowed);
+        }
+    }
+
+    /// Waits until `pending` returns `None`, which is true, or the deadline that it returns passes.
+    pub fn wait_until(
+        &self,
+        shared: &mut Guard<S>,
+        pending: impl Fn(&mut S) -> Option<Time>,
+    ) -> io::Result<bool> {
+        let awaited = Awaited::Progress((&raw const shared).addr());
+        self.wait(shared, awaited, pending)
+    }
+
+    #[inline]
+    fn wait(
+        &self,
+        shared: &mut Guard<S>,
+        awaited: Awaited,
+        pending: impl Fn(&mut S) -> Option<Time>,
+    ) -> io::Result<bool> {
+        let mut looked = false;
+        let result = loop {
+            let Some(deadline) = pending(&mut shared.source) else { break Ok(true) };
+            let now = shared.set_time(Time::now());
+            if std::mem::replace(&mut looked, true) && deadline <= now {
+                break Ok(false);
+            }
+            if shared.has_leader {
+                self.follow(shared, awaited, deadline);
+                continue;
+            }
+            shared.has_leader = true;
+            let led = self.lead(shared, now, deadline, &pending);
+            shared.has_leader = false;
+            if let Err(error) = led {
+                break Err(error);
+            }
+        };
+        self.publish(shared);
+        if !shared.has_leader && !shared.followers.is_empty() {
+            shared.wake_for_progress();
+            shared.followers.pop_first().into_iter().for_each(|(_, next)| next.signal());
+        }
+        result
+    }
+
+    #[inline(never)]
+    fn follow(&self, shared: &mut Guard<S>, awaited: Awaited, deadline: Time) {
+        let (woken, timer) = (Arc::new(Event::default()), shared.source.write());
+        if let Awaited::Reply(xid) = awaited {
+            shared.source.calls().watch(xid);
+            // The write may have failed it.
+            if shared.source.calls().deadline(xid).is_none() {
+                return;
+            }
+        }
+        shared.followers.insert(awaited, woken.clone());
+        self.publish(shared);
+        shared.unlocked(|| woken.wait(Some(deadline.min(timer.unwrap_or(deadline)))));
+        shared.followers.remove(&awaited);
+    }
+
+    /// Polls, and then sleeps at most once.
+    #[inline]
+    fn lead(
+        &self,
+        shared: &mut Guard<S>,
+        now: Time,
+        deadline: Time,
+        pending: impl Fn(&mut S) -> Option<Time>,
+    ) -> io::Result<()> {
+        let look = |shared: &mut Shared<S>| match shared.source.poll() {
+            _ if pending(&mut shared.source).is_none() => Look::Done,
+            false => Look::Nothing,
+            true => {
+                self.publish(shared);
+                shared.wake_for_progress();
+                Look::Progress
+            }
+        };
+        let (mut spinner, cheap) = (shared.spinner, shared.source.is_cheap());
+        let done = shared.unlocked(|| {
+            spinner.spin(now, Some(deadline), cheap, |now| {
+                let mut shared = self.lock();
+                shared.set_time(now);
+                look(&mut shared)
+            })
+        });
+        shared.spinner = spinner;
+        if done {
+            return Ok(());
+        }
+        let Interests { mut fds, timer } = shared.source.arm();
+        let found = shared.source.is_cheap() && look(shared) != Look::Nothing;
+        if !found && pending(&mut shared.source).is_some() {
+            self.publish(shared);
+            stats::SLEEPS.add(1);
+            shared.unlocked(|| S::sleep(&mut fds, deadline.min(timer.unwrap_or(deadline))))?;
+            shared.set_time(Time::now());
+            shared.source.attend(&fds);
+            self.publish(shared);
+            shared.wake_for_progress();
+        }
+        Ok(())
+    }
+
+    /// An error has ended the call.
+    #[inline(never)]
+    fn await_outcome(&self, shared: &mut Guard<S>, xid: Xid) -> Result<(), RpcError> {
+        let waited = self.wait(shared, Awaited::Reply(xid), |source| source.calls().deadline(xid));
+        waited.map(drop).map_err(|error| {
+            let _ = self.collect(shared, xid);
+            RpcError::io(RPC_CANTRECV, &error)
+        })
+    }
+
+    #[inline(always)]
+    fn collect(&self, shared: &mut Shared<S>, xid: Xid) -> Outcome {
+        let outcome = shared.source.finish(xid);
+        self.publish(shared);
+        let reply =
+            outcome.unwrap_or_else(|| Err(RpcError::with(RPC_CANTRECV, libc::ECANCELED)))?;
+        spin::note_message(reply.len());
+        Ok(reply)
+    }
+}
+
+impl<S: Source> Calls for Waiters<S> {
+    #[inline]
+    fn take_turn(&self) -> Option<Turn<'_>> {
+        self.turns.take()
+    }
+
+    fn overlap(&self, requested: Option<bool>) -> bool {
+        let mut shared = self.lock();
+        requested.into_iter().for_each(|requested| shared.source.overlap().requested = requested);
+        self.publish(&mut shared);
+        self.turns.is_open()
+    }
+
+    fn expect(&self, call: &Call) -> Result<(), RpcError> {
+        let mut shared = self.lock_now();
+        let added = shared.source.calls().add(call, Location::OnSocket);
+        self.started(&mut shared, call);
+        added.then_some(()).ok_or_else(client::duplicate_xid)
+    }
+
+    #[inline]
+    fn finish(&self, xid: Xid) -> Outcome {
+        let mut shared = self.lock();
+        if shared.source.calls().location(xid).is_some() {
+            // With several calls in flight, the reply has often come.
+            let polled = !shared.has_leader && shared.source.is_cheap() && shared.source.poll();
+            if !polled || shared.source.calls().location(xid).is_some() {
+                self.await_outcome(&mut shared, xid)?;
+            }
+        }
+        self.collect(&mut shared, xid)
+    }
+
+    fn try_finish(&self, xid: Xid) -> Option<Outcome> {
+        let mut shared = self.lock_now();
+        let unanswered = |shared: &mut Shared<S>| shared.source.calls().deadline(xid);
+        if shared.has_leader {
+            shared.source.write();
+        } else if unanswered(&mut shared).is_some() {
+            shared.drain();
+            if unanswered(&mut shared).is_some() {
+                let mut fds = shared.source.arm().fds;
+                if S::sleep(&mut fds, Time::ZERO).is_ok() {
+                    shared.source.attend(&fds);
+                }
+            }
+        }
+        if unanswered(&mut shared).is_some_and(|deadline| shared.source.calls().now < deadline) {
+            self.publish(&mut shared);
+            return None;
+        }
+        Some(self.collect(&mut shared, xid))
+    }
+
+    fn cancel(&self, xid: Xid) {
+        // The outcome is no longer wanted.
+        let _ = self.collect(&mut self.lock_now(), xid);
+    }
+
+    fn descriptor(&self) -> io::Result<RawFd> {
+        let shared = &mut *self.lock_now();
+        let made = || EventFd::new(shared.source.calls()).map(Box::new);
+        let event_fd = shared.event_fd.take().map_or_else(made, Ok)?;
+        let fd = shared.event_fd.insert(event_fd).fd();
+        self.publish(shared);
+        Ok(fd)
+    }
+
+    fn status(&self) -> (&'static CStr, String) {
+        self.lock().source.status()
+    }
+}
+
+impl<S: Source> Shared<S> {
+    pub fn has_leader(&self) -> bool {
+        self.has_leader
+    }
+
+    #[inline]
+    fn set_time(&mut self, now: Time) -> Time {
+        let calls = self.source.calls();
+        calls.now = calls.now.max(now);
+        calls.now
+    }
+
+    #[inline(never)]
+    fn wake_completed(&mut self) {
+        for xid in self.source.calls().completed.drain(..) {
+            self.followers
+                .remove(&Awaited::Reply(xid))
+                .into_iter()
+                .for_each(|woken| woken.signal());
+        }
+    }
+
+    #[inline]
+    fn wake_for_progress(&mut self) {
+        while let Some(first) = self.followers.first_entry()
+            && matches!(first.key(), Awaited::Progress(_))
+        {
+            first.remove().signal();
+        }
+    }
+
+    #[inline]
+    fn drop_closed(&mut self) {
+        if let Some(_link) = self.source.take_closed() {
+            self.event_fd.iter_mut().for_each(|event_fd| event_fd.unwatch());
+        }
+    }
+
+    /// Files what a link holds.
+    fn drain(&mut self) {
+        while self.source.is_cheap() && self.source.poll() {}
+    }
+
+    /// A leader reads for the event loop too, and so has the source to itself.
+    #[cold]
+    fn update_event_fd(&mut self) {
+        let mut interests = Interests::default();
+        let (asynchronous, uncollected) = self.source.calls().asynchronous();
+        if asynchronous > uncollected && self.has_leader {
+            interests.timer = self.source.write();
+        } else if asynchronous > uncollected {
+            self.source.arm();
+            self.drain();
+            // What was found may have used up the wake-up, or changed the descriptors.
+            interests = self.source.arm();
+            self.drain();
+        }
+        self.drop_closed();
+        if let Some(event_fd) = &mut self.event_fd {
+            event_fd.update(&interests.fds, interests.timer, self.source.calls());
+        }
+    }
+}

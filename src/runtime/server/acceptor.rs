@@ -1,0 +1,190 @@
+//! The server's side of an upgrade: offers, and the listeners where clients take them up.
+
+use super::connection::attach_link;
+use super::{Description, Endpoint, Source};
+use crate::config::{Transport, config};
+use crate::fabric::{FIRST_RECEIVES, Link, MAX_RECEIVES, shm, verbs};
+use crate::proto::Ends;
+use crate::proto::rpcrdma;
+use crate::sys::sync::Mutex;
+use crate::sys::{self, PerProcess};
+use crate::wire::control::{LinkId, Offer, Token};
+use crate::wire::private_data::PrivateData;
+use crate::{log, pool};
+use rustix::event::epoll::EventFlags;
+use std::any::Any;
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::{Arc, Weak};
+
+/// Any local process can connect, so only this many may be waited for to show a token.
+const MAX_STRANGERS: usize = 64;
+
+/// Who made an offer, for which link, and whether of shared memory and of RDMA.
+type Offered = (Weak<Endpoint>, LinkId, [bool; 2]);
+
+#[derive(Default)]
+struct State {
+    offers: HashMap<Token, Offered>,
+    shm: Option<shm::Listener>,
+    strangers: VecDeque<shm::Request>,
+    /// By local address, with port zero.
+    verbs: HashMap<SocketAddr, verbs::Listener>,
+}
+
+#[derive(Default)]
+struct Acceptor(Mutex<State>);
+
+/// An endpoint of the program's reactor that has no socket of its own, and no calls.
+static ACCEPTOR: PerProcess<Arc<Endpoint>> = PerProcess::new();
+
+fn state(acceptor: &Endpoint) -> &Mutex<State> {
+    &(&*acceptor.source as &dyn Any).downcast_ref::<Acceptor>().expect("it was made so").0
+}
+
+/// An offer that stands until it is taken up or dropped.
+pub struct OpenOffer(Token);
+
+impl Drop for OpenOffer {
+    fn drop(&mut self) {
+        if let Some(acceptor) = ACCEPTOR.get() {
+            state(acceptor).lock().offers.remove(&self.0);
+        }
+    }
+}
+
+/// Enough for one client to occupy every worker before any of them has replied.
+pub fn first_credits(fabric: Transport) -> usize {
+    match fabric {
+        Transport::Shm => shm::CREDITS,
+        _ => super::workers::count().clamp(FIRST_RECEIVES, MAX_RECEIVES),
+    }
+}
+
+/// Offers the fabrics that the client has asked for, as far as this host has them.
+pub fn offer(
+    endpoint: &Arc<Endpoint>,
+    ends: Ends,
+    [shm, rdma]: [bool; 2],
+    link: LinkId,
+) -> (Offer, OpenOffer) {
+    let acceptor = ACCEPTOR.get_or(|| {
+        let description = Description { fd: -1, ..Description::default() };
+        Endpoint::new(&description, Acceptor::default(), &|_| Box::new(()))
+    });
+    let mut state = state(acceptor).lock();
+    let allowed = |asked: bool, fabric| {
+        ends.allow(fabric, config().transport)?;
+        asked.then_some(()).ok_or("it was not asked for")?;
+        endpoint.hold().map_err(|error| error.to_string())
+    };
+    let shm = allowed(shm, Transport::Shm)
+        .and_then(|()| state.shm_name(acceptor).map_err(|error| error.to_string()));
+    let rdma = allowed(rdma, Transport::Rdma).and_then(|()| {
+        let local = ends.local.expect("RDMA is allowed only with an address");
+        state.rdma_port(acceptor, local).map_err(|error| error.to_string())
+    });
+    let token = Token(sys::random());
+    state.offers.insert(token, (Arc::downgrade(endpoint), link, [shm.is_ok(), rdma.is_ok()]));
+    let (fabric, largest_chunk) = match shm {
+        Ok(_) => (Transport::Shm, shm::LARGEST_CHUNK as u32),
+        Err(_) => (Transport::Rdma, pool::largest_chunk() as u32),
+    };
+    let (credits, workers) = (first_credits(fabric) as u32, Some(endpoint.has_workers()));
+    (Offer { link, token, largest_chunk, credits, shm, rdma, workers }, OpenOffer(token))
+}
+
+/// A link, or why it was not made, for the connection that offered it.
+type Taken = (Arc<Endpoint>, io::Result<Box<dyn Link>>, LinkId);
+
+impl State {
+    fn shm_name(&mut self, acceptor: &Arc<Endpoint>) -> io::Result<String> {
+        if self.shm.is_none() {
+            let listener = shm::Listener::bind()?;
+            // Edge-triggered, so that a connection that cannot be accepted does not keep us awake.
+            acceptor.watch(listener.descriptor(), EventFlags::IN | EventFlags::ET)?;
+            self.shm = Some(listener);
+        }
+        Ok(self.shm.as_ref().expect("just made").name().into())
+    }
+
+    fn rdma_port(&mut self, acceptor: &Arc<Endpoint>, mut local: SocketAddr) -> io::Result<u16> {
+        local.set_port(0);
+        if let Some(listener) = self.verbs.get(&local) {
+            return Ok(listener.port());
+        }
+        let listener = verbs::Listener::bind(local)?;
+        acceptor.watch(listener.descriptor(), EventFlags::IN)?;
+        Ok(self.verbs.entry(local).or_insert(listener).port())
+    }
+
+    /// A token works once, and only on a fabric that was offered with it.
+    fn redeem(&mut self, token: Token, fabric: Transport) -> Option<(Arc<Endpoint>, LinkId)> {
+        let offer = self
+            .offers
+            .remove(&token)
+            .filter(|(_, _, offered)| offered[(fabric == Transport::Rdma) as usize]);
+        if offer.is_none() {
+            log::error!("refused a {fabric} link whose token is not valid");
+        }
+        offer.and_then(|(offerer, link, _)| Some((offerer.upgrade()?, link)))
+    }
+
+    fn hear(&mut self, mut request: shm::Request, acceptor: &Arc<Endpoint>) -> Option<Taken> {
+        let Some(token) = request.read_token().ok()? else {
+            acceptor.watch(request.descriptor(), EventFlags::IN).ok()?;
+            self.strangers.push_back(request);
+            if self.strangers.len() > MAX_STRANGERS {
+                acceptor.unwatch(self.strangers.pop_front()?.descriptor());
+            }
+            return None;
+        };
+        self.redeem(token, Transport::Shm).map(|(offerer, link)| (offerer, request.accept(), link))
+    }
+}
+
+impl Source for Acceptor {
+    fn event(&self, acceptor: &Arc<Endpoint>, fd: RawFd, _: EventFlags) -> bool {
+        let (mut state, mut taken) = (self.0.lock(), Vec::new());
+        if let Some(index) = state.strangers.iter().position(|request| request.descriptor() == fd) {
+            acceptor.unwatch(fd);
+            let request = state.strangers.remove(index).expect("just found");
+            taken.extend(state.hear(request, acceptor));
+        }
+        while let Some(next) = state
+            .shm
+            .as_ref()
+            .filter(|listener| listener.descriptor() == fd)
+            .map(shm::Listener::next)
+        {
+            match next {
+                Ok(Some(request)) => taken.extend(state.hear(request, acceptor)),
+                Ok(None) => break,
+                Err(error) => {
+                    log::error!("cannot accept a shm link: {error}");
+                    // Closing the socket refuses those that wait. The next offer makes another.
+                    acceptor.unwatch(fd);
+                    state.shm = None;
+                }
+            }
+        }
+        while let Some(request) = state
+            .verbs
+            .values_mut()
+            .find(|listener| listener.descriptor() == fd)
+            .and_then(verbs::Listener::next)
+        {
+            let offer = PrivateData::read(request.private_data())
+                .token
+                .and_then(|token| state.redeem(token, Transport::Rdma));
+            taken.extend(offer.map(|(offerer, link)| {
+                (offerer, request.accept(rpcrdma::private_data(None).bytes()), link)
+            }));
+        }
+        drop(state);
+        taken.into_iter().for_each(|(offerer, link, id)| attach_link(&offerer, link, id));
+        false
+    }
+}

@@ -1,0 +1,75 @@
+//! Whether a worker is in a handler, and whether the standby thread has its reactor meanwhile.
+
+use crate::sys::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+const IN_HANDLER: u64 = 1;
+const LENT: u64 = 2;
+/// Above those bits, the handlers are counted.
+const STEP: u64 = 4;
+
+#[derive(Default)]
+pub struct Activity {
+    word: AtomicU64,
+    /// Held while the reactor is lent, driven by another, or taken back.
+    loan: Mutex<()>,
+}
+
+/// Equal only within one handler, or between the same two.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Moment(u64);
+
+impl Moment {
+    pub fn is_in_handler(self) -> bool {
+        self.0 & IN_HANDLER != 0
+    }
+
+    /// Whether nobody attends to the worker's reactor.
+    pub fn is_unattended(self) -> bool {
+        self.0 & (IN_HANDLER | LENT) == IN_HANDLER
+    }
+
+    /// True for one handler in eight.
+    pub fn is_sampled(self) -> bool {
+        (self.0 / STEP).is_multiple_of(8)
+    }
+}
+
+impl Activity {
+    pub fn now(&self) -> Moment {
+        Moment(self.word.load(SeqCst))
+    }
+
+    /// For the worker.
+    #[inline]
+    pub fn enter_handler(&self) -> Moment {
+        Moment(self.word.fetch_add(STEP + IN_HANDLER, SeqCst) + STEP + IN_HANDLER)
+    }
+
+    /// For the worker. If its reactor was lent, runs `reclaim` once nobody else drives it.
+    #[inline]
+    pub fn leave_handler(&self, entered: Moment, reclaim: impl FnOnce()) {
+        if self.word.swap(entered.0 - IN_HANDLER, SeqCst) & LENT != 0 {
+            let _loan = self.loan.lock();
+            reclaim();
+        }
+    }
+
+    /// Runs `lend` if the worker is still in the handler of `moment`, and its reactor not yet lent.
+    pub fn lend(&self, moment: Moment, lend: impl FnOnce()) {
+        let _loan = self.loan.lock();
+        if moment.is_unattended()
+            && self.word.compare_exchange(moment.0, moment.0 | LENT, SeqCst, SeqCst).is_ok()
+        {
+            lend();
+        }
+    }
+
+    /// Runs `drive` if the reactor is lent. It stays so until that returns.
+    pub fn while_lent(&self, drive: impl FnOnce()) {
+        let _loan = self.loan.lock();
+        if self.word.load(SeqCst) & LENT != 0 {
+            drive();
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Who may start an endpoint's next call.
+
+use super::history;
+use crate::message::Message;
+
+/// Who asks for a call.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Claim {
+    /// A thread that runs whatever comes.
+    Any,
+    /// One that only wants to know whether there is a call.
+    Peek,
+    /// The worker that owns the endpoint. It takes a quick call, and a slow one only if `may_block`
+    /// and no other waits behind it.
+    Owner { may_block: bool },
+    /// A thread that receives for a worker that is in a handler.
+    Standby,
+    /// A worker that has taken up an offer of one call.
+    Offered,
+}
+
+/// Calls stay with their endpoint until they start, also when they have been offered to workers.
+#[derive(Default)]
+pub struct Admission {
+    /// How many of the ready calls have been offered.
+    offered: usize,
+    /// A reactor has left the endpoint because no call could start.
+    blocked: bool,
+}
+
+impl Admission {
+    /// Whether `claim` is sure to get the call `first`, however many are behind it.
+    #[inline]
+    pub fn is_granted(&self, claim: Claim, first: &Message) -> bool {
+        match claim {
+            Claim::Any | Claim::Offered => true,
+            Claim::Owner { .. } => self.offered == 0 && history::is_quick(history::key(first)),
+            Claim::Peek | Claim::Standby => false,
+        }
+    }
+
+    /// For a claim that was not granted outright. An error is how many more of the `ready` calls
+    /// are to be offered.
+    pub fn decide(&mut self, claim: Claim, ready: usize) -> Result<(), usize> {
+        self.blocked = false;
+        match claim {
+            Claim::Owner { may_block: true } if self.offered == 0 && ready == 1 => Ok(()),
+            // The endpoint is about to move, and the offers may have been to workers that have gone.
+            Claim::Peek => {
+                self.offered = 0;
+                Err(0)
+            }
+            _ => Err(ready - std::mem::replace(&mut self.offered, ready)),
+        }
+    }
+
+    /// A call has started, and `ready` are left.
+    #[inline]
+    pub fn started(&mut self, claim: Claim, ready: usize) {
+        self.offered = self.offered.saturating_sub((claim == Claim::Offered).into()).min(ready);
+        self.blocked = false;
+    }
+
+    /// No call can start. The offers are void, since workers may find that they cannot take them.
+    #[inline]
+    pub fn none_can_start(&mut self, blocked: bool) {
+        (self.offered, self.blocked) = (0, blocked);
+    }
+
+    /// Whether the reactor is not about to start the ready calls itself.
+    #[inline]
+    pub fn is_stalled(&self) -> bool {
+        self.blocked || self.offered > 0
+    }
+
+    /// Whether a reactor that had left for lack of anything to do should come back.
+    #[inline]
+    pub fn take_blocked(&mut self) -> bool {
+        std::mem::take(&mut self.blocked)
+    }
+
+    /// Whether some of the `ready` calls would be overlooked if the reactor left.
+    #[inline]
+    pub fn has_unoffered(&self, ready: usize) -> bool {
+        ready > self.offered
+    }
+}

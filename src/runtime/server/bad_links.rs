@@ -1,0 +1,246 @@
+//! Clients that misbehave on a link, against the server that ctest/support/bad-links.sh starts.
+//! It runs one handler at a time, and must go on serving others.
+
+use crate::config::{Transport, config};
+use crate::fabric::tests::{End, deadline, next};
+use crate::fabric::{Access, shm, verbs};
+use crate::proto::rpcrdma::private_data;
+use crate::sys::{interest, poll};
+use crate::wire::control::{Notice, Offer, Request, Token};
+use crate::wire::rpc::{self, CallHeader, Procedure, Xid};
+use crate::wire::rpcrdma::{Header, Kind, ReadSegment, Segment};
+use crate::wire::{Reader, Writer};
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net;
+use std::time::Duration;
+
+// Procedures of ctest/tools/ledger.c.
+const NULL: u32 = 0;
+const GET: u32 = 3;
+const GET_LENT: u32 = 8;
+
+fn setting<T: std::str::FromStr>(name: &str) -> T {
+    std::env::var(name).ok().and_then(|text| text.parse().ok()).expect(name)
+}
+
+fn on_shm() -> bool {
+    config().transport == Some(Transport::Shm)
+}
+
+fn server_kibibytes() -> usize {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", setting::<u32>("SERVER_PID")));
+    status
+        .unwrap()
+        .split_whitespace()
+        .skip_while(|word| *word != "VmRSS:")
+        .nth(1)
+        .unwrap()
+        .parse()
+        .unwrap()
+}
+
+fn call(xid: u32, number: u32, argument: u32) -> Writer {
+    let (mut call, procedure) =
+        (Writer::default(), Procedure { program: 0x2000_0099, version: 1, number });
+    call.words(CallHeader { xid: Xid(xid), procedure }.words()).words([0, 0, 0, 0, argument]);
+    call
+}
+
+struct Stream(TcpStream);
+
+impl Stream {
+    fn new() -> Self {
+        let stream = TcpStream::connect(setting::<SocketAddr>("SERVER")).unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        Self(stream)
+    }
+
+    fn record(&mut self) -> Vec<u8> {
+        let mut mark = [0; 4];
+        self.0.read_exact(&mut mark).unwrap();
+        let mut record = vec![0; u32::from_be_bytes(mark) as usize & !(1 << 31)];
+        self.0.read_exact(&mut record).unwrap();
+        record
+    }
+
+    fn ask(&mut self, call: &Writer) -> Vec<u8> {
+        let mark = (call.bytes().len() as u32 | 1 << 31).to_be_bytes();
+        self.0.write_all(&[&mark, call.bytes()].concat()).unwrap();
+        std::iter::repeat_with(|| self.record())
+            .find(|reply| Notice::read(reply).is_none())
+            .unwrap()
+    }
+
+    fn is_served(&mut self) -> bool {
+        rpc::succeeded(&mut Reader::new(&self.ask(&call(1, NULL, 0)))).unwrap()
+    }
+
+    fn offer(&mut self) -> Offer {
+        let request = Request::Upgrade { shm: on_shm(), rdma: !on_shm(), notices: true };
+        Offer::read(&self.ask(&request.write(Xid(1)))).unwrap().unwrap()
+    }
+
+    fn await_ended(&mut self) {
+        while !matches!(Notice::read(&self.record()), Some(Notice::LinkEnded(_))) {}
+    }
+}
+
+fn take_up(offer: &Offer) -> io::Result<End> {
+    let wait = |fd| assert!(poll(&mut [interest(fd, libc::POLLIN)], deadline()).unwrap() > 0);
+    if let Ok(name) = &offer.shm {
+        let mut connector = shm::Connector::start(name, offer.token)?;
+        wait(connector.descriptor());
+        return connector.advance().map(Option::unwrap);
+    }
+    let peer = (setting::<SocketAddr>("SERVER").ip(), offer.rdma.clone().unwrap()).into();
+    let mut connector = verbs::Connector::start(peer, private_data(Some(offer.token)).bytes())?;
+    loop {
+        wait(connector.descriptor());
+        if let Some((link, _)) = connector.advance()? {
+            return Ok(link);
+        }
+    }
+}
+
+fn upgraded() -> (Stream, End) {
+    let mut stream = Stream::new();
+    let link = take_up(&stream.offer()).unwrap();
+    (stream, link)
+}
+
+fn framed(header: Header, call: &Writer) -> Vec<u8> {
+    let mut send = Writer::default();
+    header.write(&mut send);
+    send.raw(call.bytes()).bytes().to_vec()
+}
+
+fn header(xid: u32, kind: Kind) -> Header {
+    Header::new(Xid(xid), 32, kind)
+}
+
+fn exchange(link: &mut End, send: &[u8]) -> io::Result<Kind> {
+    link.send(&[send], false)?;
+    Ok(Header::read(&mut Reader::new(&next(link)?)).unwrap().kind)
+}
+
+fn reply_chunk(link: &mut End, len: usize) -> Option<Vec<Segment>> {
+    let span = link.memory().stage(len).unwrap();
+    Some(vec![link.expose(span, Access::Write).unwrap().segment])
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_malformed_send_costs_the_link_alone() {
+    let reading = |kind, position, length, offset| {
+        let target = Segment { handle: 1, length, offset };
+        let reads = vec![ReadSegment { position, target }];
+        framed(Header { reads, ..header(1, kind) }, &call(1, NULL, 0))
+    };
+    let words = |words: &[u32]| words.iter().flat_map(|word| word.to_be_bytes()).collect();
+    let sends: [Vec<u8>; _] = [
+        vec![1, 2, 3],
+        crate::fabric::tests::pattern(8192, 0),
+        words(&[1, 1, 1, 99]),
+        words(&[1, 1, 1, 0, 0, 1, u32::MAX]),
+        words(&[1, 1, 1, 1, 0, 0, 0]),
+        framed(header(1, Kind::Fetch), &Writer::default()),
+        reading(Kind::Msg, 0, 4, 1 << 20),
+        reading(Kind::Msg, 41, 4, 1 << 20),
+        reading(Kind::Msg, 4000, 4, 1 << 20),
+        reading(Kind::Piece, 0, u32::MAX, 1 << 20),
+        reading(Kind::NoMsg, 0, 100, u64::MAX - 50),
+        reading(Kind::NoMsg, 0, 100, 0),
+    ];
+    for (index, send) in sends.iter().enumerate() {
+        let (mut stream, mut link) = upgraded();
+        assert!(exchange(&mut link, send).is_err(), "send {index}");
+        assert!(stream.is_served());
+    }
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_token_works_once_and_only_while_its_offer_stands() {
+    let mut stream = Stream::new();
+    let offer = stream.offer();
+    assert!(take_up(&Offer { token: Token([0; 16]), ..offer.clone() }).is_err());
+    let mut link = take_up(&offer).unwrap();
+    assert!(take_up(&offer).is_err());
+    let ping = framed(header(1, Kind::Msg), &call(1, NULL, 0));
+    assert_eq!(exchange(&mut link, &ping).unwrap(), Kind::Msg);
+
+    let (superseded, orphaned) = (stream.offer(), stream.offer());
+    assert!(take_up(&superseded).is_err());
+    drop(stream);
+    assert!(next(&mut link).is_err());
+    assert!(Stream::new().is_served());
+    assert!(take_up(&orphaned).is_err());
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn strangers_that_show_no_token_keep_nobody_out() {
+    let mut stream = Stream::new();
+    let offer = stream.offer();
+    let address = net::SocketAddr::from_abstract_name(offer.shm.as_ref().unwrap()).unwrap();
+    let _strangers = [(); 300].map(|()| net::UnixStream::connect_addr(&address).unwrap());
+    let _link = take_up(&offer).unwrap();
+    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", setting::<u32>("SERVER_PID")));
+    assert!(descriptors.unwrap().count() < 100);
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn calls_beyond_the_credits_end_the_link() {
+    let (mut stream, mut link) = upgraded();
+    // Each reply is held for a fetch that never comes, and so keeps its credit.
+    let get = |xid| framed(header(xid, Kind::Msg), &call(xid, GET, 10_000));
+    assert_eq!((0..100).take_while(|&xid| exchange(&mut link, &get(xid)).is_ok()).count(), 32);
+    stream.await_ended();
+    assert!(stream.is_served());
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn replies_that_are_not_fetched_take_bounded_memory() {
+    let ((_stream, mut link), before) = (upgraded(), server_kibibytes());
+    let get = |xid| framed(header(xid, Kind::Msg), &call(xid, GET, 12 << 20));
+    let mut xids = 0..32;
+    while let Kind::Outgrown(_) = exchange(&mut link, &get(xids.next().unwrap())).unwrap() {}
+    xids.take(20).for_each(|xid| _ = link.send(&[&get(xid)], false).unwrap());
+    assert!((0..40).all(|_| Stream::new().is_served()));
+    assert!(server_kibibytes() < before + (128 << 10));
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_reply_that_is_fetched_word_by_word_does_not_hold_the_handler() {
+    let (_stream, mut link) = upgraded();
+    let reply = reply_chunk(&mut link, 4);
+    let fetch = framed(Header { reply, ..header(1, Kind::Fetch) }, &Writer::default());
+    exchange(&mut link, &framed(header(1, Kind::Msg), &call(1, GET, 1 << 20))).unwrap();
+    let other = std::thread::spawn(|| Stream::new().is_served());
+    while !other.is_finished() {
+        assert_eq!(exchange(&mut link, &fetch).unwrap(), Kind::NoMsg);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    assert!(other.join().unwrap());
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn a_client_that_posts_no_receives_loses_its_link() {
+    for procedure in [NULL, GET_LENT] {
+        let (mut stream, mut link) = upgraded();
+        let reply = reply_chunk(&mut link, 20_000);
+        for xid in 0..if procedure == NULL { 200 } else { 6 } {
+            let header = Header { reply: reply.clone(), ..header(xid, Kind::Msg) };
+            let _ = link.send(&[&framed(header, &call(xid, procedure, 10_000))], false);
+            assert!(xid % 4 > 0 || Stream::new().is_served());
+        }
+        stream.await_ended();
+        assert!(stream.is_served());
+    }
+}

@@ -1,0 +1,409 @@
+//! A client's stream and link: it performs its session's actions, and brings it events.
+//!
+//! An rdmarpc client has a stream, and may add a link. A standard client has only a link.
+
+mod open;
+mod reply;
+mod rsocket;
+mod upgrade;
+
+pub use open::{accept_standard, adopt_connection, open_connection};
+pub use upgrade::attach_link;
+
+use super::acceptor::OpenOffer;
+use super::admission::Admission;
+use super::request::{Reply, Route, Unsent};
+use super::{Claim, Company, Endpoint, Incoming, Next, Request, Source};
+use crate::config::Transport;
+use crate::proto::server::{Action, Call, ServerSession, Status};
+use crate::proto::{Ends, LinkSlot, Record};
+use crate::runtime::spin;
+use crate::runtime::stream::{Inbox, Outbox};
+use crate::stats::{self, Row};
+use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
+use crate::wire::Malformed;
+use crate::{fabric, log};
+use rustix::event::epoll::EventFlags;
+use smallvec::SmallVec;
+use std::any::Any;
+use std::ffi::CStr;
+use std::fmt::Arguments;
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+/// How often a backlog is tried while a forked child is writing its reply.
+const CHILD_RETRY: Duration = Duration::from_millis(1);
+
+/// What the reactor does about the stream's backlog.
+#[derive(Clone, Copy, PartialEq)]
+enum Flushing {
+    No,
+    WhenWritable,
+    AfterChild,
+}
+
+struct State {
+    session: ServerSession,
+    link: LinkSlot,
+    inbox: Inbox,
+    admission: Admission,
+    /// Whether the stream is being read.
+    reading: bool,
+    flushing: Flushing,
+    offer: Option<OpenOffer>,
+    /// The end of its latest rsocket.
+    rsocket: Weak<socket2::Socket>,
+    /// The socket of a closed connection whose handlers are still running.
+    closing: Option<OwnedFd>,
+    logged: bool,
+    row: Row,
+}
+
+impl Inherit for State {
+    /// The link, the offer and the workers stay with the parent.
+    fn inherit(&mut self, intact: bool) {
+        if !intact {
+            replace_inherited(self, State::new(ServerSession::new(0), None, self.reading), intact);
+            self.session.close(&mut None);
+        }
+        self.session.forked();
+        (self.link, self.offer, self.admission) = (None, None, Admission::default());
+        (self.flushing, self.logged, self.row) = (Flushing::No, true, Row::default());
+    }
+}
+
+#[repr(align(128))]
+struct Connection {
+    outbox: Option<Outbox>,
+    ends: Ends,
+    /// What carries its stream.
+    stream_transport: Transport,
+    state: ProcessMutex<State>,
+}
+
+impl Connection {
+    fn of(endpoint: &Endpoint) -> &Self {
+        (&*endpoint.source as &dyn Any).downcast_ref().expect("only a connection's is given")
+    }
+
+    /// Brings the session an event from outside the reactor, which is told if that leaves it work.
+    fn outside<T>(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        event: impl FnOnce(&mut ServerSession, &mut LinkSlot) -> T,
+    ) -> T {
+        let state = &mut *self.state.lock();
+        let result = event(&mut state.session, &mut state.link);
+        self.perform(endpoint, state);
+        self.notify_if_needed(endpoint, state);
+        result
+    }
+
+    #[inline(always)]
+    fn perform(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
+        if !state.session.actions.is_empty() {
+            self.perform_all(endpoint, state);
+        }
+    }
+
+    #[inline(never)]
+    fn perform_all(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
+        while let Some(action) = state.session.actions.pop_front() {
+            match action {
+                Action::Send(record) => self.send(endpoint, state, record),
+                Action::Flush => self.flush(endpoint, state),
+                Action::Offer { xid, link, asked } => self.offer(endpoint, state, xid, link, asked),
+                Action::OfferRsocket(xid) => self.offer_rsocket(endpoint, state, xid),
+                Action::Close(link, cause) => {
+                    link.descriptors().into_iter().for_each(|fd| endpoint.unwatch(fd));
+                    let fabric = link.transport();
+                    match cause {
+                        Some(cause) => {
+                            stats::FAILOVERS.add(1);
+                            self.report(
+                                state,
+                                Transport::Tcp,
+                                format_args!("{fabric} failed: {cause}"),
+                            );
+                        }
+                        None if state.link.is_none() && self.outbox.is_some() => {
+                            self.describe(
+                                state,
+                                Transport::Tcp,
+                                format_args!("the {fabric} link has ended"),
+                            );
+                        }
+                        None => {}
+                    }
+                }
+                Action::Dropped(cause) => {
+                    log::error!("dropped the connection of {}: {cause}", self.ends.peer_name());
+                }
+            }
+        }
+    }
+
+    fn send(&self, endpoint: &Arc<Endpoint>, state: &mut State, record: Record) {
+        if let Some(outbox) = &self.outbox {
+            let sent = outbox.send(record.prefix.bytes(), &record.message, record.pace);
+            self.note_written(endpoint, state, sent);
+        }
+    }
+
+    fn flush(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
+        if let Some(outbox) = &self.outbox {
+            self.note_written(endpoint, state, outbox.flush());
+        }
+    }
+
+    /// Must follow a write to the stream. Has the reactor flush the backlog as the socket takes it.
+    fn note_written(&self, endpoint: &Arc<Endpoint>, state: &mut State, result: io::Result<()>) {
+        let Some(outbox) = &self.outbox else { return };
+        state.session.stream_written(outbox.backlog());
+        let wanted = match outbox.backlog() {
+            0 => Flushing::No,
+            _ if outbox.is_locked_out() => Flushing::AfterChild,
+            _ => Flushing::WhenWritable,
+        };
+        let mut watched = Ok(());
+        if std::mem::replace(&mut state.flushing, wanted) != wanted {
+            watched = endpoint.set_writing(wanted == Flushing::WhenWritable);
+            if wanted == Flushing::AfterChild {
+                watched = watched.and(endpoint.after(CHILD_RETRY, Self::flush_after_child));
+            }
+        }
+        if let Err(error) = result.and(watched) {
+            state.session.fail(&mut state.link, &error);
+        }
+    }
+
+    fn flush_after_child(endpoint: &Arc<Endpoint>) {
+        let this = Self::of(endpoint);
+        let state = &mut *this.state.lock();
+        if state.flushing == Flushing::AfterChild {
+            state.flushing = Flushing::No;
+            this.flush(endpoint, state);
+            this.perform(endpoint, state);
+            this.notify_if_needed(endpoint, state);
+        }
+    }
+
+    fn read_stream(&self, endpoint: &Endpoint, state: &mut State) {
+        let State { session, link, inbox, .. } = state;
+        let mut records = SmallVec::<[_; 2]>::new();
+        let read = inbox.read(endpoint.fd, |record| records.push(record));
+        session.workers = endpoint.has_workers();
+        records.into_iter().for_each(|record| session.take_record(link, record));
+        match read {
+            Ok(_) => {}
+            Err(error) if error.raw_os_error() == Some(libc::ECONNRESET) => {
+                session.stream_ended(link)
+            }
+            Err(error) => session.fail(link, &error),
+        }
+    }
+
+    /// For a thread that is not driving the reactor, which may have left for lack of work.
+    #[inline]
+    fn notify_if_needed(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
+        let needed = match state.session.status() {
+            Status::Closed => true,
+            Status::Blocked => false,
+            Status::Ready | Status::Idle => state.admission.take_blocked(),
+        };
+        if needed || state.session.is_short_of_memory() {
+            endpoint.notify();
+        }
+    }
+
+    /// Whether the reactor has something to do here.
+    fn has_work(state: &State) -> bool {
+        match state.session.status() {
+            Status::Ready => state.admission.has_unoffered(state.session.ready().len()),
+            status => status == Status::Closed,
+        }
+    }
+
+    #[inline]
+    fn start_call(&self, endpoint: &Arc<Endpoint>, state: &mut State, claim: Claim) -> Next {
+        let State { session, link, admission, .. } = state;
+        if !admission.is_granted(claim, &session.ready()[0].message) {
+            // The credits bound their number.
+            (0..fabric::MAX_RECEIVES).take_while(|_| session.poll_link(link)).for_each(drop);
+            if session.status() != Status::Ready {
+                return Next::Progress;
+            }
+            if let Err(calls) = admission.decide(claim, session.ready().len()) {
+                return Next::Held(calls);
+            }
+        }
+        let alone = session.running() == 0;
+        let Some(Call { message, ticket }) = session.start_call(link) else { return Next::Closed };
+        admission.started(claim, session.ready().len());
+        let company = match session.client_overlaps() {
+            _ if session.workers => Company::Running,
+            true => Company::Deferred,
+            false => Company::Alone,
+        };
+        if !state.row.is_described() {
+            self.describe(state, Transport::Tcp, format_args!("the client asked for no upgrade"));
+        }
+        state.row.start(alone.then_some(0));
+        spin::note_message(message.len());
+        let route = ticket.map_or(Route::Stream, Route::Link);
+        let request = Request::new(endpoint, message.xid().unwrap_or_default(), route);
+        Next::Call(Incoming { message, request, company })
+    }
+
+    fn describe(&self, state: &mut State, transport: Transport, reason: Arguments) {
+        state.row.describe("server", &self.ends.peer_name(), transport, reason);
+    }
+
+    fn report(&self, state: &mut State, transport: Transport, reason: Arguments) {
+        state.logged = true;
+        self.describe(state, transport, reason);
+        log::info!("server for {}: {transport} ({reason})", self.ends.peer_name());
+    }
+}
+
+impl Source for Connection {
+    fn event(&self, endpoint: &Arc<Endpoint>, fd: RawFd, events: EventFlags) -> bool {
+        let state = &mut *self.state.lock();
+        if fd != endpoint.fd {
+            state.link.iter_mut().for_each(|link| link.acknowledge());
+            return true;
+        }
+        if state.flushing == Flushing::WhenWritable {
+            self.flush(endpoint, state);
+        }
+        if (events - EventFlags::OUT).is_empty() {
+        } else if state.session.wants_records() {
+            self.read_stream(endpoint, state);
+        } else if state.reading && (state.admission.is_stalled() || !Self::has_work(state)) {
+            // The socket would stay readable. The program's loop must see that it is read again.
+            state.reading = endpoint.hold().is_err();
+            endpoint.set_reading(state.reading);
+        }
+        self.perform(endpoint, state);
+        false
+    }
+
+    #[inline]
+    fn next(&self, endpoint: &Arc<Endpoint>, claim: Claim) -> Next {
+        let state = &mut *self.state.lock();
+        let State { session, link, .. } = state;
+        session.workers = endpoint.has_workers();
+        let moved = session.status() != Status::Ready
+            && (session.poll_link(link) || link.as_ref().is_some_and(|link| link.is_receiving()));
+        let next = match session.status() {
+            Status::Ready => self.start_call(endpoint, state, claim),
+            Status::Closed => Next::Closed,
+            status => {
+                state.admission.none_can_start(status == Status::Blocked);
+                if moved { Next::Progress } else { Next::Idle }
+            }
+        };
+        self.perform(endpoint, state);
+        if !state.reading && state.session.wants_records() {
+            state.reading = true;
+            endpoint.set_reading(true);
+        }
+        if claim == Claim::Offered && Self::has_work(state) {
+            endpoint.notify();
+        }
+        next
+    }
+
+    fn arm(&self, endpoint: &Arc<Endpoint>) -> bool {
+        let state = &mut *self.state.lock();
+        let State { session, link, .. } = state;
+        if let Some(Err(error)) = link.as_mut().map(|link| link.arm()) {
+            session.end_link(link, Some(&error));
+        }
+        let moved =
+            session.poll_link(link) || link.as_ref().is_some_and(|link| link.is_receiving());
+        self.perform(endpoint, state);
+        if state.session.status() == Status::Blocked {
+            state.admission.none_can_start(true);
+        }
+        !moved && !Self::has_work(state) && (state.reading || !state.session.wants_records())
+    }
+
+    fn disarm(&self) {
+        self.state.lock().link.iter_mut().for_each(|link| link.disarm());
+    }
+
+    fn may_postpone(&self) -> bool {
+        let state = self.state.lock();
+        state.link.is_some() || state.session.client_overlaps()
+    }
+
+    #[inline]
+    fn reply(&self, endpoint: &Arc<Endpoint>, reply: Reply) -> Result<(), Unsent> {
+        self.send_reply(endpoint, reply)
+    }
+
+    fn defer(&self, endpoint: &Arc<Endpoint>, route: &mut Route) {
+        if let Route::Link(ticket) = std::mem::take(route) {
+            let kept = self.outside(endpoint, |session, link| session.defer(link, ticket));
+            *route = kept.map_or(Route::Stream, Route::Link);
+        }
+    }
+
+    fn decline(&self, endpoint: &Arc<Endpoint>, route: Route) {
+        if let Route::Link(ticket) = route {
+            self.outside(endpoint, |session, link| session.decline(link, ticket));
+        }
+    }
+
+    #[inline]
+    fn finish(&self, endpoint: &Arc<Endpoint>) {
+        let state = &mut *self.state.lock();
+        state.session.finish_call();
+        state.row.finish(0, true);
+        if state.closing.is_some() && state.session.running() == 0 {
+            state.closing = None;
+        }
+        self.perform(endpoint, state);
+        if state.admission.is_stalled() {
+            self.notify_if_needed(endpoint, state);
+        }
+    }
+
+    fn reject(&self, endpoint: &Arc<Endpoint>) {
+        let error = Malformed("a call's RPC header cannot be decoded").into();
+        self.outside(endpoint, |session, link| session.fail(link, &error));
+    }
+
+    fn resume(&self, endpoint: &Arc<Endpoint>) {
+        let state = &mut *self.state.lock();
+        self.note_written(endpoint, state, Ok(()));
+        if Self::has_work(state) || !state.reading || state.link.is_some() {
+            endpoint.notify();
+        }
+    }
+
+    fn linger(&self, endpoint: &Arc<Endpoint>) {
+        self.await_last_replies(endpoint);
+    }
+
+    fn close(&self, endpoint: &Arc<Endpoint>, socket: Option<OwnedFd>) {
+        self.outbox.iter().for_each(Outbox::close);
+        let state = &mut *self.state.lock();
+        state.session.close(&mut state.link);
+        self.perform(endpoint, state);
+        if !state.logged {
+            self.report(state, Transport::Tcp, format_args!("the client asked for no upgrade"));
+        }
+        (state.row, state.offer, state.inbox) = (Row::default(), None, Inbox::new(0));
+        state.closing = socket.filter(|_| state.session.running() > 0 && endpoint.has_workers());
+    }
+
+    fn transport(&self, on_link: bool) -> &'static CStr {
+        let state = self.state.lock();
+        let link = state.link.as_ref().filter(|_| on_link);
+        link.map_or(self.stream_transport, |link| link.transport()).name()
+    }
+}

@@ -1,0 +1,114 @@
+//! Making the endpoint of a connection.
+
+use super::{Connection, Flushing, State};
+use crate::config::{Transport, config};
+use crate::fabric::verbs;
+use crate::proto::rpcrdma::{self, Terms};
+use crate::proto::server::ServerSession;
+use crate::proto::{Ends, LinkSlot};
+use crate::rpcbind::socket::Kind;
+use crate::runtime::server::{Description, Endpoint, MAX_RECORD, NewService, workers};
+use crate::runtime::stream::{Inbox, Outbox};
+use crate::sys::socket::Borrowed;
+use crate::sys::sync::ProcessMutex;
+use crate::wire::control;
+use socket2::{Domain, Socket, Type};
+use std::io;
+use std::os::fd::{IntoRawFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+impl State {
+    pub(super) fn new(session: ServerSession, link: LinkSlot, reading: bool) -> Self {
+        let (admission, offer, rsocket, closing, logged, row) = Default::default();
+        let inbox = Inbox::new(session.max_call() + control::Request::MAX_LEN);
+        let flushing = Flushing::No;
+        Self {
+            session,
+            link,
+            inbox,
+            admission,
+            reading,
+            flushing,
+            offer,
+            rsocket,
+            closing,
+            logged,
+            row,
+        }
+    }
+}
+
+impl Connection {
+    pub(super) fn on_stream(description: &Description, max_call: usize, by: Transport) -> Self {
+        Self {
+            outbox: Some(Outbox::for_server(description.fd, || workers::count() > 0)),
+            ends: Ends::between(description.local, description.peer),
+            stream_transport: by,
+            state: ProcessMutex::new(State::new(ServerSession::new(max_call), None, true)),
+        }
+    }
+}
+
+/// Has `with` see the description of a connected socket.
+pub(super) fn describe<T>(fd: RawFd, with: impl FnOnce(Description) -> T) -> io::Result<T> {
+    let socket = Borrowed::new(fd);
+    let ((kind, local), peer) = (Kind::of_socket(&socket)?, socket.peer_addr()?);
+    let (netid, local, peer) = (kind.netid(), Some(&local), Some(&peer));
+    Ok(with(Description { fd, netid, local, peer, ..Description::default() }))
+}
+
+/// `svc_fd_create`
+pub fn open_connection(fd: RawFd, service: NewService) -> io::Result<Arc<Endpoint>> {
+    let endpoint = describe(fd, |description| adopt_connection(&description, None, service))?;
+    endpoint.register();
+    Ok(endpoint)
+}
+
+/// The endpoint of a connected stream, not yet registered.
+pub fn adopt_connection(
+    description: &Description,
+    max_call: Option<usize>,
+    service: NewService,
+) -> Arc<Endpoint> {
+    let max_call = max_call.unwrap_or(usize::MAX).min(config().max_message);
+    Endpoint::new(
+        description,
+        Connection::on_stream(description, max_call, Transport::Tcp),
+        service,
+    )
+}
+
+/// Accepts a standard client.
+pub fn accept_standard(request: verbs::Request, service: NewService) -> io::Result<()> {
+    let (peer, local) = (request.peer(), request.local());
+    let mut terms = Terms::standard(request.private_data());
+    if let Ok(limit @ 1..) = usize::try_from(MAX_RECORD.load(Relaxed)) {
+        terms.max_message = terms.max_message.min(limit);
+    }
+    // Programs ask `xp_fd` what kind of socket it is. It is never connected, so never read.
+    let socket = Socket::new(Domain::for_address(peer), Type::STREAM, None)?;
+    let mut link = request.accept(rpcrdma::private_data(None).bytes())?;
+    let session = ServerSession::standard(&mut *link, terms);
+    let connection = Connection {
+        outbox: None,
+        ends: Ends { local: Some(local), peer: Some(peer) },
+        stream_transport: Transport::Rdma,
+        state: ProcessMutex::new(State { logged: true, ..State::new(session, Some(link), false) }),
+    };
+    let description = Description {
+        fd: socket.into_raw_fd(),
+        netid: Some(if peer.is_ipv4() { c"tcp" } else { c"tcp6" }),
+        local: Some(&local.into()),
+        peer: Some(&peer.into()),
+        ..Description::default()
+    };
+    let endpoint = Endpoint::new(&description, connection, service);
+    endpoint.set_reading(false);
+    endpoint.register();
+    let connection = Connection::of(&endpoint);
+    let state = &mut *connection.state.lock();
+    connection.describe(state, Transport::Rdma, format_args!("a standard client"));
+    connection.watch_link(&endpoint, state);
+    Ok(())
+}

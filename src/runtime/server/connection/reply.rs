@@ -1,0 +1,247 @@
+//! Sending a connection's replies: on the link that the call came by, or else on the stream.
+
+use super::Connection;
+use crate::config::config;
+use crate::log;
+use crate::message::{Encoder, Message, Sink};
+use crate::pool::{self, Span};
+use crate::proto::rpcrdma::Staging;
+use crate::proto::server::{Leaving, Replied, Status, Ticket};
+use crate::runtime::server::request::{Reply, Route, Unsent};
+use crate::runtime::server::{Endpoint, event_loop};
+use crate::runtime::spin::{self, Look, Spinner};
+use crate::runtime::stream::{Outbox, RecordWriter, STALL};
+use crate::sys::{self, Time, View};
+use std::cell::LazyCell;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// How long a handler waits to get its buffer back, before the link is ended to free it. A dead
+/// path is noticed sooner; this is for a peer that posts no receives.
+const LOAN_PATIENCE: Duration = Duration::from_secs(4);
+/// How long a handler waits for each 4 MiB of a reply that outgrew its offer. The handler may go
+/// on to other work, and the client should not have to wait for that.
+const FETCH_PATIENCE: Duration = Duration::from_millis(100);
+/// How long a closing connection waits for a client that takes none of its last bytes, and for the
+/// last replies to leave a link that has no stream beside it.
+const LINGER: Duration = Duration::from_secs(2);
+const LINK_LINGER: Duration = Duration::from_millis(20);
+
+impl Sink for RecordWriter<'_> {
+    fn drain(&self, slices: &[View]) -> bool {
+        let len = slices.iter().map(|slice| slice.len()).sum();
+        let open = self.open_within_limit(len);
+        if open {
+            spin::note_message(len);
+            self.send_fragments(slices);
+        }
+        open
+    }
+}
+
+/// Where a long reply to a link's call is encoded to. A short one never asks for the staging.
+struct LinkSink<'a, F> {
+    ticket: &'a Ticket,
+    staging: LazyCell<Option<Staging>, F>,
+}
+
+impl<F: FnOnce() -> Option<Staging>> Sink for LinkSink<'_, F> {
+    fn stage(&self, position: usize, len: usize) -> Option<Span> {
+        let staging = self.staging.as_ref()?;
+        match &self.ticket.reply_place {
+            Some(place) if position + 4 <= place.len() => {
+                Some(place.slice(position..place.len().min(position + len)))
+            }
+            _ => staging.stage(position, len),
+        }
+    }
+
+    fn admit(&self, bytes: View) -> Option<Span> {
+        pool::borrow_back(bytes)
+            .filter(|span| self.staging.as_ref().is_some_and(|staging| staging.memory.admit(span)))
+    }
+
+    fn fill(&self, span: &mut Span, bytes: View) {
+        self.staging.as_ref().expect("the span was staged there").memory.fill(span, bytes)
+    }
+}
+
+#[inline(always)]
+fn encode(sink: &dyn Sink, reply: &mut Reply) -> Result<Message, Unsent> {
+    let message = Encoder::run(sink, config().max_message, |xdrs| (reply.encode)(xdrs, reply.xid));
+    message.map_err(|cause| {
+        cause.iter().for_each(|cause| log::error!("cannot encode a reply: {cause}"));
+        Unsent::Unencodable
+    })
+}
+
+/// A child touches neither its parent's link nor its locks.
+fn reply_from_child(outbox: Outbox, mut reply: Reply) -> Result<(), Unsent> {
+    let record = outbox.record();
+    let sent = encode(&record, &mut reply).map(|rest| record.finish(&rest));
+    drop(record);
+    let flushed = outbox.flush_all(STALL);
+    sent?.and(flushed).map_err(|_| Unsent::Failed)
+}
+
+impl Connection {
+    #[inline]
+    pub(super) fn send_reply(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        mut reply: Reply,
+    ) -> Result<(), Unsent> {
+        let Route::Link(ticket) = std::mem::take(reply.route) else {
+            return self.reply_on_stream(endpoint, reply, None);
+        };
+        if reply.forked {
+            return self.reply_on_stream(endpoint, reply, None);
+        }
+        let staging = LazyCell::new(|| self.state.lock().session.staging(&ticket));
+        let encoded = encode(&LinkSink { ticket: &ticket, staging }, &mut reply);
+        let Ok(message) = encoded else {
+            *reply.route = Route::Link(ticket);
+            return Err(Unsent::Unencodable);
+        };
+        let (len, mut state) = (message.len(), self.state.lock());
+        let super::State { session, link, .. } = &mut *state;
+        let replied = session.reply(link, ticket, message);
+        let short_of_memory = session.is_short_of_memory();
+        drop(state);
+        spin::note_message(len);
+        if short_of_memory || !matches!(replied, Replied::Sent) {
+            // A link that has failed says so when it is polled.
+            endpoint.notify();
+        }
+        match replied {
+            Replied::Sent => Ok(()),
+            Replied::Leaving(leaving) => self.await_reply(endpoint, leaving, len),
+            Replied::Diverted(message) => self.reply_on_stream(endpoint, reply, Some(message)),
+            Replied::Lost => {
+                let caller = self.ends.peer_name();
+                if self.state.lock().link.is_some() {
+                    log::error!(
+                        "no room for a reply of {len} bytes in the chunks of {caller}, or in locked memory"
+                    );
+                }
+                Err(Unsent::Failed)
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn reply_on_stream(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        mut reply: Reply,
+        encoded: Option<Message>,
+    ) -> Result<(), Unsent> {
+        let outbox = self.outbox.as_ref().ok_or(Unsent::Failed)?;
+        if reply.forked {
+            return reply_from_child(Outbox::for_child(outbox.fd()), reply);
+        }
+        let (record, before) = (outbox.record(), outbox.backlog());
+        let rest = encoded.map_or_else(|| encode(&record, &mut reply), Ok);
+        let mut sent = rest.as_ref().map_or(Ok(()), |rest| record.finish_within_limit(rest));
+        drop(record);
+        // No event loop is sure to finish it.
+        if outbox.backlog() > 0
+            && !reply.in_handler
+            && !event_loop::is_looping()
+            && endpoint.worker().is_none()
+        {
+            sent = sent.and_then(|()| outbox.flush_all(STALL));
+        }
+        let failed = sent.is_err();
+        if failed || before + outbox.backlog() > 0 {
+            let state = &mut *self.state.lock();
+            self.note_written(endpoint, state, sent);
+            self.perform(endpoint, state);
+            self.notify_if_needed(endpoint, state);
+        }
+        rest.and(if failed { Err(Unsent::Failed) } else { Ok(()) })
+    }
+
+    #[inline(never)]
+    fn await_reply(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        reply: Leaving,
+        len: usize,
+    ) -> Result<(), Unsent> {
+        let patience = match reply {
+            Leaving::Outgrown(..) if self.state.lock().session.is_slow_to_fetch => return Ok(()),
+            Leaving::Outgrown(..) => FETCH_PATIENCE * (1 + (len >> 22) as u32),
+            _ => LOAN_PATIENCE,
+        };
+        let left = self.poll_until_left(endpoint, reply, patience);
+        self.outside(endpoint, |session, link| {
+            session.stop_waiting(link, reply);
+            // With a stream, the reply has a second way.
+            if left || self.outbox.is_some() { Ok(()) } else { Err(Unsent::Failed) }
+        })
+    }
+
+    /// Polls the link until a reply has left; false if that outlasts `patience`. Progress earns no
+    /// more time, or a peer could keep a handler for ever, a byte at a time.
+    fn poll_until_left(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        reply: Leaving,
+        patience: Duration,
+    ) -> bool {
+        let look = |sleepy: bool| {
+            let state = &mut *self.state.lock();
+            if let Some(link) = state.link.as_mut().filter(|_| sleepy) {
+                link.acknowledge();
+                // If it fails, so does the poll.
+                let _ = link.arm();
+            }
+            let moved = state.session.poll_link(&mut state.link);
+            self.perform(endpoint, state);
+            let fds = state.link.as_ref().map_or([-1; 2], |link| link.descriptors());
+            match moved {
+                _ if state.session.has_left(&state.link, reply) => (Look::Done, fds),
+                true => (Look::Progress, fds),
+                false => (Look::Nothing, fds),
+            }
+        };
+        let now = Time::now();
+        let deadline = now + patience;
+        let mut left = Spinner::new().spin(now, Some(deadline), true, |_| look(false).0);
+        while !left && Time::now() < deadline {
+            let (found, fds) = look(true);
+            left = found == Look::Done;
+            // Briefly, because the reactor may take the wake-up. The program's memory is in use,
+            // so not even a cancelled thread can leave.
+            let (mut fds, tick) =
+                (fds.map(|fd| sys::interest(fd, libc::POLLIN)), Duration::from_millis(1));
+            if found == Look::Nothing
+                && sys::poll(&mut fds, Some((Time::now() + tick).instant())).is_err()
+            {
+                std::thread::sleep(tick);
+            }
+        }
+        // Calls may have come meanwhile, and we may have taken their wake-up.
+        endpoint.notify();
+        left
+    }
+
+    /// The process may end, or the connection is about to be closed.
+    pub(super) fn await_last_replies(&self, endpoint: &Arc<Endpoint>) {
+        // The lock may be this thread's own, if a signal handler exits.
+        let Some(mut state) = self.state.try_lock_briefly() else { return };
+        if state.session.status() == Status::Closed {
+            return;
+        }
+        let super::State { session, link, .. } = &mut *state;
+        session.secure_replies(link);
+        self.perform(endpoint, &mut state);
+        drop(state);
+        match &self.outbox {
+            Some(outbox) if outbox.backlog() > 0 => _ = outbox.flush_all(LINGER),
+            Some(_) => {}
+            None => _ = self.poll_until_left(endpoint, Leaving::All, LINK_LINGER),
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Offering a connection a link, and taking it on.
+
+use super::{Connection, State};
+use crate::config::{Transport, config};
+use crate::fabric::Link;
+use crate::proto::Record;
+use crate::proto::rpcrdma::Terms;
+use crate::runtime::server::{Endpoint, acceptor};
+use crate::stats;
+use crate::wire::control::LinkId;
+use crate::wire::rpc::Xid;
+use rustix::event::epoll::EventFlags;
+use std::io;
+use std::sync::Arc;
+
+impl Connection {
+    pub(super) fn offer(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        state: &mut State,
+        xid: Xid,
+        link: LinkId,
+        asked: [bool; 2],
+    ) {
+        let (offer, open) = acceptor::offer(endpoint, self.ends, asked, link);
+        state.offer = Some(open);
+        if let (Err(shm), Err(rdma)) = (&offer.shm, &offer.rdma) {
+            let (fabric, reason) =
+                if asked[0] { (Transport::Shm, shm) } else { (Transport::Rdma, rdma) };
+            self.report(state, Transport::Tcp, format_args!("no {fabric}: {reason}"));
+        }
+        self.send(endpoint, state, Record::control(offer.write(xid)));
+    }
+
+    /// Has the reactor poll a new link, and wake for it.
+    pub(super) fn watch_link(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
+        let mut fds = state.link.iter().flat_map(|link| link.descriptors()).filter(|&fd| fd >= 0);
+        if let Err(error) = fds.try_for_each(|fd| endpoint.watch(fd, EventFlags::IN)) {
+            drop(fds);
+            state.session.end_link(&mut state.link, Some(&error));
+            self.perform(endpoint, state);
+        }
+        endpoint.notify();
+    }
+}
+
+/// The client has taken up the offer of the link `id`, which has been `made` or not.
+pub fn attach_link(endpoint: &Arc<Endpoint>, made: io::Result<Box<dyn Link>>, id: LinkId) {
+    let connection = Connection::of(endpoint);
+    let state = &mut *connection.state.lock();
+    let made = match made {
+        Ok(made) => made,
+        Err(error) => {
+            state.session.attach_failed(id);
+            return connection.report(
+                state,
+                Transport::Tcp,
+                format_args!("the upgrade failed: {error}"),
+            );
+        }
+    };
+    let fabric = made.transport();
+    let first_credits = acceptor::first_credits(fabric);
+    let terms = Terms { first_credits, ..Terms::extended(made.memory().largest_chunk()) };
+    if !state.session.attach(&mut state.link, made, id, terms) {
+        return;
+    }
+    connection.perform(endpoint, state);
+    let reason = match (config().transport, fabric) {
+        (Some(named), _) => &format!("RDMARPC_TRANSPORT={named}"),
+        (_, Transport::Shm) => "the client is on this host",
+        _ => "both hosts have RDMA",
+    };
+    connection.report(state, fabric, format_args!("{reason}"));
+    stats::UPGRADES.add(1);
+    connection.watch_link(endpoint, state);
+}

@@ -1,0 +1,211 @@
+//! A datagram socket.
+
+use super::admission::Admission;
+use super::cache::{Cache, Key, Seen};
+use super::request::{Reply, Route, Unsent};
+use super::{Claim, Company, Description, Endpoint, Incoming, NewService, Next, Request, Source};
+use crate::message::{Encoder, HeapOnly, Message};
+use crate::pool::Heap;
+use crate::sys::socket::{Borrowed, address_bytes};
+use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
+use crate::sys::{View, datagram};
+use crate::wire::control::{Mark, Notice};
+use rustix::event::epoll::EventFlags;
+use socket2::SockAddr;
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::sync::Arc;
+
+pub struct Sender {
+    pub address: SockAddr,
+    /// The control message that makes a reply come from the address that was called.
+    control: Vec<u8>,
+    /// While the cache counts the call as running, or could keep its reply.
+    key: Option<Key>,
+}
+
+impl From<SockAddr> for Sender {
+    fn from(address: SockAddr) -> Self {
+        Self { address, control: Vec::new(), key: None }
+    }
+}
+
+impl Sender {
+    pub fn is(&self, address: &SockAddr) -> bool {
+        address_bytes(&self.address) == address_bytes(address)
+    }
+
+    fn send(&self, fd: RawFd, bytes: &[View]) -> io::Result<()> {
+        datagram::send(fd, bytes, Some(&self.address), &self.control)
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// Other calls wait in the kernel, which drops them when there are too many.
+    ready: Option<(Message, Box<Sender>)>,
+    admission: Admission,
+    running: usize,
+    paused: bool,
+    cache: Option<Cache>,
+    closing: Option<OwnedFd>,
+}
+
+impl Inherit for State {
+    fn inherit(&mut self, intact: bool) {
+        let cache = self.cache.take_if(|_| intact);
+        replace_inherited(self, Self { cache, paused: self.paused, ..Self::default() }, intact);
+    }
+}
+
+pub struct DatagramSocket {
+    size: usize,
+    state: ProcessMutex<State>,
+}
+
+/// `svc_dg_create`. Calls and replies are at most `size` bytes long.
+pub fn open_datagram(fd: RawFd, size: usize, service: NewService) -> io::Result<Arc<Endpoint>> {
+    let address = Borrowed::new(fd).local_addr()?;
+    datagram::report_destinations(fd);
+    let description =
+        Description { fd, local: Some(&address), datagram_size: Some(size), ..Default::default() };
+    let socket = DatagramSocket { size, state: ProcessMutex::new(State::default()) };
+    let endpoint = Endpoint::new(&description, socket, service);
+    endpoint.register();
+    Ok(endpoint)
+}
+
+impl DatagramSocket {
+    /// False if it has a cache already.
+    pub fn enable_cache(&self, capacity: usize) -> bool {
+        let cache = &mut self.state.lock().cache;
+        cache.is_none() && cache.replace(Cache::new(capacity)).is_none()
+    }
+
+    /// What is sent from here may be lost, as any datagram may. The client then asks again.
+    fn receive(&self, endpoint: &Endpoint, state: &mut State) -> Option<(Message, Box<Sender>)> {
+        let (mut bytes, mut control) = (Heap::with_capacity(self.size).ok()?, [0u64; 8]);
+        let received = datagram::receive(endpoint.fd, bytes.unfilled(), &mut control).ok()??;
+        // SAFETY: the kernel has written that many bytes.
+        unsafe { bytes.set_len(received.len) };
+        let (header, message) = (*bytes.first_chunk()?, Message::from(bytes));
+        let control = control.map(u64::to_ne_bytes).as_flattened()[..received.control_len].to_vec();
+        let mut sender = Box::new(Sender { address: received.from, control, key: None });
+        if endpoint.has_workers() && message.xid().and_then(Mark::of).is_some() {
+            let _ = sender.send(endpoint.fd, &[Notice::Workers(true).write().bytes().into()]);
+        }
+        if let Some(cache) = &mut state.cache {
+            let key = (header, address_bytes(&sender.address).to_vec());
+            match cache.look_up(sender.key.insert(key)) {
+                Seen::Never => {}
+                Seen::Running => return None,
+                Seen::Answered(reply) => {
+                    let _ = sender.send(endpoint.fd, &[reply[..].into()]);
+                    return None;
+                }
+            }
+        }
+        Some((message, sender))
+    }
+}
+
+impl Source for DatagramSocket {
+    fn event(&self, endpoint: &Arc<Endpoint>, _: RawFd, events: EventFlags) -> bool {
+        let state = &mut *self.state.lock();
+        if events.is_empty() {
+        } else if state.ready.is_none() {
+            state.ready = self.receive(endpoint, state);
+        } else if !std::mem::replace(&mut state.paused, true) {
+            endpoint.set_reading(false);
+        }
+        false
+    }
+
+    fn next(&self, endpoint: &Arc<Endpoint>, claim: Claim) -> Next {
+        let (state, workers) = (&mut *self.state.lock(), endpoint.has_workers());
+        let Some((message, _)) = state.ready.as_ref().filter(|_| workers || state.running == 0)
+        else {
+            state.admission.none_can_start(state.ready.is_some());
+            return Next::Idle;
+        };
+        if !state.admission.is_granted(claim, message)
+            && let Err(calls) = state.admission.decide(claim, 1)
+        {
+            return Next::Held(calls);
+        }
+        let (message, sender) = state.ready.take().expect("just seen");
+        state.admission.started(claim, 0);
+        state.running += 1;
+        if std::mem::take(&mut state.paused) {
+            endpoint.set_reading(true);
+            // The program may be waiting on a copy of its lists.
+            if endpoint.worker().is_none() {
+                endpoint.notify();
+            }
+        }
+        let request =
+            Request::new(endpoint, message.xid().unwrap_or_default(), Route::Datagram(sender));
+        let company = if workers { Company::Running } else { Company::Alone };
+        Next::Call(Incoming { message, request, company })
+    }
+
+    fn arm(&self, _: &Arc<Endpoint>) -> bool {
+        let state = self.state.lock();
+        state.ready.is_none() || state.admission.is_stalled()
+    }
+
+    fn reply(&self, endpoint: &Arc<Endpoint>, reply: Reply) -> Result<(), Unsent> {
+        let Route::Datagram(sender) = &*reply.route else { return Err(Unsent::Failed) };
+        let message = Encoder::run(&HeapOnly, self.size, |xdrs| (reply.encode)(xdrs, reply.xid))
+            .map_err(|_| Unsent::Unencodable)?;
+        if let Some(key) = sender.key.as_ref().filter(|_| !reply.forked)
+            && let Some(cache) = &mut self.state.lock().cache
+        {
+            cache.store(key, message.to_vec().into());
+        }
+        let sent = sender.send(endpoint.fd, &message.all_slices().collect::<Vec<_>>());
+        *reply.route = Route::Stream;
+        sent.map_err(|_| Unsent::Failed)
+    }
+
+    fn defer(&self, _: &Arc<Endpoint>, route: &mut Route) {
+        if let Route::Datagram(sender) = route
+            && let Some(key) = &sender.key
+            && let Some(cache) = &mut self.state.lock().cache
+        {
+            cache.finish(key);
+        }
+    }
+
+    fn decline(&self, endpoint: &Arc<Endpoint>, mut route: Route) {
+        self.defer(endpoint, &mut route);
+    }
+
+    fn finish(&self, endpoint: &Arc<Endpoint>) {
+        let mut state = self.state.lock();
+        state.running = state.running.saturating_sub(1);
+        if state.running == 0 {
+            state.closing = None;
+        }
+        if state.admission.take_blocked() {
+            endpoint.notify();
+        }
+    }
+
+    fn resume(&self, endpoint: &Arc<Endpoint>) {
+        if std::mem::take(&mut self.state.lock().paused) {
+            endpoint.set_reading(true);
+        }
+    }
+
+    fn close(&self, endpoint: &Arc<Endpoint>, socket: Option<OwnedFd>) {
+        let mut state = self.state.lock();
+        (state.ready, state.cache) = (None, None);
+        state.closing = socket.filter(|_| state.running > 0 && endpoint.has_workers());
+    }
+
+    fn transport(&self, _: bool) -> &'static CStr {
+        c"udp"
+    }
+}

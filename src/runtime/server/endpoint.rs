@@ -1,0 +1,272 @@
+//! A transport, and where its descriptors are watched.
+
+use super::reactor::Reactor;
+use super::{Description, Listing, NewService, Service, Source, endpoints, workers};
+use crate::log;
+use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
+use rustix::event::epoll::EventFlags;
+use smallvec::SmallVec;
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+const UNREGISTERED: usize = usize::MAX;
+
+#[derive(Default)]
+struct Placement {
+    /// The worker's reactor that has it, if the program's does not.
+    worker: Option<Arc<Reactor>>,
+    /// What its socket is wanted for, and what the reactor watches it for.
+    reads: bool,
+    writes: bool,
+    watched: Option<EventFlags>,
+    /// Its socket is in the program's lists.
+    listed: bool,
+    others: SmallVec<[(RawFd, EventFlags); 2]>,
+    /// It keeps the descriptor of the program's reactor in those lists.
+    holds: bool,
+}
+
+impl Inherit for Placement {
+    /// The reactors stay with the parent.
+    fn inherit(&mut self, intact: bool) {
+        let inherited = Self { reads: self.reads, listed: self.listed, ..Self::default() };
+        replace_inherited(self, inherited, intact);
+    }
+}
+
+impl Placement {
+    fn reactor(&self) -> io::Result<&Reactor> {
+        self.worker.as_deref().map_or_else(|| Reactor::main(), Ok)
+    }
+}
+
+// On lines of its own, since two reactors' endpoints may be allocated side by side.
+#[repr(align(128))]
+pub struct Endpoint {
+    pub fd: RawFd,
+    pub source: Box<dyn Source>,
+    pub service: Box<dyn Service>,
+    /// It has had work since its reactor last asked.
+    pub(super) active: AtomicBool,
+    /// The count of `svc_exit` calls when it was registered. Another unregisters it.
+    registered: AtomicUsize,
+    closed: AtomicBool,
+    placement: ProcessMutex<Placement>,
+}
+
+impl Endpoint {
+    /// It is not registered yet.
+    pub fn new(description: &Description, source: impl Source, service: NewService) -> Arc<Self> {
+        let endpoint = Arc::new(Self {
+            fd: description.fd,
+            source: Box::new(source),
+            service: service(description),
+            active: false.into(),
+            registered: UNREGISTERED.into(),
+            closed: false.into(),
+            placement: ProcessMutex::new(Placement { reads: true, ..Placement::default() }),
+        });
+        endpoint.service.attach(&endpoint);
+        endpoint
+    }
+
+    #[inline]
+    pub fn is_registered(&self) -> bool {
+        self.registered.load(Acquire) == endpoints::exits()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Relaxed)
+    }
+
+    /// Whether its handlers run side by side.
+    #[inline]
+    pub(super) fn has_workers(&self) -> bool {
+        workers::count() > 0 && !self.service.is_wrapped()
+    }
+
+    /// Has it served, in place of whatever had its descriptor.
+    pub fn register(self: &Arc<Self>) {
+        if self.fd >= 0 && !self.is_closed() {
+            endpoints::insert(self).into_iter().for_each(|replaced| replaced.unregister());
+            self.registered.store(endpoints::exits(), Release);
+            self.change(|placement| placement.listed = false);
+        }
+    }
+
+    pub fn unregister(self: &Arc<Self>) {
+        self.registered.store(UNREGISTERED, Release);
+        endpoints::remove(self);
+        self.move_to(None);
+    }
+
+    /// Ends it. `socket` is its own, unless the program keeps that.
+    pub fn close(self: &Arc<Self>, socket: Option<OwnedFd>) {
+        self.closed.store(true, Relaxed);
+        self.source.linger(self);
+        self.unregister();
+        self.source.close(self, socket);
+        self.release();
+    }
+
+    /// Brings the program's lists and the reactor up to date.
+    pub(super) fn refresh(self: &Arc<Self>) {
+        self.change(|_| {});
+    }
+
+    fn change(self: &Arc<Self>, change: impl FnOnce(&mut Placement)) {
+        let placement = &mut *self.placement.lock();
+        change(placement);
+        if let Err(error) = self.apply(placement) {
+            log::error!("cannot wait on descriptor {}: {error}", self.fd);
+        }
+    }
+
+    fn apply(self: &Arc<Self>, placement: &mut Placement) -> io::Result<()> {
+        let reads = placement.reads && self.is_registered();
+        let listed = reads && placement.worker.is_none();
+        if std::mem::replace(&mut placement.listed, listed) != listed {
+            self.service.list(self.fd, if listed { Listing::Socket } else { Listing::Unlisted });
+        }
+        let mut events = EventFlags::empty();
+        events.set(EventFlags::IN, reads && (!listed || Reactor::watches_listed()));
+        events.set(EventFlags::OUT, placement.writes && !self.is_closed());
+        // A socket that has hung up is reported whatever it is watched for.
+        let wanted = (!events.is_empty()).then_some(events);
+        if wanted != placement.watched {
+            let poller = &placement.reactor()?.poller;
+            match wanted {
+                Some(events) => poller.watch(self.fd, events, self)?,
+                None => poller.unwatch(self.fd),
+            }
+            placement.watched = wanted;
+        }
+        Ok(())
+    }
+
+    pub(super) fn set_reading(self: &Arc<Self>, reads: bool) {
+        self.change(|placement| placement.reads = reads);
+    }
+
+    /// Whether to have events for room in its socket.
+    pub(super) fn set_writing(self: &Arc<Self>, writes: bool) -> io::Result<()> {
+        if writes {
+            self.hold()?;
+        }
+        let placement = &mut *self.placement.lock();
+        placement.writes = writes;
+        self.apply(placement)
+    }
+
+    /// Has events for another descriptor.
+    pub(super) fn watch(self: &Arc<Self>, fd: RawFd, events: EventFlags) -> io::Result<()> {
+        let placement = &mut *self.placement.lock();
+        placement.reactor()?.poller.watch(fd, events, self)?;
+        placement.others.push((fd, events));
+        Ok(())
+    }
+
+    /// Must come before the descriptor is closed.
+    pub(super) fn unwatch(&self, fd: RawFd) {
+        let placement = &mut *self.placement.lock();
+        if let Some(index) = placement.others.iter().position(|(other, _)| *other == fd) {
+            placement.others.swap_remove(index);
+            placement.reactor().into_iter().for_each(|reactor| reactor.poller.unwatch(fd));
+        }
+    }
+
+    /// Has the program's loop wait on its reactor too, until [`release`](Self::release). An idle
+    /// server lists nothing extra.
+    pub(super) fn hold(&self) -> io::Result<()> {
+        let mut placement = self.placement.lock();
+        if !placement.holds && !self.is_closed() {
+            Reactor::main()?.hold(true, &*self.service);
+            placement.holds = true;
+        }
+        Ok(())
+    }
+
+    pub(super) fn release(self: &Arc<Self>) {
+        let mut placement = self.placement.lock();
+        if let Some(main) = Reactor::existing_main() {
+            main.poller.stop_polling(self);
+            if std::mem::take(&mut placement.holds) {
+                main.hold(false, &*self.service);
+            }
+        }
+    }
+
+    /// Has its reactor poll it. For the thread that drives that reactor.
+    pub(super) fn start_polling(self: &Arc<Self>) {
+        self.poll_and(|_| {});
+    }
+
+    /// Has its reactor poll it, from any thread.
+    pub fn notify(self: &Arc<Self>) {
+        if self.hold().is_ok() {
+            self.poll_and(|reactor| reactor.poller.wake());
+        }
+    }
+
+    fn poll_and(self: &Arc<Self>, then: impl FnOnce(&Reactor)) {
+        let placement = self.placement.lock();
+        if !self.is_closed()
+            && let Ok(reactor) = placement.reactor()
+        {
+            self.active.store(true, Relaxed);
+            reactor.poller.start_polling(self);
+            then(reactor);
+        }
+    }
+
+    /// Runs `action` on the program's reactor, a while from now.
+    pub(super) fn after(
+        self: &Arc<Self>,
+        delay: Duration,
+        action: fn(&Arc<Self>),
+    ) -> io::Result<()> {
+        self.hold()?;
+        Reactor::main().map(|main| main.after(delay, self.clone(), action))
+    }
+
+    /// The worker's reactor that has it.
+    pub(super) fn worker(&self) -> Option<Arc<Reactor>> {
+        self.placement.lock().worker.clone()
+    }
+
+    /// Gives it to a worker's reactor, or back to the program's.
+    pub(super) fn move_to(self: &Arc<Self>, worker: Option<Arc<Reactor>>) {
+        let mut moved = false;
+        self.change(|placement| {
+            let worker = worker.filter(|_| self.is_registered());
+            moved = placement.worker.is_some() || worker.is_some();
+            if !moved {
+                return;
+            }
+            if let Ok(from) = placement.reactor() {
+                let others = placement.others.iter().map(|(fd, _)| *fd);
+                others
+                    .chain(placement.watched.map(|_| self.fd))
+                    .for_each(|fd| from.poller.unwatch(fd));
+                from.poller.stop_polling(self);
+            }
+            placement.worker.iter().for_each(|from| _ = from.endpoints.fetch_sub(1, Relaxed));
+            worker.iter().for_each(|to| _ = to.endpoints.fetch_add(1, Relaxed));
+            (placement.worker, placement.watched) = (worker, None);
+            for &(fd, events) in &placement.others {
+                if let Err(error) =
+                    placement.reactor().and_then(|to| to.poller.watch(fd, events, self))
+                {
+                    log::error!("cannot wait on descriptor {fd}: {error}");
+                }
+            }
+        });
+        if moved {
+            self.notify();
+        }
+    }
+}

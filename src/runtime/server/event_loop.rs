@@ -1,0 +1,172 @@
+//! The program's threads on its reactor: in `svc_run`, or in a loop of its own.
+
+use super::reactor::{self, Driver, Reactor, Role, Schedule, Turn};
+use super::{Claim, Endpoint, Incoming, endpoints, workers};
+use crate::runtime::spin::{Look, Spinner};
+use crate::sys::{self, PerProcess, Process, Time};
+use rustix::event::epoll::EventFlags;
+use std::cell::Cell;
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+/// The longest that the descriptors of a program's own loop wait while links are polled.
+const LONGEST_POLL: Duration = Duration::from_millis(1);
+
+/// The threads that are in `svc_run`.
+static RUNNING: PerProcess<AtomicUsize> = PerProcess::new();
+
+thread_local! {
+    /// This thread is serving a descriptor for a loop of the program's.
+    static SERVING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether some event loop is sure to look at the program's reactor soon.
+pub(super) fn is_looping() -> bool {
+    SERVING.get() || RUNNING.get().is_some_and(|threads| threads.load(SeqCst) > 0)
+}
+
+struct Program {
+    exits: usize,
+    process: Process,
+    /// The threads in `svc_run`, for one of them.
+    running: Option<&'static AtomicUsize>,
+}
+
+impl Program {
+    fn new(running: Option<&'static AtomicUsize>) -> Self {
+        Self { exits: endpoints::exits(), process: Process::current(), running }
+    }
+}
+
+impl Role for Program {
+    const IS_PROGRAM: bool = true;
+
+    #[inline]
+    fn claim(&self) -> Claim {
+        if workers::count() > 0 { Claim::Peek } else { Claim::Any }
+    }
+
+    #[inline]
+    fn run(&mut self, endpoint: &Arc<Endpoint>, call: Incoming) {
+        // Another thread must poll the links meanwhile.
+        if self.running.is_some_and(|threads| threads.load(Relaxed) > 1) {
+            wake();
+        }
+        endpoint.service.run(endpoint, call);
+    }
+
+    fn hand_off(&mut self, endpoint: &Arc<Endpoint>, _: usize) -> bool {
+        workers::adopt(endpoint)
+    }
+
+    fn leaves_listed(&self) -> bool {
+        self.running.is_none()
+    }
+
+    #[inline]
+    fn is_over(&self) -> bool {
+        endpoints::exits() != self.exits || !self.process.is_current()
+    }
+}
+
+fn wake() {
+    Reactor::existing_main().into_iter().for_each(|main| main.poller.wake());
+}
+
+/// In a new child, drops what only the parent can serve.
+fn adopt_endpoints() {
+    static ADOPTED: PerProcess<()> = PerProcess::new();
+    ADOPTED.get_or(|| {
+        for endpoint in endpoints::all() {
+            endpoint.refresh();
+            endpoint.source.resume(&endpoint);
+        }
+    });
+}
+
+/// `svc_run`. It returns after `svc_exit`, which the count `exits` precedes, or in a new child.
+pub fn run(exits: usize) -> io::Result<()> {
+    adopt_endpoints();
+    let (main, running) = (Reactor::main()?, RUNNING.get_or(AtomicUsize::default));
+    if main.watch_listed() {
+        endpoints::all().iter().for_each(Endpoint::refresh);
+    }
+    running.fetch_add(1, SeqCst);
+    let ended = Driver::new(main, Program { exits, ..Program::new(Some(running)) }).run();
+    running.fetch_sub(1, SeqCst);
+    // The next thread may have slept through the exit, or have links to poll.
+    wake();
+    ended.inspect_err(|_| workers::dismiss())
+}
+
+/// Waits for the last handler, and for the last replies to leave.
+pub fn finish() {
+    workers::dismiss_and_join();
+    linger();
+}
+
+/// `svc_exit`. Safe in a signal handler.
+pub fn exit() {
+    endpoints::exit();
+    wake();
+}
+
+/// `svc_getreq_common`
+pub fn serve_descriptor(fd: RawFd) {
+    adopt_endpoints();
+    let (outer, role) = (SERVING.replace(true), &mut Program::new(None));
+    if let Some(main) = Reactor::existing_main().filter(|main| main.poller.descriptor() == fd) {
+        serve_reactor(main);
+    } else if let Some(endpoint) = endpoints::find(fd) {
+        let mut turn = reactor::serve_socket(role, &endpoint, EventFlags::IN);
+        while turn == Turn::Cut && !endpoint.source.may_postpone() && !role.is_over() {
+            turn = reactor::serve(role, &endpoint);
+        }
+        if turn == Turn::Cut {
+            endpoint.notify();
+        }
+    }
+    SERVING.set(outer);
+}
+
+/// Polls until there have been calls, or it is time for the program to sleep. While links are
+/// polled the descriptor stays readable, so the program's next wait returns at once.
+fn serve_reactor(main: &'static Reactor) {
+    thread_local! {
+        static KEPT: Cell<Option<(Spinner, Schedule)>> = const { Cell::new(None) };
+    }
+    let (mut spinner, schedule) =
+        KEPT.get().unwrap_or_else(|| (Spinner::new(), Schedule::default()));
+    let (mut driver, now) = (Driver::new(main, Program::new(None)), Time::now());
+    driver.schedule = schedule;
+    driver.polls_any();
+    let busy = driver.look(now) == Look::Done
+        || driver.polls_any()
+            && spinner.spin(now, Some(now + LONGEST_POLL), true, |now| driver.look(now));
+    // In a new child the reactor is the parent's.
+    if driver.role.process.is_current() && (busy && driver.polls_any() || !driver.arm_all()) {
+        main.poller.wake();
+    }
+    KEPT.set(Some((spinner, driver.schedule)));
+}
+
+fn linger() {
+    endpoints::all().iter().for_each(|endpoint| endpoint.source.linger(endpoint));
+}
+
+/// A handler may reply and exit, and libtirpc would have had the reply in the socket by then.
+pub(super) fn linger_at_exit() {
+    extern "C" fn at_exit() {
+        // A child has nothing of its own to send. The exit may come from a signal handler that
+        // interrupted the holder of the table's lock.
+        if Reactor::existing_main().is_some() && endpoints::is_unlocked() {
+            sys::guard(|| (), linger);
+        }
+    }
+    static ONCE: Once = Once::new();
+    // SAFETY: the library is never unloaded.
+    ONCE.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+}

@@ -1,0 +1,189 @@
+//! Serving: reactors, the endpoints that they own, and the calls that come from those.
+//!
+//! An [`Endpoint`] is a transport: a [`Source`] of calls, and the [`Service`] that runs them. It
+//! belongs to one [`reactor`]: the program's, or with [`workers`], one of theirs. The thread that
+//! drives the reactor receives a call as a [`Request`], and as a rule runs it too.
+
+mod acceptor;
+mod activity;
+mod admission;
+#[cfg(test)]
+mod bad_links;
+mod cache;
+mod connection;
+mod datagram;
+mod endpoint;
+pub mod endpoints;
+pub mod event_loop;
+mod history;
+mod listener;
+pub mod raw;
+mod reactor;
+mod request;
+mod run_queue;
+pub mod standard;
+mod standby;
+mod worker;
+pub mod workers;
+
+pub use admission::Claim;
+pub use connection::open_connection;
+pub use datagram::{DatagramSocket, open_datagram};
+pub use endpoint::Endpoint;
+pub use listener::{Listener, MAX_RECORD, open_listener};
+pub use request::{Encode, Request};
+
+use crate::message::Message;
+use request::{Reply, Route, Unsent};
+use rustix::event::epoll::EventFlags;
+use socket2::SockAddr;
+use std::any::Any;
+use std::ffi::CStr;
+use std::os::fd::{OwnedFd, RawFd};
+use std::sync::Arc;
+
+/// A call whose handler is about to run. [`Source::finish`] must follow.
+pub struct Incoming {
+    pub message: Message,
+    pub request: Request,
+    pub company: Company,
+}
+
+/// What other calls of its endpoint a call must be kept apart from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Company {
+    /// None: its client is done with any earlier one.
+    Alone,
+    /// Earlier ones that have had no reply.
+    Deferred,
+    /// Any, since handlers run side by side.
+    Running,
+}
+
+pub enum Next {
+    Call(Incoming),
+    /// There are calls, but not for this claim. This many are to be offered to the workers.
+    Held(usize),
+    /// A long message is on its way.
+    Progress,
+    Idle,
+    Closed,
+}
+
+/// Where an endpoint's calls come from. Each method is given the endpoint, and none runs a handler.
+pub trait Source: Any + Send + Sync {
+    /// A watched descriptor is ready. Tells whether to poll the source from now on.
+    fn event(&self, _endpoint: &Arc<Endpoint>, _fd: RawFd, _events: EventFlags) -> bool {
+        false
+    }
+
+    fn next(&self, _endpoint: &Arc<Endpoint>, _claim: Claim) -> Next {
+        Next::Idle
+    }
+
+    /// Prepares not to be polled; false if there is work after all.
+    fn arm(&self, _endpoint: &Arc<Endpoint>) -> bool {
+        true
+    }
+
+    /// It is polled again, by the only thread that may arm it.
+    fn disarm(&self) {}
+
+    /// Whether its calls can be left for later. The descriptor that would announce them is one
+    /// that a loop written for libtirpc need not know of.
+    fn may_postpone(&self) -> bool {
+        false
+    }
+
+    /// Runs the program's routines, so no lock may be held around it.
+    fn reply(&self, _endpoint: &Arc<Endpoint>, _reply: Reply) -> Result<(), Unsent> {
+        Err(Unsent::Failed)
+    }
+
+    /// A handler has returned without a reply, which may still come by `route`.
+    fn defer(&self, _endpoint: &Arc<Endpoint>, _route: &mut Route) {}
+
+    /// No reply will come.
+    fn decline(&self, _endpoint: &Arc<Endpoint>, _route: Route) {}
+
+    /// The handler of a call from `next` has returned.
+    fn finish(&self, _endpoint: &Arc<Endpoint>) {}
+
+    /// A call's RPC header could not be decoded.
+    fn reject(&self, _endpoint: &Arc<Endpoint>) {}
+
+    /// It is to be served again: by a new child, or after it was unregistered.
+    fn resume(&self, _endpoint: &Arc<Endpoint>) {}
+
+    /// The process may end: sees that replies already made will arrive.
+    fn linger(&self, _endpoint: &Arc<Endpoint>) {}
+
+    /// Lets go of everything. `socket` is closed once no handler could take it for another's.
+    fn close(&self, _endpoint: &Arc<Endpoint>, _socket: Option<OwnedFd>) {}
+
+    /// What carried a call.
+    fn transport(&self, _on_link: bool) -> &'static CStr {
+        c"tcp"
+    }
+}
+
+/// What a new endpoint looks like to the program.
+#[derive(Default)]
+pub struct Description<'a> {
+    pub fd: RawFd,
+    pub netid: Option<&'a CStr>,
+    pub local: Option<&'a SockAddr>,
+    pub peer: Option<&'a SockAddr>,
+    /// The longest datagram, for a datagram socket.
+    pub datagram_size: Option<usize>,
+    pub listens: bool,
+}
+
+/// Makes the service of a new endpoint.
+pub type NewService<'a> = &'a dyn Fn(&Description) -> Box<dyn Service>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Listing {
+    Unlisted,
+    Socket,
+    /// The descriptor that stands for all else that the program's reactor waits for.
+    Reactor,
+}
+
+/// The program's side of an endpoint.
+pub trait Service: Any + Send + Sync {
+    /// The endpoint has been made.
+    fn attach(&self, _endpoint: &Arc<Endpoint>) {}
+
+    /// The service of a connection that has come through this endpoint.
+    fn derive(&self, _description: &Description) -> Box<dyn Service> {
+        Box::new(())
+    }
+
+    /// Runs a call's handler, and then [finishes](Source::finish) it.
+    fn run(&self, endpoint: &Arc<Endpoint>, _call: Incoming) {
+        endpoint.source.finish(endpoint);
+    }
+
+    /// Whether the program has put in operations of its own, which must see every call.
+    fn is_wrapped(&self) -> bool {
+        false
+    }
+
+    /// Receives and runs a call through those, and tells whether more wait.
+    fn run_wrapped(&self, _endpoint: &Arc<Endpoint>) -> bool {
+        false
+    }
+
+    /// The source has closed.
+    fn destroy(&self, _endpoint: &Arc<Endpoint>) {}
+
+    /// Changes the descriptors that the program's own loop waits on.
+    fn list(&self, _fd: RawFd, _listing: Listing) {}
+}
+
+/// For an endpoint that the program never sees.
+impl Service for () {}
+
+/// For a transport that the program has made itself.
+impl Source for () {}

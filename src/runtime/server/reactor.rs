@@ -1,0 +1,368 @@
+//! A set of endpoints that one thread serves, and the loop that it does so in.
+
+use super::{Claim, Endpoint, Incoming, Listing, Next, Service};
+use crate::config::{Polling, config};
+use crate::fabric::poller::{Poller, Ready, Snapshot};
+use crate::runtime::spin::{Look, Spinner};
+use crate::stats;
+use crate::sys::sync::Mutex;
+use crate::sys::{self, PerProcess, Time};
+use rustix::event::epoll::EventFlags;
+use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::time::Duration;
+
+/// While links are polled, descriptors are checked at intervals that double from the first of these
+/// to the second for as long as none is ready.
+const CHECK: [Duration; 2] = [Duration::from_micros(15), Duration::from_millis(1)];
+/// A link that has had no call for this long is armed, and no longer polled.
+const SWEEP: Duration = Duration::from_millis(2);
+/// An endpoint's turn ends after this many calls, or at the kernel's next tick.
+const BATCH: usize = 16;
+
+type Timer = (Time, Arc<Endpoint>, fn(&Arc<Endpoint>));
+
+// On lines of its own, like all that a reactor writes.
+#[repr(align(128))]
+pub struct Reactor {
+    pub poller: Poller<Endpoint>,
+    /// How many a worker's reactor owns.
+    pub endpoints: AtomicUsize,
+    /// The rest is for the program's reactor.
+    timerfd: Option<OwnedFd>,
+    timers: Mutex<Vec<Timer>>,
+    holds: Mutex<usize>,
+    watches_listed: AtomicBool,
+}
+
+static MAIN: PerProcess<Reactor> = PerProcess::new();
+
+impl Reactor {
+    pub fn new() -> io::Result<Self> {
+        let (endpoints, timerfd, timers, holds, watches_listed) = Default::default();
+        Ok(Self { poller: Poller::new()?, endpoints, timerfd, timers, holds, watches_listed })
+    }
+
+    /// The reactor that `svc_run` or the program's own loop drives.
+    pub fn main() -> io::Result<&'static Self> {
+        MAIN.get_or_try(|| {
+            let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+            let (reactor, timerfd) =
+                (Self::new()?, timerfd_create(TimerfdClockId::Monotonic, flags)?);
+            reactor.poller.add(timerfd.as_raw_fd(), EventFlags::IN)?;
+            super::event_loop::linger_at_exit();
+            Ok(Self { timerfd: Some(timerfd), ..reactor })
+        })
+    }
+
+    pub fn existing_main() -> Option<&'static Self> {
+        MAIN.get()
+    }
+
+    /// Whether the sockets in the program's lists are to be watched too, for `svc_run`.
+    pub fn watches_listed() -> bool {
+        MAIN.get().is_some_and(|main| main.watches_listed.load(SeqCst))
+    }
+
+    /// False if they were already.
+    pub fn watch_listed(&self) -> bool {
+        !self.watches_listed.swap(true, SeqCst)
+    }
+
+    /// Counts the endpoints that need its descriptor in the program's lists.
+    pub fn hold(&self, held: bool, service: &dyn Service) {
+        let mut holds = self.holds.lock();
+        *holds = if held { *holds + 1 } else { *holds - 1 };
+        match (*holds, held) {
+            (1, true) => service.list(self.poller.descriptor(), Listing::Reactor),
+            (0, _) => service.list(self.poller.descriptor(), Listing::Unlisted),
+            _ => {}
+        }
+    }
+
+    pub fn after(&self, delay: Duration, endpoint: Arc<Endpoint>, action: fn(&Arc<Endpoint>)) {
+        let mut timers = self.timers.lock();
+        timers.push((Time::now() + delay, endpoint, action));
+        self.set_timer(&timers);
+    }
+
+    fn set_timer(&self, timers: &[Timer]) {
+        // Zero stops the timer, and setting it clears an earlier expiry.
+        let first = timers.iter().map(|(due, ..)| *due).min();
+        let left = first.map(|due| (due - Time::now()).max(Duration::from_nanos(1)));
+        self.timerfd.iter().for_each(|timerfd| sys::set_timer(timerfd, left.unwrap_or_default()));
+    }
+
+    fn run_timers(&self) {
+        let (mut timers, now) = (self.timers.lock(), Time::now());
+        let due: Vec<_> = timers.extract_if(.., |(due, ..)| *due <= now).collect();
+        self.set_timer(&timers);
+        drop(timers);
+        due.iter().for_each(|(_, endpoint, action)| action(endpoint));
+    }
+}
+
+/// What a thread that drives a reactor does with the calls that it finds.
+pub trait Role {
+    /// Whether this is one of the program's threads. Only those close and unwrap transports.
+    const IS_PROGRAM: bool = false;
+
+    fn claim(&self) -> Claim;
+
+    fn run(&mut self, endpoint: &Arc<Endpoint>, call: Incoming);
+
+    /// Sees that other threads run `calls` more of the endpoint's; false if there are none to.
+    fn hand_off(&mut self, endpoint: &Arc<Endpoint>, calls: usize) -> bool;
+
+    /// Whether a loop of the program's reports the sockets in its lists.
+    fn leaves_listed(&self) -> bool {
+        false
+    }
+
+    /// Runs a call that is not of this reactor; false if none waits.
+    fn run_offered(&mut self) -> bool {
+        false
+    }
+
+    fn is_over(&self) -> bool {
+        false
+    }
+}
+
+/// How an endpoint's turn ended.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Turn {
+    Over(Look),
+    /// It may have more calls.
+    Cut,
+}
+
+/// When a thread next looks at what it does not poll.
+#[derive(Clone, Copy)]
+pub struct Schedule {
+    interval: Duration,
+    next_check: Time,
+    next_sweep: Time,
+}
+
+impl Default for Schedule {
+    fn default() -> Self {
+        Self { interval: CHECK[0], next_check: Time::ZERO, next_sweep: Time::ZERO }
+    }
+}
+
+/// A thread's work on a reactor. It holds no lock while a handler runs, so another can step in.
+pub struct Driver<'a, R> {
+    reactor: &'a Reactor,
+    pub role: R,
+    pub schedule: Schedule,
+    polled: Snapshot<Endpoint>,
+    woken: bool,
+    failure: Option<io::Error>,
+}
+
+/// Runs some of an endpoint's calls.
+#[inline]
+pub fn serve<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>) -> Turn {
+    let (mut found, mut tick, mut claim) = (Look::Nothing, None, role.claim());
+    for _ in 0..BATCH {
+        let (registered, wrapped) = (endpoint.is_registered(), endpoint.service.is_wrapped());
+        match endpoint
+            .source
+            .next(endpoint, if registered && !wrapped { claim } else { Claim::Peek })
+        {
+            Next::Call(call) => {
+                let began = *tick.get_or_insert_with(Time::last_tick);
+                role.run(endpoint, call);
+                if Time::last_tick() != began || role.is_over() {
+                    return Turn::Cut;
+                }
+                (found, claim) = (Look::Done, role.claim());
+            }
+            Next::Progress => return Turn::Over(found.max(Look::Progress)),
+            Next::Idle => return Turn::Over(found),
+            _ if !registered => return Turn::Over(found),
+            Next::Held(_) | Next::Closed if wrapped => return serve_wrapped::<R>(endpoint),
+            Next::Held(calls) if role.hand_off(endpoint, calls) => return Turn::Over(found),
+            Next::Held(_) => claim = Claim::Any,
+            Next::Closed => {
+                if R::IS_PROGRAM {
+                    endpoint.service.destroy(endpoint)
+                } else {
+                    endpoint.move_to(None)
+                }
+                return Turn::Over(Look::Done);
+            }
+        }
+    }
+    Turn::Cut
+}
+
+/// Runs a call through the program's own operations.
+fn serve_wrapped<R: Role>(endpoint: &Arc<Endpoint>) -> Turn {
+    if !R::IS_PROGRAM {
+        endpoint.move_to(None);
+    } else if endpoint.service.run_wrapped(endpoint) {
+        return Turn::Cut;
+    }
+    Turn::Over(Look::Done)
+}
+
+/// Serves an endpoint whose own socket is ready.
+pub fn serve_socket<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>, events: EventFlags) -> Turn {
+    if endpoint.service.is_wrapped() && endpoint.is_registered() && events != EventFlags::OUT {
+        let mut turn = serve_wrapped::<R>(endpoint);
+        // Only the program's own receive may read, and only the library's own transports write.
+        endpoint.source.event(endpoint, endpoint.fd, events & EventFlags::OUT);
+        while turn == Turn::Cut && !endpoint.source.may_postpone() && !role.is_over() {
+            turn = serve_wrapped::<R>(endpoint);
+        }
+        return turn;
+    }
+    if !endpoint.is_registered() {
+        endpoint.refresh();
+    }
+    let events = if endpoint.is_registered() { events } else { events & EventFlags::OUT };
+    endpoint.source.event(endpoint, endpoint.fd, events);
+    serve(role, endpoint)
+}
+
+impl<'a, R: Role> Driver<'a, R> {
+    pub fn new(reactor: &'a Reactor, role: R) -> Self {
+        let (schedule, polled, woken, failure) = Default::default();
+        Self { reactor, role, schedule, polled, woken, failure }
+    }
+
+    #[inline]
+    fn is_over(&self) -> bool {
+        self.role.is_over() || self.failure.is_some()
+    }
+
+    pub fn polls_any(&mut self) -> bool {
+        self.reactor.poller.refresh(&mut self.polled);
+        !self.polled.items.is_empty()
+    }
+
+    /// Waits for descriptors and attends to them; false if none was ready.
+    pub fn check(&mut self, timeout: Option<Duration>) -> bool {
+        let ready = self.reactor.poller.wait(timeout).map_err(|error| self.failure = Some(error));
+        let Ok(Ready { descriptors, woken }) = ready else { return false };
+        self.woken |= woken;
+        for &(fd, mut events) in &descriptors {
+            if self.role.is_over() {
+                break;
+            }
+            match self.reactor.poller.watcher(fd) {
+                None => self.reactor.run_timers(),
+                Some(endpoint) if fd != endpoint.fd => {
+                    if endpoint.source.event(&endpoint, fd, events) {
+                        endpoint.start_polling();
+                    }
+                }
+                Some(endpoint) => {
+                    if self.role.leaves_listed() && Reactor::watches_listed() {
+                        events -= EventFlags::IN;
+                    }
+                    if !events.is_empty()
+                        && serve_socket(&mut self.role, &endpoint, events) == Turn::Cut
+                    {
+                        endpoint.start_polling();
+                    }
+                    self.schedule.interval = CHECK[0];
+                }
+            }
+        }
+        !descriptors.is_empty()
+    }
+
+    /// Gives each polled endpoint a turn.
+    #[inline]
+    pub fn poll(&mut self) -> Look {
+        self.reactor.poller.refresh(&mut self.polled);
+        let mut found = Look::Nothing;
+        for endpoint in &self.polled.items {
+            let turn = serve(&mut self.role, endpoint);
+            if turn != Turn::Over(Look::Nothing) {
+                endpoint.active.store(true, Relaxed);
+                found = found.max(if let Turn::Over(look) = turn { look } else { Look::Done });
+                if self.role.is_over() {
+                    break;
+                }
+            }
+        }
+        found
+    }
+
+    /// One round: the descriptors if it is time, the polled endpoints, and a call on offer.
+    #[inline]
+    pub fn look(&mut self, now: Time) -> Look {
+        let mut found = Look::Nothing;
+        if now >= self.schedule.next_check || self.polled.items.is_empty() {
+            found = self.check_on_schedule(now);
+        }
+        if !self.is_over() {
+            found = found.max(self.poll());
+        }
+        if self.is_over() || self.role.run_offered() { Look::Done } else { found }
+    }
+
+    #[inline(never)]
+    fn check_on_schedule(&mut self, now: Time) -> Look {
+        let any = self.check(Some(Duration::ZERO));
+        let schedule = &mut self.schedule;
+        schedule.next_check = now + schedule.interval;
+        schedule.interval = if any { CHECK[0] } else { CHECK[1].min(schedule.interval * 2) };
+        // Told to poll always, a server arms its links only when it sleeps.
+        if now >= schedule.next_sweep && config().polling != Polling::Always && !self.is_over() {
+            self.schedule.next_sweep = now + SWEEP;
+            self.arm(|endpoint| !endpoint.active.swap(false, Relaxed));
+        }
+        if any { Look::Done } else { Look::Nothing }
+    }
+
+    /// Stops polling the endpoints that are `idle`; false if one had work after all.
+    fn arm(&mut self, idle: impl Fn(&Endpoint) -> bool) -> bool {
+        self.reactor.poller.refresh(&mut self.polled);
+        let mut quiet = true;
+        for endpoint in self.polled.items.iter().filter(|endpoint| idle(endpoint)) {
+            self.reactor.poller.stop_polling(endpoint);
+            if !endpoint.source.arm(endpoint) && endpoint.is_registered() {
+                endpoint.start_polling();
+                quiet = false;
+            }
+        }
+        quiet
+    }
+
+    /// Arms every endpoint, so that all work shows on the reactor's descriptor; false if there is
+    /// some now.
+    pub fn arm_all(&mut self) -> bool {
+        self.reactor.poller.reset(std::mem::take(&mut self.woken));
+        self.arm(|_| true) && !self.polls_any()
+    }
+
+    /// Serves until the role is over, or the thread is cancelled.
+    pub fn run(&mut self) -> io::Result<()> {
+        let mut spinner = Spinner::new();
+        while !self.is_over() {
+            let (now, cheap) = (Time::now(), self.polls_any());
+            if spinner.spin(now, None, cheap, |now| self.look(now)) {
+                continue;
+            }
+            if !self.arm_all() || self.is_over() || self.role.run_offered() {
+                self.look(Time::now());
+                continue;
+            }
+            stats::SLEEPS.add(1);
+            self.check(None);
+            if !self.is_over() {
+                self.poll();
+            }
+            self.schedule.next_check = Time::now() + self.schedule.interval;
+        }
+        self.failure.take().map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,113 @@
+//! One call, until it has been answered.
+
+use super::Endpoint;
+use super::datagram::Sender;
+use crate::abi::Xdr;
+use crate::proto::server::Ticket;
+use crate::sys::Process;
+use crate::wire::rpc::Xid;
+use socket2::SockAddr;
+use std::sync::Arc;
+
+/// The way back to a caller.
+#[derive(Default)]
+pub enum Route {
+    #[default]
+    Stream,
+    Link(Ticket),
+    Datagram(Box<Sender>),
+}
+
+/// Writes a whole reply with the given xid. It runs the program's routines.
+pub type Encode<'a> = &'a mut dyn FnMut(*mut Xdr, Xid) -> bool;
+
+/// A reply that is about to be sent.
+pub struct Reply<'a> {
+    pub xid: Xid,
+    /// The source takes it when it has been used up.
+    pub route: &'a mut Route,
+    /// Whether this is a child of the process that received the call.
+    pub forked: bool,
+    /// Whether the call's handler is still running, so that an event loop will follow.
+    pub in_handler: bool,
+    pub encode: Encode<'a>,
+}
+
+pub enum Unsent {
+    /// The results could not be encoded, so the call may be answered otherwise.
+    Unencodable,
+    Failed,
+}
+
+/// Replying consumes it. Dropping it gives the call up.
+pub struct Request {
+    endpoint: Arc<Endpoint>,
+    xid: Xid,
+    route: Route,
+    process: Process,
+}
+
+impl Request {
+    #[inline]
+    pub(super) fn new(endpoint: &Arc<Endpoint>, xid: Xid, route: Route) -> Self {
+        Self { endpoint: endpoint.clone(), xid, route, process: Process::current() }
+    }
+
+    /// For another reply to a call that `process` received. libtirpc sends one if asked.
+    pub fn again(endpoint: &Arc<Endpoint>, xid: Xid, process: Process) -> Self {
+        Self { endpoint: endpoint.clone(), xid, route: Route::Stream, process }
+    }
+
+    #[inline]
+    pub fn xid(&self) -> Xid {
+        self.xid
+    }
+
+    #[inline]
+    pub fn is_on_link(&self) -> bool {
+        matches!(self.route, Route::Link(_))
+    }
+
+    /// Where a datagram came from.
+    #[inline]
+    pub fn sender(&self) -> Option<&SockAddr> {
+        if let Route::Datagram(sender) = &self.route { Some(&sender.address) } else { None }
+    }
+
+    /// Has a datagram's reply go to `address` with `xid`, which may be those of an earlier call.
+    pub fn redirect(&mut self, address: SockAddr, xid: Xid) {
+        if self.xid != xid || !matches!(&self.route, Route::Datagram(sender) if sender.is(&address))
+        {
+            self.defer();
+            (self.xid, self.route) = (xid, Route::Datagram(Box::new(Sender::from(address))));
+        }
+    }
+
+    /// Gives the request back if it can still be answered.
+    #[inline]
+    pub fn reply(mut self, in_handler: bool, encode: Encode) -> Result<(), Option<Self>> {
+        let (xid, forked) = (self.xid, !self.process.is_current());
+        let reply = Reply { xid, route: &mut self.route, forked, in_handler, encode };
+        match self.endpoint.source.reply(&self.endpoint, reply) {
+            Ok(()) => Ok(()),
+            Err(Unsent::Unencodable) => Err(Some(self)),
+            Err(Unsent::Failed) => Err(None),
+        }
+    }
+
+    /// The handler has returned, and the reply may come at any time, or never.
+    pub fn defer(&mut self) {
+        if self.process.is_current() {
+            self.endpoint.source.defer(&self.endpoint, &mut self.route);
+        }
+    }
+}
+
+impl Drop for Request {
+    #[inline]
+    fn drop(&mut self) {
+        if !matches!(self.route, Route::Stream) && self.process.is_current() {
+            self.endpoint.source.decline(&self.endpoint, std::mem::take(&mut self.route));
+        }
+    }
+}

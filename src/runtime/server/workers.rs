@@ -1,0 +1,246 @@
+//! The threads that run handlers, where the program or its user has asked for them.
+//!
+//! Up to one for each processor drives a reactor of its own, and runs the calls that it receives.
+//! The rest are *spare*: they own nothing, and run calls that would hold others up. All start when
+//! they are first needed.
+
+use super::reactor::Reactor;
+use super::run_queue::RunQueue;
+use super::standby::Standby;
+use super::worker::{self, Worker};
+use super::{Claim, Endpoint, Next, endpoints};
+use crate::config::config;
+use crate::log;
+use crate::sys::sync::Mutex;
+use crate::sys::{self, PerProcess, Process};
+use std::io;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+
+/// What handlers had on the main thread, under the usual `ulimit -s`.
+const STACK: usize = 8 << 20;
+const STANDBY_STACK: usize = 256 << 10;
+const UNSET: usize = usize::MAX;
+
+static COUNT: AtomicUsize = AtomicUsize::new(UNSET);
+
+/// How many workers there may be.
+#[inline]
+pub fn count() -> usize {
+    match COUNT.load(Relaxed) {
+        UNSET => config().threads,
+        count => count,
+    }
+}
+
+/// Overrides `RDMARPC_THREADS`. Handlers that are running go on.
+pub fn set_count(new: usize) {
+    if count() != new {
+        COUNT.store(new, Relaxed);
+        dismiss();
+    }
+}
+
+#[derive(Default)]
+struct Pools {
+    current: Mutex<Option<Arc<WorkerPool>>>,
+    dismissed: Mutex<Vec<JoinHandle<()>>>,
+    /// Held by a thread that waits for those.
+    joining: Mutex<()>,
+}
+
+static POOLS: PerProcess<Pools> = PerProcess::new();
+
+/// Gives an endpoint of the program's reactor to the workers; false if there can be none.
+pub(super) fn adopt(endpoint: &Arc<Endpoint>) -> bool {
+    let mut current = POOLS.get_or(Pools::default).current.lock();
+    if count() == 0 || endpoint.hold().is_err() {
+        return false;
+    }
+    if endpoint.worker().is_some() {
+        // Asking has made its offers void.
+        endpoint.notify();
+        return true;
+    }
+    let pool = current.get_or_insert_with(|| Arc::new(WorkerPool::new(count())));
+    if let Some(reactor) = pool.least_loaded() {
+        endpoint.move_to(Some(reactor));
+        return true;
+    }
+    // There are no descriptors for a reactor, so the program's receives for spare workers.
+    if let Next::Held(calls) = endpoint.source.next(endpoint, Claim::Standby) {
+        pool.offer(endpoint, calls, 0);
+    }
+    pool.spares.load(Relaxed) > 0
+}
+
+/// Gives every endpoint back to the program's reactor. The workers end as they fall idle.
+pub(super) fn dismiss() {
+    let Some(pools) = POOLS.get() else { return };
+    let mut current = pools.current.lock();
+    let Some(pool) = current.take() else { return };
+    let mut threads = pool.threads.lock();
+    pool.dismissed.store(true, SeqCst);
+    let mut dismissed = pools.dismissed.lock();
+    dismissed.retain(|thread| !thread.is_finished());
+    dismissed.append(&mut threads);
+    drop((dismissed, threads));
+    let on_offer = pool.queue.close();
+    endpoints::all().iter().for_each(|endpoint| endpoint.move_to(None));
+    on_offer.iter().for_each(Endpoint::notify);
+    pool.workers().for_each(|worker| worker.reactor.poller.wake());
+    pool.standby.get().into_iter().for_each(Standby::wake);
+}
+
+/// Returns when no handler runs on a worker, but for the caller's own.
+pub(super) fn dismiss_and_join() {
+    dismiss();
+    if let Some(pools) = POOLS.get() {
+        let _joining = pools.joining.lock();
+        let threads = std::mem::take(&mut *pools.dismissed.lock());
+        let others =
+            threads.into_iter().filter(|it| it.thread().id() != std::thread::current().id());
+        // A panic has been logged.
+        others.for_each(|thread| _ = thread.join());
+    }
+}
+
+pub struct WorkerPool {
+    size: usize,
+    /// Those that have a reactor, in the order started.
+    workers: Box<[OnceLock<Arc<Worker>>]>,
+    spares: AtomicUsize,
+    pub(super) standby: OnceLock<Standby>,
+    /// Its lock is held to start a thread.
+    threads: Mutex<Vec<JoinHandle<()>>>,
+    pub(super) queue: RunQueue<Endpoint>,
+    dismissed: AtomicBool,
+    process: Process,
+}
+
+impl WorkerPool {
+    fn new(size: usize) -> Self {
+        let workers = (0..size.min(sys::processors())).map(|_| OnceLock::new()).collect();
+        let (spares, standby, threads, dismissed) = Default::default();
+        let (queue, process) = (RunQueue::new(), Process::current());
+        Self { size, workers, spares, standby, threads, queue, dismissed, process }
+    }
+
+    pub(super) fn workers(&self) -> impl Iterator<Item = &Arc<Worker>> {
+        self.workers.iter().map_while(OnceLock::get)
+    }
+
+    /// Also in a child that a handler has forked.
+    #[inline]
+    pub(super) fn is_dismissed(&self) -> bool {
+        self.dismissed.load(SeqCst) || !self.process.is_current()
+    }
+
+    #[inline]
+    pub(super) fn has_spares(&self) -> bool {
+        self.size > self.workers.len()
+    }
+
+    /// Whether a call that came now might find a thread.
+    pub(super) fn may_have_free_thread(&self) -> bool {
+        let is_free = |worker: &OnceLock<Arc<Worker>>| {
+            worker.get().is_none_or(|worker| !worker.activity.now().is_in_handler())
+        };
+        self.has_spares() || self.workers.iter().any(is_free)
+    }
+
+    fn spawn(
+        self: &Arc<Self>,
+        threads: &mut Vec<JoinHandle<()>>,
+        (name, stack): (&str, usize),
+        body: impl FnOnce(&Arc<Self>) + Send + 'static,
+    ) -> io::Result<()> {
+        let (pool, thread) = (self.clone(), std::thread::Builder::new().name(name.into()));
+        threads.push(thread.stack_size(stack).spawn(move || sys::guard(|| (), || body(&pool)))?);
+        Ok(())
+    }
+
+    /// Starts a worker with a reactor, if there is room for one.
+    fn start_worker(self: &Arc<Self>) -> Option<&Arc<Worker>> {
+        let mut threads = self.threads.lock();
+        let started = self.workers().count();
+        let room = !self.is_dismissed() && started + self.spares.load(Relaxed) < self.size;
+        let place = self.workers.get(started).filter(|_| room)?;
+        let mut start = || {
+            let worker = Arc::new(Worker::new(Reactor::new()?));
+            if self.standby.get().is_none() {
+                let standby = Standby::new()?;
+                self.spawn(&mut threads, ("rdmarpc-standby", STANDBY_STACK), |pool| {
+                    pool.standby.wait().run(pool)
+                })?;
+                self.standby.get_or_init(|| standby);
+            }
+            let own = worker.clone();
+            self.spawn(&mut threads, ("rdmarpc-worker", STACK), move |pool| own.run(pool))?;
+            io::Result::Ok(place.get_or_init(|| worker))
+        };
+        start().inspect_err(|error| log::error!("cannot start a worker thread: {error}")).ok()
+    }
+
+    /// Starts a spare worker for an unclaimed call, if that leaves room for `reactors` others.
+    fn start_spare(self: &Arc<Self>, reactors: usize) -> bool {
+        let has_room = |reactors| reactors + self.spares.load(Relaxed) < self.size;
+        has_room(reactors)
+            && self.queue.add_spare(|| {
+                let mut threads = self.threads.lock();
+                let serve = |pool: &Arc<Self>| {
+                    pool.queue.serve(|endpoint| {
+                        worker::run_as_spare(&endpoint);
+                        pool.process.is_current()
+                    })
+                };
+                has_room(reactors.max(self.workers().count()))
+                    && !self.is_dismissed()
+                    && (self.spawn(&mut threads, ("rdmarpc-worker", STACK), serve))
+                        .map(|()| self.spares.fetch_add(1, Relaxed))
+                        .inspect_err(|error| log::error!("cannot start a worker thread: {error}"))
+                        .is_ok()
+            })
+    }
+
+    /// The reactor for another endpoint: one of its own while there are any.
+    fn least_loaded(self: &Arc<Self>) -> Option<Arc<Reactor>> {
+        let load = |worker: &&Arc<Worker>| worker.reactor.endpoints.load(Relaxed);
+        let least = self.workers().min_by_key(load);
+        let chosen = least.filter(|worker| load(worker) == 0).or_else(|| self.start_worker());
+        Some(chosen.or(least)?.reactor.clone())
+    }
+
+    /// Has any worker run `calls` more of the endpoint's. The caller is free to take `own` of them.
+    pub(super) fn offer(self: &Arc<Self>, endpoint: &Arc<Endpoint>, calls: usize, own: usize) {
+        if calls == 0 {
+        } else if self.queue.push(endpoint, calls) {
+            self.find_threads(own);
+        } else {
+            endpoint.move_to(None);
+            endpoint.notify();
+        }
+    }
+
+    /// Finds threads for the unclaimed calls, of which the caller is free to take `own`.
+    pub(super) fn find_threads(self: &Arc<Self>, own: usize) {
+        while self.start_spare(self.workers.len()) {}
+        let mut wanted = self.queue.unclaimed().saturating_sub(own);
+        let is_free = |worker: &&Arc<Worker>| {
+            !worker.activity.now().is_in_handler() && !worker.is_this_thread()
+        };
+        for worker in self.workers().filter(is_free).take(wanted) {
+            worker.reactor.poller.wake();
+            wanted -= 1;
+        }
+        // A reactor needs descriptors, and a spare worker does not.
+        while wanted > 0
+            && self.workers().count() + self.spares.load(Relaxed) < self.size
+            && (self.start_worker().is_some() || self.start_spare(self.workers().count()))
+        {
+            wanted -= 1;
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Bytes that wait to be written.
+
+use crate::pool::Heap;
+use crate::sys::{self, View};
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::RawFd;
+
+#[derive(Default)]
+pub struct Backlog {
+    buffers: VecDeque<Heap>,
+    /// The bytes of the first buffer that have been written.
+    start: usize,
+    len: usize,
+    written: u64,
+}
+
+impl Backlog {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// How many bytes have ever left it.
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
+    pub fn push(&mut self, slices: &[View]) -> io::Result<()> {
+        for &slice in slices {
+            match self.buffers.back_mut() {
+                Some(last) if last.capacity() - last.len() >= slice.len() => last.extend(slice)?,
+                _ => {
+                    let mut buffer = Heap::with_capacity(slice.len().max(Heap::MEDIUM))?;
+                    buffer.extend(slice)?;
+                    self.buffers.push_back(buffer);
+                }
+            }
+            self.len += slice.len();
+        }
+        Ok(())
+    }
+
+    /// Nothing of `later` may have been written.
+    pub fn append(&mut self, later: Self) {
+        self.len += later.len;
+        self.buffers.extend(later.buffers);
+    }
+
+    /// Writes what the socket takes.
+    pub fn write(&mut self, fd: RawFd) -> io::Result<()> {
+        while let Some(first) = self.buffers.front() {
+            let len = sys::stream::write(fd, &[View::from(&first[self.start..])])?;
+            (self.start, self.len) = (self.start + len, self.len - len);
+            self.written += len as u64;
+            if self.start < first.len() {
+                break;
+            }
+            self.buffers.pop_front();
+            self.start = 0;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,15 @@
+//! Records on a byte stream (RFC 5531, section 11). Nothing here changes the descriptor's flags.
+
+mod backlog;
+mod inbox;
+mod outbox;
+mod record;
+
+pub use inbox::Inbox;
+pub use outbox::Outbox;
+pub use record::RecordWriter;
+
+/// How long a reply that cannot be left to an event loop waits for a client that takes none of it.
+pub const STALL: std::time::Duration = std::time::Duration::from_secs(35);
+/// The bit of a fragment's header that ends the record. The rest is the fragment's length.
+const LAST_FRAGMENT: u32 = 1 << 31;

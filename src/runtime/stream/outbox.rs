@@ -1,0 +1,247 @@
+//! Writing records, from any number of threads, without waiting for a slow reader.
+//!
+//! Bytes go from their owner's memory straight to the socket. What the socket does not take is
+//! copied to a backlog, which the owner of the outbox flushes when the socket is writable.
+
+use super::backlog::Backlog;
+use super::record::RecordWriter;
+use crate::message::Message;
+use crate::proto::Pace;
+use crate::sys::sync::Mutex;
+use crate::sys::{self, View};
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+/// A writer waits this long for a full socket, and as long again for each megabyte that it has
+/// written. A reader that keeps up is so spared the backlog's copy.
+const GRACE: Duration = Duration::from_millis(5);
+/// Held records are written once there are this many bytes of them.
+const BATCH: usize = 64 << 10;
+/// How often a writer looks again when another thread or process is in its way.
+const RETRY: Duration = Duration::from_micros(500);
+
+/// Whether other processes write to the socket too, as the children of a server that forks do. Each
+/// then holds the socket's record lock from the first byte of a record to the last.
+#[derive(Clone, Copy)]
+enum Sharing {
+    Never,
+    /// Once this process has made more than `forks` children, or at any time if it `has_threads`.
+    Parent {
+        forks: u32,
+        has_threads: fn() -> bool,
+    },
+    Child,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Lock {
+    #[default]
+    Unneeded,
+    Held,
+    /// Another process has it.
+    Refused,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub backlog: Backlog,
+    /// Whether the backlog is only held records, for which the socket has not been tried.
+    held: bool,
+    /// While one record is being written in fragments, the others wait here.
+    pub behind: Option<Backlog>,
+    /// The bytes of records that are being encoded into memory meanwhile.
+    pub reserved: usize,
+    pub undelayed: bool,
+    lock: Lock,
+    /// The errno that ended the stream.
+    failure: Option<i32>,
+}
+
+pub struct Outbox {
+    fd: RawFd,
+    sharing: Sharing,
+    state: Mutex<State>,
+    /// The bytes that wait for the socket to be writable.
+    stuck: AtomicUsize,
+}
+
+impl Outbox {
+    pub fn new(fd: RawFd) -> Self {
+        Self { fd, sharing: Sharing::Never, state: Mutex::default(), stuck: AtomicUsize::new(0) }
+    }
+
+    /// `has_threads` tells whether one thread may fork while another writes.
+    pub fn for_server(fd: RawFd, has_threads: fn() -> bool) -> Self {
+        Self { sharing: Sharing::Parent { forks: sys::forks_made(), has_threads }, ..Self::new(fd) }
+    }
+
+    /// For a reply from a forked child, which waits for its turn on the socket.
+    pub fn for_child(fd: RawFd) -> Self {
+        Self { sharing: Sharing::Child, ..Self::new(fd) }
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.fd
+    }
+
+    #[inline]
+    pub fn backlog(&self) -> usize {
+        self.stuck.load(Relaxed)
+    }
+
+    /// Whether the backlog waits for another process, rather than for room.
+    pub fn is_locked_out(&self) -> bool {
+        self.state.lock().lock == Lock::Refused
+    }
+
+    /// Sends `prefix` and `message` as one record, and never waits.
+    pub fn send(&self, prefix: &[u8], message: &Message, pace: Pace) -> io::Result<()> {
+        self.record().send_last(prefix, message, pace, false)
+    }
+
+    /// Begins a record, whose bytes may be sent as they are made.
+    pub fn record(&self) -> RecordWriter<'_> {
+        RecordWriter::new(self)
+    }
+
+    /// Writes as much of the backlog as the socket takes.
+    pub fn flush(&self) -> io::Result<()> {
+        self.with(|state| self.write_backlog(state))
+    }
+
+    /// Flushes until nothing is left, or the reader has taken nothing for `stall`.
+    pub fn flush_all(&self, stall: Duration) -> io::Result<()> {
+        self.flush_until(stall, |state| state.backlog.len() == 0)
+    }
+
+    /// Flushes until `done`, or until the reader has taken nothing for `stall`.
+    pub(super) fn flush_until(
+        &self,
+        stall: Duration,
+        mut done: impl FnMut(&mut State) -> bool,
+    ) -> io::Result<()> {
+        let mut progress = (0, Instant::now());
+        loop {
+            let (done, stuck, written) = self.with(|state| {
+                self.write_backlog(state)?;
+                let stuck = state.backlog.len() > 0 && state.lock != Lock::Refused;
+                Ok((done(state), stuck, state.backlog.written()))
+            })?;
+            let now = Instant::now();
+            if done {
+                return Ok(());
+            } else if written != progress.0 || self.backlog() == 0 {
+                progress = (written, now);
+            } else if now > progress.1 + stall {
+                return Err(io::Error::from_raw_os_error(libc::ETIMEDOUT));
+            }
+            // Not for long, since another thread may close the outbox.
+            let (fd, nap) = if stuck { (self.fd, 200 * RETRY) } else { (-1, RETRY) };
+            sys::wait_for(fd, libc::POLLOUT, Some(now + nap))?;
+        }
+    }
+
+    /// After this the descriptor is not touched, so it may be closed and its number reused.
+    pub fn close(&self) {
+        self.fail(io::Error::from_raw_os_error(libc::EPIPE));
+    }
+
+    pub(super) fn fail(&self, error: io::Error) {
+        let _ = self.with(|_| Err::<(), _>(error));
+    }
+
+    /// Any error leaves a record half written, and so ends the stream.
+    pub(super) fn with<T>(
+        &self,
+        action: impl FnOnce(&mut State) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let state = &mut *self.state.lock();
+        if let Some(errno) = state.failure {
+            return Err(io::Error::from_raw_os_error(errno));
+        }
+        let result = action(state);
+        if let Err(error) = &result {
+            let failure = Some(error.raw_os_error().unwrap_or(libc::EIO));
+            *state = State { failure, lock: state.lock, ..State::default() };
+        }
+        let stuck = if state.held { 0 } else { state.backlog.len() };
+        self.stuck.store(stuck, Relaxed);
+        // A record may be half written, and a fork may come before the rest is.
+        if stuck > 0 || state.behind.is_some() {
+            self.may_write(state, true);
+        } else if std::mem::take(&mut state.lock) == Lock::Held {
+            sys::stream::unlock(self.fd);
+        }
+        result
+    }
+
+    /// Takes the record lock if it may be needed, or is `wanted`; false if another process has it.
+    fn may_write(&self, state: &mut State, wanted: bool) -> bool {
+        state.lock = match self.sharing {
+            _ if state.lock == Lock::Held => return true,
+            Sharing::Never => return true,
+            Sharing::Parent { forks, has_threads }
+                if !wanted && forks == sys::forks_made() && !has_threads() =>
+            {
+                return true;
+            }
+            Sharing::Parent { .. } if !sys::stream::lock(self.fd, false) => Lock::Refused,
+            Sharing::Parent { .. } => Lock::Held,
+            Sharing::Child => {
+                sys::stream::lock(self.fd, true);
+                Lock::Held
+            }
+        };
+        state.lock == Lock::Held
+    }
+
+    pub(super) fn write_backlog(&self, state: &mut State) -> io::Result<()> {
+        state.held = false;
+        match state.backlog.len() > 0 && self.may_write(state, false) {
+            true => state.backlog.write(self.fd),
+            false => Ok(()),
+        }
+    }
+
+    /// Unless `patient`, what the socket does not take at once goes to the backlog.
+    pub(super) fn write(
+        &self,
+        state: &mut State,
+        mut slices: &mut [View],
+        pace: Pace,
+        patient: bool,
+    ) -> io::Result<()> {
+        let (len, queued) =
+            (slices.iter().map(|slice| slice.len()).sum::<usize>(), state.backlog.len());
+        if (pace == Pace::Held || queued > 0) && queued + len < BATCH {
+            state.held = pace == Pace::Held && (state.held || queued == 0);
+            state.backlog.push(slices)?;
+            return if state.held { Ok(()) } else { self.write_backlog(state) };
+        }
+        self.write_backlog(state)?;
+        if state.backlog.len() > 0 || !self.may_write(state, false) {
+            return state.backlog.push(slices);
+        }
+        let (mut written, mut began) = (0, None);
+        loop {
+            let step = sys::stream::write(self.fd, slices)?;
+            written += step;
+            if written == len {
+                return Ok(());
+            }
+            View::advance(&mut slices, step);
+            self.may_write(state, true);
+            let deadline =
+                *began.get_or_insert_with(Instant::now) + GRACE * (1 + (written >> 20) as u32);
+            // A cancelled thread leaves the rest in the backlog too.
+            if !patient
+                || Instant::now() >= deadline
+                || !sys::wait_for(self.fd, libc::POLLOUT, Some(deadline)).unwrap_or(false)
+            {
+                return state.backlog.push(slices);
+            }
+        }
+    }
+}

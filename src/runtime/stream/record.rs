@@ -1,0 +1,149 @@
+//! One record on its way into an outbox, whole or in fragments as it is encoded.
+
+use super::backlog::Backlog;
+use super::outbox::{Outbox, State};
+use super::{LAST_FRAGMENT, STALL};
+use crate::message::Message;
+use crate::pool::Heap;
+use crate::proto::Pace;
+use crate::sys::{self, View};
+use smallvec::SmallVec;
+use std::cell::Cell;
+use std::io;
+
+/// Up to this size, gathering the bytes costs less than having the kernel do it.
+const GATHERED: usize = 512;
+/// While this many bytes are unwritten, the writer of a long reply waits before it adds to them.
+const MAX_UNWRITTEN: usize = 16 << 20;
+const LONG: usize = 64 << 10;
+
+/// Dropping a record that has begun to leave ends it short, as libtirpc does when encoding fails.
+pub struct RecordWriter<'a> {
+    outbox: &'a Outbox,
+    open: Cell<bool>,
+    reserved: Cell<usize>,
+}
+
+impl<'a> RecordWriter<'a> {
+    pub(super) fn new(outbox: &'a Outbox) -> Self {
+        Self { outbox, open: Cell::new(false), reserved: Cell::new(0) }
+    }
+
+    /// Takes the stream for fragments; false if another record has it. If the stream has failed,
+    /// they are discarded, and the error is kept for [`finish`](Self::finish).
+    pub fn open(&self) -> bool {
+        self.open.set(self.outbox.with(|state| Ok(self.take_stream(state))).unwrap_or(true));
+        self.open.get()
+    }
+
+    fn take_stream(&self, state: &mut State) -> bool {
+        if state.behind.is_some() {
+            return false;
+        }
+        if !std::mem::replace(&mut state.undelayed, true) {
+            // Nagle's rule would hold the last fragment for a delayed ACK. Only TCP has the option.
+            let _ = sys::socket::Borrowed::new(self.outbox.fd()).set_tcp_nodelay(true);
+        }
+        state.behind = Some(Backlog::default());
+        true
+    }
+
+    /// Like [`open`](Self::open), for a record of `len` bytes so far, but waits until those can be
+    /// written or kept within the limit. A reader that takes nothing meanwhile loses the stream.
+    pub fn open_within_limit(&self, len: usize) -> bool {
+        if self.open.get() {
+            return true;
+        }
+        let waited = self.outbox.flush_until(STALL, |state| {
+            let unwritten = state.backlog.len() + state.behind.as_ref().map_or(0, Backlog::len);
+            let others = state.reserved - self.reserved.get();
+            self.open.set(unwritten <= MAX_UNWRITTEN && self.take_stream(state));
+            let kept = !self.open.get() && unwritten + others + len <= MAX_UNWRITTEN;
+            if kept {
+                self.reserved.set(len);
+                state.reserved = others + len;
+            }
+            kept || self.open.get()
+        });
+        // A cancelled thread cannot wait, and its reply is kept.
+        if let Some(error) = waited.err().filter(|_| !sys::cancelled()) {
+            self.outbox.fail(error);
+            self.open.set(true);
+        }
+        self.open.get()
+    }
+
+    /// Sends each slice as a fragment. The record must be open.
+    pub fn send_fragments(&self, slices: &[View]) {
+        let slices = slices.iter().filter(|slice| !slice.is_empty());
+        let headers: Vec<_> =
+            slices.clone().map(|slice| (slice.len() as u32).to_be_bytes()).collect();
+        let mut all: Vec<_> = headers
+            .iter()
+            .zip(slices)
+            .flat_map(|(header, slice)| [View::from(header), *slice])
+            .collect();
+        let _ = self.outbox.with(|state| self.outbox.write(state, &mut all, Pace::Now, true));
+    }
+
+    /// Sends `rest` as the last fragment.
+    pub fn finish(&self, rest: &Message) -> io::Result<()> {
+        self.send_last(&[], rest, Pace::Now, rest.len() >= LONG || self.open.get())
+    }
+
+    pub fn finish_within_limit(&self, rest: &Message) -> io::Result<()> {
+        if rest.len() >= LONG {
+            self.open_within_limit(rest.len());
+        }
+        self.finish(rest)
+    }
+
+    pub(super) fn send_last(
+        &self,
+        prefix: &[u8],
+        rest: &Message,
+        pace: Pace,
+        patient: bool,
+    ) -> io::Result<()> {
+        let header = ((prefix.len() + rest.len()) as u32 | LAST_FRAGMENT).to_be_bytes();
+        let mut gathered;
+        let mut pieces = [View::from(&header), prefix.into()]
+            .into_iter()
+            .chain(rest.all_slices())
+            .filter(|piece| !piece.is_empty());
+        let mut slices = SmallVec::<[View; 4]>::new();
+        if header.len() + prefix.len() + rest.len() <= GATHERED {
+            gathered = Heap::with_capacity(Heap::SMALL)?;
+            pieces.try_for_each(|piece| gathered.extend(piece))?;
+            slices.push(View::from(&gathered));
+        } else {
+            slices.extend(pieces);
+        }
+        let was_open = self.open.replace(false);
+        self.outbox.with(|state| match &mut state.behind {
+            Some(behind) if !was_open => behind.push(&slices),
+            None => self.outbox.write(state, &mut slices, pace, patient),
+            Some(_) => {
+                self.outbox.write(state, &mut slices, Pace::Now, patient)?;
+                state.backlog.append(state.behind.take().unwrap_or_default());
+                self.outbox.write_backlog(state)
+            }
+        })
+    }
+}
+
+impl Drop for RecordWriter<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.open.get() {
+            // One byte: libtirpc takes no empty fragment, and no XDR item can mistake it for a word.
+            let _ = self.send_last(&[0], &Message::default(), Pace::Now, false);
+        }
+        if self.reserved.get() > 0 {
+            let _ = self.outbox.with(|state| {
+                state.reserved -= self.reserved.get();
+                Ok(())
+            });
+        }
+    }
+}
