@@ -104,6 +104,10 @@ impl PendingCalls {
         self.entries.entry(xid).and_modify(|entry| entry.began = self.now);
     }
 
+    pub fn unanswered(&self) -> usize {
+        self.unanswered
+    }
+
     #[inline]
     pub fn any_unanswered(&self) -> bool {
         self.unanswered > 0

@@ -105,7 +105,9 @@ impl Transports {
                 Action::Close(link) => {
                     self.closed = Some(link);
                     // If the server has gone, there is nothing to send again, or to report.
-                    self.has_stream_ended();
+                    if self.has_stream_ended() {
+                        while self.read_stream() {}
+                    }
                 }
                 Action::Describe => self.describe(),
                 Action::Report => self.report(),
@@ -115,15 +117,17 @@ impl Transports {
         }
     }
 
-    /// Fails the connection if the stream has ended. It takes nothing that a leader may await.
-    fn has_stream_ended(&mut self) {
-        if self.stream.as_ref().is_some_and(|stream| sys::stream::has_ended(stream.outbox.fd())) {
-            while self.read_stream() {}
-        }
+    /// If so any thread may read it, since the end wakes a leader too.
+    fn has_stream_ended(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| sys::stream::has_ended(stream.outbox.fd()))
     }
 
     fn send(&mut self, Record { prefix, message, pace }: Record) {
         let Some(stream) = &self.stream else { return };
+        // An earlier call's slow handler would delay the ACK that Nagle's rule waits for.
+        if self.session.calls.unanswered() > 1 || !prefix.bytes().is_empty() {
+            stream.outbox.disable_nagle();
+        }
         let sent = stream.outbox.send(prefix.bytes(), &message, pace);
         self.note_written(sent);
     }
@@ -135,7 +139,7 @@ impl Transports {
             Ok(()) => self.session.stream_written(&mut self.link, backlog),
             Err(error) => {
                 // A server that replies and exits has still replied.
-                self.has_stream_ended();
+                while self.has_stream_ended() && self.read_records().unwrap_or(false) {}
                 self.session.fail(&mut self.link, RpcError::io(RPC_CANTSEND, &error));
             }
         }
@@ -158,9 +162,16 @@ impl Transports {
 
     /// False if nothing had come.
     fn read_stream(&mut self) -> bool {
-        let Self { session, link, stream: Some(stream), .. } = self else { return false };
+        self.read_records().unwrap_or_else(|error| {
+            self.session.fail(&mut self.link, RpcError::io(RPC_CANTRECV, &error));
+            true
+        })
+    }
+
+    fn read_records(&mut self) -> io::Result<bool> {
+        let Self { session, link, stream: Some(stream), .. } = self else { return Ok(false) };
         if session.has_failed() {
-            return false;
+            return Ok(false);
         }
         let mut records = SmallVec::<[_; 2]>::new();
         let read = stream.inbox.read(stream.outbox.fd(), |record| records.push(record));
@@ -169,10 +180,7 @@ impl Transports {
             session.calls.note_progress();
         }
         records.into_iter().for_each(|record| session.take_record(link, record));
-        read.unwrap_or_else(|error| {
-            session.fail(link, RpcError::io(RPC_CANTRECV, &error));
-            true
-        })
+        read
     }
 
     fn connect(&self, fabric: Transport, offer: &Offer) -> io::Result<Connector> {

@@ -11,7 +11,7 @@ use crate::sys::sync::Mutex;
 use crate::sys::{self, View};
 use std::io;
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// A writer waits this long for a full socket, and as long again for each megabyte that it has
@@ -53,7 +53,6 @@ pub(super) struct State {
     pub behind: Option<Backlog>,
     /// The bytes of records that are being encoded into memory meanwhile.
     pub reserved: usize,
-    pub undelayed: bool,
     lock: Lock,
     /// The errno that ended the stream.
     failure: Option<i32>,
@@ -65,11 +64,13 @@ pub struct Outbox {
     state: Mutex<State>,
     /// The bytes that wait for the socket to be writable.
     stuck: AtomicUsize,
+    nagle_disabled: AtomicBool,
 }
 
 impl Outbox {
     pub fn new(fd: RawFd) -> Self {
-        Self { fd, sharing: Sharing::Never, state: Mutex::default(), stuck: AtomicUsize::new(0) }
+        let (state, stuck, nagle_disabled) = Default::default();
+        Self { fd, sharing: Sharing::Never, state, stuck, nagle_disabled }
     }
 
     /// `has_threads` tells whether one thread may fork while another writes.
@@ -89,6 +90,14 @@ impl Outbox {
     #[inline]
     pub fn backlog(&self) -> usize {
         self.stuck.load(Relaxed)
+    }
+
+    pub fn disable_nagle(&self) {
+        if !self.nagle_disabled.load(Relaxed) {
+            self.nagle_disabled.store(true, Relaxed);
+            // Only TCP has the option.
+            let _ = sys::socket::Borrowed::new(self.fd).set_tcp_nodelay(true);
+        }
     }
 
     /// Whether the backlog waits for another process, rather than for room.

@@ -40,10 +40,8 @@ impl<'a> RecordWriter<'a> {
         if state.behind.is_some() {
             return false;
         }
-        if !std::mem::replace(&mut state.undelayed, true) {
-            // Nagle's rule would hold the last fragment for a delayed ACK. Only TCP has the option.
-            let _ = sys::socket::Borrowed::new(self.outbox.fd()).set_tcp_nodelay(true);
-        }
+        // Nagle's rule would hold the last fragment for a delayed ACK.
+        self.outbox.disable_nagle();
         state.behind = Some(Backlog::default());
         true
     }

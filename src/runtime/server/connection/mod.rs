@@ -310,8 +310,9 @@ impl Source for Connection {
             state.reading = true;
             endpoint.set_reading(true);
         }
-        if claim == Claim::Offered && Self::has_work(state) {
-            endpoint.notify();
+        // The handler may block, and then another thread must find the calls that are left.
+        if state.session.workers && matches!(next, Next::Call(_)) && Self::has_work(state) {
+            if claim == Claim::Offered { endpoint.notify() } else { endpoint.start_polling() }
         }
         next
     }
