@@ -193,6 +193,13 @@ impl Message {
         self.word(0).map(Xid)
     }
 
+    /// For a long wait: a short message moves to a buffer of its own size, if there is memory.
+    #[cold]
+    pub fn compacted(self) -> Self {
+        let short = self.in_one_piece().filter(|bytes| bytes.len() <= Heap::SMALL / 2);
+        short.and_then(|bytes| Heap::copy_of(bytes).ok()).map_or(self, Into::into)
+    }
+
     pub fn to_vec(&self) -> Vec<u8> {
         let mut bytes = vec![0; self.len];
         self.copy_into(0, &mut bytes);

@@ -80,6 +80,8 @@ pub fn note_message(len: usize) {
 struct Budget {
     sleep_cost: u64,
     balance: u64,
+    /// The waits in a row that have ended in a sleep.
+    sleeps: u32,
 }
 
 impl Budget {
@@ -91,10 +93,10 @@ impl Budget {
 
     fn new(sleep_cost: Duration) -> Self {
         let sleep_cost = sleep_cost.as_nanos() as u64;
-        Self { sleep_cost, balance: 2 * Self::MOST_AT_ONCE * sleep_cost }
+        Self { sleep_cost, sleeps: 0, balance: 2 * Self::MOST_AT_ONCE * sleep_cost }
     }
 
-    /// Every wait may poll this long for nothing, so that it notices a peer that is quick again.
+    /// A wait may poll this long for nothing, so that it notices a peer that is quick again.
     fn free(&self) -> u64 {
         self.sleep_cost / 6
     }
@@ -106,13 +108,16 @@ impl Budget {
             (self.balance + earned + self.sleep_cost / 16).min(Self::MOST * self.sleep_cost);
         match self.balance >= Self::LEAST_AT_ONCE * self.sleep_cost {
             true => self.balance.min(Self::MOST_AT_ONCE * self.sleep_cost + earned),
-            false => self.free(),
+            // Where the peer shares the processor, even that is waste.
+            false if self.sleeps < 8 || self.sleeps.is_multiple_of(4) => self.free(),
+            false => 0,
         }
     }
 
     #[inline]
     fn settle(&mut self, polled: u64, succeeded: bool) {
         let earned = if succeeded { self.sleep_cost } else { 0 };
+        self.sleeps = if succeeded { 0 } else { self.sleeps.wrapping_add(1) };
         let spent = if polled > 2 * self.free() { polled } else { 0 };
         self.balance = (self.balance + earned).saturating_sub(spent);
     }
@@ -163,7 +168,10 @@ impl Spinner {
         let (allowance, always) = (self.budget.allowance(earned), self.mode == Polling::Always);
         let limit = match always {
             true => Duration::from_secs(1),
-            false if now < self.resting_until => Duration::from_nanos(self.budget.free()),
+            false if allowance == 0 => {
+                self.budget.settle(0, false);
+                return false;
+            }
             false => Duration::from_nanos(allowance),
         };
         let yields = !always && now >= self.resting_until;

@@ -29,6 +29,9 @@ use std::time::Duration;
 /// Calls to rpcbind stay on the stream, whatever the settings.
 pub const RPCBIND: u32 = 100_000;
 
+/// Beyond this many calls or replies that wait, short ones give their buffers back.
+const FEW: usize = 64;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Expect {
     /// A reply, within this time.

@@ -163,7 +163,11 @@ impl PendingCalls {
         let Some(entry) = self.entries.get_mut(&xid) else { return };
         let State::Unanswered(location) = &entry.state else { return };
         self.on_socket -= location.awaits_socket() as usize;
-        entry.state = outcome.map_or_else(|error| State::Failed(error.into()), State::Answered);
+        entry.state = match outcome {
+            Ok(reply) if self.uncollected >= super::FEW => State::Answered(reply.compacted()),
+            Ok(reply) => State::Answered(reply),
+            Err(error) => State::Failed(error.into()),
+        };
         self.uncollected += entry.asynchronous as usize;
         if entry.watched {
             self.completed.push(xid);

@@ -1,12 +1,8 @@
 //! Calls that wait for a credit, or for room on the stream.
 
-use super::Call;
+use super::{Call, FEW};
 use crate::message::Message;
-use crate::pool::Heap;
 use std::collections::BTreeMap;
-
-/// Beyond this many, a short call gives its buffer back and waits in one of its own size.
-const FEW: usize = 32;
 
 #[derive(Default)]
 pub struct SendQueue {
@@ -27,8 +23,7 @@ impl SendQueue {
 
     /// Returns the call's number in the queue.
     pub fn push(&mut self, call: Call, message: Message) -> u64 {
-        let short = message.in_one_piece().filter(|_| self.calls.len() >= FEW);
-        let message = short.and_then(|bytes| Heap::copy_of(bytes).ok()).map_or(message, Into::into);
+        let message = if self.calls.len() >= FEW { message.compacted() } else { message };
         self.next_number += 1;
         self.one_way += call.is_one_way() as usize;
         self.calls.insert(self.next_number, (call, message));

@@ -24,6 +24,10 @@ impl Moment {
         self.0 & IN_HANDLER != 0
     }
 
+    pub fn is_lent(self) -> bool {
+        self.0 & LENT != 0
+    }
+
     /// Whether nobody attends to the worker's reactor.
     pub fn is_unattended(self) -> bool {
         self.0 & (IN_HANDLER | LENT) == IN_HANDLER

@@ -17,6 +17,7 @@ pub mod endpoints;
 pub mod event_loop;
 mod history;
 mod listener;
+mod load;
 pub mod raw;
 mod reactor;
 mod request;

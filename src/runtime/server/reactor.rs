@@ -127,6 +127,9 @@ pub trait Role {
         false
     }
 
+    /// The thread has waited this long for work.
+    fn note_idle(&mut self, _idle: Duration, _now: Time) {}
+
     fn is_over(&self) -> bool {
         false
     }
@@ -248,7 +251,13 @@ impl<'a, R: Role> Driver<'a, R> {
 
     /// Waits for descriptors and attends to them; false if none was ready.
     pub fn check(&mut self, timeout: Option<Duration>) -> bool {
+        let began = timeout.is_none().then(Time::now);
         let ready = self.reactor.poller.wait(timeout).map_err(|error| self.failure = Some(error));
+        if let Some(began) = began {
+            let now = Time::now();
+            self.role.note_idle(now - began, now);
+            self.schedule.next_check = now + self.schedule.interval;
+        }
         let Ok(Ready { descriptors, woken }) = ready else { return false };
         self.woken |= woken;
         for &(fd, mut events) in &descriptors {
@@ -349,7 +358,13 @@ impl<'a, R: Role> Driver<'a, R> {
         let mut spinner = Spinner::new();
         while !self.is_over() {
             let (now, cheap) = (Time::now(), self.polls_any());
-            if spinner.spin(now, None, cheap, |now| self.look(now)) {
+            let mut last_look = now;
+            let found = spinner.spin(now, None, cheap, |now| {
+                last_look = now;
+                self.look(now)
+            });
+            self.role.note_idle(last_look - now, last_look);
+            if found {
                 continue;
             }
             if !self.arm_all() || self.is_over() || self.role.run_offered() {
@@ -361,7 +376,6 @@ impl<'a, R: Role> Driver<'a, R> {
             if !self.is_over() {
                 self.poll();
             }
-            self.schedule.next_check = Time::now() + self.schedule.interval;
         }
         self.failure.take().map_or(Ok(()), Err)
     }

@@ -28,7 +28,11 @@ pub struct Standby {
 }
 
 /// Offers every call to the workers.
-struct Receiver<'a>(&'a Arc<WorkerPool>);
+struct Receiver<'a> {
+    pool: &'a Arc<WorkerPool>,
+    /// The handler has lasted, so endpoints that have calls are better off with another reactor.
+    evacuates: bool,
+}
 
 impl Role for Receiver<'_> {
     fn claim(&self) -> Claim {
@@ -40,14 +44,17 @@ impl Role for Receiver<'_> {
     }
 
     fn hand_off(&mut self, endpoint: &Arc<Endpoint>, calls: usize) -> bool {
-        self.0.offer(endpoint, calls, 0);
+        if let Some(to) = self.evacuates.then(|| self.pool.reactor_with_room(None)).flatten() {
+            self.pool.transfer(endpoint, to);
+        }
+        self.pool.offer(endpoint, calls, 0);
         true
     }
 }
 
 /// Offers the calls that a lent reactor has, and leaves it so that the next show on its descriptor.
-fn receive(pool: &Arc<WorkerPool>, worker: &Worker, signalled: bool) {
-    let mut driver = Driver::new(&worker.reactor, Receiver(pool));
+fn receive(role: Receiver, worker: &Worker, signalled: bool) {
+    let (pool, mut driver) = (role.pool, Driver::new(&worker.reactor, role));
     if signalled {
         driver.check(Some(Duration::ZERO));
     }
@@ -81,7 +88,7 @@ impl Standby {
     /// only if work comes.
     pub fn take_over(&self, pool: &Arc<WorkerPool>, worker: &Arc<Worker>, moment: Moment) {
         worker.activity.lend(moment, || {
-            receive(pool, worker, false);
+            receive(Receiver { pool, evacuates: false }, worker, false);
             let fd = worker.reactor.poller.descriptor();
             if let Err(error) = self.poller.watch(fd, EventFlags::IN, worker) {
                 log::error!("calls wait for a slow handler: {error}");
@@ -101,7 +108,10 @@ impl Standby {
             let Ok(ready) = self.poller.wait(timeout) else { return };
             self.poller.reset(ready.woken);
             for worker in ready.descriptors.iter().filter_map(|(fd, _)| self.poller.watcher(*fd)) {
-                worker.activity.while_lent(|| receive(pool, &worker, true));
+                let mut before =
+                    pool.workers().zip(&seen).filter(|(it, _)| Arc::ptr_eq(it, &worker));
+                let evacuates = before.any(|(_, before)| worker.activity.now() == *before);
+                worker.activity.while_lent(|| receive(Receiver { pool, evacuates }, &worker, true));
             }
             if Time::now() < next_look {
                 continue;

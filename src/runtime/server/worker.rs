@@ -1,6 +1,7 @@
 //! A worker's loop: its reactor's calls, and those on offer.
 
 use super::activity::Activity;
+use super::load::{self, Load, Meter};
 use super::reactor::{Driver, Reactor, Role};
 use super::workers::WorkerPool;
 use super::{Claim, Endpoint, Incoming, Next, history};
@@ -14,12 +15,22 @@ use std::time::Duration;
 pub struct Worker {
     pub reactor: Arc<Reactor>,
     pub activity: Activity,
+    pub load: Load,
     thread: AtomicUsize,
 }
 
 impl Worker {
     pub fn new(reactor: Reactor) -> Self {
-        Self { reactor: Arc::new(reactor), activity: Activity::default(), thread: 0.into() }
+        let (activity, load, thread) = Default::default();
+        Self { reactor: Arc::new(reactor), activity, load, thread }
+    }
+
+    pub fn owns(&self, endpoint: &Endpoint) -> bool {
+        endpoint.worker().is_some_and(|owner| Arc::ptr_eq(&owner, &self.reactor))
+    }
+
+    pub fn has_room(&self, now: Time) -> bool {
+        self.load.percent(now) < load::HAS_ROOM && !self.activity.now().is_lent()
     }
 
     pub fn is_this_thread(&self) -> bool {
@@ -28,7 +39,8 @@ impl Worker {
 
     pub fn run(self: &Arc<Self>, pool: &Arc<WorkerPool>) {
         self.thread.store(crate::sys::this_thread(), Relaxed);
-        let role = Owner { worker: self, pool, process: Process::current() };
+        let (process, meter) = (Process::current(), Meter::new(Time::now()));
+        let role = Owner { worker: self, pool, process, meter, plan: Plan::Keep };
         if let Err(error) = Driver::new(&self.reactor, role).run() {
             log::error!("a worker cannot wait: {error}");
             super::workers::dismiss();
@@ -40,6 +52,43 @@ struct Owner<'a> {
     worker: &'a Arc<Worker>,
     pool: &'a Arc<WorkerPool>,
     process: Process,
+    meter: Meter,
+    plan: Plan,
+}
+
+/// What becomes of the endpoints that have calls in this window.
+enum Plan {
+    Keep,
+    /// The first stays, and this many others move.
+    Share {
+        first: Option<usize>,
+        left: usize,
+    },
+    Join(Arc<Reactor>),
+}
+
+impl Owner<'_> {
+    #[cold]
+    fn follow_plan(&mut self, endpoint: &Arc<Endpoint>) {
+        let to = match &mut self.plan {
+            _ if !self.worker.owns(endpoint) => return,
+            Plan::Keep => return,
+            Plan::Join(reactor) => Some(reactor.clone()),
+            Plan::Share { first, left } => {
+                let address = Arc::as_ptr(endpoint).addr();
+                if *first.get_or_insert(address) == address {
+                    return;
+                }
+                *left -= 1;
+                let to = self.pool.reactor_with_room(Some(self.worker));
+                if *left == 0 || to.is_none() {
+                    self.plan = Plan::Keep;
+                }
+                to
+            }
+        };
+        to.into_iter().for_each(|to| self.pool.transfer(endpoint, to));
+    }
 }
 
 impl Role for Owner<'_> {
@@ -68,12 +117,31 @@ impl Role for Owner<'_> {
         worker.activity.leave_handler(entered, || {
             standby.give_back(worker);
             taken.get_or_insert(Duration::MAX);
-            if endpoint.worker().is_some_and(|owner| Arc::ptr_eq(&owner, &worker.reactor)) {
+            if worker.owns(endpoint) {
                 endpoint.start_polling();
                 endpoint.source.disarm();
             }
         });
         taken.into_iter().for_each(|taken| history::record(key, taken));
+        if !matches!(self.plan, Plan::Keep) {
+            self.follow_plan(endpoint);
+        }
+    }
+
+    #[inline]
+    fn note_idle(&mut self, idle: Duration, now: Time) {
+        let Some(percent) = self.meter.add(idle, now) else { return };
+        self.worker.load.set(percent, now);
+        let half = self.worker.reactor.endpoints.load(Relaxed) / 2;
+        let earlier = self.pool.workers().take_while(|other| !Arc::ptr_eq(other, self.worker));
+        let mut with_room = earlier.filter(|other| other.has_room(now));
+        self.plan = match percent {
+            load::BUSY.. if half > 0 => Plan::Share { first: None, left: half },
+            ..load::QUIET => {
+                with_room.next().map_or(Plan::Keep, |to| Plan::Join(to.reactor.clone()))
+            }
+            _ => Plan::Keep,
+        };
     }
 
     fn hand_off(&mut self, endpoint: &Arc<Endpoint>, calls: usize) -> bool {

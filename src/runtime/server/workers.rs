@@ -12,7 +12,7 @@ use super::{Claim, Endpoint, Next, endpoints};
 use crate::config::config;
 use crate::log;
 use crate::sys::sync::Mutex;
-use crate::sys::{self, PerProcess, Process};
+use crate::sys::{self, PerProcess, Process, Time};
 use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -65,7 +65,11 @@ pub(super) fn adopt(endpoint: &Arc<Endpoint>) -> bool {
         return true;
     }
     let pool = current.get_or_insert_with(|| Arc::new(WorkerPool::new(count())));
-    if let Some(reactor) = pool.least_loaded() {
+    let with_fewest = || {
+        let reactors = pool.workers().map(|worker| &worker.reactor);
+        reactors.min_by_key(|reactor| reactor.endpoints.load(Relaxed)).cloned()
+    };
+    if let Some(reactor) = pool.reactor_with_room(None).or_else(with_fewest) {
         endpoint.move_to(Some(reactor));
         return true;
     }
@@ -205,12 +209,25 @@ impl WorkerPool {
             })
     }
 
-    /// The reactor for another endpoint: one of its own while there are any.
-    fn least_loaded(self: &Arc<Self>) -> Option<Arc<Reactor>> {
-        let load = |worker: &&Arc<Worker>| worker.reactor.endpoints.load(Relaxed);
-        let least = self.workers().min_by_key(load);
-        let chosen = least.filter(|worker| load(worker) == 0).or_else(|| self.start_worker());
-        Some(chosen.or(least)?.reactor.clone())
+    /// The first reactor but `except`'s that has room for another endpoint, or else a new one.
+    pub(super) fn reactor_with_room(
+        self: &Arc<Self>,
+        except: Option<&Arc<Worker>>,
+    ) -> Option<Arc<Reactor>> {
+        let now = Time::now();
+        let others =
+            || self.workers().filter(|worker| except.is_none_or(|it| !Arc::ptr_eq(it, worker)));
+        let chosen = others().find(|worker| worker.has_room(now)).or_else(|| self.start_worker());
+        Some(chosen?.reactor.clone())
+    }
+
+    /// Moves an endpoint from one worker's reactor to another's.
+    pub(super) fn transfer(&self, endpoint: &Arc<Endpoint>, to: Arc<Reactor>) {
+        endpoint.move_to(Some(to));
+        // Either this sees that the workers are to end, or `dismiss` sees where the endpoint is.
+        if self.is_dismissed() {
+            endpoint.move_to(None);
+        }
     }
 
     /// Has any worker run `calls` more of the endpoint's. The caller is free to take `own` of them.
