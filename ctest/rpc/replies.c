@@ -393,7 +393,7 @@ int main(void)
 {
 	return RUN_CASES(CASE(threads_get_their_own_deferred_replies), CASE(threads_get_their_own_deferred_datagrams),
 			 CASE(asynchronous_calls_are_answered_in_any_order), CASE(own_loop_answers_in_any_order),
-			 CASE(arguments_are_decoded_after_later_calls), WORKER_CASE(datagrams_are_answered_in_any_order),
+			 CASE(arguments_are_decoded_after_later_calls), CASE(datagrams_are_answered_in_any_order),
 			 CASE(first_calls_are_answered_after_the_upgrade), CASE(reply_to_a_timed_out_call_reaches_no_other),
 			 CASE(reply_to_a_cancelled_call_reaches_no_other), SERIAL_CASE(connection_keeps_its_one_handle),
 			 CASE(one_way_calls_evict_no_deferred_call), CASE(answered_handle_touches_no_other_call),

@@ -64,6 +64,15 @@ impl Decoder {
         self.message.parts.iter_mut().skip(self.index).try_for_each(Part::make_private)
     }
 
+    /// For a long wait. See [`Message::compacted`].
+    pub fn compact(&mut self) {
+        if self.message.in_one_piece().is_some() {
+            let skipped = self.message.skipped;
+            self.message = std::mem::take(&mut self.message).compacted();
+            self.offset -= skipped - self.message.skipped;
+        }
+    }
+
     #[inline]
     fn part(&self) -> View<'_> {
         self.message.parts.get(self.index).map_or(View::EMPTY, Part::view)

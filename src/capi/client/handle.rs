@@ -13,11 +13,16 @@ use crate::wire::control::Mark;
 use crate::wire::rpc::{CallHeader, Procedure, Xid};
 use libc::c_void;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 /// How many times a call is made again with refreshed credentials, after the server refused it.
 const REFRESHES: usize = 2;
+
+const MARK_DUE: u8 = 0;
+/// The last mark said that calls take turns.
+const MARKED: u8 = 1;
+const NEVER_MARK: u8 = 2;
 
 /// One of the program's XDR routines, and what it works on.
 pub type Object = (XdrProc, *mut c_void);
@@ -29,8 +34,8 @@ pub struct Handle {
     pub program: AtomicU32,
     pub version: AtomicU32,
     pub last_xid: AtomicU32,
-    /// There has been no call, and the program has not looked at the xid or set it.
-    pub xid_is_free: AtomicBool,
+    /// Whether the next call's xid is to have a [`Mark`].
+    marking: AtomicU8,
     /// In microseconds: the last call's, or once `timeout_is_set`, every call's.
     pub timeout: AtomicU64,
     pub timeout_is_set: AtomicBool,
@@ -59,7 +64,7 @@ impl Handle {
             program: program.into(),
             version: version.into(),
             last_xid: u32::from_ne_bytes(crate::sys::random()).into(),
-            xid_is_free: true.into(),
+            marking: MARK_DUE.into(),
             timeout: 0.into(),
             timeout_is_set: false.into(),
             lend: false.into(),
@@ -99,14 +104,30 @@ impl Handle {
         }
     }
 
-    /// Has the first call's xid tell an rdmarpc server that it may send notices. A one-way call
+    /// The program has looked at the xid or set it, and may count on the next.
+    pub fn fix_xids(&self) {
+        self.marking.store(NEVER_MARK, Relaxed);
+    }
+
+    /// Calls are about to overlap. A mark is the only way to tell that to a datagram server.
+    #[inline]
+    pub fn note_overlap(&self) {
+        if self.is_datagram {
+            let _ = self.marking.compare_exchange(MARKED, MARK_DUE, Relaxed, Relaxed);
+        }
+    }
+
+    /// Has the next xid tell an rdmarpc server that it may send notices. That of a one-way call
     /// must not, since nobody would read them.
     #[cold]
-    fn mark_first_xid(&self, expect: Expect, asynchronous: bool) {
-        if self.xid_is_free.swap(false, Relaxed) && matches!(expect, Expect::Reply(_)) {
-            let overlaps = asynchronous || self.channel.calls().overlap(None);
-            let mark = if overlaps { Mark::Overlaps } else { Mark::TakesTurns };
-            let marked = |last: u32| Some(mark.xid(last as u16).0.wrapping_sub(1));
+    fn mark_xid(&self, expect: Expect, asynchronous: bool) {
+        let overlaps = asynchronous || self.channel.calls().overlap(None);
+        let (mark, next) =
+            if overlaps { (Mark::Overlaps, NEVER_MARK) } else { (Mark::TakesTurns, MARKED) };
+        if self.marking.compare_exchange(MARK_DUE, next, Relaxed, Relaxed).is_ok()
+            && matches!(expect, Expect::Reply(_))
+        {
+            let marked = |last: u32| Some(mark.xid(last.wrapping_add(1) as u16).0.wrapping_sub(1));
             let _ = self.last_xid.fetch_update(Relaxed, Relaxed, marked);
         }
     }
@@ -134,8 +155,8 @@ impl Handle {
         expect: Expect,
         asynchronous: bool,
     ) -> Result<Xid, RpcError> {
-        if self.xid_is_free.load(Relaxed) {
-            self.mark_first_xid(expect, asynchronous);
+        if self.marking.load(Relaxed) == MARK_DUE {
+            self.mark_xid(expect, asynchronous);
         }
         let (header, lends) = (self.header(number), self.lend.load(Relaxed));
         let call = &Call { header, expect, asynchronous, lends };
@@ -233,6 +254,7 @@ impl Handle {
             return Err(RpcError::with(RPC_SYSTEMERROR, libc::ENOTSUP)
                 .because("RPCSEC_GSS calls cannot overlap"));
         }
+        self.note_overlap();
         let xid = self.start(auth, number, arguments, Expect::Reply(self.timeout(asked)), true)?;
         Ok(Pending { xid, auth, results })
     }

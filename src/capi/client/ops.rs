@@ -197,7 +197,7 @@ unsafe fn control_with(private: &Private, request: c_uint, info: *mut c_void) ->
     let given = || info.cast::<u32>().read_unaligned();
     let datagram = || handle.channel.as_datagram();
     if matches!(request, CLGET_XID | CLSET_XID | CLSET_ASYNC) {
-        handle.xid_is_free.store(false, Relaxed);
+        handle.fix_xids();
     }
     match request {
         CLSET_TIMEOUT
@@ -243,7 +243,9 @@ unsafe fn control_with(private: &Private, request: c_uint, info: *mut c_void) ->
         CLSET_RETRY_TIMEOUT => datagram()?.set_retry(read_duration(info.cast())?),
         CLGET_RETRY_TIMEOUT => write_duration(info.cast(), Some(datagram()?.retry())),
         CLSET_CONNECT => datagram()?.set_connect(given() != 0),
-        RDMARPC_CLSET_OVERLAP => _ = handle.channel.calls().overlap(Some(given() != 0)),
+        RDMARPC_CLSET_OVERLAP => {
+            handle.channel.calls().overlap(Some(given() != 0)).then(|| handle.note_overlap());
+        }
         RDMARPC_CLGET_OVERLAP => {
             info.cast::<c_int>().write_unaligned(handle.channel.calls().overlap(None).into())
         }

@@ -3,7 +3,6 @@
 use super::arena::{self, Place};
 use super::handle::{Handle, Parts};
 use super::slot::Standing;
-use crate::pool::Heap;
 use crate::sys::inherited_mutex;
 use rustc_hash::FxHashMap;
 use std::cell::Cell;
@@ -124,7 +123,7 @@ impl HandlePool {
     pub fn defer(&mut self, handle: Handle, procedure: [u32; 3], len: usize) {
         let has_arguments =
             handle.slot().standing() == Standing::Unanswered { has_arguments: true };
-        let bytes = if has_arguments { len.max(Heap::SMALL) } else { 0 };
+        let bytes = if has_arguments { len } else { 0 };
         if self.unanswered.len() >= self.next_sweep
             || bytes > 0 && self.bytes + bytes > MAX_ARGUMENTS
         {

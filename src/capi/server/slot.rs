@@ -128,6 +128,7 @@ impl Slot {
         state
             .arguments
             .take_if(|arguments| arguments.is_finished() || arguments.make_private().is_err());
+        state.arguments.iter_mut().filter(|_| !state.is_own).for_each(Decoder::compact);
         request.defer();
         state.was_deferred = true;
         false

@@ -12,10 +12,14 @@ use crate::sys::{View, datagram};
 use crate::wire::control::{Mark, Notice};
 use rustix::event::epoll::EventFlags;
 use socket2::SockAddr;
+use std::collections::VecDeque;
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
+
+/// How many clients that overlap their calls a socket remembers.
+const REMEMBERED: usize = 64;
 
 pub struct Sender {
     pub address: SockAddr,
@@ -49,6 +53,7 @@ struct State {
     running: usize,
     paused: bool,
     cache: Option<Cache>,
+    overlapping: VecDeque<SockAddr>,
     closing: Option<OwnedFd>,
 }
 
@@ -92,7 +97,12 @@ impl DatagramSocket {
         let (header, message) = (*bytes.first_chunk()?, Message::from(bytes));
         let control = control.map(u64::to_ne_bytes).as_flattened()[..received.control_len].to_vec();
         let mut sender = Box::new(Sender { address: received.from, control, key: None });
-        if endpoint.has_workers() && message.xid().and_then(Mark::of).is_some() {
+        let mark = message.xid().and_then(Mark::of);
+        if mark == Some(Mark::Overlaps) {
+            state.overlapping.truncate(REMEMBERED - 1);
+            state.overlapping.push_front(sender.address.clone());
+        }
+        if mark.is_some() && endpoint.has_workers() {
             let _ = sender.send(endpoint.fd, &[Notice::Workers(true).write().bytes().into()]);
         }
         if let Some(cache) = &mut state.cache {
@@ -137,6 +147,11 @@ impl Source for DatagramSocket {
         let (message, sender) = state.ready.take().expect("just seen");
         state.admission.started(claim, 0);
         state.running += 1;
+        let company = match workers {
+            true => Company::Running,
+            false if state.overlapping.iter().any(|client| sender.is(client)) => Company::Deferred,
+            false => Company::Alone,
+        };
         if std::mem::take(&mut state.paused) {
             endpoint.set_reading(true);
             // The program may be waiting on a copy of its lists.
@@ -146,7 +161,6 @@ impl Source for DatagramSocket {
         }
         let request =
             Request::new(endpoint, message.xid().unwrap_or_default(), Route::Datagram(sender));
-        let company = if workers { Company::Running } else { Company::Alone };
         Next::Call(Incoming { message, request, company })
     }
 
