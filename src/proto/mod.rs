@@ -8,8 +8,6 @@ pub mod client;
 mod ends;
 pub mod rpcrdma;
 pub mod server;
-#[cfg(test)]
-mod simulation;
 
 pub use ends::Ends;
 
