@@ -21,6 +21,9 @@ impl ClientSession {
             Location::Taken(_) => {}
             // The fence that is raised is behind it.
             Location::OnSocket if self.fence == Fence::Raised => {}
+            // The server has it. Later calls on the stream would overtake those on the link.
+            Location::OnSocket
+                if self.fence == Fence::Clear && self.overlap.server_is_current() => {}
             Location::OnSocket => self.fence = Fence::Needed,
             Location::OnLink => {
                 if let Some((requester, _)) = &mut self.requester {
