@@ -310,6 +310,10 @@ impl ClientSession {
 
     /// The stream has this many bytes left to write.
     pub fn stream_written(&mut self, link: &mut LinkSlot, backlog: usize) {
+        // The figure leaves out the records that the stream has yet to be given. Another follows.
+        if self.actions.iter().any(|action| matches!(action, Action::Send(_))) {
+            return;
+        }
         self.backlog = self.backlog.and(Some(backlog));
         self.send_queued(link);
     }
