@@ -6,10 +6,9 @@ use super::pins::{DomainId, Keys, Pin, Registrar};
 use super::regions::{REGIONS, Region};
 use super::span::{FreeBlock, Span};
 use crate::stats;
-use crate::sys::{Mapping, Process, inherited_mutex, physical_memory, shard};
+use crate::sys::{Mapping, Process, inherited_mutex, physical_memory};
 use std::collections::BTreeMap;
 use std::io;
-use std::ops::DerefMut;
 use std::sync::Arc;
 
 /// The size of a region that is cut into small blocks.
@@ -38,13 +37,8 @@ struct Store {
 }
 
 inherited_mutex! {
-    fn locked() -> Store =
+    fn store() -> Store =
         Store { regions: BTreeMap::new(), free: BTreeMap::new(), idle: 0, registrant: None };
-}
-
-fn store() -> impl DerefMut<Target = Store> {
-    shard::watch_forks();
-    locked()
 }
 
 impl Store {

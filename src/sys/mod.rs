@@ -4,7 +4,7 @@ mod copy;
 pub mod datagram;
 mod guard;
 pub mod identity;
-
+mod inherited;
 mod mapping;
 mod poll;
 mod process;
@@ -18,10 +18,11 @@ mod view;
 
 pub use copy::{copy_payload, prepare_to_read, prepare_to_write};
 pub use guard::{cancelled, guard};
+pub(crate) use inherited::inherited_mutex;
+pub use inherited::{InheritedGuard, InheritedMutex};
 pub use mapping::{Mapping, lockable_memory, physical_memory};
 pub use poll::{epoll_wait, interest, poll, set_timer, wait_for};
-pub(crate) use process::inherited_mutex;
-pub use process::{PerProcess, Process, around_fork, forks_made};
+pub use process::{PerProcess, Process, forks_made};
 pub use rustix::param::page_size;
 pub use time::Time;
 pub use view::View;

@@ -1,14 +1,37 @@
 //! Telling a forked child from its parent, without a system call.
 
+use super::inherited;
 use std::marker::PhantomData;
-use std::sync::Once;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 
 /// How many forks lie between the first process and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 static FORKS_MADE: AtomicU32 = AtomicU32::new(0);
 
-/// Changes just before each fork, once [`Process::current`] has been called.
+/// Runs when the library is loaded. The handlers are thus inside the program's own, which may call
+/// the library, or take a lock that another thread holds while it does. Miri has no fork.
+#[used]
+#[cfg_attr(not(miri), unsafe(link_section = ".init_array"))]
+static WATCH_FORKS: extern "C" fn() = {
+    extern "C" fn before() {
+        FORKS_MADE.fetch_add(1, Ordering::SeqCst);
+        inherited::hold_all();
+    }
+    unsafe extern "C" fn in_parent() {
+        inherited::release_all();
+    }
+    unsafe extern "C" fn in_child() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+        inherited::release_all();
+    }
+    extern "C" fn watch() {
+        // SAFETY: either of the last two follows the first, and the library is never unloaded.
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+    }
+    watch
+};
+
+/// Changes just before each fork.
 #[inline]
 pub fn forks_made() -> u32 {
     FORKS_MADE.load(Ordering::Relaxed)
@@ -22,17 +45,6 @@ pub struct Process(u32);
 impl Process {
     #[inline]
     pub fn current() -> Self {
-        extern "C" fn forking() {
-            FORKS_MADE.fetch_add(1, Ordering::SeqCst);
-        }
-        extern "C" fn forked() {
-            FORKS.fetch_add(1, Ordering::Relaxed);
-        }
-        static WATCH: Once = Once::new();
-        WATCH.call_once(|| {
-            // SAFETY: the handlers only count, and the library is never unloaded.
-            unsafe { libc::pthread_atfork(Some(forking), None, Some(forked)) };
-        });
         Self(FORKS.load(Ordering::Relaxed))
     }
 
@@ -97,39 +109,4 @@ impl<T: Send + Sync> PerProcess<T> {
         let Ok(value) = self.get_or_try(|| Ok::<_, std::convert::Infallible>(make()));
         value
     }
-}
-
-/// Defines `fn $name() -> MutexGuard<$type>` over a static that a child inherits whole: a fork
-/// waits for the lock, so the child never finds it held by a thread that it lacks.
-macro_rules! inherited_mutex {
-    ($(#[$meta:meta])* fn $name:ident() -> $type:ty = $value:expr;) => {
-        mod $name {
-            use super::*;
-            pub(super) static VALUE: std::sync::Mutex<$type> = std::sync::Mutex::new($value);
-        }
-        $(#[$meta])*
-        fn $name() -> std::sync::MutexGuard<'static, $type> {
-            use std::sync::{MutexGuard, Once, PoisonError};
-            static WATCH: Once = Once::new();
-            thread_local! {
-                static HELD: std::cell::Cell<Option<MutexGuard<'static, $type>>> =
-                    const { std::cell::Cell::new(None) };
-            }
-            extern "C" fn hold() {
-                let _ = HELD.try_with(|held| held.set(Some($name())));
-            }
-            extern "C" fn release() {
-                let _ = HELD.try_with(|held| drop(held.take()));
-            }
-            WATCH.call_once(|| $crate::sys::around_fork(hold, release));
-            $name::VALUE.lock().unwrap_or_else(PoisonError::into_inner)
-        }
-    };
-}
-pub(crate) use inherited_mutex;
-
-/// Runs `before` ahead of every fork, and `after` in both processes.
-pub fn around_fork(before: extern "C" fn(), after: extern "C" fn()) {
-    // SAFETY: the library is never unloaded.
-    unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
 }

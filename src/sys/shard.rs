@@ -1,13 +1,12 @@
 //! State that is split by thread, so that threads which use it write no cache line in common.
 //!
 //! Each thread has a shard to itself while there are enough. A shard has one lock, for all the
-//! values of this module, so a closure that is given one value must not reach for another. A fork
-//! waits for every lock, and the child inherits every value whole.
+//! values of this module, so a closure that is given one value must not reach for another, nor take
+//! an inherited mutex. A fork waits for every lock, and the child inherits every value whole.
 
-use super::{around_fork, sanitizer};
+use super::inherited::{ForkLock, Held};
 use std::cell::{Cell, UnsafeCell};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 pub const SHARDS: usize = 128;
 
@@ -18,14 +17,12 @@ pub struct CachePadded<T>(pub T);
 
 /// How many threads have each shard.
 static THREADS: [AtomicU32; SHARDS] = [const { AtomicU32::new(0) }; SHARDS];
-/// The standard library's, which unlike `parking_lot`'s can be unlocked in a forked child.
-static LOCKS: [CachePadded<Mutex<()>>; SHARDS] = [const { CachePadded(Mutex::new(())) }; SHARDS];
+static LOCKS: [CachePadded<ForkLock>; SHARDS] = [const { CachePadded(ForkLock::new()) }; SHARDS];
 
 thread_local! {
     /// It has no destructor, so other destructors can still use it.
     static CURRENT: Cell<usize> = const { Cell::new(SHARDS) };
     static VACATE: Vacate = const { Vacate };
-    static HELD_FOR_FORK: Cell<Vec<Guard>> = const { Cell::new(Vec::new()) };
 }
 
 struct Vacate;
@@ -55,45 +52,14 @@ fn assign() -> usize {
     }
 }
 
-struct Guard {
-    shard: usize,
-    _held: MutexGuard<'static, ()>,
-}
-
-impl Drop for Guard {
-    #[inline]
-    fn drop(&mut self) {
-        sanitizer::release(&LOCKS[self.shard]);
-    }
-}
-
 #[inline]
-fn lock(shard: usize) -> Guard {
-    watch_forks();
-    let _held = LOCKS[shard].0.lock().unwrap_or_else(PoisonError::into_inner);
-    sanitizer::acquire(&LOCKS[shard]);
-    Guard { shard, _held }
+fn lock(shard: usize) -> Held {
+    LOCKS[shard].0.lock()
 }
 
-fn lock_all() -> Vec<Guard> {
-    (0..SHARDS).map(lock).collect()
-}
-
-/// A fork takes locks in the reverse order of their first use. Call this before the first use of
-/// one that a fork takes and that is held while a shard is locked.
-#[inline]
-pub fn watch_forks() {
-    extern "C" fn hold() {
-        let _ = HELD_FOR_FORK.try_with(|held| held.set(lock_all()));
-    }
-    extern "C" fn release() {
-        let _ = HELD_FOR_FORK.try_with(Cell::take);
-    }
-    static WATCH: Once = Once::new();
-    // Miri has no fork.
-    if !cfg!(miri) {
-        WATCH.call_once(|| around_fork(hold, release));
-    }
+/// In the order that they are taken in.
+pub(super) fn locks() -> impl Iterator<Item = &'static ForkLock> {
+    LOCKS.iter().map(|lock| &lock.0)
 }
 
 /// A value for each shard.
@@ -139,7 +105,7 @@ impl<T> ReadMostly<T> {
     }
 
     pub fn write<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
-        let _guards = lock_all();
+        let _guards: Vec<_> = locks().map(ForkLock::lock).collect();
         // SAFETY: any other user would hold one of the locks.
         action(unsafe { &mut *self.0.0.get() })
     }

@@ -1,11 +1,10 @@
 //! The descriptors that a program's own loop waits on: `svc_fdset` and `svc_pollfd`.
 
 use crate::runtime::server::{Listing, endpoints};
-use crate::sys::{Process, inherited_mutex};
+use crate::sys::{InheritedGuard, Process, inherited_mutex};
 use libc::{c_int, fd_set, pollfd};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::RawFd;
-use std::sync::MutexGuard;
 
 export! { "TIRPC_0.3.0":
     // SAFETY: an empty set is all zeros.
@@ -37,7 +36,7 @@ inherited_mutex! {
 }
 
 /// Without a parent's reactor, and without the sockets from before `svc_exit`.
-fn lists() -> MutexGuard<'static, Lists> {
+fn lists() -> InheritedGuard<Lists> {
     let mut lists = lock();
     if let Some((inherited, _)) = lists.reactor.take_if(|(_, process)| !process.is_current()) {
         lists.unlist(inherited);

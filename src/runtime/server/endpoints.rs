@@ -48,7 +48,7 @@ pub(super) fn all() -> Vec<Arc<Endpoint>> {
 /// Whether the lock is free, or becomes so at once.
 pub(super) fn is_unlocked() -> bool {
     (0..100).any(|_| {
-        table::VALUE.try_lock().is_ok() || {
+        table::VALUE.is_unlocked() || {
             std::thread::yield_now();
             false
         }
