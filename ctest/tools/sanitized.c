@@ -1,8 +1,8 @@
 /* A correct client and server with many threads, built with ThreadSanitizer.
  *
- *   sanitized [race-in-callers | race-in-handlers]
+ *   sanitized [one-process | race-in-callers | race-in-handlers]
  *
- * An argument plants a race. Threads share nothing here but through the library, pthread_create and
+ * The last two plant a race. Threads share nothing here but through the library, pthread_create and
  * relaxed atomics, because any other synchronisation would hide the library's lack of it. */
 #include "../support/service.h"
 
@@ -11,12 +11,14 @@
 #include <rdmarpc.h>
 #include <stdatomic.h>
 
-enum { LATER = FIRST_FREE_PROCEDURE, IN_PLACE, SILENT, RACE };
+enum { LATER = FIRST_FREE_PROCEDURE, IN_PLACE, SILENT, RACE, INCREMENT };
 
 #define ROUNDS 24
 #define LARGE 1500000u
 
 static struct service service;
+/* Only a call and its reply order the uses of this. */
+static volatile long incremented;
 
 /* Two threads meet without ordering each other, and then write the same word. */
 static void planted_race(void)
@@ -83,6 +85,10 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 		defer(xprt);
 		break;
 	case SILENT:
+		break;
+	case INCREMENT:
+		incremented++;
+		svc_sendreply(xprt, XDRPROC(xdr_void), NULL);
 		break;
 	case RACE:
 		planted_race();
@@ -229,6 +235,41 @@ static void *race_in_handlers(void *nothing)
 	return nothing;
 }
 
+static void *share_with_handlers(void *argument)
+{
+	CLIENT *client = argument;
+
+	for (u_int round = 0; round < ROUNDS; round++) {
+		incremented = round;
+		CHECK_CALL(client, INCREMENT, xdr_void, NULL, xdr_void, NULL);
+		CHECK(incremented == round + 1);
+	}
+	return NULL;
+}
+
+static void *serve(void *nothing)
+{
+	svc_run();
+	return nothing;
+}
+
+static pthread_t serve_in_thread(void)
+{
+	struct sockaddr *address = (struct sockaddr *)&service.address;
+	socklen_t len = sizeof service.address;
+	int tcp = socket(AF_INET, SOCK_STREAM, 0), udp = socket(AF_INET, SOCK_DGRAM, 0);
+	pthread_t thread;
+
+	service.address.sin_family = AF_INET;
+	CHECK(getenv("TEST_HOST") && inet_aton(getenv("TEST_HOST"), &service.address.sin_addr));
+	CHECK(bind(tcp, address, len) == 0 && getsockname(tcp, address, &len) == 0);
+	CHECK(listen(tcp, 64) == 0 && bind(udp, address, len) == 0);
+	CHECK(svc_reg(svc_vc_create(tcp, 0, 0), TEST_PROGRAM, TEST_VERSION, dispatch, NULL));
+	CHECK(svc_reg(svc_dg_create(udp, 0, 0), TEST_PROGRAM, TEST_VERSION, dispatch, NULL));
+	CHECK(pthread_create(&thread, NULL, serve, NULL) == 0);
+	return thread;
+}
+
 static pthread_t threads[32];
 static int thread_count;
 
@@ -246,10 +287,19 @@ static void join_all(void)
 
 int main(int argc, char **argv)
 {
-	service = start_service(dispatch, svc_run);
+	int one_process = argc > 1 && !strcmp(argv[1], "one-process");
+	pthread_t server;
+
+	if (one_process)
+		server = serve_in_thread();
+	else
+		service = start_service(dispatch, svc_run);
 	CLIENT *plain = connect_to(service), *mixed = connect_to(service), *udp = udp_client_of(service);
 
-	if (argc > 1) {
+	if (one_process) {
+		start(1, share_with_handlers, plain);
+		join_all();
+	} else if (argc > 1) {
 		int in_callers = !strcmp(argv[1], "race-in-callers");
 
 		CHECK(in_callers || !strcmp(argv[1], "race-in-handlers"));
@@ -269,6 +319,11 @@ int main(int argc, char **argv)
 	clnt_destroy(plain);
 	clnt_destroy(mixed);
 	clnt_destroy(udp);
-	stop_service(service);
+	if (one_process) {
+		svc_exit();
+		CHECK(pthread_join(server, NULL) == 0);
+	} else {
+		stop_service(service);
+	}
 	return 0;
 }

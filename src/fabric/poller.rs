@@ -4,7 +4,7 @@
 //! readable. Any thread may change either set.
 
 use crate::sys::sync::Mutex;
-use crate::sys::{self, socket::Borrowed};
+use crate::sys::{self, sanitizer, socket::Borrowed};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 use smallvec::SmallVec;
@@ -42,6 +42,13 @@ pub struct Snapshot<T> {
 impl<T> Default for Snapshot<T> {
     fn default() -> Self {
         Self { changes: 0, items: Vec::new() }
+    }
+}
+
+impl<T> Drop for Poller<T> {
+    /// The sanitizer sees the descriptor waited on and closed, but not the `Arc` that orders the two.
+    fn drop(&mut self) {
+        sanitizer::acquire(&self.epoll);
     }
 }
 
@@ -138,7 +145,9 @@ impl<T> Poller<T> {
 
     /// Fails only if the thread is cancelled, or the descriptor has been closed.
     pub fn wait(&self, timeout: Option<Duration>) -> io::Result<Ready> {
-        let mut descriptors = sys::epoll_wait(&self.epoll, timeout)?;
+        let waited = sys::epoll_wait(&self.epoll, timeout);
+        sanitizer::release(&self.epoll);
+        let mut descriptors = waited?;
         let found = descriptors.len();
         descriptors.retain(|(fd, _)| *fd != self.wake_up.as_raw_fd());
         Ok(Ready { woken: descriptors.len() < found, descriptors })

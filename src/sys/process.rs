@@ -1,6 +1,6 @@
 //! Telling a forked child from its parent, without a system call.
 
-use super::inherited;
+use super::{inherited, sanitizer};
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 
@@ -80,6 +80,7 @@ impl<T: Send + Sync> PerProcess<T> {
     pub fn get(&self) -> Option<&T> {
         // SAFETY: a stored value is never freed.
         let (process, value, _) = unsafe { self.0.load(Ordering::Acquire).as_ref() }?;
+        sanitizer::acquire(self);
         process.is_current().then_some(value)
     }
 
@@ -90,7 +91,9 @@ impl<T: Send + Sync> PerProcess<T> {
             return Ok(value);
         }
         let made = Box::into_raw(Box::new((Process::current(), make()?, seen.cast())));
+        sanitizer::release(self);
         let stored = self.0.compare_exchange(seen, made, Ordering::AcqRel, Ordering::Acquire);
+        sanitizer::acquire(self);
         // SAFETY: the loser's box was never shared, and the winner's is never freed.
         unsafe {
             let winner = stored.map_or_else(

@@ -134,6 +134,7 @@ impl<T: Inherit> ProcessMutex<T> {
             Ok(_) => unsafe {
                 let intact = !self.raw.get().replace(RawMutex::INIT).0.is_locked();
                 (*self.value.get()).inherit(intact);
+                sanitizer::release(self.raw.get());
                 self.owner.store(Process::current().number(), Release);
             },
             Err(_) => {}

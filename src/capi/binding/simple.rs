@@ -8,12 +8,12 @@ use crate::capi::svc::{svc_sendreply, svcerr_decode, svcerr_noproc};
 use crate::capi::xdr::xdr_void;
 use crate::rpcbind::Service;
 use crate::sys::socket::Borrowed;
+use crate::sys::sync::{Mutex, MutexGuard};
 use crate::{log, sys};
 use libc::{c_char, c_int, c_void, timeval};
 use std::cell::Cell;
 use std::ffi::CString;
 use std::ptr::null_mut;
-use std::sync::{Mutex, MutexGuard};
 
 const RETRY: timeval = timeval { tv_sec: 5, tv_usec: 0 };
 const TIMEOUT: timeval = timeval { tv_sec: 25, tv_usec: 0 };
@@ -69,7 +69,7 @@ struct Procedure {
 
 fn procedures() -> MutexGuard<'static, Vec<Procedure>> {
     static PROCEDURES: Mutex<Vec<Procedure>> = Mutex::new(Vec::new());
-    PROCEDURES.lock().expect("nothing panics under the lock")
+    PROCEDURES.lock()
 }
 
 /// A program that is not position-independent has an address of its own for each function.

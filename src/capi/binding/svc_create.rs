@@ -13,13 +13,13 @@ use crate::rpcbind::netconfig::Entry;
 use crate::rpcbind::socket::{self, Kind};
 use crate::rpcbind::{Failure, Service, nettype};
 use crate::sys::socket::{Borrowed, address_from};
+use crate::sys::sync::Mutex;
 use libc::{c_char, c_int, c_uint};
 use socket2::{SockAddr, Socket};
 use std::ffi::{CStr, CString};
 use std::io;
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::ptr::{self, null_mut};
-use std::sync::Mutex;
 
 /// Where to bind a socket that is not bound yet.
 pub(super) struct Binding {
@@ -137,7 +137,7 @@ pub(super) fn serve_shared(
     dispatch: Dispatch,
 ) -> Result<(), Failure> {
     static SHARED: Mutex<Vec<(CString, usize)>> = Mutex::new(Vec::new());
-    let shared = || SHARED.lock().expect("nothing panics under the lock");
+    let shared = || SHARED.lock();
     let known = shared().iter().find(|(netid, _)| *netid == entry.netid).map(|known| known.1);
     let nconf = OwnedNetconfig::new(entry);
     // SAFETY: the entry is live, and so is a kept transport.

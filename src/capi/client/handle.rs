@@ -8,6 +8,7 @@ use crate::auth;
 use crate::message::{Decoder, Message};
 use crate::proto::client::{Call, Expect};
 use crate::runtime::client::Channel;
+use crate::sys::sanitizer;
 use crate::sys::sync::{Mutex, ReentrantMutex};
 use crate::wire::control::Mark;
 use crate::wire::rpc::{CallHeader, Procedure, Xid};
@@ -164,6 +165,7 @@ impl Handle {
             return self.channel.calls().expect(call).map(|()| header.xid);
         }
         let ops = &*(*auth).ah_ops;
+        sanitizer::release(&sanitizer::CALLS);
         self.channel.start(call, &mut |xdrs| {
             let words = || call.header.words();
             (xdr::place_words(xdrs, words) || words().iter().all(|&word| xdr::put_u32(xdrs, word)))
@@ -187,6 +189,7 @@ impl Handle {
         let mut body = MaybeUninit::<[u8; MAX_AUTH_BYTES]>::uninit();
         let mut verifier = OpaqueAuth { oa_base: body.as_mut_ptr().cast(), ..auth::NO_AUTH };
         let ops = (*auth).ah_ops;
+        sanitizer::acquire(&sanitizer::REPLIES);
         Decoder::new(reply, self.lend.load(Relaxed)).run(|xdrs| {
             if !rpc_msg::take_success(xdrs) {
                 read_header(xdrs, auth, &mut verifier, refreshed)?;

@@ -5,6 +5,7 @@
 
 use crate::abi::Dispatch;
 use crate::rpcbind::Service;
+use crate::sys::sanitizer;
 use std::ffi::{CStr, CString};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -40,6 +41,8 @@ fn entries_of(Service { program, version }: Service) -> impl Iterator<Item = &'s
 /// False if the service already has another routine on that netid.
 pub fn register(service: Service, netid: Option<&CStr>, dispatch: Dispatch) -> bool {
     let routine = dispatch.map_or(null_mut(), |routine| routine as *mut ());
+    // What the program has prepared for its routine comes before any call of it.
+    sanitizer::release(&NEWEST);
     let overlapping = entries_of(service)
         .filter(|entry| entry.netid.as_deref().zip(netid).is_none_or(|(known, new)| known == new));
     if let Some(known) = overlapping
@@ -74,7 +77,7 @@ pub fn unregister(service: Service) -> bool {
 
 #[inline]
 pub fn find(service: Service) -> Dispatch {
-    entries_of(service).find_map(Entry::dispatch)
+    entries_of(service).find_map(Entry::dispatch).inspect(|_| sanitizer::acquire(&NEWEST))
 }
 
 /// The lowest and highest version served of `program`.

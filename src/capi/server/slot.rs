@@ -104,6 +104,7 @@ impl Slot {
     /// Takes a call, and decodes its header into `header`; false if that is malformed.
     #[inline]
     pub unsafe fn begin(&self, message: Message, request: Request, header: *mut RpcMsg) -> bool {
+        sanitizer::acquire(&sanitizer::CALLS);
         let mut arguments = Decoder::new(message, false);
         let decoded = arguments.run(|xdrs| rpc_msg::call(xdrs, header));
         let mut state = self.state.lock();
@@ -234,6 +235,7 @@ impl SlotRef {
                 request.redirect(to, Xid((*(*c).xp_p2.cast::<SvcDgData>()).su_xid));
                 true
             });
+        sanitizer::release(&sanitizer::REPLIES);
         let replied =
             if addressed { request.reply(in_handler, encode) } else { Err(Some(request)) };
         let sent = replied.is_ok();
