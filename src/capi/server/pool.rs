@@ -159,7 +159,7 @@ impl HandlePool {
                 call.bytes = 0;
             }
             calls.has(call.procedure)
-                && matches!(call.handle.slot().standing(), Standing::Unanswered { .. })
+                && call.handle.slot().revoke()
                 && calls.take(call.procedure, 1)
         }));
         done.into_iter().for_each(|call| self.release(call.handle));

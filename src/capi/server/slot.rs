@@ -155,6 +155,14 @@ impl Slot {
         }
     }
 
+    /// If the call is unanswered and no reply has begun, sees that none will. False otherwise.
+    pub fn revoke(&self) -> bool {
+        let mut state = self.state.lock();
+        let revoked = !self.is_replying() && state.request.is_some();
+        state.generation = state.generation.wrapping_add(revoked.into());
+        revoked
+    }
+
     pub fn drop_arguments(&self) {
         self.state.lock().arguments = None;
     }
