@@ -4,6 +4,8 @@
 //! readable. Any thread may change either set.
 
 use crate::sys::sync::Mutex;
+use crate::sys::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use crate::sys::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::sys::{self, sanitizer, socket::Borrowed};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
@@ -12,8 +14,6 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 pub struct Poller<T> {
@@ -153,3 +153,6 @@ impl<T> Poller<T> {
         Ok(Ready { woken: descriptors.len() < found, descriptors })
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -6,6 +6,8 @@ mod guard;
 pub mod identity;
 mod inherited;
 mod mapping;
+#[cfg(test)]
+pub mod model;
 mod poll;
 mod process;
 pub mod sanitizer;
@@ -79,6 +81,10 @@ pub fn preemptions() -> libc::c_long {
 /// Differs from that of every other thread that is running.
 #[inline]
 pub fn this_thread() -> usize {
+    #[cfg(test)]
+    if let Some(thread) = model::this_thread() {
+        return thread;
+    }
     // SAFETY: the call has no preconditions.
     unsafe { libc::pthread_self() as usize }
 }

@@ -85,6 +85,8 @@ pub fn epoll_wait(
     const MOST: c_int = 64;
     let mut events = MaybeUninit::<[libc::epoll_event; MOST as usize]>::uninit();
     let (epoll, events) = (epoll.as_raw_fd(), events.as_mut_ptr().cast::<libc::epoll_event>());
+    #[cfg(test)]
+    let timeout = super::model::wait_readable(epoll, timeout).then(Duration::default).or(timeout);
     let timeout = timeout.map_or(-1, |timeout| timeout.as_nanos().div_ceil(1_000_000) as c_int);
     // SAFETY: the array is as long as stated. rustix's call leaves an argument unset, which
     // valgrind reports.

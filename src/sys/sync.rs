@@ -1,5 +1,7 @@
-//! Locks and wake-ups that ThreadSanitizer can see.
+//! Locks and wake-ups that ThreadSanitizer can see, and that unit tests can schedule.
 
+#[cfg(test)]
+use super::model;
 use super::{Process, Time, sanitizer};
 use parking_lot::lock_api::{self, RawMutex as _};
 use rustix::thread::futex;
@@ -9,6 +11,12 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
+
+/// For atomics that threads hand work over with. In a unit test, other threads may run at each use.
+#[cfg(test)]
+pub use model::atomic;
+#[cfg(not(test))]
+pub use std::sync::atomic;
 
 pub type Mutex<T> = lock_api::Mutex<RawMutex, T>;
 pub type ReentrantMutex<T> = lock_api::ReentrantMutex<RawMutex, parking_lot::RawThreadId, T>;
@@ -23,12 +31,16 @@ unsafe impl lock_api::RawMutex for RawMutex {
 
     #[inline]
     fn lock(&self) {
+        #[cfg(test)]
+        model::wait_until(None, || !self.0.is_locked());
         self.0.lock();
         sanitizer::acquire(self);
     }
 
     #[inline]
     fn try_lock(&self) -> bool {
+        #[cfg(test)]
+        model::step();
         self.0.try_lock().then(|| sanitizer::acquire(self)).is_some()
     }
 
@@ -36,6 +48,8 @@ unsafe impl lock_api::RawMutex for RawMutex {
     unsafe fn unlock(&self) {
         sanitizer::release(self);
         self.0.unlock();
+        #[cfg(test)]
+        model::step();
     }
 }
 
@@ -45,6 +59,8 @@ pub struct Event(AtomicU32);
 
 impl Event {
     pub fn signal(&self) {
+        #[cfg(test)]
+        model::step();
         sanitizer::release(self);
         self.0.store(1, Release);
         // It fails only for a bad address.
@@ -57,6 +73,10 @@ impl Event {
             let left = deadline.map(|deadline| deadline - Time::now());
             if left.is_some_and(|left| left.is_zero()) {
                 return false;
+            }
+            #[cfg(test)]
+            if model::wait_until(deadline, || self.0.load(Acquire) != 0) {
+                continue;
             }
             let timeout = left.and_then(|left| left.try_into().ok());
             // Whatever ends it, the loop looks again.

@@ -24,6 +24,10 @@ impl Time {
 
     #[inline]
     fn read(clock: ClockId) -> Self {
+        #[cfg(test)]
+        if let Some(now) = super::model::now(clock == ClockId::MonotonicCoarse) {
+            return now;
+        }
         let time = clock_gettime(clock);
         Self(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
     }

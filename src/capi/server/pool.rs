@@ -127,14 +127,15 @@ impl HandlePool {
         if self.unanswered.len() >= self.next_sweep
             || bytes > 0 && self.bytes + bytes > MAX_ARGUMENTS
         {
-            self.sweep(bytes);
+            self.sweep(MAX_UNANSWERED, bytes);
         }
         self.bytes += bytes;
         self.unanswered.push(Unanswered { handle, procedure, bytes, answered: false });
     }
 
-    /// Releases what has been answered, and makes room for a call with `bytes` of arguments.
-    fn sweep(&mut self, bytes: usize) {
+    /// Releases what has been answered, keeps `limit` calls that have not, and makes room for one
+    /// with `bytes` of arguments.
+    fn sweep(&mut self, limit: usize, bytes: usize) {
         let (mut calls, mut memory) = (Shares::default(), Shares::default());
         let is_done = |call: &mut Unanswered| {
             let standing = call.handle.slot().standing();
@@ -150,7 +151,7 @@ impl HandlePool {
                 || standing == Standing::Orphaned
         };
         let mut done: Vec<_> = self.unanswered.extract_if(.., is_done).collect();
-        calls.keep_excess(MAX_UNANSWERED);
+        calls.keep_excess(limit);
         // Below the limit, so that the next sweep is not due at once.
         memory.keep_excess((MAX_ARGUMENTS / 8 * 7).saturating_sub(bytes));
         done.extend(self.unanswered.extract_if(.., |call| {
@@ -214,3 +215,6 @@ mod tests {
         assert_eq!([1, 2, 3, 4].map(|number| shares.0[&[0, 0, number]]), [0, 470, 10, 0]);
     }
 }
+
+#[cfg(test)]
+mod deferral_tests;

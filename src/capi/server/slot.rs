@@ -10,13 +10,13 @@ use crate::abi::*;
 use crate::message::{Decoder, Message};
 use crate::runtime::server::{Encode, Endpoint, Request};
 use crate::sys::socket::address_from;
+use crate::sys::sync::atomic::{AtomicBool, Ordering};
 use crate::sys::sync::{Mutex, MutexGuard};
 use crate::sys::{Process, sanitizer};
 use crate::wire::rpc::Xid;
 use std::cell::UnsafeCell;
 use std::ffi::CStr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 /// Addresses leave the bits from here on free, for the generation.
 const GENERATION_SHIFT: u32 = 48;

@@ -4,12 +4,12 @@
 //! after another may therefore take the turn back for a short while, without waking anybody. In
 //! case it does not come back, one of the waiters sleeps with a timer.
 
+use crate::sys::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use crate::sys::sync::{Event, Inherit, ProcessMutex, replace_inherited};
 use crate::sys::{Time, this_thread};
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 /// How long a thread may go on taking the turn back while others wait.
@@ -159,3 +159,6 @@ impl Drop for Turn<'_> {
         RELEASED.set(Time::now());
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -418,3 +418,6 @@ impl<S: Source> Shared<S> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,7 +1,7 @@
 //! Whether a worker is in a handler, and whether the standby thread has its reactor meanwhile.
 
 use crate::sys::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use crate::sys::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 const IN_HANDLER: u64 = 1;
 const LENT: u64 = 2;
@@ -77,3 +77,6 @@ impl Activity {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

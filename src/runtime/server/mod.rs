@@ -18,6 +18,8 @@ pub mod event_loop;
 mod history;
 mod listener;
 mod load;
+#[cfg(test)]
+pub mod mock;
 pub mod raw;
 mod reactor;
 mod request;

@@ -1,10 +1,10 @@
 //! Calls on offer to any worker. Endpoints take turns, however many calls each has.
 
+use crate::sys::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use crate::sys::sync::{Event, Mutex};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 struct State<T> {
     turns: VecDeque<Arc<T>>,
@@ -122,3 +122,6 @@ impl<T> RunQueue<T> {
         })
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -11,10 +11,10 @@ use super::{Claim, Endpoint, Incoming};
 use crate::fabric::poller::Poller;
 use crate::log;
 use crate::sys::Time;
+use crate::sys::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use rustix::event::epoll::EventFlags;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 /// A worker that is in the same handler at two looks this far apart has its reactor taken over.

@@ -261,3 +261,6 @@ impl WorkerPool {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,114 @@
+//! A source that stands in for a link, for checks under [`model`].
+
+use super::admission::Admission;
+use super::request::{Reply, Route, Unsent};
+use super::{Claim, Company, Endpoint, Incoming, Next, Request, Source};
+use crate::message::{Encoder, HeapOnly, Message};
+use crate::sys::model;
+use crate::sys::sync::Mutex;
+use crate::sys::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use crate::wire::rpc::Xid;
+use rustix::event::epoll::EventFlags;
+use rustix::event::{EventfdFlags, eventfd};
+use std::any::Any;
+use std::collections::VecDeque;
+use std::os::fd::{OwnedFd, RawFd};
+use std::sync::Arc;
+
+pub const PROGRAM: u32 = 0x2000_0099;
+
+/// A call of version 1 with no credential, whose xid is its procedure's number.
+pub fn message(number: u32) -> Message {
+    let words = [number, 0, 2, PROGRAM, 1, number, 0, 0, 0, 0];
+    Message::copy_of(words.map(u32::to_be_bytes).as_flattened()).unwrap()
+}
+
+pub fn incoming(endpoint: &Arc<Endpoint>, number: u32, company: Company) -> Incoming {
+    let request = Request::new(endpoint, Xid(number), Route::Stream);
+    Incoming { message: message(number), request, company }
+}
+
+#[derive(Default)]
+struct State {
+    ready: VecDeque<u32>,
+    admission: Admission,
+    armed: bool,
+}
+
+pub struct Mock {
+    state: Mutex<State>,
+    /// Readable once a call has come while it was armed.
+    pub completions: OwnedFd,
+    pub replies: Mutex<Vec<Message>>,
+    /// The next reply cannot be encoded.
+    pub refuses: AtomicBool,
+}
+
+pub fn descriptor() -> OwnedFd {
+    eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).unwrap()
+}
+
+impl Mock {
+    pub fn new() -> Self {
+        let (state, replies, refuses) = Default::default();
+        Self { state, completions: descriptor(), replies, refuses }
+    }
+
+    pub fn of(endpoint: &Endpoint) -> &Self {
+        (&*endpoint.source as &dyn Any).downcast_ref().unwrap()
+    }
+
+    pub fn receive(&self, number: u32) {
+        let state = &mut *self.state.lock();
+        state.ready.push_back(number);
+        if std::mem::take(&mut state.armed) {
+            rustix::io::write(&self.completions, &1u64.to_ne_bytes()).unwrap();
+        }
+    }
+}
+
+impl Source for Mock {
+    fn event(&self, _: &Arc<Endpoint>, _: RawFd, _: EventFlags) -> bool {
+        let _ = rustix::io::read(&self.completions, &mut [0; 8]);
+        true
+    }
+
+    fn next(&self, endpoint: &Arc<Endpoint>, claim: Claim) -> Next {
+        let State { ready, admission, .. } = &mut *self.state.lock();
+        let Some(&number) = ready.front() else {
+            admission.none_can_start(false);
+            return Next::Idle;
+        };
+        if !admission.is_granted(claim, &message(number))
+            && let Err(calls) = admission.decide(claim, ready.len())
+        {
+            return Next::Held(calls);
+        }
+        ready.pop_front();
+        admission.started(claim, ready.len());
+        if admission.has_unoffered(ready.len()) {
+            if claim == Claim::Offered { endpoint.notify() } else { endpoint.start_polling() }
+        }
+        Next::Call(incoming(endpoint, number, Company::Running))
+    }
+
+    fn arm(&self, _: &Arc<Endpoint>) -> bool {
+        let state = &mut *self.state.lock();
+        state.armed = true;
+        !state.admission.has_unoffered(state.ready.len())
+    }
+
+    fn disarm(&self) {
+        self.state.lock().armed = false;
+    }
+
+    fn reply(&self, _: &Arc<Endpoint>, reply: Reply) -> Result<(), Unsent> {
+        model::step();
+        if self.refuses.swap(false, SeqCst) {
+            return Err(Unsent::Unencodable);
+        }
+        let encoded = Encoder::run(&HeapOnly, 1024, |xdrs| (reply.encode)(xdrs, reply.xid));
+        self.replies.lock().push(encoded.map_err(|_| Unsent::Unencodable)?);
+        Ok(())
+    }
+}
