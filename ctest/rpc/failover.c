@@ -2,65 +2,17 @@
  * runs twice. A cut puts the queue pair in error, or shuts the socket of the shared memory. */
 #include "../support/ledger.h"
 
-#include <dlfcn.h>
-#include <infiniband/verbs.h>
+#include "../support/cut.h"
+
 #include <rdmarpc.h>
-#include <sys/un.h>
 
 #define CUTS (getenv("TEST_VALGRIND") ? 12u : 100u)
-#define NEXT(function) ((typeof(&function))dlsym(RTLD_NEXT, #function))
-
-static pthread_mutex_t pair_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct ibv_qp *newest_pair;
-
-/* These two stand before libibverbs' own, to learn the library's queue pair. */
-struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *attributes)
-{
-	pthread_mutex_lock(&pair_lock);
-	struct ibv_qp *pair = newest_pair = NEXT(ibv_create_qp)(domain, attributes);
-	pthread_mutex_unlock(&pair_lock);
-	return pair;
-}
-
-int ibv_destroy_qp(struct ibv_qp *pair)
-{
-	pthread_mutex_lock(&pair_lock);
-	if (pair == newest_pair)
-		newest_pair = NULL;
-	pthread_mutex_unlock(&pair_lock);
-	return NEXT(ibv_destroy_qp)(pair);
-}
-
-static int is_link_socket(int fd)
-{
-	struct sockaddr_un near = { 0 }, far = { 0 };
-
-	return !getsockname(fd, (struct sockaddr *)&near, &(socklen_t){ sizeof near }) &&
-	       !getpeername(fd, (struct sockaddr *)&far, &(socklen_t){ sizeof far }) &&
-	       !(strncmp(near.sun_path + 1, "rdmarpc-", 8) && strncmp(far.sun_path + 1, "rdmarpc-", 8));
-}
-
-static void cut(void)
-{
-	struct ibv_qp_attr error = { .qp_state = IBV_QPS_ERR };
-	int fd = 3;
-
-	if (runs_on("rdma")) {
-		pthread_mutex_lock(&pair_lock);
-		CHECK(newest_pair && NEXT(ibv_modify_qp)(newest_pair, &error, IBV_QP_STATE) == 0);
-		pthread_mutex_unlock(&pair_lock);
-		return;
-	}
-	while (!is_link_socket(fd))
-		CHECK(++fd < 100);
-	CHECK(shutdown(fd, SHUT_RDWR) == 0);
-}
 
 static void *cut_on_request(void *unused)
 {
 	for (unsigned done = 0;; usleep(2000))
 		for (; done < tally->flag; done++)
-			cut();
+			cut_link(getenv("RDMARPC_TRANSPORT"));
 	return unused;
 }
 
@@ -88,7 +40,7 @@ int main(void)
 
 			await_progress(&load);
 			if (i % 2)
-				cut();
+				cut_link(getenv("RDMARPC_TRANSPORT"));
 			else
 				tally->flag++;
 			EVENTUALLY(rdmarpc_counter("upgrades") > upgrades);

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# bad_links TEST-TO-SKIP: runs src/server/bad_links.rs on $RDMARPC_TRANSPORT, against a new server.
+# bad_links TEST-TO-SKIP: runs src/runtime/server/bad_links.rs on $RDMARPC_TRANSPORT, against a new server.
 bad_links() {
   LD_PRELOAD=$LIBRDMARPC "$BIN/tools/ledger" serve &
   export SERVER_PID=$! SERVER

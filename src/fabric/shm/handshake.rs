@@ -13,7 +13,6 @@ use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags,
 };
-use rustix::process::{Resource, getrlimit};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
@@ -36,7 +35,7 @@ fn address(name: &str) -> io::Result<SocketAddrUnix> {
 
 fn sealed_file() -> io::Result<OwnedFd> {
     // Growing a file past this limit raises SIGXFSZ.
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < SIZE as u64) {
+    if sys::file_size_limit() < SIZE as u64 {
         return Err(io::Error::other(format!(
             "the file size limit (ulimit -f) is under {} MiB",
             SIZE >> 20
