@@ -68,7 +68,7 @@ impl Source for Mock {
 
     fn attend(&mut self, _: &[pollfd]) {
         wire(|wire| wire.rung = false);
-        self.poll();
+        while self.poll() && fastrand::bool() {}
     }
 
     fn status(&self) -> (&'static CStr, String) {
@@ -105,6 +105,12 @@ fn call(waiters: &Waiters<Mock>, xid: Xid) {
             assert!(waiters.wait_until(&mut waiters.lock(), pending).unwrap());
             waiters.finish(xid)
         }
+        4 => loop {
+            model::sleep(Duration::from_millis(2));
+            if let Some(outcome) = waiters.try_finish(xid) {
+                break outcome;
+            }
+        },
         _ => waiters.finish(xid),
     };
     match outcome {
