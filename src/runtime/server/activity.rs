@@ -53,8 +53,11 @@ impl Activity {
     /// For the worker. If its reactor was lent, runs `reclaim` once nobody else drives it.
     #[inline]
     pub fn leave_handler(&self, entered: Moment, reclaim: impl FnOnce()) {
-        if self.word.swap(entered.0 - IN_HANDLER, SeqCst) & LENT != 0 {
+        let left = entered.0 - IN_HANDLER;
+        if self.word.compare_exchange(entered.0, left, SeqCst, SeqCst).is_err() {
+            // Under the lock, or the standby would spin on a reactor that it may not drive.
             let _loan = self.loan.lock();
+            self.word.store(left, SeqCst);
             reclaim();
         }
     }
