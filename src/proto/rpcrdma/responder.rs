@@ -466,6 +466,26 @@ impl Responder {
         Ok(())
     }
 
+    /// Whether some call waits for its chunks.
+    pub fn has_arrivals(&self) -> bool {
+        !self.arriving.is_empty()
+    }
+
+    /// Ends the link, and returns the calls that came whole but were not accepted.
+    pub fn take_stranded(&mut self, link: &mut dyn Link) -> Vec<Message> {
+        link.abort();
+        let unread = std::iter::from_fn(|| link.receive().ok()?).take(self.credits);
+        let unread = unread.filter_map(|mut inline| {
+            let reader = &mut Reader::new(inline.head());
+            let header = Header::read(reader).ok()?;
+            inline.skip(inline.len() - reader.rest().len());
+            Some(Arrival { header, inline, pull: None })
+        });
+        let is_whole =
+            |arrival: &Arrival| arrival.header.kind == Kind::Msg && arrival.header.reads.is_empty();
+        self.arriving.drain(..).chain(unread).filter(is_whole).map(|whole| whole.inline).collect()
+    }
+
     /// Ends the link. Returns the number of the first call that was not accepted, and the replies
     /// that the requester may lack.
     pub fn close(mut self, link: &mut dyn Link) -> (CallNumber, Vec<Message>) {

@@ -19,6 +19,7 @@ impl ServerSession {
         if self.life == Life::Dead {
             return;
         }
+        self.stranded.clear();
         if self.client == Client::Unheard {
             self.client = Client::Unknown;
             if let Some(mark) = record.xid().and_then(Mark::of) {
@@ -49,6 +50,7 @@ impl ServerSession {
                     return self
                         .fail(link, &Malformed("it resends a call of an unknown link").into());
                 };
+                self.stranded.clear();
                 self.send_unconfirmed();
                 if record.len() == prefix_len || number < first_unaccepted {
                     return;
@@ -128,9 +130,10 @@ impl ServerSession {
         if let Some(error) = cause.filter(|_| self.backlog.is_none() && self.responder.is_some()) {
             return self.fail(link, error);
         }
-        let Some(((responder, id), mut link)) = self.responder.take().zip(link.take()) else {
+        let Some(((mut responder, id), mut link)) = self.responder.take().zip(link.take()) else {
             return;
         };
+        self.stranded = responder.take_stranded(&mut *link);
         let (accepted, replies) = responder.close(&mut *link);
         self.remember(id, accepted);
         self.unconfirmed.extend(replies);

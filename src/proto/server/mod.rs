@@ -123,6 +123,9 @@ pub struct ServerSession {
     /// Replies that a client may have lacked when it closed its link. It has them unless it fails
     /// over, and the socket may be put to another use, so they wait for a `RESEND`.
     unconfirmed: Vec<Message>,
+    /// Calls that had come whole, but not been accepted, when the link ended. A client that is
+    /// still there sends them again, but one that has left counts its one-way calls as delivered.
+    stranded: Vec<Message>,
 }
 
 impl ServerSession {
@@ -145,6 +148,7 @@ impl ServerSession {
             links_offered: 0,
             ended_links: VecDeque::new(),
             unconfirmed: Vec::new(),
+            stranded: Vec::new(),
         }
     }
 
@@ -211,6 +215,17 @@ impl ServerSession {
         }
         if self.life == Life::Open {
             self.life = Life::Ending;
+            if self.responder.as_ref().is_some_and(|(responder, _)| responder.has_arrivals()) {
+                self.end_link(link, Some(&io::ErrorKind::ConnectionReset.into()));
+            }
+            for message in std::mem::take(&mut self.stranded) {
+                if Request::is_overlap(message.head()) {
+                    self.overlaps = true;
+                } else {
+                    self.streamed += 1;
+                    self.ready.push_back(Call { message, ticket: None });
+                }
+            }
         }
     }
 
@@ -364,7 +379,7 @@ impl ServerSession {
     pub fn close(&mut self, link: &mut LinkSlot) {
         (self.life, self.ready, self.streamed) = (Life::Dead, VecDeque::new(), 0);
         self.end_link(link, None);
-        self.unconfirmed = Vec::new();
+        (self.unconfirmed, self.stranded) = Default::default();
     }
 
     /// The process may end: moves the replies that the link may lose to the stream.
@@ -384,6 +399,7 @@ impl ServerSession {
         }
         self.running = 0;
         self.unconfirmed.clear();
+        self.stranded.clear();
         if self.backlog.is_none() {
             self.close(&mut None);
         }
