@@ -116,6 +116,8 @@ pub enum Mark {
     TakesTurns,
     /// It stands for a [`Request::Overlap`] too.
     Overlaps,
+    /// Nobody would read a notice yet.
+    OneWay,
 }
 
 impl Mark {
@@ -123,11 +125,14 @@ impl Mark {
         // Neither half is zero, as one is in the xids that are counted from 1, in either byte order.
         let low = u32::from(random.max(1));
         let high = (low ^ PROGRAM).wrapping_mul(0x9e37_79b1) >> 17;
-        Xid((high.max(1) << 1 | self as u32) << 16 | low)
+        let high = if self == Self::OneWay { high ^ 0x4000 } else { high };
+        Xid((high.max(1) << 1 | u32::from(self == Self::Overlaps)) << 16 | low)
     }
 
     pub fn of(xid: Xid) -> Option<Self> {
-        [Self::TakesTurns, Self::Overlaps].into_iter().find(|mark| mark.xid(xid.0 as u16) == xid)
+        [Self::TakesTurns, Self::Overlaps, Self::OneWay]
+            .into_iter()
+            .find(|mark| mark.xid(xid.0 as u16) == xid)
     }
 }
 
@@ -267,7 +272,7 @@ mod tests {
     #[test]
     fn marks_are_recognised_and_simple_xids_have_none() {
         for low in (0..=u16::MAX).step_by(if cfg!(miri) { 999 } else { 1 }) {
-            for mark in [Mark::TakesTurns, Mark::Overlaps] {
+            for mark in [Mark::TakesTurns, Mark::Overlaps, Mark::OneWay] {
                 assert_eq!(Mark::of(mark.xid(low)), Some(mark));
             }
             let simple =

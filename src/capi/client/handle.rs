@@ -2,6 +2,7 @@
 //!
 //! The unsafe functions need the pointers that `clnt_call` does.
 
+use super::xids::Xids;
 use crate::abi::error::RpcError;
 use crate::abi::*;
 use crate::auth;
@@ -10,20 +11,14 @@ use crate::proto::client::{Call, Expect};
 use crate::runtime::client::Channel;
 use crate::sys::sanitizer;
 use crate::sys::sync::{Mutex, ReentrantMutex};
-use crate::wire::control::Mark;
 use crate::wire::rpc::{CallHeader, Procedure, Xid};
 use libc::c_void;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 /// How many times a call is made again with refreshed credentials, after the server refused it.
 const REFRESHES: usize = 2;
-
-const MARK_DUE: u8 = 0;
-/// The last mark said that calls take turns.
-const MARKED: u8 = 1;
-const NEVER_MARK: u8 = 2;
 
 /// One of the program's XDR routines, and what it works on.
 pub type Object = (XdrProc, *mut c_void);
@@ -34,9 +29,7 @@ pub struct Handle {
     pub is_datagram: bool,
     pub program: AtomicU32,
     pub version: AtomicU32,
-    pub last_xid: AtomicU32,
-    /// Whether the next call's xid is to have a [`Mark`].
-    marking: AtomicU8,
+    pub xids: Xids,
     /// In microseconds: the last call's, or once `timeout_is_set`, every call's.
     pub timeout: AtomicU64,
     pub timeout_is_set: AtomicBool,
@@ -64,8 +57,7 @@ impl Handle {
             channel,
             program: program.into(),
             version: version.into(),
-            last_xid: u32::from_ne_bytes(crate::sys::random()).into(),
-            marking: MARK_DUE.into(),
+            xids: Xids::new(),
             timeout: 0.into(),
             timeout_is_set: false.into(),
             lend: false.into(),
@@ -105,38 +97,21 @@ impl Handle {
         }
     }
 
-    /// The program has looked at the xid or set it, and may count on the next.
-    pub fn fix_xids(&self) {
-        self.marking.store(NEVER_MARK, Relaxed);
-    }
-
     /// Calls are about to overlap. A mark is the only way to tell that to a datagram server.
     #[inline]
     pub fn note_overlap(&self) {
         if self.is_datagram {
-            let _ = self.marking.compare_exchange(MARKED, MARK_DUE, Relaxed, Relaxed);
-        }
-    }
-
-    /// Has the next xid tell an rdmarpc server that it may send notices. That of a one-way call
-    /// must not, since nobody would read them.
-    #[cold]
-    fn mark_xid(&self, expect: Expect, asynchronous: bool) {
-        let overlaps = asynchronous || self.channel.calls().overlap(None);
-        let (mark, next) =
-            if overlaps { (Mark::Overlaps, NEVER_MARK) } else { (Mark::TakesTurns, MARKED) };
-        if self.marking.compare_exchange(MARK_DUE, next, Relaxed, Relaxed).is_ok()
-            && matches!(expect, Expect::Reply(_))
-        {
-            let marked = |last: u32| Some(mark.xid(last.wrapping_add(1) as u16).0.wrapping_sub(1));
-            let _ = self.last_xid.fetch_update(Relaxed, Relaxed, marked);
+            self.xids.mark_overlap();
         }
     }
 
     #[inline]
-    fn header(&self, number: u32) -> CallHeader {
-        let step = !self.split.load(Relaxed) as u32;
-        let xid = Xid(self.last_xid.fetch_add(step, Relaxed).wrapping_add(step));
+    fn header(&self, number: u32, expect: Expect, asynchronous: bool) -> CallHeader {
+        let overlaps = || asynchronous || self.channel.calls().overlap(None);
+        let xid = match self.split.load(Relaxed) {
+            true => self.xids.repeat(),
+            false => self.xids.next(!matches!(expect, Expect::Reply(_)), overlaps),
+        };
         CallHeader {
             xid,
             procedure: Procedure {
@@ -156,10 +131,7 @@ impl Handle {
         expect: Expect,
         asynchronous: bool,
     ) -> Result<Xid, RpcError> {
-        if self.marking.load(Relaxed) == MARK_DUE {
-            self.mark_xid(expect, asynchronous);
-        }
-        let (header, lends) = (self.header(number), self.lend.load(Relaxed));
+        let (header, lends) = (self.header(number, expect, asynchronous), self.lend.load(Relaxed));
         let call = &Call { header, expect, asynchronous, lends };
         if routine.is_none() && self.split.load(Relaxed) {
             return self.channel.calls().expect(call).map(|()| header.xid);
@@ -190,6 +162,7 @@ impl Handle {
         let mut verifier = OpaqueAuth { oa_base: body.as_mut_ptr().cast(), ..auth::NO_AUTH };
         let ops = (*auth).ah_ops;
         sanitizer::acquire(&sanitizer::REPLIES);
+        self.xids.note_reply();
         Decoder::new(reply, self.lend.load(Relaxed)).run(|xdrs| {
             if !rpc_msg::take_success(xdrs) {
                 read_header(xdrs, auth, &mut verifier, refreshed)?;

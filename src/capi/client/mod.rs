@@ -2,6 +2,7 @@
 
 mod handle;
 mod ops;
+mod xids;
 
 pub use handle::{Handle, Pending};
 pub use ops::{into_client, private_of, read_duration};

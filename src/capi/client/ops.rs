@@ -196,8 +196,8 @@ unsafe fn control_with(private: &Private, request: c_uint, info: *mut c_void) ->
     let get = |word: &AtomicU32| info.cast::<u32>().write_unaligned(word.load(Relaxed));
     let given = || info.cast::<u32>().read_unaligned();
     let datagram = || handle.channel.as_datagram();
-    if matches!(request, CLGET_XID | CLSET_XID | CLSET_ASYNC) {
-        handle.fix_xids();
+    if request == CLSET_ASYNC {
+        handle.xids.stop_marking();
     }
     match request {
         CLSET_TIMEOUT
@@ -231,8 +231,8 @@ unsafe fn control_with(private: &Private, request: c_uint, info: *mut c_void) ->
             datagram()?.set_server(address_from(&new)?);
             private.address.lock().splice(.., new);
         }
-        CLGET_XID => get(&handle.last_xid),
-        CLSET_XID => handle.last_xid.store(given().wrapping_sub(1), Relaxed),
+        CLGET_XID => info.cast::<u32>().write_unaligned(handle.xids.get()),
+        CLSET_XID => handle.xids.set(given()),
         CLGET_VERS => get(&handle.version),
         CLSET_VERS => handle.version.store(given(), Relaxed),
         CLGET_PROG => get(&handle.program),

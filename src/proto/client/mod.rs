@@ -6,6 +6,7 @@ mod failover;
 mod overlap;
 mod pending;
 mod queue;
+mod restarts;
 mod upgrade;
 
 pub use overlap::Overlap;
@@ -19,6 +20,7 @@ use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
 use crate::config::Transport;
 use crate::fabric::Link;
 use crate::message::Message;
+use crate::sys::Time;
 use crate::wire::control::{self, LinkId, Notice, Offer, Request};
 use crate::wire::rpc::{CallHeader, Procedure, REPLY, Xid};
 use estimate::Estimates;
@@ -98,6 +100,8 @@ pub struct ClientSession {
     pub upgrade: Upgrade,
     pub overlap: Overlap,
     pub actions: VecDeque<Action>,
+    /// When the link last brought a message.
+    pub last_answer: Time,
     queue: SendQueue,
     /// There is one while the connection has a link.
     requester: Option<(Requester, LinkId)>,
@@ -123,6 +127,7 @@ impl ClientSession {
             upgrade: Upgrade::new(named),
             overlap: Overlap::default(),
             actions: VecDeque::new(),
+            last_answer: Time::ZERO,
             queue: SendQueue::default(),
             requester: None,
             backlog: Some(0),
@@ -191,8 +196,21 @@ impl ClientSession {
             (Way::Link, Some((requester, _)), Some(link)) => {
                 self.fence == Fence::Clear && requester.has_room(&mut **link)
             }
-            _ => self.backlog.is_some_and(|backlog| backlog <= MAX_BACKLOG),
+            _ => !self.calls.is_held() && self.backlog.is_some_and(|bytes| bytes <= MAX_BACKLOG),
         }
+    }
+
+    /// Whether the link still has an earlier call with this xid. A one-way call is soon done with.
+    /// One that timed out may never be, so the link is given up if there is a stream.
+    #[inline]
+    fn must_wait_for_xid(&mut self, link: &mut LinkSlot, xid: Xid) -> bool {
+        let earlier = self.requester.as_mut().and_then(|(requester, _)| requester.unwanted(xid));
+        match earlier {
+            None => return false,
+            Some(earlier) if earlier.one_way || self.backlog.is_none() => {}
+            Some(_) => self.fail_over(link, "a call has the xid of one that timed out"),
+        }
+        self.requester.is_some()
     }
 
     /// The link's memory, if a new call would take the link.
@@ -232,7 +250,14 @@ impl ClientSession {
     /// Such a call has begun to be written.
     pub fn submit_streamed(&mut self, call: &Call) {
         self.calls.add(call, Location::OnSocket);
+        self.calls.hold(true);
         self.note_streamed(call.header.xid, call.is_one_way());
+    }
+
+    /// Its last byte has been given to the stream.
+    pub fn finish_streamed(&mut self, link: &mut LinkSlot) {
+        self.calls.hold(false);
+        self.send_queued(link);
     }
 
     #[inline]
@@ -255,11 +280,12 @@ impl ClientSession {
 
     #[inline]
     fn send_or_queue(&mut self, link: &mut LinkSlot, call: &Call, message: Message) {
-        if self.queue.is_empty() && self.has_room(link) {
+        let xid = call.header.xid;
+        if !self.must_wait_for_xid(link, xid) && self.queue.is_empty() && self.has_room(link) {
             return self.send(link, call, message);
         }
         let number = self.queue.push(*call, message);
-        self.calls.relocate(call.header.xid, Location::Queued(number));
+        self.calls.relocate(xid, Location::Queued(number));
     }
 
     #[inline]
@@ -301,8 +327,11 @@ impl ClientSession {
 
     #[inline]
     fn send_queued(&mut self, link: &mut LinkSlot) {
-        while !self.queue.is_empty() && self.has_room(link) {
-            let (call, message) = self.queue.pop().expect("not empty");
+        while let Some(xid) = self.queue.first_xid()
+            && !self.must_wait_for_xid(link, xid)
+            && self.has_room(link)
+            && let Some((call, message)) = self.queue.pop()
+        {
             self.calls.relocate(call.header.xid, Location::OnLink);
             self.send(link, &call, message);
         }
@@ -316,6 +345,10 @@ impl ClientSession {
         }
         self.backlog = self.backlog.and(Some(backlog));
         self.send_queued(link);
+    }
+
+    pub fn has_queued_one_way(&self) -> bool {
+        self.queue.has_one_way()
     }
 
     /// Whether every one-way call has left, or if they are `batched`, is next in line to.
@@ -336,7 +369,10 @@ impl ClientSession {
         };
         match requester.poll(open, |xid, outcome| file(&mut self.calls, xid, outcome)) {
             Ok(false) => return false,
-            Ok(true) => self.send_queued(link),
+            Ok(true) => {
+                self.last_answer = self.calls.now;
+                self.send_queued(link)
+            }
             Err(error) => self.fail_over(link, &error.to_string()),
         }
         true
@@ -415,6 +451,8 @@ impl ClientSession {
 #[inline(always)]
 fn file(calls: &mut PendingCalls, xid: Xid, outcome: rpcrdma::Outcome) {
     match outcome {
+        // It is of an earlier call with the same xid.
+        _ if calls.is_queued(xid) => {}
         rpcrdma::Outcome::Reply(reply) => calls.deliver(xid, Ok(reply)),
         rpcrdma::Outcome::Refused(cause) => {
             calls.deliver(xid, Err(RpcError::with(RPC_CANTRECV, libc::EMSGSIZE).because(cause)))

@@ -1,5 +1,6 @@
 //! The calls that wait for their replies. Every operation takes the same time however many do.
 
+use super::restarts::Restarts;
 use super::{Call, Expect};
 use crate::abi::RPC_TIMEDOUT;
 use crate::abi::error::RpcError;
@@ -37,6 +38,7 @@ enum State {
 
 struct Entry {
     procedure: Procedure,
+    number: u64,
     began: Time,
     timeout: Duration,
     asynchronous: bool,
@@ -64,8 +66,12 @@ pub struct PendingCalls {
     uncollected: usize,
     /// The time of the latest event.
     pub now: Time,
-    /// No call's timeout starts before this.
-    restarted: Time,
+    made: u64,
+    restarts: Restarts,
+    /// The number of the call that has the stream while it is encoded.
+    held_from: Option<u64>,
+    /// False only if no call is in the queue.
+    any_queued: bool,
     /// The watched calls that have had their outcomes since this was last emptied.
     pub completed: Vec<Xid>,
 }
@@ -81,7 +87,9 @@ impl PendingCalls {
             return false;
         };
         self.on_socket += location.awaits_socket() as usize;
+        self.made += 1;
         vacant.insert(Entry {
+            number: self.made,
             procedure: call.header.procedure,
             began: self.now,
             timeout,
@@ -99,9 +107,27 @@ impl PendingCalls {
         self.entries.contains_key(&xid)
     }
 
-    /// Starts a call's timeout afresh.
-    pub fn restart(&mut self, xid: Xid) {
-        self.entries.entry(xid).and_modify(|entry| entry.began = self.now);
+    /// A call takes the stream while it is encoded, or lets go of it. The timeouts of that call and
+    /// of later ones start at the end.
+    pub fn hold(&mut self, held: bool) {
+        match held {
+            true => self.held_from = Some(self.made),
+            false => {
+                let first = self.held_from.take().unwrap_or(self.made);
+                self.restarts.note_answer(first.saturating_sub(1), self.now);
+                self.bound_restarts();
+            }
+        }
+    }
+
+    #[inline]
+    pub fn is_held(&self) -> bool {
+        self.held_from.is_some()
+    }
+
+    #[inline]
+    pub fn is_queued(&self, xid: Xid) -> bool {
+        self.any_queued && matches!(self.location(xid), Some(Location::Queued(_)))
     }
 
     pub fn unanswered(&self) -> usize {
@@ -136,8 +162,11 @@ impl PendingCalls {
     #[inline]
     pub fn deadline(&self, xid: Xid) -> Option<Time> {
         let entry = self.entries.get(&xid)?;
-        matches!(entry.state, State::Unanswered(_))
-            .then(|| entry.began.max(self.restarted) + entry.timeout)
+        let began = match self.held_from {
+            Some(first) if entry.number >= first => self.now,
+            _ => entry.began.max(self.restarts.of(entry.number)),
+        };
+        matches!(entry.state, State::Unanswered(_)).then(|| began + entry.timeout)
     }
 
     pub fn asynchronous_deadlines(&self) -> impl Iterator<Item = (Time, Xid)> {
@@ -148,6 +177,7 @@ impl PendingCalls {
     pub fn relocate(&mut self, xid: Xid, to: Location) {
         if let Some(Entry { state: State::Unanswered(location), .. }) = self.entries.get_mut(&xid) {
             self.on_socket += to.awaits_socket() as usize;
+            self.any_queued |= matches!(to, Location::Queued(_));
             self.on_socket -= std::mem::replace(location, to).awaits_socket() as usize;
         }
     }
@@ -160,7 +190,10 @@ impl PendingCalls {
     /// A reply that nobody waits for is dropped: a late one, or a second.
     #[inline]
     pub fn deliver(&mut self, xid: Xid, outcome: Outcome) {
-        let Some(entry) = self.entries.get_mut(&xid) else { return };
+        let Some(entry) = self.entries.get_mut(&xid) else {
+            self.restarts.note_late_answer(xid, self.now);
+            return self.bound_restarts();
+        };
         let State::Unanswered(location) = &entry.state else { return };
         self.on_socket -= location.awaits_socket() as usize;
         entry.state = match outcome {
@@ -172,9 +205,24 @@ impl PendingCalls {
         if entry.watched {
             self.completed.push(xid);
         }
-        // Had the calls taken turns, the next one's timeout would start now.
+        let number = entry.number;
         if self.end(xid) {
-            self.restarted = self.now;
+            self.restarts.restart_all(self.now);
+        } else {
+            self.restarts.note_answer(number, self.now);
+            self.bound_restarts();
+        }
+    }
+
+    fn bound_restarts(&mut self) {
+        if self.restarts.len() > 2 * self.unanswered + 64 {
+            for xid in &self.order {
+                let entry = self.entries.get_mut(xid).into_iter();
+                entry.for_each(|entry| {
+                    entry.began = entry.began.max(self.restarts.of(entry.number))
+                });
+            }
+            self.restarts.forget_answers();
         }
     }
 
@@ -182,7 +230,11 @@ impl PendingCalls {
     #[inline]
     fn end(&mut self, xid: Xid) -> bool {
         self.unanswered -= 1;
-        let oldest = self.order.pop_front_if(|oldest| *oldest == xid).is_some();
+        self.any_queued &= self.unanswered > 0;
+        let oldest = self.order.front() == Some(&xid);
+        if oldest {
+            self.order.pop_front();
+        }
         if self.order.len() > self.unanswered {
             self.tidy_order();
         }
@@ -192,7 +244,9 @@ impl PendingCalls {
     #[inline(never)]
     fn tidy_order(&mut self) {
         let mut order = std::mem::take(&mut self.order);
-        while order.pop_front_if(|xid| self.location(*xid).is_none()).is_some() {}
+        while order.front().is_some_and(|xid| self.location(*xid).is_none()) {
+            order.pop_front();
+        }
         if order.len() > 2 * self.unanswered + 64 {
             // A program may use one xid again and again.
             let mut seen = rustc_hash::FxHashSet::default();
@@ -210,14 +264,14 @@ impl PendingCalls {
     /// A long message is moving. As with libtirpc, a lone call times out only when it stops.
     pub fn note_progress(&mut self) {
         if self.unanswered == 1 {
-            self.restarted = self.now;
+            self.restarts.restart_all(self.now);
         }
     }
 
     /// Ends a call. One that has no outcome has timed out.
     #[inline]
     pub fn remove(&mut self, xid: Xid) -> Option<Removed> {
-        let Entry { procedure, asynchronous, state, .. } = self.entries.remove(&xid)?;
+        let Entry { procedure, number, asynchronous, state, .. } = self.entries.remove(&xid)?;
         self.asynchronous -= asynchronous as usize;
         let (outcome, abandoned) = match state {
             State::Answered(reply) => (Ok(reply), None),
@@ -225,6 +279,7 @@ impl PendingCalls {
             State::Unanswered(location) => {
                 self.on_socket -= location.awaits_socket() as usize;
                 self.end(xid);
+                self.restarts.note_timeout(xid, number);
                 (Err(RpcError::new(RPC_TIMEDOUT)), Some(location))
             }
         };

@@ -2,6 +2,7 @@
 
 use super::{Call, FEW};
 use crate::message::Message;
+use crate::wire::rpc::Xid;
 use std::collections::BTreeMap;
 
 #[derive(Default)]
@@ -15,6 +16,11 @@ impl SendQueue {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.calls.is_empty()
+    }
+
+    #[inline]
+    pub fn first_xid(&self) -> Option<Xid> {
+        self.calls.first_key_value().map(|(_, (call, _))| call.header.xid)
     }
 
     pub fn has_one_way(&self) -> bool {

@@ -80,6 +80,8 @@ pub struct Requester {
     /// In the order sent.
     calls: VecDeque<Call>,
     next_number: CallNumber,
+    /// False only if every call is wanted.
+    any_unwanted: bool,
 }
 
 impl Requester {
@@ -90,7 +92,8 @@ impl Requester {
                 terms.largest_chunk.min(memory.largest_chunk()).max(crate::fabric::INLINE_SIZE)
                     & !3;
         }
-        Self { memory, terms, credits, calls: VecDeque::new(), next_number: CallNumber(0) }
+        let (calls, next_number) = (VecDeque::new(), CallNumber(0));
+        Self { memory, terms, credits, calls, next_number, any_unwanted: false }
     }
 
     pub fn staging(&self) -> Staging {
@@ -107,6 +110,15 @@ impl Requester {
     #[cfg(test)]
     pub fn is_idle(&self) -> bool {
         self.calls.is_empty()
+    }
+
+    /// The call with this xid that nobody waits for. Answers name their calls by xid alone, so
+    /// no second may be submitted.
+    #[inline]
+    pub fn unwanted(&mut self, xid: Xid) -> Option<&Submission> {
+        self.any_unwanted = self.any_unwanted && self.calls.iter().any(|call| !call.wanted);
+        let mut calls = self.any_unwanted.then_some(&self.calls)?.iter();
+        calls.find(|call| call.submission.xid == xid).map(|call| &call.submission)
     }
 
     /// Whether every one-way call would reach the server even if this process ended now.
@@ -134,6 +146,7 @@ impl Requester {
         let credit = self.credits.take();
         let (wanted, number) = (!submission.one_way, self.next_number);
         self.next_number.0 += 1;
+        self.any_unwanted |= !wanted;
         let Submission { xid, ref message, expected, one_way } = submission;
         let start = (xid, self.credits.requested());
         let plain = match Header::MIN_LEN + expected <= self.terms.receive_inline {
@@ -346,8 +359,7 @@ impl Requester {
     /// program's memory: only ending the link keeps it from running the call with bytes that the
     /// program has changed since.
     pub fn abandon(&mut self, xid: Xid) -> io::Result<usize> {
-        if let Some(call) = self.wanted(xid) {
-            call.wanted = false;
+        if let Some(call) = self.give_up(xid) {
             let fetching = call.chunks.as_ref().is_some_and(|chunks| chunks.fetching.is_some());
             if call.submission.message.borrows() && !fetching {
                 return Err(io::Error::other(
@@ -361,16 +373,17 @@ impl Requester {
 
     /// The call has been answered over TCP, so the server has read all that it will.
     pub fn settle(&mut self, link: &mut dyn Link, xid: Xid) {
-        let Some(call) = self.wanted(xid) else { return };
-        call.wanted = false;
+        let Some(call) = self.give_up(xid) else { return };
         if let Some(chunks) = &mut call.chunks {
             let leases = std::mem::take(&mut chunks.read_leases);
             link.revoke(leases);
         }
     }
 
-    fn wanted(&mut self, xid: Xid) -> Option<&mut Call> {
-        self.calls.iter_mut().find(|call| call.submission.xid == xid && call.wanted)
+    fn give_up(&mut self, xid: Xid) -> Option<&mut Call> {
+        let call = self.calls.iter_mut().find(|call| call.submission.xid == xid && call.wanted)?;
+        (call.wanted, self.any_unwanted) = (false, true);
+        Some(call)
     }
 
     /// Ends the link, delivers what had arrived, and returns the calls that still matter, in order.

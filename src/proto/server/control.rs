@@ -7,7 +7,7 @@ use crate::proto::rpcrdma::{Responder, Terms};
 use crate::proto::{LinkSlot, Pace, Record};
 use crate::wire::Malformed;
 use crate::wire::control::{CallNumber, LinkId, Mark, Notice, Request};
-use crate::wire::rpc;
+use crate::wire::rpc::{self, Xid};
 use std::io;
 
 /// How many ended links a connection remembers. Each process that shares its socket may have had one.
@@ -20,13 +20,7 @@ impl ServerSession {
             return;
         }
         self.stranded.clear();
-        if self.client == Client::Unheard {
-            self.client = Client::Unknown;
-            if let Some(mark) = record.xid().and_then(Mark::of) {
-                self.overlaps = mark == Mark::Overlaps;
-                self.tell_of_workers();
-            }
-        }
+        record.xid().into_iter().for_each(|xid| self.look_for_mark(xid));
         match Request::read(record.head()) {
             None => {}
             Some((xid, Request::Upgrade { shm, rdma, notices }, _)) => {
@@ -63,6 +57,28 @@ impl ServerSession {
         }
         self.streamed += 1;
         self.ready.push_back(Call { message: record, ticket: None });
+    }
+
+    /// A stranger has one try. So that counting does not meet a mark by chance, no later xid is
+    /// one if it follows the last.
+    fn look_for_mark(&mut self, xid: Xid) {
+        let follows = std::mem::replace(&mut self.last_xid, xid).0.wrapping_add(1) == xid.0;
+        let mark = match self.client {
+            Client::Unheard => {
+                self.client = Client::Unknown;
+                Mark::of(xid)
+            }
+            Client::Silent | Client::Told(_) if !follows => Mark::of(xid),
+            _ => None,
+        };
+        match mark {
+            Some(Mark::OneWay) if self.client == Client::Unknown => self.client = Client::Silent,
+            Some(Mark::OneWay) | None => {}
+            Some(mark) => {
+                self.overlaps |= mark == Mark::Overlaps;
+                self.tell_of_workers();
+            }
+        }
     }
 
     fn send(&mut self, record: Record) {

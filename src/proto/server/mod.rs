@@ -91,6 +91,8 @@ enum Client {
     Unheard,
     /// It is sent nothing that it has not asked for.
     Unknown,
+    /// It is rdmarpc, and has made only one-way calls.
+    Silent,
     /// It takes notices, and this is what it was last told of workers.
     Told(bool),
 }
@@ -103,6 +105,8 @@ pub struct ServerSession {
     pub is_slow_to_fetch: bool,
     life: Life,
     client: Client,
+    /// That of the stream's latest record.
+    last_xid: Xid,
     /// Whether an earlier call may still be wanted when another comes.
     overlaps: bool,
     /// A notice waits to go with the first reply.
@@ -137,6 +141,7 @@ impl ServerSession {
             is_slow_to_fetch: false,
             life: Life::Open,
             client: Client::Unheard,
+            last_xid: Xid(0),
             overlaps: false,
             holds_notice: false,
             backlog: Some(0),

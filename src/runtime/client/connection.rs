@@ -1,6 +1,7 @@
 //! Making a call on a connection: encoding it towards the way that it will take, and sending it.
 
 use super::transports::Transports;
+use super::turns::Turns;
 use super::waiters::{Guard, Waiters};
 use super::{Calls, Channel, Encode, unencodable};
 use crate::abi::error::RpcError;
@@ -28,15 +29,18 @@ pub const DEFAULT_LARGEST_REPLY: usize = (1 << 20) + pool::SLACK;
 /// How long a call that has no timeout waits for a transport that was asked for by name, or for
 /// a standard server to take it.
 const PATIENCE: Duration = Duration::from_secs(25);
-/// One-way calls that a link cannot take within this time go over the stream, which buffers more.
+/// One-way calls go over the stream, which buffers more, if a link is full and silent this long.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a closing connection waits for a server that takes none of its last bytes.
 const LINGER: Duration = Duration::from_secs(2);
+const ENCODING_NAP: Duration = Duration::from_millis(10);
 
 struct Connection {
     /// A standard server has no stream.
     outbox: Option<Arc<Outbox>>,
     waiters: Waiters<Transports>,
+    /// One-way calls leave one at a time, so that none waits for a later one.
+    one_way: Turns,
 }
 
 inherited_mutex! {
@@ -61,7 +65,7 @@ impl SharedConnection {
         let connection = known.and_then(|(_, shared)| shared.upgrade()).unwrap_or_else(|| {
             let outbox = Arc::new(Outbox::new(fd));
             let waiters = Waiters::new(Transports::on_stream(outbox.clone()));
-            Arc::new(Connection { outbox: Some(outbox), waiters })
+            Arc::new(Connection { outbox: Some(outbox), waiters, one_way: Turns::new() })
         });
         connections.insert(fd, (inode, Arc::downgrade(&connection)));
         Ok(Self { connection, send_size })
@@ -90,7 +94,8 @@ impl SharedConnection {
             (Terms::standard(&private_data), Ends { local: None, peer: Some(server) });
         let session = ClientSession::standard(&mut *link, terms, ends, largest_reply);
         let waiters = Waiters::new(Transports::on_link(session, Some(link)));
-        Ok(Self { connection: Arc::new(Connection { outbox: None, waiters }), send_size: 0 })
+        let connection = Connection { outbox: None, waiters, one_way: Turns::new() };
+        Ok(Self { connection: connection.into(), send_size: 0 })
     }
 
     /// The stream is relayed between these.
@@ -103,6 +108,7 @@ impl Channel for SharedConnection {
     #[inline]
     fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
         let connection = &*self.connection;
+        let _turn = call.is_one_way().then(|| connection.one_way.take());
         let route = Route {
             connection,
             call,
@@ -161,8 +167,8 @@ impl Connection {
         let sent = rest.as_ref().map_or(Ok(()), |rest| record.finish(rest));
         drop(record);
         let mut shared = self.waiters.lock_now();
-        shared.source.session.calls.restart(call.header.xid);
         shared.source.note_written(sent);
+        shared.source.event(|session, link| session.finish_streamed(link));
         shared.source.count(call);
         shared
             .source
@@ -199,9 +205,12 @@ impl Connection {
             link.is_some() && !session.has_handed_over(link, batched)
         };
         if behind(&shared.source) {
-            let deadline =
-                Time::now() + if self.outbox.is_some() { HANDOVER_TIMEOUT } else { PATIENCE };
-            if !self.waiters.wait_until(shared, |source| behind(source).then_some(deadline))? {
+            let patience = if self.outbox.is_some() { HANDOVER_TIMEOUT } else { PATIENCE };
+            let began = Time::now();
+            let deadline = |source: &mut Transports| {
+                behind(source).then(|| began.max(source.session.last_answer) + patience)
+            };
+            if !self.waiters.wait_until(shared, deadline)? {
                 let why = "the server is not taking one-way calls";
                 shared.source.event(|session, link| session.fail_over(link, why));
             }
@@ -216,8 +225,17 @@ impl Connection {
         expect: Expect,
     ) -> Result<(), RpcError> {
         // Like libtirpc's write, this waits for the server as long as it takes.
+        let end = OnceCell::new();
         let stuck = |source: &mut Transports| {
-            (source.backlog() > 0 && !source.session.has_failed()).then(|| Time::now() + LINGER)
+            let unwritten = |outbox: &Outbox| {
+                let (written, accepted) = outbox.progress();
+                written < *end.get_or_init(|| accepted)
+            };
+            let waits = source.session.has_queued_one_way()
+                || source.backlog() > 0 && self.outbox.as_deref().is_some_and(unwritten);
+            // Nothing wakes this thread when another's encoding ends.
+            let nap = if source.session.calls.is_held() { ENCODING_NAP } else { LINGER };
+            (waits && !source.session.has_failed()).then(|| Time::now() + nap)
         };
         self.await_handover(shared, expect == Expect::Batched)
             .and_then(|()| self.waiters.wait_until(shared, stuck))
@@ -236,11 +254,11 @@ impl Drop for Connection {
             }
         }
         let mut shared = self.waiters.lock();
-        if let Some(outbox) = self.outbox.as_ref().filter(|_| !shared.source.inherited) {
+        if !shared.source.inherited {
             shared.source.report_last();
             // Nobody is left to tell of a failure.
             let _ = self.await_handover(&mut shared, false);
-            let _ = outbox.flush_all(LINGER);
+            let _ = self.outbox.as_ref().map(|outbox| outbox.flush_all(LINGER));
         }
     }
 }

@@ -97,7 +97,7 @@ impl DatagramSocket {
         let (header, message) = (*bytes.first_chunk()?, Message::from(bytes));
         let control = control.map(u64::to_ne_bytes).as_flattened()[..received.control_len].to_vec();
         let mut sender = Box::new(Sender { address: received.from, control, key: None });
-        let mark = message.xid().and_then(Mark::of);
+        let mark = message.xid().and_then(Mark::of).filter(|&mark| mark != Mark::OneWay);
         if mark == Some(Mark::Overlaps) {
             state.overlapping.truncate(REMEMBERED - 1);
             state.overlapping.push_front(sender.address.clone());

@@ -92,6 +92,12 @@ impl Outbox {
         self.stuck.load(Relaxed)
     }
 
+    /// How many bytes have ever left the backlog, and how many have entered it.
+    pub fn progress(&self) -> (u64, u64) {
+        let backlog = &self.state.lock().backlog;
+        (backlog.written(), backlog.written() + backlog.len() as u64)
+    }
+
     pub fn disable_nagle(&self) {
         if !self.nagle_disabled.load(Relaxed) {
             self.nagle_disabled.store(true, Relaxed);
