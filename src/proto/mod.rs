@@ -8,6 +8,8 @@ pub mod client;
 mod ends;
 pub mod rpcrdma;
 pub mod server;
+#[cfg(test)]
+mod simulation;
 
 pub use ends::Ends;
 

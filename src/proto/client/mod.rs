@@ -162,6 +162,12 @@ impl ClientSession {
         self.failure.as_ref().map_or(Ok(()), |error| Err(error.clone()))
     }
 
+    /// Whether it holds no call, and so has all its credits.
+    #[cfg(test)]
+    pub fn is_idle(&self) -> bool {
+        self.queue.is_empty() && self.requester.iter().all(|(requester, _)| requester.is_idle())
+    }
+
     /// Must come before each call that has no link, to give the upgrade its turn. Returns the
     /// transport to wait for, if the settings name one that the connection lacks.
     pub fn prepare(&mut self, call: &Call, ends: impl FnOnce() -> Ends) -> Option<Transport> {

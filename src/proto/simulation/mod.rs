@@ -1,64 +1,93 @@
-//! The engine under seeded schedules of delays and faults. Whatever happens, each call runs once
-//! and in order, bytes arrive intact, credits are kept, and all memory comes back.
+//! The client's and the server's sessions under seeded schedules of delays and faults.
+//!
+//! `client` and `server` do what the runtime does: they perform actions and bring events, over a
+//! simulated `stream` and `wire`. `callers` and `handlers` are the two programs, and `checks` holds
+//! what must be true whatever happens. `scripts/planted-faults` shows that the checks can fail.
 
+mod callers;
+mod checks;
+mod client;
+mod connect;
+mod content;
+mod coverage;
+mod departure;
+mod handlers;
+mod scenario;
+mod server;
+mod stream;
 mod wire;
 mod world;
 
+use coverage::{Coverage, Path};
 use wire::{CLIENT, SERVER};
 use world::{Fault, World};
 
 /// The longest Send, which is the least that RFC 8166 allows.
 const INLINE: usize = 1024;
 
-const FAULTS: [Fault; 6] = [
+const FAULTS: [Fault; 7] = [
     Fault::Cut,
     Fault::Break(CLIENT),
     Fault::Break(SERVER),
     Fault::Timeout,
     Fault::Famine(CLIENT),
     Fault::Famine(SERVER),
+    Fault::ToggleWorkers,
 ];
 
-/// Runs a schedule with each fault before the step of its number. Returns how many steps it took,
-/// and whether the link failed though it had memory.
-fn run(seed: u64, faults: &[(usize, Fault)]) -> (usize, bool) {
+/// Runs a schedule with each fault before the step of its number. Returns how many steps it took.
+fn run(seed: u64, faults: &[(usize, Fault)], coverage: &mut Coverage) -> usize {
     let schedule = || {
         let (mut world, mut steps) = (World::new(seed), 0);
         loop {
             let due = faults.iter().filter(|(step, _)| *step == steps);
             due.for_each(|(_, fault)| world.inject(*fault));
             if !world.step() {
-                return (steps, world.check());
+                return (steps, world.check_end());
             }
             steps += 1;
             assert!(steps < 100_000, "it never comes to rest");
         }
     };
-    std::panic::catch_unwind(schedule).unwrap_or_else(|_| panic!("in run({seed}, &{faults:?})"))
+    let (steps, reached) = std::panic::catch_unwind(schedule)
+        .unwrap_or_else(|_| panic!("in run({seed}, &{faults:?})"));
+    coverage.add(&reached);
+    steps
+}
+
+fn seeds(native: u64) -> std::ops::Range<u64> {
+    0..if cfg!(miri) { 3 } else { native }
 }
 
 #[test]
 fn delays_alone_never_end_the_link() {
-    for seed in 0..2000 {
-        assert!(!run(seed, &[]).1, "seed {seed}");
+    let mut coverage = Coverage::default();
+    for seed in seeds(10_000) {
+        run(seed, &[], &mut coverage);
     }
+    coverage.require(&[Path::Upgraded, Path::CreditsCameBack, Path::TimedOutOnLink]);
 }
 
 #[test]
 fn each_fault_at_every_step_loses_and_repeats_nothing() {
-    let mut schedules = 0;
-    for seed in 0..12 {
-        for step in 0..run(seed, &[]).0 {
-            schedules += FAULTS.map(|fault| run(seed, &[(step, fault)])).len();
+    let mut coverage = Coverage::default();
+    let quick = (0..).filter(|&seed| !World::new(seed).scenario.bulk);
+    for seed in quick.take(if cfg!(miri) { 1 } else { 24 }) {
+        for step in (0..run(seed, &[], &mut coverage)).step_by(if cfg!(miri) { 100 } else { 1 }) {
+            for fault in FAULTS {
+                run(seed, &[(step, fault)], &mut coverage);
+            }
         }
     }
-    assert!(schedules > 4000, "{schedules}");
+    coverage.require(&[Path::Resent, Path::UpgradedAgain, Path::StandardFailed]);
 }
 
 #[test]
-fn several_faults_together_lose_and_repeat_nothing() {
-    let mut random = fastrand::Rng::with_seed(0);
-    for seed in 0..3000 {
-        run(seed, &[(); 3].map(|()| (random.usize(..150), random.choice(FAULTS).unwrap())));
+fn faults_together_reach_every_path_and_lose_and_repeat_nothing() {
+    let (mut random, mut coverage) = (fastrand::Rng::with_seed(0), Coverage::default());
+    for seed in seeds(15_000) {
+        let faults = [(); 3].map(|()| (random.usize(..300), random.choice(FAULTS).unwrap()));
+        run(seed, &faults, &mut coverage);
     }
+    coverage.require(Path::ALL);
 }

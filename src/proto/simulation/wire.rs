@@ -101,7 +101,9 @@ pub struct End {
     arrived: VecDeque<Vec<u8>>,
     pub leases: BTreeMap<u32, (Span, Access)>,
     keys: u32,
-    pub dead: bool,
+    dead: bool,
+    /// It died of the news that its peer had gone.
+    reset: bool,
     /// Its descriptors are readable.
     pub woken: bool,
 }
@@ -113,8 +115,9 @@ impl End {
         self.leases.clear();
     }
 
-    pub fn has_arrivals(&self) -> bool {
-        !self.arrived.is_empty()
+    /// Whether it would wake now. One that would not is never polled, so a lost wake-up shows.
+    pub fn wakes(&mut self) -> bool {
+        std::mem::take(&mut self.woken) || !self.arrived.is_empty() || self.dead
     }
 
     fn leased(&self, segment: Segment, access: Access) -> Span {
@@ -179,6 +182,7 @@ impl Wire {
             return false;
         }
         if self.cut || !awaited {
+            this.reset = !self.cut;
             this.die();
             return true;
         }
@@ -190,6 +194,8 @@ impl Wire {
         true
     }
 }
+
+pub type LinkOnWire = (Box<dyn Link>, Arc<Mutex<Wire>>);
 
 pub struct Simulated {
     wire: Arc<Mutex<Wire>>,
@@ -235,6 +241,7 @@ impl Link for Simulated {
         end.finished = end.completed;
         match end.arrived.pop_front() {
             Some(bytes) => Message::copy_of(&bytes).map(Some),
+            None if end.reset => Err(io::ErrorKind::ConnectionReset.into()),
             None if end.dead => Err(io::ErrorKind::ConnectionAborted.into()),
             None => Ok(None),
         }

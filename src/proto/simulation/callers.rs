@@ -1,0 +1,296 @@
+//! The client program: threads that share a handle, and make the planned calls as `clnt_call` does.
+
+use super::connect::Attempt;
+use super::content;
+use super::coverage::Path;
+use super::departure::{HANDOVER_TIMEOUT, Stage};
+use super::scenario::{LARGEST_REPLY, Plan, Scenario};
+use super::wire::{self, CLIENT};
+use super::world::World;
+use crate::abi::RPC_TIMEDOUT;
+use crate::message::Message;
+use crate::pool::Span;
+use crate::proto::client::{Call, Expect, Location};
+use crate::proto::{Pace, Record};
+use crate::sys::Time;
+use crate::wire::control::Mark;
+use crate::wire::rpc::{CallHeader, Procedure, Xid};
+use std::time::Duration;
+
+/// How long a call with no timeout waits for a named transport.
+const PATIENCE: Duration = Duration::from_secs(25);
+
+pub struct CallState {
+    pub plan: Plan,
+    pub call: Call,
+    /// Its place among the calls, once the session has it.
+    pub position: Option<usize>,
+    /// The client could have told the server by then that its calls overlap.
+    pub could_announce: bool,
+    /// When its timeout should count from.
+    pub timed_from: Time,
+    pub watched: bool,
+    pub timed_out: bool,
+    pub has_run: bool,
+    /// The program's own buffers that it is sent from.
+    lent: Vec<Span>,
+}
+
+enum Step {
+    AwaitingTransport(Time),
+    Encoded(Message),
+    AwaitingReply,
+    /// Until the link must have taken it.
+    Departing(Time),
+}
+
+pub struct Callers {
+    pub stage: Stage,
+    under_way: Vec<(usize, Step)>,
+    /// The call whose thread has the turn.
+    turn: Option<usize>,
+    next_call_at: Time,
+    first_xid: u32,
+    submitted: usize,
+    /// In the order submitted.
+    pub unanswered: Vec<usize>,
+    pub has_requested_overlap: bool,
+    /// Whether a call has been submitted beside an unanswered one.
+    pub have_overlapped: bool,
+}
+
+impl Callers {
+    pub fn new(scenario: &Scenario) -> Self {
+        let (under_way, turn, submitted, unanswered) = Default::default();
+        Self {
+            stage: Stage::Calling,
+            under_way,
+            turn,
+            next_call_at: Time::ZERO + scenario.plans[0].pause,
+            first_xid: 1,
+            submitted,
+            unanswered,
+            has_requested_overlap: false,
+            have_overlapped: false,
+        }
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        matches!(self.stage, Stage::Closing(_) | Stage::Draining)
+            || self.under_way.iter().any(|(_, step)| !matches!(step, Step::Encoded(_)))
+    }
+
+    pub fn are_idle(&self) -> bool {
+        self.under_way.is_empty()
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.stage == Stage::Left
+    }
+
+    pub fn are_done(&self) -> bool {
+        matches!(self.stage, Stage::Left | Stage::Draining)
+    }
+}
+
+impl World {
+    pub fn index_of(&self, xid: Xid) -> usize {
+        xid.0.wrapping_sub(self.callers.first_xid) as usize
+    }
+
+    pub fn request_overlap(&mut self) {
+        (self.client.session.overlap.requested, self.callers.has_requested_overlap) = (true, true);
+    }
+
+    pub fn begin_call(&mut self) -> bool {
+        let index = self.calls.len();
+        let Some(&plan) = self.scenario.plans.get(index) else { return self.close() };
+        let callers = &mut self.callers;
+        if callers.under_way.len() >= self.scenario.threads || self.now < callers.next_call_at {
+            return false;
+        }
+        let allowed = self.client.session.overlap.is_allowed();
+        if !plan.asynchronous && !allowed {
+            if callers.turn.is_some() {
+                self.reached.note(Path::WaitedForTurn);
+                return false;
+            }
+            callers.turn = Some(index);
+        }
+        let pause = self.scenario.plans.get(index + 1).map_or(Duration::ZERO, |next| next.pause);
+        callers.next_call_at = self.now + pause;
+        if index == 0 && self.scenario.marks && matches!(plan.expect, Expect::Reply(_)) {
+            let mark = if plan.asynchronous || allowed { Mark::Overlaps } else { Mark::TakesTurns };
+            callers.first_xid = mark.xid(self.random.u16(..)).0;
+        }
+        let procedure = Procedure { program: 0x2000_0001, version: 1, number: index as u32 % 3 };
+        let header =
+            CallHeader { xid: Xid(callers.first_xid.wrapping_add(index as u32)), procedure };
+        let Plan { expect, asynchronous, .. } = plan;
+        let call = Call { header, expect, asynchronous, lends: false };
+        self.calls.push(CallState {
+            plan,
+            call,
+            position: None,
+            could_announce: false,
+            timed_from: self.now,
+            watched: false,
+            timed_out: false,
+            has_run: false,
+            lent: Vec::new(),
+        });
+        let timeout = if let Expect::Reply(timeout) = expect { timeout } else { PATIENCE };
+        let step = match self.prepare(&call) {
+            Some(_) => Some(Step::AwaitingTransport(self.now + timeout)),
+            None => self.encode(index),
+        };
+        self.go_on(index, step);
+        true
+    }
+
+    fn go_on(&mut self, index: usize, step: Option<Step>) {
+        match step {
+            Some(step) => self.callers.under_way.push((index, step)),
+            None => {
+                self.callers.turn.take_if(|holder| *holder == index);
+                self.calls[index].lent.drain(..).for_each(|span| wire::spoil(&span));
+            }
+        }
+    }
+
+    /// Other threads may act while a call is being encoded.
+    fn encode(&mut self, index: usize) -> Option<Step> {
+        let state = &mut self.calls[index];
+        let bytes = content::call(state.call.header, state.plan.len);
+        let lends = !state.call.is_one_way() && self.scenario.lends;
+        let message;
+        (message, state.lent) = match self.client.session.staging() {
+            Some(_) => content::scatter(&mut self.random, &self.memory[CLIENT], &bytes, lends),
+            None => (Message::copy_of(&bytes).unwrap(), Vec::new()),
+        };
+        let slow = self.random.u8(..4) < self.scenario.slow_to_encode;
+        if slow { Some(Step::Encoded(message)) } else { self.submit(index, message) }
+    }
+
+    fn submit(&mut self, index: usize, message: Message) -> Option<Step> {
+        let (call, on_link) = (self.calls[index].call, self.client.session.staging().is_some());
+        self.client.session.check().ok()?;
+        let streams = message.len() > 16 << 10
+            && !message.borrows()
+            && self.random.bool()
+            && self.client_event(|session, link| session.may_stream(link, &call));
+        self.note_overlap();
+        let state = &mut self.calls[index];
+        (state.position, state.timed_from) = (Some(self.callers.submitted), self.now);
+        state.could_announce = self.client.has_heard;
+        self.callers.submitted += 1;
+        self.callers.unanswered.extend((!call.is_one_way()).then_some(index));
+        if streams {
+            self.reached.note(Path::Streamed);
+            self.client.session.submit_streamed(&call);
+            self.write_client_record(Record { pace: Pace::Now, ..Record::of(message) });
+            self.client_event(|session, _| session.calls.restart(call.header.xid));
+        } else {
+            self.client_event(|session, link| session.submit(link, &call, message)).unwrap();
+        }
+        if call.asynchronous {
+            self.request_overlap();
+        }
+        self.reached.note_if(on_link && call.expect == Expect::Nothing, Path::OneWayOnLink);
+        self.reached.note_if(on_link && call.expect == Expect::Batched, Path::BatchedOnLink);
+        if call.is_one_way() {
+            let departed = self.has_departed(call.expect);
+            return (!departed).then_some(Step::Departing(self.now + HANDOVER_TIMEOUT));
+        }
+        self.client.session.calls.watch(call.header.xid);
+        self.calls[index].watched = true;
+        Some(Step::AwaitingReply)
+    }
+
+    /// When a thread goes on, unless something happens first.
+    fn wakes_at(&self, (index, step): &(usize, Step)) -> Option<Time> {
+        let (session, call) = (&self.client.session, &self.calls[*index].call);
+        match *step {
+            Step::AwaitingTransport(deadline) if session.upgrade.is_under_way() => Some(deadline),
+            Step::AwaitingReply => session.calls.deadline(call.header.xid).or(Some(self.now)),
+            Step::Departing(deadline) if self.is_link_behind(call.expect) => Some(deadline),
+            Step::Departing(_) if !self.has_departed(call.expect) => None,
+            _ => Some(self.now),
+        }
+    }
+
+    pub fn advance_caller(&mut self) -> bool {
+        let is_due = |world: &Self, place: usize| {
+            world.wakes_at(&world.callers.under_way[place]).is_some_and(|time| time <= world.now)
+        };
+        let Some(place) = self.choose(self.callers.under_way.len(), is_due) else { return false };
+        let (index, step) = self.callers.under_way.swap_remove(place);
+        let next = match step {
+            Step::AwaitingTransport(_) if self.client.link.is_some() => self.encode(index),
+            Step::AwaitingTransport(_) => {
+                self.reached.note(Path::NamedTransportLacking);
+                None
+            }
+            Step::Encoded(message) => self.submit(index, message),
+            Step::AwaitingReply => {
+                self.finish(index);
+                None
+            }
+            Step::Departing(_) if self.has_departed(self.calls[index].call.expect) => None,
+            Step::Departing(_) => {
+                self.give_up_handover();
+                Some(Step::Departing(self.now + HANDOVER_TIMEOUT))
+            }
+        };
+        self.go_on(index, next);
+        true
+    }
+
+    fn finish(&mut self, index: usize) {
+        let state = &mut self.calls[index];
+        let (xid, reply_len) = (state.call.header.xid, state.plan.reply_len);
+        if let Some(location) = self.client.session.calls.location(xid) {
+            self.reached.note(match location {
+                Location::Queued(_) => Path::TimedOutInQueue,
+                Location::OnLink => Path::TimedOutOnLink,
+                Location::OnSocket => Path::TimedOutOnStream,
+                Location::Taken(_) => Path::TimedOutTaken,
+            });
+            // Only the end of the link takes the program's memory back.
+            self.disturbed |= matches!(location, Location::OnLink) && !state.lent.is_empty();
+            state.timed_out = true;
+            self.callers.unanswered.retain(|&other| other != index);
+        }
+        let standard = !self.scenario.terms.extended;
+        match self.client_event(|session, link| session.finish(link, xid)).expect("it is pending") {
+            Ok(reply) => {
+                assert!(reply.to_vec() == content::reply(xid, reply_len), "reply {index} is wrong");
+                self.reached.note_if(standard, Path::StandardReply);
+            }
+            Err(error) if self.calls[index].timed_out => assert_eq!(error.status, RPC_TIMEDOUT),
+            Err(_) if standard && reply_len > LARGEST_REPLY => {
+                self.reached.note(Path::StandardRefused)
+            }
+            Err(error) => assert!(standard && self.disturbed, "call {index} failed: {error:?}"),
+        }
+    }
+
+    pub fn callers_timer(&self) -> Option<Time> {
+        let next = match self.callers.stage {
+            Stage::Closing(deadline) => Some(deadline),
+            _ => Some(self.callers.next_call_at).filter(|&time| time > self.now),
+        };
+        self.callers.under_way.iter().filter_map(|caller| self.wakes_at(caller)).chain(next).min()
+    }
+
+    /// Whether a thread waits for something other than a reply, and only a timer would end that.
+    pub fn is_a_caller_stuck(&self) -> bool {
+        let is_stuck = |(_, step): &(usize, Step)| match step {
+            Step::AwaitingTransport(_) => !matches!(self.attempt, Some(Attempt::Ignored)),
+            Step::AwaitingReply => false,
+            _ => true,
+        };
+        matches!(self.callers.stage, Stage::Closing(_))
+            || self.callers.under_way.iter().any(is_stuck)
+    }
+}

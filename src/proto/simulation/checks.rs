@@ -1,0 +1,178 @@
+//! What must hold after every event, whenever nothing moves, and at the end.
+
+use super::content;
+use super::coverage::{Path, Reached};
+use super::scenario::{Answer, Peer};
+use super::server::RECORDS_PER_READ;
+use super::wire::{CLIENT, SERVER};
+use super::world::World;
+use crate::message::Message;
+use crate::proto::MAX_BACKLOG;
+use crate::proto::client::Expect;
+use crate::proto::server::Status;
+use crate::wire::control::Mark;
+
+impl World {
+    /// A timeout counts from the call, or from when it would have had its turn: the answer to the
+    /// oldest call. Nothing else moves it, and a thread that sleeps is told of its outcome.
+    pub fn check_deadlines(&mut self) {
+        let pending = &mut self.client.session.calls;
+        let (completed, mut restarts) = (std::mem::take(&mut pending.completed), None);
+        self.callers.unanswered.retain(|&index| {
+            let state = &mut self.calls[index];
+            let (xid, Expect::Reply(timeout)) = (state.call.header.xid, state.call.expect) else {
+                unreachable!("nobody waits for a one-way call");
+            };
+            let deadline = pending.deadline(xid);
+            let restarts = *restarts.get_or_insert(deadline.is_none());
+            let Some(deadline) = deadline else {
+                assert!(!state.watched || completed.contains(&xid), "caller {index} is not woken");
+                return false;
+            };
+            if restarts {
+                state.timed_from = self.now;
+                self.reached.note(Path::TimeoutRestarted);
+            }
+            assert_eq!(deadline, state.timed_from + timeout, "the deadline of call {index}");
+            true
+        });
+    }
+
+    /// Callers stop taking turns with consent, and only then.
+    pub fn check_consent(&self) {
+        let (heard, [serial, workers]) = (self.client.has_heard, self.server.modes);
+        let given = self.callers.has_requested_overlap
+            || heard && (self.scenario.peer == Peer::FirstRelease || !serial);
+        match self.client.session.overlap.is_allowed() {
+            true => assert!(given || heard && workers, "calls may overlap without consent"),
+            false => assert!(!given, "calls take turns in spite of consent"),
+        }
+    }
+
+    /// A call is about to be submitted.
+    pub fn note_overlap(&mut self) {
+        if !self.callers.unanswered.is_empty() {
+            self.callers.have_overlapped = true;
+            self.reached.note(match self.scenario.peer {
+                _ if self.callers.has_requested_overlap => Path::OverlapByRequest,
+                Peer::FirstRelease => Path::OverlapByFirstRelease,
+                _ => Path::OverlapByWorkers,
+            });
+        }
+    }
+
+    /// The handler of a call is about to run.
+    pub fn check_start(&mut self, index: usize, message: &Message, on_link: bool) {
+        let state = &mut self.calls[index];
+        let intact = message.to_vec() == content::call(state.call.header, state.plan.len);
+        assert!(intact, "call {index} is damaged");
+        assert!(!std::mem::replace(&mut state.has_run, true), "call {index} runs twice");
+        self.reached.note_if(state.timed_out, Path::RanAfterTimeout);
+
+        // The first release has no fence, so calls that overlap keep their order only on links.
+        let unfenced = self.scenario.peer == Peer::FirstRelease && self.callers.have_overlapped;
+        let latest = &mut self.handlers.latest;
+        let before =
+            if unfenced { latest[1].filter(|_| on_link) } else { latest[0].max(latest[1]) };
+        assert!(before < state.position, "call {index} runs after a later one");
+        latest[on_link as usize] = state.position;
+
+        let running = self.handlers.running();
+        assert!(running == 0 || self.server.session.workers, "handlers overlap without workers");
+        self.reached.note_if(running > 0, Path::RanSideBySide);
+        assert!(self.streams[SERVER].backlog() <= MAX_BACKLOG, "a call starts at a full backlog");
+        self.check_announcement(index);
+    }
+
+    /// Unless it is told otherwise, the server takes a call to mean that the client is done with
+    /// the earlier ones. A client that does not know its server to be rdmarpc has only the mark.
+    fn check_announcement(&mut self, index: usize) {
+        let told = self.server.session.client_overlaps();
+        let marked = self.client.first_mark == Some(Some(Mark::Overlaps));
+        match self.scenario.peer {
+            Peer::Standard => return assert!(told),
+            Peer::Stock => return,
+            Peer::FirstRelease => return assert_eq!(told, marked),
+            Peer::Current => {}
+        }
+        for earlier in self.handlers.unreplied().map(|earlier| &self.calls[earlier]) {
+            if !earlier.call.is_one_way() && (marked || self.calls[index].could_announce) {
+                assert!(told, "call {index} starts beside another, unannounced");
+                self.reached.note(match earlier.timed_out {
+                    true => Path::StartedBesideTimedOut,
+                    false => Path::StartedBesideWanted,
+                });
+            }
+        }
+        let cause =
+            marked || self.callers.have_overlapped || self.calls.iter().any(|call| call.timed_out);
+        assert!(!told || cause, "a client that takes turns is thought to overlap");
+    }
+
+    pub fn check_server_queue(&self) {
+        let ready = self.server.session.ready();
+        let streamed = ready.iter().filter(|call| call.ticket.is_none()).count();
+        let credits = self.scenario.most_receives * self.wires.len();
+        assert!(ready.len() <= RECORDS_PER_READ + credits, "calls pile up at the server");
+        assert!(streamed <= RECORDS_PER_READ || self.streams[CLIENT].has_ended());
+    }
+
+    /// Nothing will happen until a timer fires. So a wake-up has been lost, or one call is held up
+    /// by another, if anybody waits but for a reply that the server program withholds.
+    pub fn check_nobody_is_stuck(&self) {
+        // Without a stream, only a timeout tells of a dead path.
+        if self.scenario.peer == Peer::Standard && self.wires[0].lock().cut {
+            return;
+        }
+        for &index in &self.callers.unanswered {
+            let call = &self.calls[index];
+            assert!(call.has_run && call.plan.answer == Answer::TooLate, "call {index} is stuck");
+        }
+        assert!(!self.is_a_caller_stuck(), "a caller is stuck");
+    }
+
+    pub fn has_lacked_memory(&self) -> bool {
+        self.memory.iter().any(|memory| memory.blocks.0.lock().refusals > 0)
+    }
+
+    /// Checks a world in which nothing is left to happen.
+    pub fn check_end(mut self) -> Reached {
+        assert!(self.callers.are_done(), "a caller never returned");
+        assert!(self.handlers.are_done(), "a handler never got its buffer back");
+        let standard = self.scenario.peer == Peer::Standard;
+        let failed = self.client.session.has_failed();
+        assert!(!failed || standard && self.disturbed, "the connection has failed");
+        self.reached.note_if(failed, Path::StandardFailed);
+        let may_lose = standard && self.disturbed;
+        for (index, call) in self.calls.iter().enumerate() {
+            let due = call.position.is_some() && !call.timed_out && !may_lose;
+            assert!(call.has_run || !due, "call {index} was lost");
+        }
+        let failed_over = self.reached.has(Path::FailedOver);
+        assert!(!failed_over || self.disturbed || self.has_lacked_memory(), "delays ended a link");
+        if self.callers.has_left() {
+            assert_eq!(self.server.session.status(), Status::Closed);
+        } else if !may_lose {
+            self.check_transport();
+            self.check_idle();
+        }
+        let (memory, reached) = (self.memory.clone(), std::mem::take(&mut self.reached));
+        drop(self);
+        let in_use = memory.map(|memory| memory.blocks.0.lock().in_use);
+        assert_eq!(in_use, [0; 2], "a buffer never came back");
+        reached
+    }
+
+    fn check_idle(&mut self) {
+        assert_eq!(self.server.session.status(), Status::Idle);
+        assert_eq!(self.server.session.running(), 0);
+        assert!(!self.server.session.is_short_of_memory());
+        assert_eq!(self.client.session.calls.asynchronous(), (0, 0));
+        assert!(!self.client.session.calls.awaits_socket());
+        assert!(self.client.session.is_idle(), "a credit never came back");
+        let leased = self.wires.iter().any(|wire| !wire.lock().ends[CLIENT].leases.is_empty());
+        assert!(!leased, "a lease was not revoked");
+        assert_eq!(self.memory[CLIENT].blocks.0.lock().in_use, 0, "the client keeps memory");
+        self.reached.note_if(self.client.link.is_some(), Path::CreditsCameBack);
+    }
+}

@@ -1,0 +1,160 @@
+//! The runtime's part at the client: performing the session's actions, and bringing it events.
+//!
+//! As there, nothing is read or flushed unless some thread is waiting.
+
+use super::coverage::Path;
+use super::stream::BATCH;
+use super::wire::{CLIENT, LinkOnWire, SERVER, Wire};
+use super::world::World;
+use crate::config::Transport;
+use crate::message::Message;
+use crate::proto::client::{Action, Call, ClientSession};
+use crate::proto::{Ends, LinkSlot, MAX_BACKLOG, Pace, Record};
+use crate::sys::Time;
+use crate::wire::control::{self, Mark, Notice, Offer, Request};
+use parking_lot::Mutex;
+use std::sync::Arc;
+
+pub struct Client {
+    pub session: ClientSession,
+    pub link: LinkSlot,
+    /// That of its latest link.
+    pub wire: Option<Arc<Mutex<Wire>>>,
+    /// The mark of its first record, once there has been one.
+    pub first_mark: Option<Option<Mark>>,
+    /// It has read a notice or an offer.
+    pub has_heard: bool,
+    pub failed_over_at: Option<Time>,
+}
+
+impl Client {
+    pub fn new(session: ClientSession, link: Option<LinkOnWire>) -> Self {
+        let (link, wire) = link.unzip();
+        Self { session, link, wire, first_mark: None, has_heard: false, failed_over_at: None }
+    }
+}
+
+impl World {
+    /// Brings the session an event, and performs what follows.
+    pub fn client_event<T>(
+        &mut self,
+        event: impl FnOnce(&mut ClientSession, &mut LinkSlot) -> T,
+    ) -> T {
+        self.client.session.calls.now = self.now;
+        let result = event(&mut self.client.session, &mut self.client.link);
+        while let Some(action) = self.client.session.actions.pop_front() {
+            match action {
+                Action::Send(record) => self.write_client_record(record),
+                Action::Connect(fabric, offer) => self.begin_attempt(fabric, &offer),
+                Action::Close(link) => drop(link),
+                Action::Describe | Action::Report => {
+                    assert!(!self.client.session.upgrade.reason().is_empty(), "no reason is given")
+                }
+                Action::Upgraded => self.note_upgrade(),
+                Action::FailedOver => {
+                    self.client.failed_over_at = Some(self.now);
+                    self.reached.note(Path::FailedOver);
+                }
+            }
+        }
+        self.check_deadlines();
+        self.check_consent();
+        result
+    }
+
+    /// See [`ClientSession::prepare`].
+    pub fn prepare(&mut self, call: &Call) -> Option<Transport> {
+        self.finish_attempt();
+        if self.client.link.is_some() || !self.scenario.terms.extended {
+            return None;
+        }
+        let peer = [192, 0, 2, if self.scenario.same_host { 1 } else { 2 }];
+        let ends = Ends { local: Some(([192, 0, 2, 1], 700).into()), peer: Some((peer, 1).into()) };
+        self.client_event(|session, _| session.prepare(call, || ends))
+    }
+
+    pub fn write_client_record(&mut self, Record { prefix, message, pace }: Record) {
+        assert!(self.scenario.terms.extended, "a standard connection has no stream");
+        let (bytes, backlog) =
+            ([prefix.bytes(), &message.to_vec()].concat(), self.streams[CLIENT].backlog());
+        match Request::read(&bytes) {
+            Some((_, Request::Upgrade { .. }, _)) => self.check_question_is_due(),
+            Some((_, Request::Fence, _)) => self.reached.note(Path::FenceRaised),
+            Some(_) => {}
+            None => {
+                assert!(backlog <= MAX_BACKLOG + BATCH, "a call was added to a full backlog");
+                self.reached.note_if(self.client.link.is_some(), Path::StreamBesideLink);
+                self.reached.note_if(pace == Pace::Held, Path::HeldOnStream);
+            }
+        }
+        let xid = message.xid().filter(|_| prefix.bytes().is_empty());
+        self.client.first_mark.get_or_insert(xid.and_then(Mark::of));
+        self.streams[CLIENT].send(bytes, pace);
+        let backlog = self.streams[CLIENT].backlog();
+        self.reached.note_if(backlog > MAX_BACKLOG, Path::ClientBacklogFull);
+        self.client.session.stream_written(&mut self.client.link, backlog);
+    }
+
+    pub fn flush_client_stream(&mut self) -> bool {
+        if !self.callers.is_waiting() || !self.streams[CLIENT].is_writable() {
+            return false;
+        }
+        self.streams[CLIENT].flush();
+        if let [only] = self.callers.unanswered[..] {
+            self.calls[only].timed_from = self.now;
+        }
+        let backlog = self.streams[CLIENT].backlog();
+        self.client_event(|session, link| {
+            session.calls.note_progress();
+            session.stream_written(link, backlog);
+        });
+        true
+    }
+
+    pub fn read_client_stream(&mut self) -> bool {
+        if self.callers.has_left() {
+            return !self.streams[SERVER].read(usize::MAX).is_empty();
+        }
+        let most = if self.callers.is_waiting() { self.random.usize(1..4) } else { 0 };
+        let records = self.streams[SERVER].read(most);
+        if records.is_empty() {
+            return false;
+        }
+        let records: Vec<_> = records.iter().map(|bytes| self.note_server_record(bytes)).collect();
+        self.client_event(|session, link| {
+            records.into_iter().for_each(|record| session.take_record(link, record))
+        });
+        true
+    }
+
+    fn note_server_record(&mut self, bytes: &[u8]) -> Message {
+        let record = Message::copy_of(bytes).unwrap();
+        match (Notice::read(bytes), record.xid().unwrap()) {
+            (Some(Notice::Workers(workers)), _) => {
+                self.client.has_heard = true;
+                self.reached.note_if(workers, Path::NoticeOfWorkers);
+                self.reached.note_if(!workers, Path::NoticeOfNoWorkers);
+            }
+            (Some(Notice::LinkEnded(_)), _) => self.reached.note(Path::LinkEndedNotice),
+            (None, control::UPGRADE_XID) => {
+                self.client.has_heard |= Offer::read(bytes).unwrap().is_some()
+            }
+            (None, control::FENCE_XID) => {}
+            (None, xid) => {
+                let late = self.calls[self.index_of(xid)].timed_out;
+                self.reached.note_if(late, Path::LateReply);
+            }
+        }
+        record
+    }
+
+    pub fn poll_client_link(&mut self) -> bool {
+        let Client { link, wire, .. } = &self.client;
+        let polls = link.is_some() && self.callers.is_waiting();
+        let woken = polls && wire.as_ref().is_some_and(|wire| wire.lock().ends[CLIENT].wakes());
+        if woken {
+            self.client_event(|session, link| session.poll_link(link));
+        }
+        woken
+    }
+}

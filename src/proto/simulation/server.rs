@@ -1,0 +1,187 @@
+//! The runtime's part at the server: performing the session's actions, and bringing it events.
+//!
+//! A stock server and one of the first release are the same session, behind a filter that leaves
+//! out what they would not say, and fails at what they must not be sent.
+
+use super::coverage::Path;
+use super::scenario::{Peer, Scenario};
+use super::wire::{CLIENT, LinkOnWire, SERVER, Wire};
+use super::world::World;
+use crate::message::Message;
+use crate::proto::server::{Action, ServerSession, Status};
+use crate::proto::{LinkSlot, MAX_BACKLOG, Pace, Record};
+use crate::wire::control::{LinkId, Mark, Notice, Offer, Request, Token};
+use crate::wire::rpc::{self, Xid};
+use parking_lot::Mutex;
+use std::sync::Arc;
+
+/// The most records that one read of the stream brings.
+pub const RECORDS_PER_READ: usize = 3;
+const PROG_UNAVAIL: u32 = 1;
+
+pub struct Server {
+    pub session: ServerSession,
+    pub link: LinkSlot,
+    /// That of its latest link.
+    pub wire: Option<Arc<Mutex<Wire>>>,
+    /// Whether it has ever run without workers, and with them.
+    pub modes: [bool; 2],
+}
+
+impl Server {
+    pub fn new(mut session: ServerSession, link: Option<LinkOnWire>, scenario: &Scenario) -> Self {
+        let (link, wire) = link.unzip();
+        session.workers = scenario.workers;
+        Self { session, link, wire, modes: [!scenario.workers, scenario.workers] }
+    }
+
+    pub fn toggle_workers(&mut self) {
+        self.session.workers ^= true;
+        self.modes = [true; 2];
+    }
+}
+
+impl World {
+    /// Brings the session an event, and performs what follows.
+    pub fn server_event<T>(
+        &mut self,
+        event: impl FnOnce(&mut ServerSession, &mut LinkSlot) -> T,
+    ) -> T {
+        let result = event(&mut self.server.session, &mut self.server.link);
+        while let Some(action) = self.server.session.actions.pop_front() {
+            match action {
+                Action::Send(Record { prefix, message, pace }) => {
+                    self.reached.note_if(message.len() > 0, Path::ReplyResent);
+                    let notice = matches!(Notice::read(prefix.bytes()), Some(Notice::Workers(_)));
+                    if !notice || self.scenario.peer == Peer::Current {
+                        self.write_server_record(
+                            [prefix.bytes(), &message.to_vec()].concat(),
+                            pace,
+                        );
+                    }
+                }
+                Action::Flush => self.flush_server(),
+                Action::Offer { xid, link, asked } => self.offer(xid, link, asked),
+                Action::OfferRsocket(_) => panic!("nobody asked for an rsocket"),
+                Action::Close(link, _) => drop(link),
+                Action::Dropped(cause) => {
+                    assert!(!self.scenario.terms.extended && self.disturbed, "dropped: {cause}")
+                }
+            }
+        }
+        self.check_server_queue();
+        result
+    }
+
+    pub fn write_server_record(&mut self, bytes: Vec<u8>, pace: Pace) {
+        assert!(self.scenario.terms.extended, "a standard connection has no stream");
+        self.streams[SERVER].send(bytes, pace);
+        self.note_server_backlog();
+    }
+
+    fn flush_server(&mut self) {
+        self.streams[SERVER].flush();
+        self.note_server_backlog();
+    }
+
+    fn note_server_backlog(&mut self) {
+        let backlog = self.streams[SERVER].backlog();
+        self.reached.note_if(backlog > MAX_BACKLOG, Path::ServerBacklogFull);
+        self.server.session.stream_written(backlog);
+    }
+
+    pub fn flush_server_stream(&mut self) -> bool {
+        let writable = self.streams[SERVER].is_writable();
+        if writable {
+            self.flush_server();
+        }
+        writable
+    }
+
+    fn offer(&mut self, xid: Xid, link: LinkId, asked: [bool; 2]) {
+        let Scenario { fabrics, terms, peer, .. } = self.scenario;
+        let [shm, rdma] = [0, 1].map(|fabric| asked[fabric] && fabrics[fabric]);
+        self.reached.note_if(!shm && !rdma, Path::OfferRefused);
+        let offer = Offer {
+            link,
+            token: Token([0; 16]),
+            largest_chunk: terms.largest_chunk as u32,
+            credits: terms.first_credits as u32,
+            shm: shm.then(|| "name".into()).ok_or_else(|| "there is none".into()),
+            rdma: rdma.then_some(1).ok_or_else(|| "there is none".into()),
+            workers: (peer == Peer::Current).then_some(self.server.session.workers),
+        };
+        self.write_server_record(offer.write(xid).bytes().into(), Pace::Now);
+    }
+
+    pub fn read_server_stream(&mut self) -> bool {
+        if !self.server.session.wants_records() {
+            return false;
+        }
+        if self.streams[CLIENT].has_ended() {
+            self.server_event(|session, link| session.stream_ended(link));
+            let stranded = self.server.session.ready().iter().any(|call| call.ticket.is_none());
+            self.reached.note_if(stranded, Path::StrandedCallKept);
+            return true;
+        }
+        let records = self.streams[CLIENT].read(self.random.usize(1..=RECORDS_PER_READ));
+        records.iter().for_each(|bytes| self.take_client_record(bytes));
+        !records.is_empty()
+    }
+
+    fn take_client_record(&mut self, bytes: &[u8]) {
+        let (record, mut resent) = (Message::copy_of(bytes).unwrap(), false);
+        match (Request::read(bytes), self.scenario.peer) {
+            (None, _) => {
+                let mark = record.xid().and_then(Mark::of);
+                self.reached.note_if(mark == Some(Mark::TakesTurns), Path::MarkedTakesTurns);
+                self.reached.note_if(mark == Some(Mark::Overlaps), Path::MarkedOverlaps);
+            }
+            (Some((xid, Request::Upgrade { .. }, _)), Peer::Stock) => {
+                assert!(
+                    self.scenario.named.is_some() || !self.reached.has(Path::StockRefusal),
+                    "a stock server is asked again"
+                );
+                self.reached.note(Path::StockRefusal);
+                let refusal = rpc::accepted(xid, PROG_UNAVAIL);
+                return self.write_server_record(refusal.bytes().into(), Pace::Now);
+            }
+            (Some((_, request, _)), Peer::Stock)
+            | (Some((_, request @ (Request::Overlap | Request::Fence), _)), Peer::FirstRelease) => {
+                panic!("{request:?} was sent to a server that does not know it")
+            }
+            (Some((_, Request::Overlap, _)), _) => self.reached.note(Path::AnnouncedOnStream),
+            (Some((_, Request::Resend { .. }, len)), _) => {
+                let announces = Request::is_overlap(&bytes[len..]);
+                self.reached.note_if(announces, Path::AnnouncementResent);
+                resent = len < bytes.len() && !announces;
+            }
+            _ => {}
+        }
+        let before = self.server.session.ready().len();
+        self.server_event(|session, link| session.take_record(link, record));
+        let queued = self.server.session.ready().len() > before;
+        self.reached.note_if(resent, if queued { Path::Resent } else { Path::ResendLeftOut });
+    }
+
+    pub fn poll_server_link(&mut self) -> bool {
+        let Server { link, wire, session, .. } = &self.server;
+        let polls = link.is_some() && session.status() != Status::Closed;
+        let woken = polls && wire.as_ref().is_some_and(|wire| wire.lock().ends[SERVER].wakes());
+        if woken {
+            let before = session.client_overlaps();
+            self.server_event(|session, link| session.poll_link(link));
+            let announced = self.server.session.client_overlaps() != before;
+            self.reached.note_if(announced, Path::AnnouncedOnLink);
+        }
+        woken
+    }
+
+    /// A handler may have freed memory that a call waits for, which no link announces.
+    pub fn notify_if_short_of_memory(&mut self) {
+        if self.server.session.is_short_of_memory() {
+            self.reached.note(Path::ShortOfMemory);
+            self.server.wire.iter().for_each(|wire| wire.lock().ends[SERVER].woken = true);
+        }
+    }
+}
