@@ -6,6 +6,7 @@
 # make test         every test; scripts/test runs some
 # make fuzz         each parser for ten minutes (ARGS='SECONDS TARGET...' for others)
 # make miri         the pool's and the protocol's tests under Miri, which rustup must have
+# make planted-faults  show that the simulation notices faults in the sessions (ARGS=AREA for some)
 # make soak         10 million calls on 10,000 connections (ARGS='CALLS CONNECTIONS')
 # make bench        the benchmark (ARGS='--help' for its options)
 # make install      also uninstall; with PREFIX, BINDIR, LIBDIR, INCLUDEDIR, MANDIR and DESTDIR
@@ -64,7 +65,7 @@ test:
 	$(CARGO) test --target-dir target
 	scripts/test
 
-.PHONY: fuzz miri soak
+.PHONY: fuzz miri planted-faults soak
 fuzz:
 	@scripts/install-packages build
 	fuzz/run $(ARGS)
@@ -72,6 +73,10 @@ fuzz:
 miri:
 	@scripts/install-packages build
 	scripts/miri $(ARGS)
+
+planted-faults:
+	@scripts/install-packages build test
+	scripts/planted-faults $(ARGS)
 
 soak:
 	@scripts/install-packages build sandbox
