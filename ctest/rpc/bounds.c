@@ -8,7 +8,7 @@
 #define MIB (1u << 20)
 #define BULK_LEN (getenv("TEST_VALGRIND") ? MIB : 4 * MIB)
 
-enum { BULK = FIRST_OWN_PROCEDURE, BULK_LATER };
+enum { BULK = FIRST_OWN_PROCEDURE, BULK_LATER, BULK_THEN_FORK, BULK_FROM_HELPER, PAUSED, MEDIUM };
 
 /* Made before the server starts, so that all it gains is the library's. */
 static struct blob bulk;
@@ -22,14 +22,67 @@ static void *send_bulk(void *xprt)
 	return NULL;
 }
 
+static bool_t xdr_bulk_start(XDR *xdrs, u_int *len)
+{
+	return xdr_opaque(xdrs, bulk.bytes, *len);
+}
+
+/* Its record has begun to leave by the time that it waits for the gate. */
+static bool_t xdr_paused(XDR *xdrs, u_int *len)
+{
+	bool_t encoded = xdr_bulk_start(xdrs, len);
+
+	server->gated++;
+	EVENTUALLY(!server->gate_is_shut);
+	return encoded;
+}
+
+static bool_t xdr_announced_bulk(XDR *xdrs, struct blob *blob)
+{
+	server->gated++;
+	return xdr_blob(xdrs, blob);
+}
+
+static void *send_announced_bulk(void *xprt)
+{
+	svc_sendreply(xprt, XDRPROC(xdr_announced_bulk), &bulk);
+	return NULL;
+}
+
 static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 {
-	if (request->rq_proc == BULK)
+	if (request->rq_proc == BULK_THEN_FORK || request->rq_proc == BULK_FROM_HELPER)
+		CHECK(setsockopt(xprt->xp_fd, SOL_SOCKET, SO_SNDBUF, &(int){ 1 << 16 }, sizeof(int)) == 0);
+	switch (request->rq_proc) {
+	case BULK:
 		send_bulk(xprt);
-	else if (request->rq_proc == BULK_LATER)
+		break;
+	case BULK_LATER:
 		detach(send_bulk, xprt);
-	else
+		break;
+	case BULK_THEN_FORK:
+		send_bulk(xprt);
+		if (spawn() == 0) {
+			VALGRIND_CLO_CHANGE("--leak-check=no");
+			svc_destroy(xprt);
+			server->forked++;
+			_exit(0);
+		}
+		break;
+	case BULK_FROM_HELPER:
+		detach(send_announced_bulk, xprt);
+		EVENTUALLY(server->gated > 0);
+		break;
+	case PAUSED:
+		svc_sendreply(xprt, XDRPROC(xdr_paused), &(u_int){ 300000 });
+		break;
+	case MEDIUM:
+		svc_sendreply(xprt, XDRPROC(xdr_bulk_start), &(u_int){ 48000 });
+		tally->counted++;
+		break;
+	default:
 		waiting_dispatch(request, xprt);
+	}
 }
 
 /* A server is charged only for its own memory, as a link's shared memory is the client's. */
@@ -315,6 +368,59 @@ static void queued_calls_are_small(void)
 	end();
 }
 
+static int call_by_hand(rpcproc_t procedure)
+{
+	int fd = connected_socket(SOCK_STREAM, &service.address);
+
+	CHECK(setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &GENEROUS, sizeof GENEROUS) == 0);
+	send_words(fd, WORDS(0, CALL, 2, TEST_PROGRAM, TEST_VERSION, procedure, 0, 0, 0, 0));
+	return fd;
+}
+
+static void replies_behind_a_slow_encoder(void)
+{
+	begin();
+	server->gate_is_shut = 1;
+	int fd = call_by_hand(PAUSED);
+
+	EVENTUALLY(server->gated > 0);
+	for (uint32_t xid = 1; xid <= (is_slow() ? 100 : 1000); xid++)
+		send_words(fd, WORDS(xid, CALL, 2, TEST_PROGRAM, TEST_VERSION, MEDIUM, 0, 0, 0, 0));
+	CHECK_AT_MOST(settled_growth(), 16);
+	server->gate_is_shut = 0;
+	CHECK(skip_record(fd, 24 + 300000) == 0);
+	for (int count = is_slow() ? 100 : 1000; count > 0; count--)
+		skip_record(fd, 24 + 48000);
+	close(fd);
+	end();
+}
+
+/* Nothing but the next reply may follow the long one. */
+static void read_bulk_late(rpcproc_t procedure, _Atomic unsigned *progress)
+{
+	int fd = call_by_hand(procedure);
+
+	EVENTUALLY(*progress > 0);
+	usleep(50000);
+	skip_record(fd, 24 + xdr_sizeof(XDRPROC(xdr_blob), &bulk));
+	send_words(fd, WORDS(1, CALL, 2, TEST_PROGRAM, TEST_VERSION, MEDIUM, 0, 0, 0, 0));
+	CHECK(skip_record(fd, 24 + 48000) == 1);
+	close(fd);
+	end();
+}
+
+static void child_leaves_the_backlog_to_its_parent(void)
+{
+	begin();
+	read_bulk_late(BULK_THEN_FORK, &server->forked);
+}
+
+static void helper_finishes_its_reply_in_own_loop(void)
+{
+	begin_in(own_loop);
+	read_bulk_late(BULK_FROM_HELPER, &server->gated);
+}
+
 int main(void)
 {
 	return RUN_CASES(CASE(unread_replies), CASE(unread_replies_in_own_loop),
@@ -323,5 +429,7 @@ int main(void)
 			 CASE(unread_arguments_of_unanswered_calls), CASE(one_way_calls_without_end),
 			 CASE(unanswered_calls_of_closed_connections), CASE(large_calls_time_out_at_a_stopped_server),
 			 CASE(large_calls_are_cancelled_at_a_stopped_server),
-			 CASE(small_calls_are_cancelled_at_a_stopped_server), CASE(queued_calls_are_small));
+			 CASE(small_calls_are_cancelled_at_a_stopped_server), CASE(queued_calls_are_small),
+			 WORKER_CASE(replies_behind_a_slow_encoder), CASE(child_leaves_the_backlog_to_its_parent),
+			 SERIAL_CASE(helper_finishes_its_reply_in_own_loop));
 }

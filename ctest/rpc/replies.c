@@ -143,6 +143,78 @@ static void datagrams_are_answered_in_any_order(void)
 	end();
 }
 
+/* The second call is made before the client can have heard from the server. */
+static void answer_two_first_calls(CLIENT *client)
+{
+	u_int first = server->held;
+	struct echo *echoes[] = { submit_echo(client, HOLD, SHORT), submit_echo(client, HOLD, SHORT + 1) };
+
+	EVENTUALLY(is_pending(echoes[1]) && server->held == first + 2);
+	CHECK(answer(first) && answer(first + 1));
+	finish_echo(echoes[0]);
+	finish_echo(echoes[1]);
+	clnt_destroy(client);
+}
+
+static void first_calls_overlap_whatever_came_before(void)
+{
+	begin_with(dispatch, svc_run);
+	CLIENT *client = connect_to(service);
+
+	send_batched(client, SILENT, 20);
+	answer_two_first_calls(client);
+	client = connect_to(service);
+	CHECK(clnt_control(client, CLGET_XID, (char *)&(uint32_t){ 0 }));
+	answer_two_first_calls(client);
+	end();
+}
+
+/* The first call is still in its handler when the second is answered. */
+static void call_with_the_xid_of_one_that_timed_out(void)
+{
+	begin_with(dispatch, svc_run);
+	CLIENT *client = link_to(service);
+	uint32_t xid;
+	u_int nap = 0, place;
+
+	check_echo_by(client, ECHO, LONG);
+	server->gate_is_shut = 1;
+	CHECK(CALL_WITHIN(BRIEFLY, client, GATED, xdr_u_int, &nap, xdr_u_int, &place) == RPC_TIMEDOUT);
+	CHECK(clnt_control(client, CLGET_XID, (char *)&xid) && clnt_control(client, CLSET_XID, (char *)&xid));
+	check_echo_by(client, ECHO, LONG);
+	server->gate_is_shut = 0;
+	clnt_destroy(client);
+	clnt_destroy(control);
+	stop_service(service);
+}
+
+static void reply_to_a_timed_out_datagram_reaches_no_other(void)
+{
+	begin_with(dispatch, svc_run);
+	CLIENT *client = udp_client_of(service);
+
+	ping(client);
+	let_time_out(client, HOLD, SHORT);
+	struct echo *next = start_echo(client, HOLD, SHORT + 1);
+
+	EVENTUALLY(server->held == 2);
+	CHECK(answer(0) && answer(1));
+	finish_echo(next);
+	clnt_destroy(client);
+	end();
+}
+
+static void many_datagram_clients_overlap(void)
+{
+	begin_with(dispatch, svc_run);
+	CLIENT *client = overlapping(udp_client_of(service));
+
+	for (int i = 0; i < 70; i++)
+		clnt_destroy(overlapping(udp_client_of(service)));
+	answer_two_first_calls(client);
+	end();
+}
+
 /* In `auto`, the calls are held on TCP and the pings then earn the connection its link. */
 static void first_calls_are_answered_after_the_upgrade(void)
 {
@@ -395,6 +467,8 @@ int main(void)
 			 CASE(asynchronous_calls_are_answered_in_any_order), CASE(own_loop_answers_in_any_order),
 			 CASE(arguments_are_decoded_after_later_calls), CASE(datagrams_are_answered_in_any_order),
 			 CASE(first_calls_are_answered_after_the_upgrade), CASE(reply_to_a_timed_out_call_reaches_no_other),
+			 CASE(first_calls_overlap_whatever_came_before), WORKER_CASE(call_with_the_xid_of_one_that_timed_out),
+			 SERIAL_CASE(reply_to_a_timed_out_datagram_reaches_no_other), SERIAL_CASE(many_datagram_clients_overlap),
 			 CASE(reply_to_a_cancelled_call_reaches_no_other), SERIAL_CASE(connection_keeps_its_one_handle),
 			 CASE(one_way_calls_evict_no_deferred_call), CASE(answered_handle_touches_no_other_call),
 			 CASE(handle_outlives_its_connection), CASE(handle_outlives_its_connection_in_own_loop),

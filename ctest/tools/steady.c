@@ -81,6 +81,7 @@ int main(void)
 	here = allocations;
 	CHECK(here > 0 && there > 0);
 	forbid_system_calls(0);
-	CHECK(call(client, ALLOCATIONS, 100) == there && allocations == here);
+	CHECK(call(client, ALLOCATIONS, 100) == there);
+	CHECK(allocations == here);
 	_exit(0);
 }

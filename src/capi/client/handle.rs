@@ -77,6 +77,10 @@ impl Handle {
     pub fn record(&self, result: Result<(), RpcError>) -> ClntStat {
         let status = result.as_ref().map_or_else(|error| error.status, |()| RPC_SUCCESS);
         if let Err(error) = result {
+            // Its reply may yet be made, and a mark is the only way to say so to a datagram server.
+            if self.is_datagram && status == RPC_TIMEDOUT {
+                self.xids.note_timeout();
+            }
             *self.error.lock() = error;
         }
         self.failed.store(status != RPC_SUCCESS, Relaxed);

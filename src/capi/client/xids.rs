@@ -85,10 +85,23 @@ impl Xids {
         }
     }
 
-    /// Has the next call say that calls overlap, unless one has.
+    /// Has the next calls say that calls overlap, unless one has.
     pub fn mark_overlap(&self) {
-        if !self.overlapped.load(Relaxed) && !self.set.load(Relaxed) {
-            self.marks_left.fetch_max(1, Relaxed);
+        if !self.overlapped.load(Relaxed) {
+            self.mark_again();
+        }
+    }
+
+    /// One-way calls end so too, and need no mark.
+    pub fn note_timeout(&self) {
+        if self.awaited.load(Relaxed) {
+            self.mark_again();
+        }
+    }
+
+    fn mark_again(&self) {
+        if !self.set.load(Relaxed) {
+            self.marks_left.store(MARKS, Relaxed);
         }
     }
 }

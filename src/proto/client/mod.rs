@@ -255,14 +255,14 @@ impl ClientSession {
 
     /// Such a call has begun to be written.
     pub fn submit_streamed(&mut self, call: &Call) {
+        self.calls.hold();
         self.calls.add(call, Location::OnSocket);
-        self.calls.hold(true);
         self.note_streamed(call.header.xid, call.is_one_way());
     }
 
     /// Its last byte has been given to the stream.
     pub fn finish_streamed(&mut self, link: &mut LinkSlot) {
-        self.calls.hold(false);
+        self.calls.release();
         self.send_queued(link);
     }
 

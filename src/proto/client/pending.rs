@@ -107,16 +107,16 @@ impl PendingCalls {
         self.entries.contains_key(&xid)
     }
 
-    /// A call takes the stream while it is encoded, or lets go of it. The timeouts of that call and
-    /// of later ones start at the end.
-    pub fn hold(&mut self, held: bool) {
-        match held {
-            true => self.held_from = Some(self.made),
-            false => {
-                let first = self.held_from.take().unwrap_or(self.made);
-                self.restarts.note_answer(first.saturating_sub(1), self.now);
-                self.bound_restarts();
-            }
+    /// The next call has the stream while it is encoded. Its timeout and those of later calls
+    /// start at the [`release`](Self::release).
+    pub fn hold(&mut self) {
+        self.held_from = Some(self.made + 1);
+    }
+
+    pub fn release(&mut self) {
+        if let Some(first) = self.held_from.take() {
+            self.restarts.note_answer(first - 1, self.now);
+            self.bound_restarts();
         }
     }
 

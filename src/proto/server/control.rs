@@ -96,7 +96,7 @@ impl ServerSession {
     }
 
     /// The client has taken up the offer of the link `id`. It replaces any other, unless the
-    /// connection is ending, which is false.
+    /// connection is ending or the client has already given it up, which is false.
     pub fn attach(
         &mut self,
         link: &mut LinkSlot,
@@ -104,7 +104,7 @@ impl ServerSession {
         id: LinkId,
         terms: Terms,
     ) -> bool {
-        if self.life != Life::Open {
+        if self.life != Life::Open || self.ended(id).is_some() {
             return false;
         }
         self.end_link(link, None);
@@ -130,6 +130,14 @@ impl ServerSession {
         if self.responder.as_ref().is_some_and(|(_, live)| *live == id) {
             self.end_link(link, Some(&io::Error::other("the client has given it up")));
         }
+        // Another thread may have accepted the latest link, and not yet attached it.
+        if self.links_offered > 0 && id == LinkId(self.links_offered) && self.ended(id).is_none() {
+            self.attach_failed(id);
+        }
+        self.ended(id)
+    }
+
+    fn ended(&self, id: LinkId) -> Option<CallNumber> {
         self.ended_links.iter().find(|(ended, _)| *ended == id).map(|(_, number)| *number)
     }
 

@@ -189,7 +189,7 @@ impl World {
             self.reached.note(Path::Streamed);
             self.client.session.submit_streamed(&call);
             self.write_client_record(Record { pace: Pace::Now, ..Record::of(message) });
-            self.client_event(|session, _| session.calls.restart(call.header.xid));
+            self.client_event(|session, link| session.finish_streamed(link));
         } else {
             self.client_event(|session, link| session.submit(link, &call, message)).unwrap();
         }

@@ -13,23 +13,26 @@ use crate::proto::server::Status;
 use crate::wire::control::Mark;
 
 impl World {
-    /// A timeout counts from the call, or from when it would have had its turn: the answer to the
-    /// oldest call. Nothing else moves it, and a thread that sleeps is told of its outcome.
+    /// A timeout counts from the call, or from when it would have had its turn: the answer to an
+    /// earlier call. Nothing else moves it, and a thread that sleeps is told of its outcome.
     pub fn check_deadlines(&mut self) {
         let pending = &mut self.client.session.calls;
-        let (completed, mut restarts) = (std::mem::take(&mut pending.completed), None);
+        let (completed, mut restarts) = (std::mem::take(&mut pending.completed), false);
+        let timed_out = self.calls.iter().filter(|state| state.timed_out);
+        let first_overdue = timed_out.filter_map(|state| state.position).min();
         self.callers.unanswered.retain(|&index| {
             let state = &mut self.calls[index];
             let (xid, Expect::Reply(timeout)) = (state.call.header.xid, state.call.expect) else {
                 unreachable!("nobody waits for a one-way call");
             };
-            let deadline = pending.deadline(xid);
-            let restarts = *restarts.get_or_insert(deadline.is_none());
-            let Some(deadline) = deadline else {
+            let Some(deadline) = pending.deadline(xid) else {
+                restarts = true;
                 assert!(!state.watched || completed.contains(&xid), "caller {index} is not woken");
                 return false;
             };
-            if restarts {
+            // A late reply is not seen from here.
+            let follows_overdue = first_overdue.is_some_and(|first| Some(first) < state.position);
+            if restarts || follows_overdue && deadline == self.now + timeout {
                 state.timed_from = self.now;
                 self.reached.note(Path::TimeoutRestarted);
             }
@@ -92,7 +95,7 @@ impl World {
         match self.scenario.peer {
             Peer::Standard => return assert!(told),
             Peer::Stock => return,
-            Peer::FirstRelease => return assert_eq!(told, marked),
+            Peer::FirstRelease => return assert!(told || !marked),
             Peer::Current => {}
         }
         for earlier in self.handlers.unreplied().map(|earlier| &self.calls[earlier]) {

@@ -184,6 +184,7 @@ impl<S: Source> Waiters<S> {
             }
             if shared.has_leader {
                 self.follow(shared, awaited, deadline);
+                shared.set_time(Time::now());
                 continue;
             }
             shared.has_leader = true;

@@ -12,14 +12,34 @@ use crate::sys::{View, datagram};
 use crate::wire::control::{Mark, Notice};
 use rustix::event::epoll::EventFlags;
 use socket2::SockAddr;
-use std::collections::VecDeque;
+use std::collections::HashSet;
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
 
-/// How many clients that overlap their calls a socket remembers.
-const REMEMBERED: usize = 64;
+/// A client that overlaps its calls is remembered until at least this many others have called.
+const REMEMBERED: usize = 4096;
+
+/// The addresses of those clients: the recent ones, and the ones before.
+#[derive(Default)]
+struct Overlapping([HashSet<Vec<u8>>; 2]);
+
+impl Overlapping {
+    fn add(&mut self, client: &SockAddr) {
+        if self.0[0].len() >= REMEMBERED {
+            self.0[1] = std::mem::take(&mut self.0[0]);
+        }
+        self.0[0].insert(address_bytes(client).to_vec());
+    }
+
+    fn has(&mut self, client: &SockAddr) -> bool {
+        if self.0[1].remove(address_bytes(client)) {
+            self.add(client);
+        }
+        self.0[0].contains(address_bytes(client))
+    }
+}
 
 pub struct Sender {
     pub address: SockAddr,
@@ -53,7 +73,7 @@ struct State {
     running: usize,
     paused: bool,
     cache: Option<Cache>,
-    overlapping: VecDeque<SockAddr>,
+    overlapping: Overlapping,
     closing: Option<OwnedFd>,
 }
 
@@ -99,8 +119,7 @@ impl DatagramSocket {
         let mut sender = Box::new(Sender { address: received.from, control, key: None });
         let mark = message.xid().and_then(Mark::of).filter(|&mark| mark != Mark::OneWay);
         if mark == Some(Mark::Overlaps) {
-            state.overlapping.truncate(REMEMBERED - 1);
-            state.overlapping.push_front(sender.address.clone());
+            state.overlapping.add(&sender.address);
         }
         if mark.is_some() && endpoint.has_workers() {
             let _ = sender.send(endpoint.fd, &[Notice::Workers(true).write().bytes().into()]);
@@ -149,7 +168,7 @@ impl Source for DatagramSocket {
         state.running += 1;
         let company = match workers {
             true => Company::Running,
-            false if state.overlapping.iter().any(|client| sender.is(client)) => Company::Deferred,
+            false if state.overlapping.has(&sender.address) => Company::Deferred,
             false => Company::Alone,
         };
         if std::mem::take(&mut state.paused) {
@@ -208,8 +227,12 @@ impl Source for DatagramSocket {
     }
 
     fn resume(&self, endpoint: &Arc<Endpoint>) {
-        if std::mem::take(&mut self.state.lock().paused) {
+        let mut state = self.state.lock();
+        if std::mem::take(&mut state.paused) {
             endpoint.set_reading(true);
+        }
+        if state.ready.is_some() {
+            endpoint.notify();
         }
     }
 

@@ -7,7 +7,7 @@ use super::backlog::Backlog;
 use super::record::RecordWriter;
 use crate::message::Message;
 use crate::proto::Pace;
-use crate::sys::sync::Mutex;
+use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
 use crate::sys::{self, View};
 use std::io;
 use std::os::fd::RawFd;
@@ -56,31 +56,52 @@ pub(super) struct State {
     lock: Lock,
     /// The errno that ended the stream.
     failure: Option<i32>,
+    is_servers: bool,
+}
+
+impl Inherit for State {
+    /// A server's parent finishes its own replies. A client's calls stay, as in libtirpc's buffer,
+    /// for the program that batches some and then becomes a daemon.
+    fn inherit(&mut self, intact: bool) {
+        let mut new =
+            Self { failure: self.failure, is_servers: self.is_servers, ..Self::default() };
+        if intact && !self.is_servers && self.behind.is_none() {
+            (new.backlog, new.held) = (std::mem::take(&mut self.backlog), self.held);
+        }
+        replace_inherited(self, new, intact);
+    }
 }
 
 pub struct Outbox {
     fd: RawFd,
     sharing: Sharing,
-    state: Mutex<State>,
+    state: ProcessMutex<State>,
     /// The bytes that wait for the socket to be writable.
     stuck: AtomicUsize,
+    /// The bytes that wait for a record in fragments to end.
+    behind: AtomicUsize,
     nagle_disabled: AtomicBool,
 }
 
 impl Outbox {
     pub fn new(fd: RawFd) -> Self {
-        let (state, stuck, nagle_disabled) = Default::default();
-        Self { fd, sharing: Sharing::Never, state, stuck, nagle_disabled }
+        Self::shared(fd, Sharing::Never)
+    }
+
+    fn shared(fd: RawFd, sharing: Sharing) -> Self {
+        let (stuck, behind, nagle_disabled) = Default::default();
+        let state = State { is_servers: !matches!(sharing, Sharing::Never), ..State::default() };
+        Self { fd, sharing, state: ProcessMutex::new(state), stuck, behind, nagle_disabled }
     }
 
     /// `has_threads` tells whether one thread may fork while another writes.
     pub fn for_server(fd: RawFd, has_threads: fn() -> bool) -> Self {
-        Self { sharing: Sharing::Parent { forks: sys::forks_made(), has_threads }, ..Self::new(fd) }
+        Self::shared(fd, Sharing::Parent { forks: sys::forks_made(), has_threads })
     }
 
     /// For a reply from a forked child, which waits for its turn on the socket.
     pub fn for_child(fd: RawFd) -> Self {
-        Self { sharing: Sharing::Child, ..Self::new(fd) }
+        Self::shared(fd, Sharing::Child)
     }
 
     pub fn fd(&self) -> RawFd {
@@ -90,6 +111,11 @@ impl Outbox {
     #[inline]
     pub fn backlog(&self) -> usize {
         self.stuck.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn unwritten(&self) -> usize {
+        self.backlog() + self.behind.load(Relaxed)
     }
 
     /// How many bytes have ever left the backlog, and how many have entered it.
@@ -179,10 +205,16 @@ impl Outbox {
         let result = action(state);
         if let Err(error) = &result {
             let failure = Some(error.raw_os_error().unwrap_or(libc::EIO));
-            *state = State { failure, lock: state.lock, ..State::default() };
+            *state = State {
+                failure,
+                lock: state.lock,
+                is_servers: state.is_servers,
+                ..State::default()
+            };
         }
         let stuck = if state.held { 0 } else { state.backlog.len() };
         self.stuck.store(stuck, Relaxed);
+        self.behind.store(state.behind.as_ref().map_or(0, Backlog::len), Relaxed);
         // A record may be half written, and a fork may come before the rest is.
         if stuck > 0 || state.behind.is_some() {
             self.may_write(state, true);

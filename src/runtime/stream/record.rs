@@ -13,7 +13,7 @@ use std::io;
 
 /// Up to this size, gathering the bytes costs less than having the kernel do it.
 const GATHERED: usize = 512;
-/// While this many bytes are unwritten, the writer of a long reply waits before it adds to them.
+/// While this many bytes are unwritten, the writer of a reply waits before it adds to them.
 const MAX_UNWRITTEN: usize = 16 << 20;
 const LONG: usize = 64 << 10;
 
@@ -22,11 +22,17 @@ pub struct RecordWriter<'a> {
     outbox: &'a Outbox,
     open: Cell<bool>,
     reserved: Cell<usize>,
+    had_stream: Cell<bool>,
 }
 
 impl<'a> RecordWriter<'a> {
     pub(super) fn new(outbox: &'a Outbox) -> Self {
-        Self { outbox, open: Cell::new(false), reserved: Cell::new(0) }
+        Self {
+            outbox,
+            open: Cell::new(false),
+            reserved: Cell::new(0),
+            had_stream: Cell::new(false),
+        }
     }
 
     /// Takes the stream for fragments; false if another record has it. If the stream has failed,
@@ -43,7 +49,13 @@ impl<'a> RecordWriter<'a> {
         // Nagle's rule would hold the last fragment for a delayed ACK.
         self.outbox.disable_nagle();
         state.behind = Some(Backlog::default());
+        self.had_stream.set(true);
         true
+    }
+
+    /// Whether other records may have had to wait for this one.
+    pub fn had_stream(&self) -> bool {
+        self.had_stream.get()
     }
 
     /// Like [`open`](Self::open), for a record of `len` bytes so far, but waits until those can be
@@ -90,7 +102,7 @@ impl<'a> RecordWriter<'a> {
     }
 
     pub fn finish_within_limit(&self, rest: &Message) -> io::Result<()> {
-        if rest.len() >= LONG {
+        if rest.len() >= LONG || self.outbox.unwritten() > MAX_UNWRITTEN {
             self.open_within_limit(rest.len());
         }
         self.finish(rest)

@@ -161,7 +161,7 @@ impl Connection {
     /// Must follow a write to the stream. Has the reactor flush the backlog as the socket takes it.
     fn note_written(&self, endpoint: &Arc<Endpoint>, state: &mut State, result: io::Result<()>) {
         let Some(outbox) = &self.outbox else { return };
-        state.session.stream_written(outbox.backlog());
+        state.session.stream_written(outbox.unwritten());
         let wanted = match outbox.backlog() {
             0 => Flushing::No,
             _ if outbox.is_locked_out() => Flushing::AfterChild,

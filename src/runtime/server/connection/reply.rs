@@ -140,20 +140,21 @@ impl Connection {
         if reply.forked {
             return reply_from_child(Outbox::for_child(outbox.fd()), reply);
         }
-        let (record, before) = (outbox.record(), outbox.backlog());
+        let (record, before) = (outbox.record(), outbox.unwritten());
         let rest = encoded.map_or_else(|| encode(&record, &mut reply), Ok);
         let mut sent = rest.as_ref().map_or(Ok(()), |rest| record.finish_within_limit(rest));
+        let had_stream = record.had_stream();
         drop(record);
-        // No event loop is sure to finish it.
+        // No event loop is sure to finish it. Without workers, a handler's own thread is looping.
         if outbox.backlog() > 0
-            && !reply.in_handler
+            && !(reply.in_handler && endpoint.has_workers())
             && !event_loop::is_looping()
             && endpoint.worker().is_none()
         {
             sent = sent.and_then(|()| outbox.flush_all(STALL));
         }
         let failed = sent.is_err();
-        if failed || before + outbox.backlog() > 0 {
+        if failed || had_stream || before + outbox.unwritten() > 0 {
             let state = &mut *self.state.lock();
             self.note_written(endpoint, state, sent);
             self.perform(endpoint, state);
