@@ -1,5 +1,7 @@
 //! Calls on a datagram socket, sent again until they are answered.
 
+mod window;
+
 use super::waiters::{Interests, Source, Waiters};
 use super::{Calls, Channel, Encode, unencodable};
 use crate::abi::error::RpcError;
@@ -15,30 +17,51 @@ use crate::wire::rpc::Xid;
 use libc::pollfd;
 use rustc_hash::FxHashMap;
 use socket2::SockAddr;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::RawFd;
 use std::time::Duration;
+use window::Window;
 
 const DEFAULT_RETRY: Duration = Duration::from_secs(15);
 
-#[derive(Default)]
-struct Retransmissions {
-    calls: FxHashMap<Xid, (Time, Vec<u8>)>,
-    schedule: BTreeSet<(Time, Xid)>,
+/// A call that is to be sent, or sent again.
+struct Kept {
+    bytes: Vec<u8>,
+    /// When it is sent again; `None` until it has been sent.
+    due: Option<Time>,
 }
 
-impl Retransmissions {
-    fn add(&mut self, xid: Xid, at: Time, call: Vec<u8>) {
-        self.calls.insert(xid, (at, call));
-        self.schedule.insert((at, xid));
+#[derive(Default)]
+struct Outgoing {
+    calls: FxHashMap<Xid, Kept>,
+    schedule: BTreeSet<(Time, Xid)>,
+    /// The calls that wait for the window, in the order made, and some that have ended.
+    waiting: VecDeque<Xid>,
+    window: Window,
+}
+
+impl Outgoing {
+    fn add(&mut self, xid: Xid, call: Kept) {
+        match call.due {
+            Some(due) => _ = self.schedule.insert((due, xid)),
+            None => self.waiting.push_back(xid),
+        }
+        self.calls.insert(xid, call);
     }
 
-    fn remove(&mut self, xid: Xid) -> Option<Vec<u8>> {
-        let (at, call) = self.calls.remove(&xid)?;
-        self.schedule.remove(&(at, xid));
-        Some(call)
+    fn remove(&mut self, xid: Xid) {
+        self.window.remove(xid);
+        if let Some(Kept { due: Some(due), .. }) = self.calls.remove(&xid) {
+            self.schedule.remove(&(due, xid));
+        }
+    }
+
+    /// When there will be something to send.
+    fn timer(&self) -> Option<Time> {
+        let opens = self.waiting.front().map(|_| self.window.opens());
+        self.schedule.first().map(|(due, _)| *due).into_iter().chain(opens).min()
     }
 }
 
@@ -52,7 +75,7 @@ struct Exchange {
     connected: bool,
     calls: PendingCalls,
     overlap: Overlap,
-    retransmissions: Retransmissions,
+    outgoing: Outgoing,
 }
 
 pub struct Datagram {
@@ -75,7 +98,7 @@ impl Datagram {
             connected: false,
             calls: PendingCalls::default(),
             overlap: Overlap::default(),
-            retransmissions: Retransmissions::default(),
+            outgoing: Outgoing::default(),
         };
         Self { fd, send_size, waiters: Waiters::new(exchange) }
     }
@@ -101,20 +124,63 @@ impl Datagram {
 }
 
 impl Exchange {
-    /// Sends a call, and again in due time if it is pending.
-    fn send(&mut self, xid: Xid, call: Vec<u8>) -> io::Result<()> {
+    /// Sends a new call, or has it wait for the window. Nothing would take a one-way call out of
+    /// that, so it leaves at once.
+    fn submit(&mut self, call: &Call, kept: Kept) -> io::Result<()> {
+        let (xid, Outgoing { waiting, window, .. }) = (call.header.xid, &mut self.outgoing);
+        if call.is_one_way() {
+            self.transmit(&kept)
+        } else if waiting.is_empty() && window.admit(xid, kept.bytes.len(), self.calls.now) {
+            self.send(xid, kept)
+        } else {
+            self.outgoing.add(xid, kept);
+            self.send_waiting();
+            Ok(())
+        }
+    }
+
+    fn send_waiting(&mut self) {
+        while let Some(&xid) = self.outgoing.waiting.front() {
+            let Outgoing { calls, waiting, window, .. } = &mut self.outgoing;
+            let is_unsent = |call: &&Kept| call.due.is_none() && self.calls.location(xid).is_some();
+            let Some(call) = calls.get(&xid).filter(is_unsent) else {
+                waiting.pop_front();
+                continue;
+            };
+            // Collecting a reply does not read the clock.
+            self.calls.now = self.calls.now.max(Time::now());
+            if !window.admit(xid, call.bytes.len(), self.calls.now) {
+                return;
+            }
+            waiting.pop_front();
+            let call = calls.remove(&xid).expect("just found");
+            self.send_or_fail(xid, call);
+        }
+    }
+
+    fn send_or_fail(&mut self, xid: Xid, call: Kept) {
+        if let Err(error) = self.send(xid, call) {
+            self.outgoing.window.remove(xid);
+            self.calls.deliver(xid, Err(RpcError::io(RPC_CANTSEND, &error)));
+        }
+    }
+
+    /// Sends a call, and again in due time.
+    fn send(&mut self, xid: Xid, mut call: Kept) -> io::Result<()> {
+        self.transmit(&call)?;
+        // Zero would never let the caller sleep.
+        call.due = Some(self.calls.now + self.retry.max(Duration::from_millis(1)));
+        self.outgoing.add(xid, call);
+        Ok(())
+    }
+
+    fn transmit(&mut self, call: &Kept) -> io::Result<()> {
         if self.connect && !self.connected {
             Borrowed::new(self.fd).connect(&self.server)?;
             self.connected = true;
         }
         let to = Some(&self.server).filter(|_| !self.connected);
-        datagram::send(self.fd, &[call[..].into()], to, &[])?;
-        if self.calls.location(xid).is_some() {
-            // Zero would never let the caller sleep.
-            let at = self.calls.now + self.retry.max(Duration::from_millis(1));
-            self.retransmissions.add(xid, at, call);
-        }
-        Ok(())
+        datagram::send(self.fd, &[call.bytes[..].into()], to, &[])
     }
 
     fn receive(&mut self) -> io::Result<bool> {
@@ -127,7 +193,11 @@ impl Exchange {
         let reply = Message::from(reply);
         match (Notice::read(reply.head()), reply.xid()) {
             (Some(Notice::Workers(workers)), _) => self.overlap.take_notice(workers),
-            (_, Some(xid)) => self.calls.deliver(xid, Ok(reply)),
+            (_, Some(xid)) => {
+                self.outgoing.window.note_reply(xid, reply.len());
+                self.calls.deliver(xid, Ok(reply));
+                self.send_waiting();
+            }
             _ => {}
         }
         Ok(true)
@@ -137,7 +207,7 @@ impl Exchange {
 impl Inherit for Exchange {
     fn inherit(&mut self, intact: bool) {
         replace_inherited(&mut self.calls, PendingCalls::default(), intact);
-        replace_inherited(&mut self.retransmissions, Retransmissions::default(), intact);
+        replace_inherited(&mut self.outgoing, Outgoing::default(), intact);
     }
 }
 
@@ -159,7 +229,7 @@ impl Source for Exchange {
     }
 
     fn arm(&mut self) -> Interests {
-        let timer = self.retransmissions.schedule.first().map(|(at, _)| *at);
+        let timer = self.outgoing.timer();
         Interests { fds: [sys::interest(self.fd, libc::POLLIN)][..].into(), timer }
     }
 
@@ -171,23 +241,25 @@ impl Source for Exchange {
     }
 
     fn write(&mut self) -> Option<Time> {
-        loop {
-            let (at, xid) = *self.retransmissions.schedule.first()?;
-            if at > self.calls.now {
-                return Some(at);
-            }
-            let call = self.retransmissions.remove(xid)?;
-            if self.calls.deadline(xid).is_some_and(|deadline| self.calls.now < deadline)
-                && let Err(error) = self.send(xid, call)
+        while let Some(&(due, xid)) = self.outgoing.schedule.first()
+            && due <= self.calls.now
+        {
+            self.outgoing.schedule.pop_first();
+            if let Some(call) = self.outgoing.calls.remove(&xid)
+                && self.calls.deadline(xid).is_some_and(|deadline| self.calls.now < deadline)
             {
-                self.calls.deliver(xid, Err(RpcError::io(RPC_CANTSEND, &error)));
+                self.send_or_fail(xid, call);
             }
         }
+        self.send_waiting();
+        self.outgoing.timer()
     }
 
     fn finish(&mut self, xid: Xid) -> Option<Outcome> {
-        self.retransmissions.remove(xid);
-        self.calls.remove(xid).map(|removed| removed.outcome)
+        self.outgoing.remove(xid);
+        let removed = self.calls.remove(xid);
+        self.send_waiting();
+        removed.map(|removed| removed.outcome)
     }
 
     fn status(&self) -> (&'static CStr, String) {
@@ -203,7 +275,8 @@ impl Channel for Datagram {
         if !shared.source.calls.add(call, Location::OnSocket) {
             return Err(client::duplicate_xid());
         }
-        if let Err(error) = shared.source.send(xid, message.to_vec()) {
+        if let Err(error) = shared.source.submit(call, Kept { bytes: message.to_vec(), due: None })
+        {
             shared.source.finish(xid);
             return Err(RpcError::io(RPC_CANTSEND, &error));
         }

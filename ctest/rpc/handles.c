@@ -1,0 +1,80 @@
+/* A handle stays right while threads, other handles and forked children share what it uses. */
+#include "../support/callers.h"
+#include "../support/waiting.h"
+
+/* A socket that the test reads as a server would. */
+static int open_udp(struct service *at)
+{
+	socklen_t len = sizeof at->address;
+	int fd = socket(AF_INET, SOCK_DGRAM, 0);
+
+	at->address = (struct sockaddr_in){ .sin_family = AF_INET };
+	CHECK(inet_aton(getenv("TEST_HOST"), &at->address.sin_addr));
+	CHECK(bind(fd, (struct sockaddr *)&at->address, len) == 0);
+	CHECK(getsockname(fd, (struct sockaddr *)&at->address, &len) == 0);
+	return fd;
+}
+
+/* The procedure of the next call on the socket, or 0 if there is none. */
+static u_int next_procedure(int fd)
+{
+	uint32_t header[6];
+
+	return recv(fd, header, sizeof header, MSG_DONTWAIT) == sizeof header ? ntohl(header[5]) : 0;
+}
+
+/* Counts the calls that have arrived, whose procedures must be 1, 2 and so on. */
+static u_int count_in_order(int fd, u_int *count)
+{
+	for (u_int procedure; (procedure = next_procedure(fd));)
+		CHECK(procedure == ++*count);
+	return *count;
+}
+
+static void datagrams_wait_in_order_for_a_silent_server(void)
+{
+	enum { CALLS = 64, AWAITED = 10 };
+	struct echo *echoes[CALLS];
+	struct service silent;
+	int fd = open_udp(&silent);
+	CLIENT *client = udp_client_of(silent);
+	u_int arrived = 0;
+
+	for (int index = 0; index < CALLS; index++) {
+		echoes[index] = submit_echo(client, index + 1, 8000);
+		count_in_order(fd, &arrived);
+	}
+	CHECK(arrived < CALLS);
+	EVENTUALLY(is_pending(echoes[CALLS - 1]) && count_in_order(fd, &arrived) >= AWAITED);
+	for (int index = 0; index < CALLS; index++)
+		cancel_echo(echoes[index]);
+	clnt_destroy(client);
+}
+
+static void *echo_long_datagrams(void *client)
+{
+	for (int round = 0; round < 3; round++)
+		check_echo_by(client, ECHO, 8000);
+	return NULL;
+}
+
+static void threads_overlap_long_datagrams(void)
+{
+	struct threads threads = { 0 };
+
+	begin_with(waiting_dispatch, svc_run);
+	CLIENT *client = udp_client_of(service);
+	/* A busy machine can stall the server for longer than the window waits. */
+	CHECK(clnt_control(client, CLSET_RETRY_TIMEOUT, (&(struct timeval){ 1, 0 })));
+	ping(client);
+	add_threads(&threads, is_slow() ? 16 : 64, echo_long_datagrams, client);
+	join_threads(&threads);
+	clnt_destroy(client);
+	end();
+}
+
+int main(void)
+{
+	return RUN_CASES(SERIAL_CASE(datagrams_wait_in_order_for_a_silent_server),
+			 WORKER_CASE(threads_overlap_long_datagrams));
+}
