@@ -73,8 +73,30 @@ static void threads_overlap_long_datagrams(void)
 	end();
 }
 
+static void retransmissions_keep_their_server(void)
+{
+	struct service old, new;
+	int old_fd = open_udp(&old), new_fd = open_udp(&new);
+	struct netbuf address = { sizeof new.address, sizeof new.address, &new.address };
+	CLIENT *client = udp_client_of(old);
+
+	CHECK(clnt_control(client, CLSET_RETRY_TIMEOUT, (&(struct timeval){ 0, 10000 })));
+	struct echo *first = submit_echo(client, 1, SHORT);
+	CHECK(clnt_control(client, CLSET_SVC_ADDR, &address));
+	for (int copies = 0; copies < 3; copies++)
+		EVENTUALLY(is_pending(first) && next_procedure(old_fd) == 1);
+	struct echo *second = submit_echo(client, 2, SHORT);
+	u_int procedure;
+	EVENTUALLY((procedure = next_procedure(new_fd)));
+	CHECK(procedure == 2);
+	cancel_echo(first);
+	cancel_echo(second);
+	clnt_destroy(client);
+}
+
 int main(void)
 {
 	return RUN_CASES(SERIAL_CASE(datagrams_wait_in_order_for_a_silent_server),
-			 WORKER_CASE(threads_overlap_long_datagrams));
+			 WORKER_CASE(threads_overlap_long_datagrams),
+			 SERIAL_CASE(retransmissions_keep_their_server));
 }

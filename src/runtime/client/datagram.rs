@@ -21,14 +21,25 @@ use std::collections::{BTreeSet, VecDeque};
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::time::Duration;
 use window::Window;
 
 const DEFAULT_RETRY: Duration = Duration::from_secs(15);
 
+/// What the program has set on a handle. A call keeps those that it was made with.
+#[derive(Clone)]
+struct Settings {
+    server: SockAddr,
+    retry: Duration,
+    /// The socket is to be connected.
+    connect: bool,
+}
+
 /// A call that is to be sent, or sent again.
 struct Kept {
     bytes: Vec<u8>,
+    settings: Arc<Settings>,
     /// When it is sent again; `None` until it has been sent.
     due: Option<Time>,
 }
@@ -67,12 +78,10 @@ impl Outgoing {
 
 struct Exchange {
     fd: RawFd,
-    server: SockAddr,
+    settings: Arc<Settings>,
     receive_size: usize,
-    retry: Duration,
-    /// Whether the program has asked for a connected socket, and whether it is one.
-    connect: bool,
-    connected: bool,
+    /// Whom the socket has been connected to.
+    peer: Option<SockAddr>,
     calls: PendingCalls,
     overlap: Overlap,
     outgoing: Outgoing,
@@ -91,11 +100,9 @@ impl Datagram {
         let _ = Borrowed::new(fd).set_nonblocking(true);
         let exchange = Exchange {
             fd,
-            server,
+            settings: Arc::new(Settings { server, retry: DEFAULT_RETRY, connect: false }),
             receive_size,
-            retry: DEFAULT_RETRY,
-            connect: false,
-            connected: false,
+            peer: None,
             calls: PendingCalls::default(),
             overlap: Overlap::default(),
             outgoing: Outgoing::default(),
@@ -104,20 +111,20 @@ impl Datagram {
     }
 
     pub fn retry(&self) -> Duration {
-        self.waiters.lock().source.retry
+        self.waiters.lock().source.settings.retry
     }
 
     pub fn set_retry(&self, retry: Duration) {
-        self.waiters.lock().source.retry = retry;
+        Arc::make_mut(&mut self.waiters.lock().source.settings).retry = retry;
     }
 
     pub fn set_connect(&self, connect: bool) {
-        self.waiters.lock().source.connect = connect;
+        Arc::make_mut(&mut self.waiters.lock().source.settings).connect = connect;
     }
 
     pub fn set_server(&self, server: SockAddr) {
         let exchange = &mut self.waiters.lock().source;
-        (exchange.server, exchange.connected) = (server, false);
+        Arc::make_mut(&mut exchange.settings).server = server;
         // The consent was another server's.
         exchange.overlap.take_notice(false);
     }
@@ -169,17 +176,19 @@ impl Exchange {
     fn send(&mut self, xid: Xid, mut call: Kept) -> io::Result<()> {
         self.transmit(&call)?;
         // Zero would never let the caller sleep.
-        call.due = Some(self.calls.now + self.retry.max(Duration::from_millis(1)));
+        call.due = Some(self.calls.now + call.settings.retry.max(Duration::from_millis(1)));
         self.outgoing.add(xid, call);
         Ok(())
     }
 
     fn transmit(&mut self, call: &Kept) -> io::Result<()> {
-        if self.connect && !self.connected {
-            Borrowed::new(self.fd).connect(&self.server)?;
-            self.connected = true;
+        let Settings { server, connect, .. } = &*call.settings;
+        // A retransmission must not take the socket back from a later call's server.
+        if *connect && call.due.is_none() && self.peer.as_ref() != Some(server) {
+            Borrowed::new(self.fd).connect(server)?;
+            self.peer = Some(server.clone());
         }
-        let to = Some(&self.server).filter(|_| !self.connected);
+        let to = Some(server).filter(|_| !connect || self.peer.as_ref() != Some(server));
         datagram::send(self.fd, &[call.bytes[..].into()], to, &[])
     }
 
@@ -275,8 +284,9 @@ impl Channel for Datagram {
         if !shared.source.calls.add(call, Location::OnSocket) {
             return Err(client::duplicate_xid());
         }
-        if let Err(error) = shared.source.submit(call, Kept { bytes: message.to_vec(), due: None })
-        {
+        let settings = shared.source.settings.clone();
+        let kept = Kept { bytes: message.to_vec(), settings, due: None };
+        if let Err(error) = shared.source.submit(call, kept) {
             shared.source.finish(xid);
             return Err(RpcError::io(RPC_CANTSEND, &error));
         }
