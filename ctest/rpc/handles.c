@@ -94,9 +94,36 @@ static void retransmissions_keep_their_server(void)
 	clnt_destroy(client);
 }
 
+static void udp_handles_share_a_socket(void)
+{
+	struct threads threads = { 0 };
+	struct blob blob = { 0 };
+	int fd = socket(AF_INET, SOCK_DGRAM, 0);
+
+	begin_with(waiting_dispatch, svc_run);
+	CLIENT *small = clntudp_bufcreate(&service.address, TEST_PROGRAM, TEST_VERSION, patient, &fd, 1024, 1024);
+	CLIENT *one = clntudp_create(&service.address, TEST_PROGRAM, TEST_VERSION, patient, &fd);
+	CLIENT *other = clntudp_create(&service.address, TEST_PROGRAM, TEST_VERSION, patient, &fd);
+	CHECK(small && one && other);
+	add_threads(&threads, 1, echo_long_datagrams, one);
+	add_threads(&threads, 1, echo_long_datagrams, other);
+	join_threads(&threads);
+	CHECK(CALL_WITHIN(GENEROUS, small, GET, xdr_u_int, &(u_int){ 2000 }, xdr_blob, &blob) == RPC_CANTDECODERES);
+	xdr_free(XDRPROC(xdr_blob), &blob);
+	clnt_destroy(small);
+
+	struct echo *first = submit_echo(one, ECHO, SHORT);
+	check_echo_by(other, ECHO, SHORT);
+	clnt_destroy(other);
+	finish_echo(first);
+	clnt_destroy(one);
+	end();
+}
+
 int main(void)
 {
 	return RUN_CASES(SERIAL_CASE(datagrams_wait_in_order_for_a_silent_server),
 			 WORKER_CASE(threads_overlap_long_datagrams),
-			 SERIAL_CASE(retransmissions_keep_their_server));
+			 SERIAL_CASE(retransmissions_keep_their_server),
+			 CASE(udp_handles_share_a_socket));
 }

@@ -10,18 +10,18 @@ use crate::message::{Encoder, HeapOnly, Message};
 use crate::pool::Heap;
 use crate::proto::client::{self, Call, Location, Outcome, Overlap, PendingCalls};
 use crate::sys::socket::Borrowed;
-use crate::sys::sync::{Inherit, replace_inherited};
-use crate::sys::{self, Time, datagram};
+use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
+use crate::sys::{self, Time, datagram, inherited_mutex};
 use crate::wire::control::Notice;
 use crate::wire::rpc::Xid;
 use libc::pollfd;
 use rustc_hash::FxHashMap;
 use socket2::SockAddr;
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::RawFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use window::Window;
 
@@ -31,6 +31,7 @@ const DEFAULT_RETRY: Duration = Duration::from_secs(15);
 #[derive(Clone)]
 struct Settings {
     server: SockAddr,
+    receive_size: usize,
     retry: Duration,
     /// The socket is to be connected.
     connect: bool,
@@ -78,8 +79,10 @@ impl Outgoing {
 
 struct Exchange {
     fd: RawFd,
-    settings: Arc<Settings>,
+    /// The largest of the handles'.
     receive_size: usize,
+    /// The server of every handle, unless they have differed. Only its consent to overlap counts.
+    sole_server: Option<SockAddr>,
     /// Whom the socket has been connected to.
     peer: Option<SockAddr>,
     calls: PendingCalls,
@@ -87,10 +90,23 @@ struct Exchange {
     outgoing: Outgoing,
 }
 
+inherited_mutex! {
+    /// By descriptor, with the socket's inode. Handles on one socket share its waiters, so that none
+    /// takes another's replies.
+    fn sockets() -> BTreeMap<RawFd, (u64, Weak<Waiters<Exchange>>)> = BTreeMap::new();
+}
+
+/// A handle's share in a socket.
 pub struct Datagram {
     fd: RawFd,
     send_size: usize,
-    waiters: Waiters<Exchange>,
+    settings: ProcessMutex<Arc<Settings>>,
+    waiters: Arc<Waiters<Exchange>>,
+}
+
+impl Inherit for Arc<Settings> {
+    /// They are replaced whole, and so are never found half changed.
+    fn inherit(&mut self, _: bool) {}
 }
 
 impl Datagram {
@@ -98,35 +114,80 @@ impl Datagram {
         datagram::report_errors(fd);
         // As libtirpc does; programs that share the socket see it.
         let _ = Borrowed::new(fd).set_nonblocking(true);
-        let exchange = Exchange {
-            fd,
-            settings: Arc::new(Settings { server, retry: DEFAULT_RETRY, connect: false }),
-            receive_size,
-            peer: None,
-            calls: PendingCalls::default(),
-            overlap: Overlap::default(),
-            outgoing: Outgoing::default(),
-        };
-        Self { fd, send_size, waiters: Waiters::new(exchange) }
+        let waiters = Self::waiters_of(fd, &server);
+        let mut shared = waiters.lock();
+        shared.source.receive_size = shared.source.receive_size.max(receive_size);
+        drop(shared);
+        let settings =
+            Settings { server: server.clone(), receive_size, retry: DEFAULT_RETRY, connect: false };
+        let handle = Self { fd, send_size, settings: ProcessMutex::new(settings.into()), waiters };
+        handle.note_server(server);
+        handle
+    }
+
+    fn waiters_of(fd: RawFd, server: &SockAddr) -> Arc<Waiters<Exchange>> {
+        // A bad descriptor fails the first call.
+        let inode = rustix::fs::fstat(&*Borrowed::new(fd)).map_or(0, |status| status.st_ino);
+        let mut sockets = sockets();
+        let known = sockets.get(&fd).filter(|(known, _)| *known == inode);
+        let waiters = known.and_then(|(_, shared)| shared.upgrade()).unwrap_or_else(|| {
+            Arc::new(Waiters::new(Exchange {
+                fd,
+                receive_size: 0,
+                sole_server: Some(server.clone()),
+                peer: None,
+                calls: PendingCalls::default(),
+                overlap: Overlap::default(),
+                outgoing: Outgoing::default(),
+            }))
+        });
+        sockets.insert(fd, (inode, Arc::downgrade(&waiters)));
+        waiters
+    }
+
+    /// Withdraws a consent to overlap that was another server's.
+    fn note_server(&self, server: SockAddr) {
+        let mut shared = self.waiters.lock();
+        if shared.source.sole_server.as_ref() != Some(&server) {
+            shared.source.sole_server = (Arc::strong_count(&self.waiters) == 1).then_some(server);
+            shared.source.overlap.take_notice(false);
+            drop(shared);
+            // This has the next call wait for its turn.
+            self.waiters.overlap(None);
+        }
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Settings)) {
+        let mut settings = self.settings.lock();
+        let mut changed = Settings::clone(&settings);
+        change(&mut changed);
+        drop(std::mem::replace(&mut *settings, changed.into()));
     }
 
     pub fn retry(&self) -> Duration {
-        self.waiters.lock().source.settings.retry
+        self.settings.lock().retry
     }
 
     pub fn set_retry(&self, retry: Duration) {
-        Arc::make_mut(&mut self.waiters.lock().source.settings).retry = retry;
+        self.change(|settings| settings.retry = retry);
     }
 
     pub fn set_connect(&self, connect: bool) {
-        Arc::make_mut(&mut self.waiters.lock().source.settings).connect = connect;
+        self.change(|settings| settings.connect = connect);
     }
 
     pub fn set_server(&self, server: SockAddr) {
-        let exchange = &mut self.waiters.lock().source;
-        Arc::make_mut(&mut exchange.settings).server = server;
-        // The consent was another server's.
-        exchange.overlap.take_notice(false);
+        self.note_server(server.clone());
+        self.change(|settings| settings.server = server);
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        let mut sockets = sockets();
+        if sockets.get(&self.fd).is_some_and(|(_, shared)| shared.strong_count() == 0) {
+            sockets.remove(&self.fd);
+        }
     }
 }
 
@@ -199,9 +260,16 @@ impl Exchange {
         };
         // SAFETY: the kernel has written that many bytes.
         unsafe { reply.set_len(received.len) };
+        let xid = reply.first_chunk().map(|xid| Xid(u32::from_be_bytes(*xid)));
+        if let Some(call) = xid.and_then(|xid| self.outgoing.calls.get(&xid)) {
+            // SAFETY: it is no longer than before.
+            unsafe { reply.set_len(received.len.min(call.settings.receive_size)) };
+        }
         let reply = Message::from(reply);
         match (Notice::read(reply.head()), reply.xid()) {
-            (Some(Notice::Workers(workers)), _) => self.overlap.take_notice(workers),
+            (Some(Notice::Workers(workers)), _) => {
+                self.overlap.take_notice(workers && self.sole_server.is_some())
+            }
             (_, Some(xid)) => {
                 self.outgoing.window.note_reply(xid, reply.len());
                 self.calls.deliver(xid, Ok(reply));
@@ -280,11 +348,11 @@ impl Channel for Datagram {
     fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
         let message =
             Encoder::run(&HeapOnly, self.send_size, encode).map_err(|_| unencodable(None))?;
+        let settings = self.settings.lock().clone();
         let (xid, mut shared) = (call.header.xid, self.waiters.lock_now());
         if !shared.source.calls.add(call, Location::OnSocket) {
             return Err(client::duplicate_xid());
         }
-        let settings = shared.source.settings.clone();
         let kept = Kept { bytes: message.to_vec(), settings, due: None };
         if let Err(error) = shared.source.submit(call, kept) {
             shared.source.finish(xid);
@@ -295,7 +363,7 @@ impl Channel for Datagram {
     }
 
     fn calls(&self) -> &dyn Calls {
-        &self.waiters
+        &*self.waiters
     }
 
     fn fd(&self) -> Option<RawFd> {
