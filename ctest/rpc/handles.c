@@ -120,10 +120,79 @@ static void udp_handles_share_a_socket(void)
 	end();
 }
 
+static void *answer_soon(void *unused)
+{
+	usleep(50000);
+	CHECK(answer(0));
+	return unused;
+}
+
+/* Returns once the server holds the call. */
+static struct echo *held_on_thread(CLIENT *client)
+{
+	unsigned before = server->held;
+	struct echo *echo = start_echo(client, HOLD, SHORT);
+
+	EVENTUALLY(server->held > before);
+	return echo;
+}
+
+static void cancel_caller(pthread_t caller)
+{
+	void *result;
+
+	CHECK(pthread_cancel(caller) == 0 && pthread_join(caller, &result) == 0);
+	CHECK(result == PTHREAD_CANCELED);
+}
+
+static void *call_unanswered(void *client)
+{
+	CALL_WITHIN(GENEROUS, (CLIENT *)client, SILENT, xdr_void, NULL, xdr_void, NULL);
+	return NULL;
+}
+
+static void destroy_waits_for_a_call(void)
+{
+	struct threads threads = { 0 };
+
+	begin_with(waiting_dispatch, svc_run);
+	CLIENT *client = link_to(service);
+	struct echo *echo = held_on_thread(client);
+	pid_t child = spawn();
+	if (child == 0) {
+		/* What the other thread had is out of the child's reach. */
+		VALGRIND_CLO_CHANGE("--leak-check=no");
+		clnt_destroy(client);
+		_exit(0);
+	}
+	await_success(child);
+	add_threads(&threads, 1, answer_soon, NULL);
+	clnt_destroy(client);
+	CHECK(echo->result.seed == echo->seed);
+	finish_echo(echo);
+	join_threads(&threads);
+	end();
+}
+
+static void destroy_follows_a_cancelled_call(void)
+{
+	pthread_t caller;
+
+	begin_with(waiting_dispatch, svc_run);
+	CLIENT *client = link_to(service);
+	CHECK(pthread_create(&caller, NULL, call_unanswered, client) == 0);
+	EVENTUALLY(server->silent == 1);
+	cancel_caller(caller);
+	clnt_destroy(client);
+	end();
+}
+
 int main(void)
 {
 	return RUN_CASES(SERIAL_CASE(datagrams_wait_in_order_for_a_silent_server),
 			 WORKER_CASE(threads_overlap_long_datagrams),
 			 SERIAL_CASE(retransmissions_keep_their_server),
-			 CASE(udp_handles_share_a_socket));
+			 CASE(udp_handles_share_a_socket),
+			 CASE(destroy_waits_for_a_call),
+			 CASE(destroy_follows_a_cancelled_call));
 }

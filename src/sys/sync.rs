@@ -5,11 +5,12 @@ use super::model;
 use super::{Process, Time, sanitizer};
 use parking_lot::lock_api::{self, RawMutex as _};
 use rustix::thread::futex;
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 /// For atomics that threads hand work over with. In a unit test, other threads may run at each use.
@@ -84,6 +85,89 @@ impl Event {
         }
         sanitizer::acquire(self);
         true
+    }
+}
+
+/// Counts the threads that are using something, so that it is not freed under them.
+#[derive(Default)]
+pub struct Users {
+    /// The count and [`Self::AWAITED`], below the number of the process that they belong to.
+    state: AtomicU64,
+    /// Shared, because the waiter frees `self` as soon as it is signalled.
+    gone: OnceLock<Arc<Event>>,
+}
+
+/// Which [`Users`], and in which process.
+type Usage = Option<(*const Users, Process)>;
+
+thread_local! {
+    /// This thread's innermost use.
+    static USING: Cell<Usage> = const { Cell::new(None) };
+}
+
+/// Holds no reference, since the count may be freed before `drop` returns.
+pub struct Use {
+    users: *const Users,
+    process: Process,
+    outer: Usage,
+}
+
+impl Users {
+    const AWAITED: u64 = 1 << 31;
+
+    /// # Safety
+    /// `self` must outlast the use, or be freed only after [`Self::wait`].
+    #[inline]
+    pub unsafe fn enter(&self) -> Use {
+        let process = self.claim();
+        self.state.fetch_add(1, Relaxed);
+        Use { users: self, process, outer: USING.replace(Some((self, process))) }
+    }
+
+    /// Forgets the threads that a fork has left behind.
+    #[inline]
+    fn claim(&self) -> Process {
+        let process = Process::current();
+        let own = u64::from(process.number());
+        let _ = self
+            .state
+            .fetch_update(Relaxed, Relaxed, |state| (state >> 32 != own).then_some(own << 32));
+        process
+    }
+
+    /// Waits, once, for every other thread. This one is a user itself if a signal handler has
+    /// interrupted it, and then ends the process.
+    pub fn wait(&self) {
+        if USING.get() == Some((self, self.claim())) {
+            USING.set(None);
+            self.state.fetch_sub(1, Relaxed);
+        }
+        let gone = self.gone.get_or_init(Arc::default);
+        sanitizer::release(&self.gone);
+        if self.state.fetch_or(Self::AWAITED, AcqRel) as u32 != 0 {
+            gone.wait(None);
+        }
+        sanitizer::acquire(self);
+    }
+}
+
+impl Drop for Use {
+    #[inline]
+    fn drop(&mut self) {
+        USING.set(self.outer);
+        if !self.process.is_current() {
+            return;
+        }
+        // SAFETY: a waiter frees nothing while the count includes this use, nor after that until the
+        // last user has signalled.
+        unsafe {
+            sanitizer::release(self.users);
+            if (*self.users).state.fetch_sub(1, AcqRel) as u32 == Users::AWAITED as u32 + 1 {
+                sanitizer::acquire(&raw const (*self.users).gone);
+                let gone = (*self.users).gone.get().cloned();
+                gone.expect("set before it is awaited").signal();
+            }
+        }
     }
 }
 

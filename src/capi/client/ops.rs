@@ -8,7 +8,7 @@ use crate::abi::*;
 use crate::capi::ext::{RDMARPC_CLGET_OVERLAP, RDMARPC_CLSET_OVERLAP};
 use crate::sys::guard;
 use crate::sys::socket::address_from;
-use crate::sys::sync::Mutex;
+use crate::sys::sync::{Mutex, Users};
 use libc::{c_char, c_int, c_uint, c_void, timeval};
 use std::ffi::CString;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -41,6 +41,8 @@ pub struct Private {
     /// The server's `struct sockaddr`, with room for any other.
     address: Mutex<Vec<u8>>,
     closes: AtomicBool,
+    /// The threads in `clnt_call`, which `clnt_destroy` waits for as libtirpc's does.
+    callers: Users,
     /// The texts that the program has been given, which stay valid while the handle lives.
     texts: Mutex<Vec<CString>>,
 }
@@ -76,6 +78,7 @@ pub fn into_client(handle: Handle, address: &[u8]) -> *mut Client {
         handle,
         address: Mutex::new(stored),
         closes: false.into(),
+        callers: Users::default(),
         texts: Mutex::default(),
     };
     let cl_private = Box::into_raw(Box::new(private)).cast();
@@ -128,7 +131,7 @@ unsafe extern "C-unwind" fn call(
     results: *mut c_void,
     timeout: timeval,
 ) -> ClntStat {
-    let handle = &private(client).handle;
+    let Private { handle, callers, .. } = private(client);
     guard(
         || {
             handle
@@ -136,6 +139,8 @@ unsafe extern "C-unwind" fn call(
                     .because("a bug in rdmarpc: see RDMARPC_LOG=error")))
         },
         || {
+            // Inside the guard, which does not return to a cancelled thread.
+            let _calling = callers.enter();
             handle.record(handle.call(
                 (*client).cl_auth,
                 number,
@@ -163,6 +168,7 @@ unsafe extern "C-unwind" fn free_results(
 
 unsafe extern "C-unwind" fn destroy(client: *mut Client) {
     guard(Default::default, || {
+        private(client).callers.wait();
         let client = Box::from_raw(client);
         let private = Box::from_raw(client.cl_private.cast::<Private>());
         let owned = private.handle.channel.fd().filter(|_| private.closes.load(Relaxed));
