@@ -187,6 +187,39 @@ static void destroy_follows_a_cancelled_call(void)
 	end();
 }
 
+static void echo_in_event_loop(CLIENT *client, int fd)
+{
+	struct echo *echo = submit_echo(client, ECHO, SHORT);
+	struct pollfd event = { .fd = fd, .events = POLLIN };
+	enum clnt_stat status;
+
+	do
+		CHECK(poll(&event, 1, GENEROUS.tv_sec * 500) == 1 && event.revents == POLLIN);
+	while ((status = rdmarpc_poll(echo->call)) == RPC_INPROGRESS);
+	check_outcome(echo, status);
+	CHECK(rdmarpc_clnt_fd(client) == fd);
+}
+
+static void event_descriptor_survives_a_fork(void)
+{
+	begin_with(waiting_dispatch, svc_run);
+	CLIENT *client = link_to(service);
+	int fd = rdmarpc_clnt_fd(client);
+	echo_in_event_loop(client, fd);
+	pid_t child = spawn();
+	if (child == 0) {
+		VALGRIND_CLO_CHANGE("--leak-check=no");
+		echo_in_event_loop(client, fd);
+		_exit(0);
+	}
+	await_success(child);
+	echo_in_event_loop(client, fd);
+	clnt_destroy(client);
+	/* The child's link has replaced the parent's, which counts as a fail-over. */
+	clnt_destroy(control);
+	stop_service(service);
+}
+
 int main(void)
 {
 	return RUN_CASES(SERIAL_CASE(datagrams_wait_in_order_for_a_silent_server),
@@ -194,5 +227,6 @@ int main(void)
 			 SERIAL_CASE(retransmissions_keep_their_server),
 			 CASE(udp_handles_share_a_socket),
 			 CASE(destroy_waits_for_a_call),
-			 CASE(destroy_follows_a_cancelled_call));
+			 CASE(destroy_follows_a_cancelled_call),
+			 CASE(event_descriptor_survives_a_fork));
 }

@@ -2,10 +2,12 @@
 
 use crate::proto::client::PendingCalls;
 use crate::sys::socket::Borrowed;
+use crate::sys::sync::replace_inherited;
 use crate::sys::{self, Time};
 use crate::wire::rpc::Xid;
 use libc::pollfd;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::DupFlags;
 use rustix::time::{TimerfdClockId, TimerfdFlags};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -31,6 +33,18 @@ impl EventFd {
         epoll::add(&epoll, &timer, EventData::new_u64(0), EventFlags::IN)?;
         let deadlines = calls.asynchronous_deadlines().map(Reverse).collect();
         Ok(Self { epoll, timer, watched: Vec::new(), due: None, deadlines })
+    }
+
+    /// Gives a forked child a set and a timer of its own, under the number that the program knows.
+    /// `intact` is as for [`Inherit`](crate::sys::sync::Inherit); the set's number never changes.
+    pub fn renew(&mut self, calls: &PendingCalls, intact: bool) -> io::Result<()> {
+        let mut new = Self::new(calls)?;
+        rustix::io::dup3(&new.epoll, &mut self.epoll, DupFlags::CLOEXEC)?;
+        std::mem::swap(&mut self.timer, &mut new.timer);
+        replace_inherited(&mut self.watched, new.watched, intact);
+        replace_inherited(&mut self.deadlines, new.deadlines, intact);
+        self.due = None;
+        Ok(())
     }
 
     pub fn fd(&self) -> RawFd {

@@ -96,8 +96,13 @@ impl<S: Source> Inherit for Shared<S> {
     fn inherit(&mut self, intact: bool) {
         self.has_leader = false;
         replace_inherited(&mut self.followers, BTreeMap::new(), intact);
-        replace_inherited(&mut self.event_fd, None, intact);
         self.source.inherit(intact);
+        if let Some(event_fd) = &mut self.event_fd
+            && event_fd.renew(self.source.calls(), intact).is_err()
+        {
+            // Using it would disturb the parent.
+            replace_inherited(&mut self.event_fd, None, intact);
+        }
     }
 }
 
@@ -344,9 +349,10 @@ impl<S: Source> Calls for Waiters<S> {
 
     fn descriptor(&self) -> io::Result<RawFd> {
         let shared = &mut *self.lock_now();
-        let made = || EventFd::new(shared.source.calls()).map(Box::new);
-        let event_fd = shared.event_fd.take().map_or_else(made, Ok)?;
-        let fd = shared.event_fd.insert(event_fd).fd();
+        let fd = match &mut shared.event_fd {
+            Some(event_fd) => event_fd.fd(),
+            none => none.insert(EventFd::new(shared.source.calls())?.into()).fd(),
+        };
         self.publish(shared);
         Ok(fd)
     }
