@@ -220,6 +220,29 @@ static void event_descriptor_survives_a_fork(void)
 	stop_service(service);
 }
 
+/* The second caller waits for its turn, or with workers, as a follower. */
+static void caller_behind_another_is_cancelled(void)
+{
+	pthread_t caller;
+
+	begin_with(waiting_dispatch, svc_run);
+	CLIENT *client = link_to(service);
+	if (workers)
+		overlapping(client);
+	struct echo *first = held_on_thread(client);
+	CHECK(pthread_create(&caller, NULL, call_unanswered, client) == 0);
+	EVENTUALLY(server->silent == !!workers);
+	usleep(20000);
+	struct echo *third = start_echo(client, ECHO, SHORT);
+	cancel_caller(caller);
+	CHECK(answer(0));
+	finish_echo(first);
+	finish_echo(third);
+	CHECK(server->silent == !!workers);
+	clnt_destroy(client);
+	end();
+}
+
 int main(void)
 {
 	return RUN_CASES(SERIAL_CASE(datagrams_wait_in_order_for_a_silent_server),
@@ -228,5 +251,6 @@ int main(void)
 			 CASE(udp_handles_share_a_socket),
 			 CASE(destroy_waits_for_a_call),
 			 CASE(destroy_follows_a_cancelled_call),
-			 CASE(event_descriptor_survives_a_fork));
+			 CASE(event_descriptor_survives_a_fork),
+			 CASE(caller_behind_another_is_cancelled));
 }

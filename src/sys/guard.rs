@@ -30,7 +30,7 @@ thread_local! {
 }
 
 /// Runs `body` for a C caller; if it panics, returns `failure()`. The thread can be cancelled only
-/// in [`super::poll`], which then fails so that `body` releases what it holds.
+/// in waits like [`super::poll`], which then fail so that `body` releases what it holds.
 #[inline]
 pub fn guard<T>(failure: impl FnOnce() -> T, body: impl FnOnce() -> T) -> T {
     let outer = enter();

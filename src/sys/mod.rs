@@ -11,6 +11,7 @@ pub mod model;
 mod poll;
 mod process;
 pub mod sanitizer;
+mod semaphore;
 pub mod shard;
 pub mod socket;
 pub mod stream;

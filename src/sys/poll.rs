@@ -53,7 +53,7 @@ fn poll_once(fds: &mut [pollfd], deadline: Option<Instant>) -> io::Result<usize>
 }
 
 /// Makes a system call, which is told whether the thread may be cancelled in it.
-fn wait(call: impl FnOnce(bool) -> c_int) -> io::Result<usize> {
+pub(super) fn wait(call: impl FnOnce(bool) -> c_int) -> io::Result<usize> {
     let ready = super::check(match CANCELLATION.get() {
         Cancellation::Caught => return Err(io::Error::from_raw_os_error(libc::ECANCELED)),
         cancellation => call(cancellation == Cancellation::Allowed),

@@ -2,10 +2,12 @@
 
 #[cfg(test)]
 use super::model;
+use super::semaphore::Semaphore;
 use super::{Process, Time, sanitizer};
 use parking_lot::lock_api::{self, RawMutex as _};
-use rustix::thread::futex;
 use std::cell::{Cell, UnsafeCell};
+use std::convert::Infallible;
+use std::io;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -56,7 +58,7 @@ unsafe impl lock_api::RawMutex for RawMutex {
 
 /// Wakes one waiting thread. A signal that comes before the wait is kept for it.
 #[derive(Default)]
-pub struct Event(AtomicU32);
+pub struct Event(AtomicU32, Semaphore);
 
 impl Event {
     pub fn signal(&self) {
@@ -64,27 +66,42 @@ impl Event {
         model::step();
         sanitizer::release(self);
         self.0.store(1, Release);
-        // It fails only for a bad address.
-        let _ = futex::wake(&self.0, futex::Flags::PRIVATE, 1);
+        self.1.post();
     }
 
     /// False if `deadline` came first.
     pub fn wait(&self, deadline: Option<Time>) -> bool {
+        let Ok(signalled) = self.wait_by(deadline, |left| {
+            self.1.sleep(left);
+            Ok::<_, Infallible>(())
+        });
+        signalled
+    }
+
+    /// Like [`Self::wait`], but fails as [`super::poll`] does if the thread is cancelled.
+    pub fn wait_cancellably(&self, deadline: Option<Time>) -> io::Result<bool> {
+        self.wait_by(deadline, |left| self.1.sleep_cancellably(left))
+    }
+
+    fn wait_by<E>(
+        &self,
+        deadline: Option<Time>,
+        sleep: impl Fn(Option<Duration>) -> Result<(), E>,
+    ) -> Result<bool, E> {
         while self.0.swap(0, Acquire) == 0 {
             let left = deadline.map(|deadline| deadline - Time::now());
             if left.is_some_and(|left| left.is_zero()) {
-                return false;
+                return Ok(false);
             }
             #[cfg(test)]
             if model::wait_until(deadline, || self.0.load(Acquire) != 0) {
                 continue;
             }
-            let timeout = left.and_then(|left| left.try_into().ok());
             // Whatever ends it, the loop looks again.
-            let _ = futex::wait(&self.0, futex::Flags::PRIVATE, 0, timeout.as_ref());
+            sleep(left)?;
         }
         sanitizer::acquire(self);
-        true
+        Ok(true)
     }
 }
 

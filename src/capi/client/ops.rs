@@ -6,9 +6,9 @@ use super::handle::Handle;
 use crate::abi::c_memory::netbuf_bytes;
 use crate::abi::*;
 use crate::capi::ext::{RDMARPC_CLGET_OVERLAP, RDMARPC_CLSET_OVERLAP};
-use crate::sys::guard;
 use crate::sys::socket::address_from;
 use crate::sys::sync::{Mutex, Users};
+use crate::sys::{cancelled, guard};
 use libc::{c_char, c_int, c_uint, c_void, timeval};
 use std::ffi::CString;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -134,6 +134,9 @@ unsafe extern "C-unwind" fn call(
     let Private { handle, callers, .. } = private(client);
     guard(
         || {
+            if cancelled() {
+                return RPC_CANTSEND;
+            }
             handle
                 .record(Err(error::RpcError::new(RPC_FAILED)
                     .because("a bug in rdmarpc: see RDMARPC_LOG=error")))

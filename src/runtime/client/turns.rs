@@ -58,6 +58,15 @@ impl State {
         self.watcher = self.watcher.filter(|_| self.watcher != self.holder);
         next.map(|next| next.woken)
     }
+
+    /// A waiter gives up, though it may just have been given the turn, or be the one with the timer.
+    fn withdraw(&mut self, thread: usize) {
+        self.queue.retain(|waiter| waiter.thread != thread);
+        self.watcher = self.watcher.filter(|watcher| *watcher != thread);
+        if self.holder.is_none_or(|holder| holder == thread) {
+            self.pass_on().into_iter().for_each(|next| next.signal());
+        }
+    }
 }
 
 pub struct Turns {
@@ -91,7 +100,8 @@ impl Turns {
         }
     }
 
-    /// `None` if no turn is needed, or this thread has it already.
+    /// `None` if no turn is needed, or this thread has it already. A thread that is cancelled while
+    /// it waits must not go on to make its call, so it unwinds to the [guard](crate::sys::guard).
     #[inline]
     pub fn take(&self) -> Option<Turn<'_>> {
         if self.is_open() {
@@ -125,7 +135,14 @@ impl Turns {
         }
         loop {
             let (watching, turns) = (state.watcher == Some(me), state.turns);
-            if state.unlocked(|| woken.wait(watching.then(|| Time::now() + WATCH))) {
+            let waited =
+                state.unlocked(|| woken.wait_cancellably(watching.then(|| Time::now() + WATCH)));
+            let Ok(signalled) = waited else {
+                state.withdraw(me);
+                drop(state);
+                std::panic::resume_unwind(Box::new(()));
+            };
+            if signalled {
                 return (state.holder == Some(me)).then(|| Turn { turns: self, prompt });
             }
             if state.watcher == Some(me) && state.turns == turns {

@@ -188,7 +188,9 @@ impl<S: Source> Waiters<S> {
                 break Ok(false);
             }
             if shared.has_leader {
-                self.follow(shared, awaited, deadline);
+                if let Err(error) = self.follow(shared, awaited, deadline) {
+                    break Err(error);
+                }
                 shared.set_time(Time::now());
                 continue;
             }
@@ -208,19 +210,21 @@ impl<S: Source> Waiters<S> {
     }
 
     #[inline(never)]
-    fn follow(&self, shared: &mut Guard<S>, awaited: Awaited, deadline: Time) {
+    fn follow(&self, shared: &mut Guard<S>, awaited: Awaited, deadline: Time) -> io::Result<()> {
         let (woken, timer) = (Arc::new(Event::default()), shared.source.write());
         if let Awaited::Reply(xid) = awaited {
             shared.source.calls().watch(xid);
             // The write may have failed it.
             if shared.source.calls().deadline(xid).is_none() {
-                return;
+                return Ok(());
             }
         }
         shared.followers.insert(awaited, woken.clone());
         self.publish(shared);
-        shared.unlocked(|| woken.wait(Some(deadline.min(timer.unwrap_or(deadline)))));
+        let until = deadline.min(timer.unwrap_or(deadline));
+        let waited = shared.unlocked(|| woken.wait_cancellably(Some(until)));
         shared.followers.remove(&awaited);
+        waited.map(drop)
     }
 
     /// Polls, and then sleeps at most once.
