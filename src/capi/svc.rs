@@ -6,7 +6,7 @@ use super::binding::rpc_com::buffer_size;
 use super::binding::rpcb_clnt::{rpcb_set, rpcb_unset};
 use super::binding::svc_create::serving;
 use super::ext::{RDMARPC_SVC_THREADS_GET, RDMARPC_SVC_THREADS_SET};
-use super::server::{Foreign, SlotRef, Xprt, dispatch, fdset, services};
+use super::server::{Foreign, SlotRef, Xprt, dispatch, fdset, lasting_endpoint_of, services};
 use crate::abi::c_memory::{new_string, text};
 use crate::abi::*;
 use crate::config::MAX_THREADS;
@@ -74,7 +74,7 @@ export! { "TIRPC_0.3.0":
     fn xprt_register(xprt: *mut SvcXprt) {
         if !SlotRef::is_ours(xprt) {
             Foreign::register(xprt);
-        } else if let Some(endpoint) = SlotRef::endpoint_of(xprt) {
+        } else if let Some(endpoint) = lasting_endpoint_of(xprt) {
             endpoint.register();
             endpoint.source.resume(&endpoint);
         }
@@ -83,7 +83,7 @@ export! { "TIRPC_0.3.0":
     fn xprt_unregister(xprt: *mut SvcXprt) {
         if !SlotRef::is_ours(xprt) {
             Foreign::unregister(xprt);
-        } else if let Some(endpoint) = SlotRef::endpoint_of(xprt) {
+        } else if let Some(endpoint) = lasting_endpoint_of(xprt) {
             endpoint.unregister();
         }
     }

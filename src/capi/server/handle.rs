@@ -2,6 +2,7 @@
 
 use super::arena::Place;
 use super::ops::{self, OPS, OPS2};
+use super::serial::Serial;
 use super::slot::Slot;
 use crate::abi::c_memory::{netbuf_bytes, new_string, set_netbuf, text};
 use crate::abi::*;
@@ -35,6 +36,8 @@ impl Parts {
 pub struct Handle {
     place: Place,
     parts: Box<Parts>,
+    /// That of its transport.
+    pub serial: Serial,
 }
 
 // SAFETY: the structure is used by the one thread that has its call, as libtirpc's are.
@@ -66,6 +69,7 @@ impl Handle {
     fn new(
         place: Place,
         mut parts: Box<Parts>,
+        serial: Serial,
         like: SvcXprt,
         datagram_size: Option<usize>,
     ) -> Self {
@@ -102,7 +106,7 @@ impl Handle {
                 .write(SvcXprtExt { flags: 0, xp_auth: crate::auth::server::PLAIN });
             place.0.write(c);
         }
-        Self { place, parts }
+        Self { place, parts, serial }
     }
 
     /// A transport's own.
@@ -116,7 +120,7 @@ impl Handle {
             set_name(&mut parts.names[1], None);
             parts.addresses.iter_mut().for_each(|address| set_address(address, None));
             set_address(&mut parts.addresses[0], description.local.map(address_bytes));
-            let handle = Self::new(place, parts, like, description.datagram_size);
+            let handle = Self::new(place, parts, Serial::next(), like, description.datagram_size);
             description.peer.into_iter().for_each(|peer| handle.set_caller(peer));
             handle
         }
@@ -133,7 +137,7 @@ impl Handle {
             set_address(&mut parts.addresses[0], netbuf_bytes(&like.xp_ltaddr));
             set_address(&mut parts.addresses[1], netbuf_bytes(&like.xp_rtaddr));
             let datagram_size = like.xp_p2.cast::<SvcDgData>().as_ref().map(|data| data.su_iosz);
-            Self::new(place, parts, like, datagram_size)
+            Self::new(place, parts, own.serial, like, datagram_size)
         }
     }
 
@@ -156,13 +160,17 @@ impl Handle {
         (*c).xp_addrlen = len as _;
     }
 
-    /// From now on every operation through it fails. Tells whether the program may yet try one.
+    /// From now on every operation on its call fails. Tells whether the program may yet try one;
+    /// if not, the structure goes on naming its transport.
     #[inline]
     pub fn close(self) -> (Place, Box<Parts>, bool) {
-        let Self { place, mut parts } = self;
+        let Self { place, mut parts, serial } = self;
+        // SAFETY: the structure is live.
+        unsafe { (&raw mut (*place.0).xp_p1).write_volatile(serial.to_p1()) };
         let owed = parts.slot.close();
+        let xp_p1 = if owed { null_mut() } else { serial.to_p1() };
         // SAFETY: the structure is live, and its buffers are null or `malloc` memory.
-        let c = unsafe { place.0.replace(ops::dead()) };
+        let c = unsafe { place.0.replace(SvcXprt { xp_p1, ..ops::dead() }) };
         (parts.names, parts.addresses) = ([c.xp_netid, c.xp_tp], [c.xp_ltaddr, c.xp_rtaddr]);
         (place, parts, owed)
     }

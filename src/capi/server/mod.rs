@@ -6,9 +6,11 @@ pub mod fdset;
 mod handle;
 mod ops;
 mod pool;
+mod serial;
 pub mod services;
 mod slot;
 mod xprt;
 
+pub use serial::lasting_endpoint_of;
 pub use slot::SlotRef;
 pub use xprt::{Foreign, LEND_ALL, Xprt};

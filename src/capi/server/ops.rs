@@ -2,7 +2,7 @@
 //!
 //! Each needs one of our handles, even one that has outlived its call, and the pointers that `rpc/svc.h` describes.
 
-use super::{SlotRef, Xprt};
+use super::{SlotRef, Xprt, serial};
 use crate::abi::*;
 use crate::runtime::server::{Endpoint, Listener};
 use crate::sys::guard;
@@ -132,7 +132,12 @@ unsafe extern "C-unwind" fn free_arguments(
 }
 
 unsafe extern "C-unwind" fn destroy(c: *mut SvcXprt) {
-    with_xprt(c, |xprt, endpoint| xprt.close(endpoint, (*c).xp_fd));
+    // Read first, because the handler's return blanks it.
+    let fd = (&raw const (*c).xp_fd).read_volatile();
+    if with_xprt(c, |xprt, endpoint| xprt.close(endpoint, fd)).is_none() {
+        let destroy = |endpoint: Arc<Endpoint>| endpoint.service.destroy(&endpoint);
+        guard(|| None, || serial::endpoint_of_answered(c).map(destroy));
+    }
 }
 
 unsafe extern "C-unwind" fn control(c: *mut SvcXprt, request: c_uint, info: *mut c_void) -> Bool {

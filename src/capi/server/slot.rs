@@ -5,6 +5,7 @@
 
 use super::Xprt;
 use super::ops::OPS2;
+use super::serial::Serial;
 use crate::abi::c_memory::netbuf_bytes;
 use crate::abi::*;
 use crate::message::{Decoder, Message};
@@ -179,7 +180,7 @@ impl SlotRef {
     /// `c` must be one of ours, a copy of one, or one whose operations the program has wrapped.
     #[inline]
     pub unsafe fn of(c: *mut SvcXprt) -> Option<Self> {
-        let tagged = (*c).xp_p1.cast::<Slot>();
+        let tagged = Some((*c).xp_p1).filter(|&p1| Serial::from_p1(p1).is_none())?.cast::<Slot>();
         let slot = tagged.map_addr(|address| address & ((1 << GENERATION_SHIFT) - 1)).as_ref()?;
         Some(Self { slot, generation: (tagged.addr() >> GENERATION_SHIFT) as u16 })
     }

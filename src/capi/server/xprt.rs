@@ -150,6 +150,7 @@ impl Xprt {
 
 impl Drop for Xprt {
     fn drop(&mut self) {
+        self.own.serial.unbind();
         // SAFETY: this is the only drop, and the field is not used again.
         pool::release_own(unsafe { ManuallyDrop::take(&mut self.own) });
     }
@@ -157,6 +158,7 @@ impl Drop for Xprt {
 
 impl Service for Xprt {
     fn attach(&self, endpoint: &Arc<Endpoint>) {
+        self.own.serial.bind(endpoint);
         // SAFETY: the program has not been given the structure yet.
         unsafe { (*self.own.c()).xp_p1 = self.own.slot().open(endpoint, true) };
     }
