@@ -7,7 +7,49 @@ enum {
 	UNREGISTER_KEPT,
 	REGISTER_KEPT,
 	DESTROY_KEPT,
+	READ_IN_THREAD, /* blob; no reply. The handler returns while a thread is decoding it */
+	READ_IN_CHILD,	/* likewise, before a child has begun to */
 };
+
+enum { ONE_WAY_CALLS = 4, ONE_WAY_LEN = 20000 };
+
+static bool_t xdr_gated_blob(XDR *xdrs, struct blob *blob)
+{
+	server->gated++;
+	EVENTUALLY(!server->gate_is_shut);
+	return xdr_blob(xdrs, blob);
+}
+
+/* Each call's seed is a bit of its own. */
+static void *read_and_tally(void *xprt)
+{
+	struct blob blob = { 0 };
+
+	if (svc_getargs((SVCXPRT *)xprt, XDRPROC(xdr_gated_blob), &blob) && is_intact(&blob))
+		tally->flag |= blob.seed;
+	free(blob.bytes);
+	tally->counted++;
+	return NULL;
+}
+
+static void read_in_thread(SVCXPRT *xprt)
+{
+	unsigned before = server->gated;
+
+	detach(read_and_tally, xprt);
+	EVENTUALLY(server->gated > before);
+}
+
+static void read_in_child(SVCXPRT *xprt)
+{
+	signal(SIGCHLD, SIG_IGN);
+	if (spawn() == 0) {
+		/* What the other threads had is out of any child's reach. */
+		VALGRIND_CLO_CHANGE("--leak-check=no");
+		read_and_tally(xprt);
+		_exit(0);
+	}
+}
 
 static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 {
@@ -26,6 +68,11 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 	case DESTROY_KEPT:
 		svc_destroy(kept);
 		break;
+	case READ_IN_THREAD:
+	case READ_IN_CHILD:
+		(request->rq_proc == READ_IN_THREAD ? read_in_thread : read_in_child)(xprt);
+		server->silent++;
+		return;
 	default:
 		waiting_dispatch(request, xprt);
 		return;
@@ -76,8 +123,44 @@ static void an_answered_handle_unregisters_and_registers(void)
 	end();
 }
 
+/* The calls in between would take the memory of an earlier one, if the server had let it go. */
+static void read_one_way_calls_late(rpcproc_t procedure)
+{
+	begin_with(dispatch, svc_run);
+	CLIENT *client = link_to(service);
+
+	server->gate_is_shut = 1;
+	for (u_int index = 0; index < ONE_WAY_CALLS; index++) {
+		struct blob blob = new_blob(ONE_WAY_LEN, 1 << index);
+
+		clnt_call(client, procedure, XDRPROC(xdr_blob), &blob, NULL, NULL, at_once);
+		free(blob.bytes);
+		ping(client);
+		EVENTUALLY(server->silent > index);
+		ping(client);
+		check_put(client, ONE_WAY_LEN);
+	}
+	server->gate_is_shut = 0;
+	EVENTUALLY(tally->counted == ONE_WAY_CALLS);
+	CHECK(tally->flag == (1 << ONE_WAY_CALLS) - 1);
+	finish_with(client);
+	end();
+}
+
+static void a_thread_decodes_while_the_handler_returns(void)
+{
+	read_one_way_calls_late(READ_IN_THREAD);
+}
+
+static void a_child_decodes_after_the_handler_returns(void)
+{
+	read_one_way_calls_late(READ_IN_CHILD);
+}
+
 int main(void)
 {
 	return RUN_CASES(CASE(an_answered_handle_destroys_its_connection),
-			 CASE(an_answered_handle_unregisters_and_registers));
+			 CASE(an_answered_handle_unregisters_and_registers),
+			 CASE(a_thread_decodes_while_the_handler_returns),
+			 CASE(a_child_decodes_after_the_handler_returns));
 }

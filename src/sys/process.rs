@@ -8,12 +8,40 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 static FORKS: AtomicU32 = AtomicU32::new(0);
 static FORKS_MADE: AtomicU32 = AtomicU32::new(0);
 
+/// Runs on the forking thread, before the fork takes any lock.
+pub static BEFORE_FORK: ForkHook = ForkHook::new();
+
+/// Work that a higher module has for each fork. Unlike `pthread_atfork`, setting it takes no lock.
+pub struct ForkHook(AtomicPtr<()>);
+
+impl ForkHook {
+    const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    /// Each hook has one user.
+    pub fn set(&self, action: fn()) {
+        if self.0.load(Ordering::Relaxed).is_null() {
+            self.0.store(action as *mut (), Ordering::Release);
+        }
+    }
+
+    fn run(&self) {
+        let action = self.0.load(Ordering::Acquire);
+        // SAFETY: it is null, or the function that `set` was given.
+        if let Some(action) = unsafe { std::mem::transmute::<*mut (), Option<fn()>>(action) } {
+            _ = std::panic::catch_unwind(action);
+        }
+    }
+}
+
 /// Runs when the library is loaded. The handlers are thus inside the program's own, which may call
 /// the library, or take a lock that another thread holds while it does. Miri has no fork.
 #[used]
 #[cfg_attr(not(miri), unsafe(link_section = ".init_array"))]
 static WATCH_FORKS: extern "C" fn() = {
     extern "C" fn before() {
+        BEFORE_FORK.run();
         FORKS_MADE.fetch_add(1, Ordering::SeqCst);
         inherited::hold_all();
     }

@@ -15,12 +15,21 @@ use crate::sys::sync::atomic::{AtomicBool, Ordering};
 use crate::sys::sync::{Mutex, MutexGuard};
 use crate::sys::{Process, sanitizer};
 use crate::wire::rpc::Xid;
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::ffi::CStr;
 use std::sync::Arc;
 
 /// Addresses leave the bits from here on free, for the generation.
 const GENERATION_SHIFT: u32 = 48;
+
+thread_local! {
+    /// The slot of the innermost handler that this thread is in.
+    static HANDLING: Cell<Option<&'static Slot>> = const { Cell::new(None) };
+}
+
+/// Shared with a thread, other than the handler's, that is decoding a call's arguments. They may be
+/// in the client's memory, which the request reserves, so one that loses its slot waits here.
+type Reader = Arc<Mutex<Option<Request>>>;
 
 #[derive(Default)]
 struct State {
@@ -35,6 +44,7 @@ struct State {
     in_handler: bool,
     request: Option<Request>,
     arguments: Option<Decoder>,
+    reader: Option<Reader>,
     /// Some call has been left without a reply, so the program may keep the pointer for ever.
     was_deferred: bool,
 }
@@ -87,9 +97,11 @@ impl Slot {
     pub fn close(&self) -> bool {
         let mut state = self.state.lock();
         let next = State { generation: state.generation.wrapping_add(1), ..State::default() };
-        let last = std::mem::replace(&mut *state, next);
+        let mut last = std::mem::replace(&mut *state, next);
         drop(state);
-        last.request.is_some() || last.is_own && last.was_deferred
+        let owed = last.request.is_some() || last.is_own && last.was_deferred;
+        give_up(last.request.take(), last.reader.take());
+        owed
     }
 
     /// The transport is being destroyed; false if it had been.
@@ -113,8 +125,35 @@ impl Slot {
             (Some((request.xid(), Process::current())), request.is_on_link());
         (state.in_handler, state.arguments) = (true, Some(arguments));
         let displaced = std::mem::replace(&mut state.request, decoded.then_some(request));
-        drop((state, displaced));
+        let reader = state.reader.take();
+        drop(state);
+        give_up(displaced, reader);
         decoded
+    }
+
+    /// Notes whose handler this thread is in, and returns the last.
+    #[inline]
+    pub fn set_handling(slot: Option<&'static Self>) -> Option<&'static Self> {
+        HANDLING.replace(slot)
+    }
+
+    #[inline]
+    pub fn is_handled_here(&self) -> bool {
+        HANDLING.get().is_some_and(|slot| std::ptr::eq(slot, self))
+    }
+
+    /// A handler's child may decode the arguments after the parent has let the client reuse their
+    /// memory.
+    pub fn before_fork() {
+        let Some(slot) = HANDLING.get() else { return };
+        // The fork may come from a signal handler that interrupted the lock's holder.
+        for _ in 0..100 {
+            if let Some(mut state) = slot.state.try_lock() {
+                _ = state.arguments.as_mut().map(Decoder::make_private);
+                return;
+            }
+            std::thread::sleep(std::time::Duration::from_micros(100));
+        }
     }
 
     /// The handler has returned. False if the call may still be answered.
@@ -122,16 +161,16 @@ impl Slot {
     pub fn finish(&self) -> bool {
         let state = &mut *self.state.lock();
         state.in_handler = false;
-        let Some(request) = &mut state.request else {
+        if state.request.is_none() {
             state.arguments = None;
             return !self.is_replying();
-        };
+        }
         // The client may now reuse the memory that the arguments are in.
         state
             .arguments
             .take_if(|arguments| arguments.is_finished() || arguments.make_private().is_err());
         state.arguments.iter_mut().filter(|_| !state.is_own).for_each(Decoder::compact);
-        request.defer();
+        state.defer_if_unused();
         state.was_deferred = true;
         false
     }
@@ -215,6 +254,9 @@ impl SlotRef {
     pub fn with_arguments(self, decode: impl FnOnce(*mut Xdr) -> bool) -> bool {
         let Some(mut state) = self.lock().filter(|state| state.may_reply()) else { return false };
         let (last, taken) = (state.last, state.arguments.take());
+        let may_outlast_handler =
+            taken.is_some() && state.in_handler && !self.slot.is_handled_here();
+        let reader = may_outlast_handler.then(|| state.reader.insert(Reader::default()).clone());
         let mut arguments = taken.unwrap_or_else(|| Decoder::new(Message::default(), false));
         arguments.lend = state.endpoint.as_deref().and_then(Xprt::of).is_some_and(Xprt::lends);
         drop(state);
@@ -225,7 +267,19 @@ impl SlotRef {
         {
             state.arguments.get_or_insert(arguments);
         }
+        if let Some(reader) = reader {
+            self.end_reading(&reader);
+        }
         decoded
+    }
+
+    /// Does what the handler's return has left to `reader`.
+    #[cold]
+    fn end_reading(self, reader: &Reader) {
+        let Some(mut state) = self.lock() else { return };
+        if state.reader.take_if(|known| Arc::ptr_eq(known, reader)).is_some() {
+            state.defer_if_unused();
+        }
     }
 
     /// Answers the call. `c` must be the `SVCXPRT` that this came from.
@@ -248,15 +302,13 @@ impl SlotRef {
         let replied =
             if addressed { request.reply(in_handler, encode) } else { Err(Some(request)) };
         let sent = replied.is_ok();
-        if let Err(Some(mut request)) = replied
+        if let Err(Some(request)) = replied
             && let Some(mut state) = self.lock()
             && state.last == last
             && state.endpoint.is_some()
         {
-            if !state.in_handler {
-                request.defer();
-            }
             state.request = Some(request);
+            state.defer_if_unused();
         }
         sanitizer::release(&self.slot.replying);
         self.slot.replying.store(false, Ordering::Release);
@@ -264,7 +316,22 @@ impl SlotRef {
     }
 }
 
+/// Drops a request, or leaves that to the thread that is decoding its arguments.
+#[inline]
+fn give_up(request: Option<Request>, reader: Option<Reader>) {
+    if let Some(reader) = reader {
+        *reader.lock() = request;
+    }
+}
+
 impl State {
+    /// Lets the client reuse the memory of an unanswered call, unless that may still be read.
+    fn defer_if_unused(&mut self) {
+        if !self.in_handler && self.reader.is_none() {
+            self.request.iter_mut().for_each(Request::defer);
+        }
+    }
+
     #[inline]
     fn may_reply(&self) -> bool {
         let is_open = self.endpoint.as_ref().is_some_and(|endpoint| !endpoint.is_closed());

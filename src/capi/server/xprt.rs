@@ -2,11 +2,11 @@
 
 use super::handle::Handle;
 use super::ops::OPS;
-use super::slot::Standing;
+use super::slot::{Slot, Standing};
 use super::{dispatch, fdset, pool};
 use crate::abi::*;
 use crate::runtime::server::*;
-use crate::sys::guard;
+use crate::sys::{BEFORE_FORK, guard};
 use std::any::Any;
 use std::mem::ManuallyDrop;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
@@ -76,7 +76,7 @@ impl Xprt {
     /// Runs a call on `handle`. Returns its procedure, unless it is done with.
     #[inline]
     fn run_on(handle: &Handle, endpoint: &Arc<Endpoint>, call: Incoming) -> Option<[u32; 3]> {
-        let mut procedure = [0; 3];
+        let (mut procedure, outer) = ([0; 3], Slot::set_handling(Some(handle.slot())));
         // SAFETY: the handle is live, and the endpoint starts no other call on it meanwhile.
         guard(
             || (),
@@ -89,6 +89,7 @@ impl Xprt {
                 })
             },
         );
+        Slot::set_handling(outer);
         let finished = handle.slot().finish();
         endpoint.source.finish(endpoint);
         (!finished).then_some(procedure)
@@ -107,6 +108,9 @@ impl Xprt {
 
     fn finish_own(&self, endpoint: &Arc<Endpoint>) {
         if self.received.swap(false, Relaxed) {
+            if self.own.slot().is_handled_here() {
+                Slot::set_handling(None);
+            }
             self.own.slot().finish();
             endpoint.source.finish(endpoint);
         }
@@ -125,6 +129,7 @@ impl Xprt {
         };
         let Next::Call(call) = next else { return false };
         self.received.store(true, Relaxed);
+        Slot::set_handling(Some(self.own.slot()));
         Self::begin(&self.own, endpoint, call, header)
     }
 
@@ -158,6 +163,7 @@ impl Drop for Xprt {
 
 impl Service for Xprt {
     fn attach(&self, endpoint: &Arc<Endpoint>) {
+        BEFORE_FORK.set(Slot::before_fork);
         self.own.serial.bind(endpoint);
         // SAFETY: the program has not been given the structure yet.
         unsafe { (*self.own.c()).xp_p1 = self.own.slot().open(endpoint, true) };
