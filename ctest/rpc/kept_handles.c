@@ -157,10 +157,49 @@ static void a_child_decodes_after_the_handler_returns(void)
 	read_one_way_calls_late(READ_IN_CHILD);
 }
 
+/* Serves until the test raises the flag, and leaves the rest to a child. */
+static void serve_then_fork(void)
+{
+	while (!tally->flag) {
+		fd_set ready = svc_fdset;
+
+		if (select(FD_SETSIZE, &ready, NULL, NULL, &(struct timeval){ 0, 10000 }) > 0)
+			svc_getreqset(&ready);
+	}
+	if (spawn() == 0) {
+		VALGRIND_CLO_CHANGE("--leak-check=no");
+		for (int fd = 0; fd <= svc_maxfd; fd++) {
+			int type = 0;
+
+			if (FD_ISSET(fd, &svc_fdset))
+				getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &(socklen_t){ sizeof type });
+			tally->counted += type == SOCK_DGRAM;
+		}
+		tally->flag = 2;
+		_exit(0);
+	}
+	for (;;)
+		pause();
+}
+
+static void a_child_finds_the_sockets_that_workers_had(void)
+{
+	service = start_service(standard_dispatch, serve_then_fork);
+	CLIENT *client = udp_client_of(service);
+
+	ping(client);
+	tally->flag = 1;
+	EVENTUALLY(tally->flag == 2);
+	CHECK(tally->counted == 1);
+	clnt_destroy(client);
+	stop_service(service);
+}
+
 int main(void)
 {
 	return RUN_CASES(CASE(an_answered_handle_destroys_its_connection),
 			 CASE(an_answered_handle_unregisters_and_registers),
 			 CASE(a_thread_decodes_while_the_handler_returns),
-			 CASE(a_child_decodes_after_the_handler_returns));
+			 CASE(a_child_decodes_after_the_handler_returns),
+			 WORKER_CASE(a_child_finds_the_sockets_that_workers_had));
 }

@@ -25,7 +25,7 @@ pub(crate) use inherited::inherited_mutex;
 pub use inherited::{InheritedGuard, InheritedMutex};
 pub use mapping::{Mapping, lockable_memory, physical_memory};
 pub use poll::{epoll_wait, interest, poll, set_timer, wait_for};
-pub use process::{BEFORE_FORK, PerProcess, Process, forks_made};
+pub use process::{BEFORE_FORK, IN_CHILD, PerProcess, Process, forks_made};
 pub use rustix::param::page_size;
 pub use time::Time;
 pub use view::View;

@@ -10,6 +10,8 @@ static FORKS_MADE: AtomicU32 = AtomicU32::new(0);
 
 /// Runs on the forking thread, before the fork takes any lock.
 pub static BEFORE_FORK: ForkHook = ForkHook::new();
+/// Runs in the child, once the locks are free again.
+pub static IN_CHILD: ForkHook = ForkHook::new();
 
 /// Work that a higher module has for each fork. Unlike `pthread_atfork`, setting it takes no lock.
 pub struct ForkHook(AtomicPtr<()>);
@@ -51,6 +53,7 @@ static WATCH_FORKS: extern "C" fn() = {
     unsafe extern "C" fn in_child() {
         FORKS.fetch_add(1, Ordering::Relaxed);
         inherited::release_all();
+        IN_CHILD.run();
     }
     extern "C" fn watch() {
         // SAFETY: either of the last two follows the first, and the library is never unloaded.

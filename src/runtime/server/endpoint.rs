@@ -1,11 +1,14 @@
 //! A transport, and where its descriptors are watched.
 
 use super::reactor::Reactor;
-use super::{Description, Listing, NewService, Service, Source, endpoints, workers};
+use super::{
+    DatagramSocket, Description, Listing, NewService, Service, Source, endpoints, workers,
+};
 use crate::log;
 use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
 use rustix::event::epoll::EventFlags;
 use smallvec::SmallVec;
+use std::any::Any;
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
@@ -116,6 +119,16 @@ impl Endpoint {
     /// Brings the program's lists and the reactor up to date.
     pub(super) fn refresh(self: &Arc<Self>) {
         self.change(|_| {});
+    }
+
+    /// Puts its socket back in the program's lists, with no system call and no lock of its source.
+    pub(super) fn list_in_child(&self) {
+        let mut placement = self.placement.lock();
+        // One that has paused for the parent's workers is resumed when the child first serves.
+        let reads = placement.reads || (&*self.source as &dyn Any).is::<DatagramSocket>();
+        if reads && self.is_registered() && !std::mem::replace(&mut placement.listed, true) {
+            self.service.list(self.fd, Listing::Socket);
+        }
     }
 
     fn change(self: &Arc<Self>, change: impl FnOnce(&mut Placement)) {

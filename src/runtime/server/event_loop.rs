@@ -59,6 +59,9 @@ impl Role for Program {
     }
 
     fn hand_off(&mut self, endpoint: &Arc<Endpoint>, _: usize) -> bool {
+        if self.running.is_none() {
+            sys::IN_CHILD.set(list_sockets);
+        }
         workers::adopt(endpoint)
     }
 
@@ -74,6 +77,12 @@ impl Role for Program {
 
 fn wake() {
     Reactor::existing_main().into_iter().for_each(|main| main.poller.wake());
+}
+
+/// A child has no workers, and a loop of the program's waits on the lists before it calls the
+/// library. The rest is left to [`adopt_endpoints`], since most children never serve.
+fn list_sockets() {
+    endpoints::all().iter().for_each(|endpoint| endpoint.list_in_child());
 }
 
 /// In a new child, drops what only the parent can serve.
