@@ -16,6 +16,7 @@ pub mod shard;
 pub mod socket;
 pub mod stream;
 pub mod sync;
+pub mod thread;
 mod time;
 mod view;
 

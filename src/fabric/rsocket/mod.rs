@@ -74,9 +74,8 @@ fn spawn<T: Send + 'static>(
     open: impl FnOnce(&Socket, &dyn Fn(T)) -> io::Result<Rsocket> + Send + 'static,
 ) -> io::Result<(T, Relay)> {
     let ((reporter, reports), (running, ended)) = (mpsc::channel(), mpsc::channel());
-    std::thread::Builder::new().name("rdmarpc-rsocket".into()).spawn(move || {
+    crate::sys::thread::spawn("rdmarpc-rsocket", move || {
         let _held = (running, permit);
-        block_signals();
         let opened = open(&far, &|report| drop(reporter.send(Ok(report))));
         let remote = opened.map_err(|error| drop(reporter.send(Err(error))));
         if let Ok(Err(error)) = remote.as_ref().map(|remote| relay(remote, &far, tcp))
@@ -89,16 +88,6 @@ fn spawn<T: Send + 'static>(
     })?;
     let report = reports.recv_timeout(CONNECT_TIMEOUT).map_err(|_| ErrorKind::TimedOut)??;
     Ok((report, Relay(ended)))
-}
-
-/// The program's signals are for its own threads. librdmacm's threads inherit this.
-fn block_signals() {
-    let mut all = std::mem::MaybeUninit::uninit();
-    // SAFETY: the first call fills the set.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
-    }
 }
 
 /// `None` if the operation would have had to wait.

@@ -9,7 +9,8 @@ use std::os::fd::RawFd;
 #[derive(Default)]
 pub struct Backlog {
     buffers: VecDeque<Heap>,
-    /// The bytes of the first buffer that have been written.
+    /// How many buffers have been written, and how many bytes of the next.
+    spent: usize,
     start: usize,
     len: usize,
     written: u64,
@@ -28,7 +29,9 @@ impl Backlog {
     pub fn push(&mut self, slices: &[View]) -> io::Result<()> {
         for &slice in slices {
             match self.buffers.back_mut() {
-                Some(last) if last.capacity() - last.len() >= slice.len() => last.extend(slice)?,
+                Some(last) if self.len > 0 && last.capacity() - last.len() >= slice.len() => {
+                    last.extend(slice)?
+                }
                 _ => {
                     let mut buffer = Heap::with_capacity(slice.len().max(Heap::MEDIUM))?;
                     buffer.extend(slice)?;
@@ -47,16 +50,25 @@ impl Backlog {
     }
 
     /// Writes what the socket takes.
+    #[inline]
     pub fn write(&mut self, fd: RawFd) -> io::Result<()> {
-        while let Some(first) = self.buffers.front() {
+        if self.buffers.is_empty() {
+            return Ok(());
+        }
+        let written = self.write_without_freeing(fd);
+        self.buffers.drain(..std::mem::take(&mut self.spent));
+        written
+    }
+
+    pub fn write_without_freeing(&mut self, fd: RawFd) -> io::Result<()> {
+        while let Some(first) = self.buffers.get(self.spent) {
             let len = sys::stream::write(fd, &[View::from(&first[self.start..])])?;
             (self.start, self.len) = (self.start + len, self.len - len);
             self.written += len as u64;
             if self.start < first.len() {
                 break;
             }
-            self.buffers.pop_front();
-            self.start = 0;
+            (self.spent, self.start) = (self.spent + 1, 0);
         }
         Ok(())
     }

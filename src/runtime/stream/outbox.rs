@@ -152,6 +152,23 @@ impl Outbox {
         self.with(|state| self.write_backlog(state))
     }
 
+    /// Like [`flush`](Self::flush), but leaves freeing and errors to that. Returns how many bytes
+    /// have ever left the backlog, if more are to.
+    pub(super) fn flush_without_freeing(&self) -> Option<u64> {
+        let mut progress = None;
+        // An outbox that has failed gives an error that needs no memory.
+        let _ = self.with(|state| {
+            if state.backlog.len() > 0
+                && (!self.may_write(state, false)
+                    || state.backlog.write_without_freeing(self.fd).is_ok())
+            {
+                progress = (state.backlog.len() > 0).then_some(state.backlog.written());
+            }
+            Ok(())
+        });
+        progress
+    }
+
     /// Flushes until nothing is left, or the reader has taken nothing for `stall`.
     pub fn flush_all(&self, stall: Duration) -> io::Result<()> {
         self.flush_until(stall, |state| state.backlog.len() == 0)
@@ -246,7 +263,7 @@ impl Outbox {
 
     pub(super) fn write_backlog(&self, state: &mut State) -> io::Result<()> {
         state.held = false;
-        match state.backlog.len() > 0 && self.may_write(state, false) {
+        match state.backlog.len() == 0 || self.may_write(state, false) {
             true => state.backlog.write(self.fd),
             false => Ok(()),
         }

@@ -76,7 +76,7 @@ impl Inherit for State {
 
 #[repr(align(128))]
 struct Connection {
-    outbox: Option<Outbox>,
+    outbox: Option<Arc<Outbox>>,
     ends: Ends,
     /// What carries its stream.
     stream_transport: Transport,
@@ -391,7 +391,7 @@ impl Source for Connection {
     }
 
     fn close(&self, endpoint: &Arc<Endpoint>, socket: Option<OwnedFd>) {
-        self.outbox.iter().for_each(Outbox::close);
+        self.outbox.iter().for_each(|outbox| outbox.close());
         let state = &mut *self.state.lock();
         state.session.close(&mut state.link);
         self.perform(endpoint, state);

@@ -42,7 +42,7 @@ impl State {
 impl Connection {
     pub(super) fn on_stream(description: &Description, max_call: usize, by: Transport) -> Self {
         Self {
-            outbox: Some(Outbox::for_server(description.fd, || workers::count() > 0)),
+            outbox: Some(Outbox::for_server(description.fd, || workers::count() > 0).into()),
             ends: Ends::between(description.local, description.peer),
             stream_transport: by,
             state: ProcessMutex::new(State::new(ServerSession::new(max_call), None, true)),

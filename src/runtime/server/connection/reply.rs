@@ -10,7 +10,7 @@ use crate::proto::server::{Leaving, Replied, Status, Ticket};
 use crate::runtime::server::request::{Reply, Route, Unsent};
 use crate::runtime::server::{Endpoint, event_loop};
 use crate::runtime::spin::{self, Look, Spinner};
-use crate::runtime::stream::{Outbox, RecordWriter, STALL};
+use crate::runtime::stream::{Outbox, RecordWriter, STALL, flush_in_background};
 use crate::sys::{self, Time, View};
 use std::cell::LazyCell;
 use std::sync::Arc;
@@ -152,6 +152,9 @@ impl Connection {
             && endpoint.worker().is_none()
         {
             sent = sent.and_then(|()| outbox.flush_all(STALL));
+        }
+        if outbox.backlog() > 0 && !endpoint.has_workers() {
+            flush_in_background(outbox);
         }
         let failed = sent.is_err();
         if failed || had_stream || before + outbox.unwritten() > 0 {
