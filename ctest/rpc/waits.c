@@ -106,9 +106,84 @@ static void one_way_calls_of_threads_take_turns(void)
 	end();
 }
 
+enum { REPLY_THEN_WORK = FIRST_OWN_PROCEDURE, SERVE_OTHERS };
+
+static void serve_until_the_gate_opens(void)
+{
+	while (server->gate_is_shut) {
+		int count = svc_max_pollfd;
+		struct pollfd fds[count];
+
+		memcpy(fds, svc_pollfd, sizeof fds);
+		int ready = poll(fds, count, 10);
+		if (ready > 0)
+			svc_getreq_poll(fds, ready);
+	}
+}
+
+static void dispatch(struct svc_req *request, SVCXPRT *xprt)
+{
+	struct held_call call = { .xprt = xprt, .is_read = 1 };
+
+	if (request->rq_proc < FIRST_OWN_PROCEDURE) {
+		waiting_dispatch(request, xprt);
+		return;
+	}
+	CHECK(svc_getargs(xprt, XDRPROC(xdr_blob), &call.blob));
+	server->gated++;
+	if (request->rq_proc == SERVE_OTHERS)
+		serve_until_the_gate_opens();
+	else
+		EVENTUALLY(tally->flag);
+	CHECK(answer_call(&call));
+	server->silent++;
+	EVENTUALLY(!server->gate_is_shut);
+}
+
+/* The client reads nothing until svc_sendreply has returned, and the handler goes on until it has all. */
+static void long_reply_does_not_wait_for_its_handler(void)
+{
+	begin_with(dispatch, svc_run);
+	CLIENT *client = link_to(service);
+	/* This teaches a link the size of the reply. */
+	tally->flag = 1;
+	check_echo_by(client, REPLY_THEN_WORK, VAST);
+	ping(client);
+	EVENTUALLY(server->silent == 1);
+	tally->flag = 0;
+	server->gate_is_shut = 1;
+	struct echo *echo = submit_echo(client, REPLY_THEN_WORK, VAST);
+
+	EVENTUALLY(is_pending(echo) && server->gated == 2);
+	tally->flag = 1;
+	EVENTUALLY(server->silent == 2);
+	finish_echo(echo);
+	server->gate_is_shut = 0;
+	EVENTUALLY(workers || status_field(service.pid, "Threads:") == 1);
+	finish_with(client);
+	end();
+}
+
+static void datagram_handler_serves_others_in_its_own_loop(void)
+{
+	begin_with(dispatch, svc_run);
+	CLIENT *first = udp_client_of(service), *second = udp_client_of(service);
+	server->gate_is_shut = 1;
+	struct echo *outer = start_echo(first, SERVE_OTHERS, SHORT);
+
+	EVENTUALLY(server->gated == 1);
+	check_echo_by(second, ECHO, SHORT);
+	server->gate_is_shut = 0;
+	finish_echo(outer);
+	clnt_destroy(first);
+	clnt_destroy(second);
+	end();
+}
+
 int main(void)
 {
 	return RUN_CASES(SERIAL_CASE(deferred_call_does_not_start_the_others_timeouts),
 			 SERIAL_CASE(late_reply_starts_the_next_timeout), SERIAL_CASE(slow_encoder_times_no_other_call_out),
-			 WORKER_CASE(one_way_calls_of_threads_take_turns));
+			 WORKER_CASE(one_way_calls_of_threads_take_turns), CASE(long_reply_does_not_wait_for_its_handler),
+			 SERIAL_CASE(datagram_handler_serves_others_in_its_own_loop));
 }

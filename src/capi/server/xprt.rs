@@ -22,6 +22,8 @@ pub struct Xprt {
     pub lend: AtomicBool,
     /// Its own handle has a call that came through `SVC_RECV`.
     received: AtomicBool,
+    /// Its own handle's last call may be overlapped, and so no other client's may displace it.
+    overlapped: AtomicBool,
 }
 
 impl Xprt {
@@ -36,6 +38,7 @@ impl Xprt {
             own: ManuallyDrop::new(Handle::described(place, parts, description)),
             lend: lend.into(),
             received: false.into(),
+            overlapped: false.into(),
         }
     }
 
@@ -176,13 +179,14 @@ impl Service for Xprt {
     #[inline]
     fn run(&self, endpoint: &Arc<Endpoint>, call: Incoming) {
         let apart = match call.company {
-            Company::Alone => false,
-            Company::Deferred => self.own.slot().standing() != Standing::Answered,
+            Company::Alone if !self.overlapped.load(Relaxed) => false,
+            Company::Alone | Company::Deferred => self.own.slot().standing() != Standing::Answered,
             Company::Running => true,
         };
         if apart {
             self.run_apart(endpoint, call);
         } else {
+            self.overlapped.store(matches!(call.company, Company::Deferred), Relaxed);
             Self::run_on(&self.own, endpoint, call);
         }
     }

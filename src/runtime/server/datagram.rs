@@ -153,9 +153,8 @@ impl Source for DatagramSocket {
 
     fn next(&self, endpoint: &Arc<Endpoint>, claim: Claim) -> Next {
         let (state, workers) = (&mut *self.state.lock(), endpoint.has_workers());
-        let Some((message, _)) = state.ready.as_ref().filter(|_| workers || state.running == 0)
-        else {
-            state.admission.none_can_start(state.ready.is_some());
+        let Some((message, _)) = &state.ready else {
+            state.admission.none_can_start(false);
             return Next::Idle;
         };
         if !state.admission.is_granted(claim, message)
@@ -166,7 +165,8 @@ impl Source for DatagramSocket {
         let (message, sender) = state.ready.take().expect("just seen");
         state.admission.started(claim, 0);
         state.running += 1;
-        let company = match workers {
+        // Without workers, a second call runs if a handler has an event loop of its own.
+        let company = match workers || state.running > 1 {
             true => Company::Running,
             false if state.overlapping.has(&sender.address) => Company::Deferred,
             false => Company::Alone,
@@ -215,14 +215,11 @@ impl Source for DatagramSocket {
         self.defer(endpoint, &mut route);
     }
 
-    fn finish(&self, endpoint: &Arc<Endpoint>) {
+    fn finish(&self, _: &Arc<Endpoint>) {
         let mut state = self.state.lock();
         state.running = state.running.saturating_sub(1);
         if state.running == 0 {
             state.closing = None;
-        }
-        if state.admission.take_blocked() {
-            endpoint.notify();
         }
     }
 
