@@ -120,6 +120,73 @@ static void udp_handles_share_a_socket(void)
 	end();
 }
 
+static void unreachable_server_fails_only_its_own_calls(void)
+{
+	struct service nobody;
+	int fd = socket(AF_INET, SOCK_DGRAM, 0);
+
+	begin_with(waiting_dispatch, svc_run);
+	close(open_udp(&nobody));
+	CLIENT *live = clntudp_create(&service.address, TEST_PROGRAM, TEST_VERSION, patient, &fd);
+	CLIENT *dead = clntudp_create(&nobody.address, TEST_PROGRAM, TEST_VERSION, patient, &fd);
+	CHECK(live && dead);
+	struct echo *held = submit_echo(live, HOLD, SHORT);
+	EVENTUALLY(server->held == 1);
+	CHECK(CALL_WITHIN(GENEROUS, dead, NULLPROC, xdr_void, NULL, xdr_void, NULL) == RPC_CANTRECV);
+	/* This error is found by the next send. */
+	rdmarpc_call *refused = SUBMIT(dead, NULLPROC, xdr_void, NULL, xdr_void, NULL);
+	check_echo_by(live, ECHO, SHORT);
+	CHECK(rdmarpc_wait(refused) == RPC_CANTRECV);
+	CHECK(answer(0));
+	finish_echo(held);
+	clnt_destroy(live);
+	clnt_destroy(dead);
+	end();
+}
+
+static void plain_client_displaces_no_deferred_datagram(void)
+{
+	begin_with(waiting_dispatch, svc_run);
+	CLIENT *client = udp_client_of(service), *plain = udp_client_of(service);
+	struct echo *held = submit_echo(client, HOLD, SHORT);
+
+	EVENTUALLY(server->held == 1);
+	check_echo_by(plain, ECHO, SHORT);
+	CHECK(answer(0));
+	finish_echo(held);
+	clnt_destroy(client);
+	clnt_destroy(plain);
+	end();
+}
+
+static void *resume_later(void *unused)
+{
+	sleep(3);
+	resume_server();
+	return unused;
+}
+
+static void socket_outlives_a_half_written_call(void)
+{
+	struct threads threads = { 0 };
+	int fd = socket(AF_INET, SOCK_STREAM, 0);
+
+	begin_with(waiting_dispatch, svc_run);
+	CHECK(setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){ 65536 }, sizeof(int)) == 0);
+	CHECK(connect(fd, (struct sockaddr *)&service.address, sizeof service.address) == 0);
+	CLIENT *client = upgraded(clnttcp_create(&service.address, TEST_PROGRAM, TEST_VERSION, &fd, 0, 0));
+	suspend_server();
+	add_threads(&threads, 1, resume_later, NULL);
+	let_time_out(client, SILENT, VAST);
+	clnt_destroy(client);
+	join_threads(&threads);
+	client = upgraded(clnttcp_create(&service.address, TEST_PROGRAM, TEST_VERSION, &fd, 0, 0));
+	check_echo_by(client, ECHO, LONG);
+	clnt_destroy(client);
+	close(fd);
+	end();
+}
+
 static void *answer_soon(void *unused)
 {
 	usleep(50000);
@@ -249,6 +316,9 @@ int main(void)
 			 WORKER_CASE(threads_overlap_long_datagrams),
 			 SERIAL_CASE(retransmissions_keep_their_server),
 			 CASE(udp_handles_share_a_socket),
+			 CASE(unreachable_server_fails_only_its_own_calls),
+			 CASE(plain_client_displaces_no_deferred_datagram),
+			 SERIAL_CASE(socket_outlives_a_half_written_call),
 			 CASE(destroy_waits_for_a_call),
 			 CASE(destroy_follows_a_cancelled_call),
 			 CASE(event_descriptor_survives_a_fork),

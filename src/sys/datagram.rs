@@ -22,13 +22,20 @@ pub fn report_errors(fd: RawFd) {
     enable(fd, libc::IP_RECVERR, libc::IPV6_RECVERR);
 }
 
-/// Empties the error queue, which keeps the socket ready until it is read.
-pub fn discard_errors(fd: RawFd) {
-    // SAFETY: no bytes are asked for.
-    while unsafe {
-        libc::recv(fd, std::ptr::null_mut(), 0, libc::MSG_ERRQUEUE | libc::MSG_DONTWAIT)
-    } >= 0
-    {}
+/// Empties the error queue, which keeps the socket ready until it is read. Returns where the
+/// datagrams that failed were going.
+pub fn take_errors(fd: RawFd) -> Vec<SockAddr> {
+    let next = || {
+        let (mut to, flags) = (SockAddrStorage::zeroed(), libc::MSG_ERRQUEUE | libc::MSG_DONTWAIT);
+        let mut len = to.size_of();
+        // SAFETY: no bytes are asked for, and the kernel gives the length of the address.
+        unsafe {
+            let address = (&raw mut to).cast();
+            let taken = libc::recvfrom(fd, std::ptr::null_mut(), 0, flags, address, &mut len);
+            (taken >= 0).then(|| SockAddr::new(to, len))
+        }
+    };
+    std::iter::from_fn(next).collect()
 }
 
 /// Has [`receive`] tell the local address.

@@ -22,7 +22,6 @@ pub use model::atomic;
 pub use std::sync::atomic;
 
 pub type Mutex<T> = lock_api::Mutex<RawMutex, T>;
-pub type ReentrantMutex<T> = lock_api::ReentrantMutex<RawMutex, parking_lot::RawThreadId, T>;
 pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, RawMutex, T>;
 
 pub struct RawMutex(parking_lot::RawMutex);

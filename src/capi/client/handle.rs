@@ -8,9 +8,9 @@ use crate::abi::*;
 use crate::auth;
 use crate::message::{Decoder, Message};
 use crate::proto::client::{Call, Expect};
-use crate::runtime::client::Channel;
+use crate::runtime::client::{Channel, Turns};
 use crate::sys::sanitizer;
-use crate::sys::sync::{Mutex, ReentrantMutex};
+use crate::sys::sync::Mutex;
 use crate::wire::rpc::{CallHeader, Procedure, Xid};
 use libc::c_void;
 use std::mem::MaybeUninit;
@@ -40,7 +40,7 @@ pub struct Handle {
     error: Mutex<RpcError>,
     failed: AtomicBool,
     /// RPCSEC_GSS has one sequence number for a handle, so its calls never overlap.
-    gss_turn: ReentrantMutex<()>,
+    gss_turn: Turns,
 }
 
 /// An asynchronous call.
@@ -64,7 +64,7 @@ impl Handle {
             split: false.into(),
             error: Mutex::default(),
             failed: false.into(),
-            gss_turn: ReentrantMutex::new(()),
+            gss_turn: Turns::new(),
         }
     }
 
@@ -201,7 +201,7 @@ impl Handle {
             _ => Expect::Reply(timeout),
         };
         let calls = self.channel.calls();
-        let _gss_turn = ((*auth).ah_cred.oa_flavor == RPCSEC_GSS).then(|| self.gss_turn.lock());
+        let _gss_turn = ((*auth).ah_cred.oa_flavor == RPCSEC_GSS).then(|| self.gss_turn.take());
         let _turn = calls.take_turn();
         let mut refreshes = 0;
         loop {

@@ -175,6 +175,9 @@ unsafe extern "C-unwind" fn destroy(client: *mut Client) {
         let client = Box::from_raw(client);
         let private = Box::from_raw(client.cl_private.cast::<Private>());
         let owned = private.handle.channel.fd().filter(|_| private.closes.load(Relaxed));
+        if owned.is_none() {
+            private.handle.channel.leave_socket();
+        }
         drop(private);
         if let Some(fd) = owned {
             libc::close(fd);

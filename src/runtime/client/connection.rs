@@ -14,12 +14,12 @@ use crate::proto::Ends;
 use crate::proto::client::{Call, ClientSession, Expect};
 use crate::proto::rpcrdma::{self, Staging, Terms};
 use crate::runtime::spin;
-use crate::runtime::stream::{Outbox, RecordWriter};
+use crate::runtime::stream::{Outbox, RecordWriter, STALL};
 use crate::sys::{self, Time, View, inherited_mutex, socket::Borrowed};
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -134,6 +134,18 @@ impl Channel for SharedConnection {
 
     fn fd(&self) -> Option<RawFd> {
         self.connection.outbox.as_deref().map(Outbox::fd)
+    }
+
+    /// Whatever is sent next would be read as the rest of a call that timed out half written.
+    fn leave_socket(&self) {
+        if let Some(outbox) = self.connection.outbox.as_ref().filter(|outbox| outbox.backlog() > 0)
+            && Arc::strong_count(&self.connection) == 1
+            && !self.connection.waiters.lock().source.inherited
+            && outbox.flush_all(STALL).is_err()
+        {
+            outbox.close();
+            let _ = Borrowed::new(outbox.fd()).shutdown(Shutdown::Write);
+        }
     }
 }
 

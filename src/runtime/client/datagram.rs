@@ -250,7 +250,27 @@ impl Exchange {
             self.peer = Some(server.clone());
         }
         let to = Some(server).filter(|_| !connect || self.peer.as_ref() != Some(server));
-        datagram::send(self.fd, &[call.bytes[..].into()], to, &[])
+        datagram::send(self.fd, &[call.bytes[..].into()], to, &[]).or_else(|error| {
+            // A send too reports what became of an earlier datagram.
+            let unreachable = datagram::take_errors(self.fd);
+            if unreachable.is_empty() || is_among(server, &unreachable) {
+                return Err(error);
+            }
+            self.fail_calls_to(&unreachable, &error);
+            datagram::send(self.fd, &[call.bytes[..].into()], to, &[])
+        })
+    }
+
+    /// An error that names no server is the socket's, and fails every call.
+    fn fail_calls_to(&mut self, unreachable: &[SockAddr], error: &io::Error) {
+        let error = RpcError::io(RPC_CANTRECV, error);
+        let is_hit = |call: &Kept| is_among(&call.settings.server, unreachable);
+        if unreachable.is_empty() || self.outgoing.calls.values().all(is_hit) {
+            return self.calls.fail_all(&error);
+        }
+        for (&xid, _) in self.outgoing.calls.iter().filter(|(_, call)| is_hit(call)) {
+            self.calls.deliver(xid, Err(error.clone()));
+        }
     }
 
     fn receive(&mut self) -> io::Result<bool> {
@@ -281,6 +301,16 @@ impl Exchange {
     }
 }
 
+/// The kernel sends to this host what is addressed to no host.
+fn is_among(server: &SockAddr, destinations: &[SockAddr]) -> bool {
+    let parts =
+        |address: &SockAddr| address.as_socket().map(|at| (at.ip().to_canonical(), at.port()));
+    destinations.iter().any(|destination| match (parts(server), parts(destination)) {
+        (Some((ip, port)), Some(to)) => port == to.1 && (ip == to.0 || ip.is_unspecified()),
+        _ => true,
+    })
+}
+
 impl Inherit for Exchange {
     fn inherit(&mut self, intact: bool) {
         replace_inherited(&mut self.calls, PendingCalls::default(), intact);
@@ -299,8 +329,7 @@ impl Source for Exchange {
 
     fn poll(&mut self) -> bool {
         self.receive().unwrap_or_else(|error| {
-            datagram::discard_errors(self.fd);
-            self.calls.fail_all(&RpcError::io(RPC_CANTRECV, &error));
+            self.fail_calls_to(&datagram::take_errors(self.fd), &error);
             true
         })
     }
@@ -312,7 +341,7 @@ impl Source for Exchange {
 
     fn attend(&mut self, fds: &[pollfd]) {
         if fds[0].revents != 0 && !self.poll() {
-            datagram::discard_errors(self.fd);
+            datagram::take_errors(self.fd);
         }
         self.write();
     }

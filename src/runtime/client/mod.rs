@@ -16,7 +16,7 @@ pub use connection::{DEFAULT_LARGEST_REPLY, SharedConnection};
 pub use datagram::Datagram;
 pub use raw::Raw;
 pub use rsocket::OverRsocket;
-pub use turns::Turn;
+pub use turns::{Turn, Turns};
 
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTENCODEARGS, Xdr};
@@ -36,6 +36,9 @@ pub trait Channel: Send + Sync {
     fn calls(&self) -> &dyn Calls;
 
     fn fd(&self) -> Option<RawFd>;
+
+    /// The handle is about to go, and leaves the socket to the program.
+    fn leave_socket(&self) {}
 
     fn as_datagram(&self) -> Option<&Datagram> {
         None

@@ -4,7 +4,7 @@ use super::waiters::{Interests, Source};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
 use crate::config::{Transport, config};
-use crate::fabric::{Link, shm, verbs};
+use crate::fabric::{shm, verbs};
 use crate::proto::client::{Action, Call, ClientSession, Outcome, Overlap, PendingCalls};
 use crate::proto::rpcrdma::{self, Terms};
 use crate::proto::{LinkSlot, Record};
@@ -45,7 +45,8 @@ pub struct Transports {
     /// A standard server has none.
     stream: Option<Stream>,
     connector: Option<Box<Connector>>,
-    closed: LinkSlot,
+    closed: Vec<Box<dyn Send>>,
+    had_link: bool,
     row: Row,
     /// The stream may hold the parent's unsent calls.
     pub inherited: bool,
@@ -63,8 +64,9 @@ impl Transports {
     }
 
     pub fn on_link(session: ClientSession, link: LinkSlot) -> Self {
-        let (stream, connector, closed, row, inherited) = Default::default();
-        let mut transports = Self { session, link, stream, connector, closed, row, inherited };
+        let (stream, connector, closed, had_link, row, inherited) = Default::default();
+        let mut transports =
+            Self { session, link, stream, connector, closed, had_link, row, inherited };
         transports.perform();
         transports
     }
@@ -103,7 +105,7 @@ impl Transports {
                     Err(error) => self.session.connect_failed(error.to_string(), false),
                 },
                 Action::Close(link) => {
-                    self.closed = Some(link);
+                    self.closed.push(Box::new(link));
                     // If the server has gone, there is nothing to send again, or to report.
                     if self.has_stream_ended() {
                         while self.read_stream() {}
@@ -111,7 +113,10 @@ impl Transports {
                 }
                 Action::Describe => self.describe(),
                 Action::Report => self.report(),
-                Action::Upgraded => stats::UPGRADES.add(1),
+                Action::Upgraded => {
+                    self.had_link = true;
+                    stats::UPGRADES.add(1);
+                }
                 Action::FailedOver => stats::FAILOVERS.add(1),
             }
         }
@@ -140,7 +145,12 @@ impl Transports {
             Err(error) => {
                 // A server that replies and exits has still replied.
                 while self.has_stream_ended() && self.read_records().unwrap_or(false) {}
-                self.session.fail(&mut self.link, RpcError::io(RPC_CANTSEND, &error));
+                // The write may be a fail-over's, for calls that have left and may have run.
+                let error = match self.had_link {
+                    true => RpcError::with(RPC_CANTRECV, libc::ECONNRESET),
+                    false => RpcError::io(RPC_CANTSEND, &error),
+                };
+                self.session.fail(&mut self.link, error);
             }
         }
     }
@@ -213,7 +223,7 @@ impl Transports {
             Ok(None) => session.connect_failed("the connection attempt timed out".into(), true),
             Err(error) => session.connect_failed(error.to_string(), true),
         }
-        self.connector = None;
+        self.closed.extend(self.connector.take().map(|connector| connector as _));
         self.perform();
     }
 
@@ -343,8 +353,8 @@ impl Source for Transports {
     }
 
     #[inline]
-    fn take_closed(&mut self) -> Option<Box<dyn Link>> {
-        self.closed.take()
+    fn take_closed(&mut self) -> Option<Box<dyn Send>> {
+        self.closed.pop()
     }
 
     fn status(&self) -> (&'static CStr, String) {

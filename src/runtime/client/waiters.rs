@@ -9,7 +9,6 @@ use super::event_fd::EventFd;
 use super::turns::{Turn, Turns};
 use crate::abi::RPC_CANTRECV;
 use crate::abi::error::RpcError;
-use crate::fabric::Link;
 use crate::proto::client::{self, Call, Location, Outcome, Overlap, PendingCalls};
 use crate::runtime::spin::{self, Look, Spinner};
 use crate::stats;
@@ -67,8 +66,8 @@ pub trait Source: Inherit + Send {
         self.calls().remove(xid).map(|removed| removed.outcome)
     }
 
-    /// A link that has ended, and is to be dropped.
-    fn take_closed(&mut self) -> Option<Box<dyn Link>> {
+    /// A link or an attempt at one that has ended, whose descriptors are to be closed.
+    fn take_closed(&mut self) -> Option<Box<dyn Send>> {
         None
     }
 
@@ -399,7 +398,7 @@ impl<S: Source> Shared<S> {
 
     #[inline]
     fn drop_closed(&mut self) {
-        if let Some(_link) = self.source.take_closed() {
+        while let Some(_closed) = self.source.take_closed() {
             self.event_fd.iter_mut().for_each(|event_fd| event_fd.unwatch());
         }
     }
