@@ -63,13 +63,16 @@ pub struct Sends {
 
 impl Sends {
     pub fn new(domain: Arc<Domain>, capacity: Capacity) -> io::Result<Self> {
+        // How far these grow depends on when completions come, and a call should not allocate.
+        let mut spares = Vec::with_capacity(SPARE_BUFFERS);
+        spares.push(domain.message_buffer()?);
         Ok(Self {
-            entries: VecDeque::new(),
+            entries: VecDeque::with_capacity(2 * SIGNAL_INTERVAL),
             posted: 0,
             finished: Serial(0),
             unsignalled: 0,
             backlogged: false,
-            spares: vec![domain.message_buffer()?],
+            spares,
             capacity,
             domain,
         })

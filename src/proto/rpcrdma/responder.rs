@@ -20,6 +20,8 @@ use std::sync::Arc;
 
 /// While this many bytes wait to be fetched, more go to the stream, whose backlog stops the calls.
 const MAX_HELD: usize = 32 << 20;
+/// Room for this many is made at once, so that a late completion causes no allocation.
+const USUALLY_UNCONFIRMED: usize = 32;
 
 /// A whole call. It must get a [`reply`](Responder::reply) or be [declined](Responder::decline).
 pub struct Arrived {
@@ -379,6 +381,7 @@ impl Responder {
     #[inline(always)]
     fn keep(&mut self, link: &mut dyn Link, serial: Serial, message: Message) {
         if serial > link.finished() {
+            self.unconfirmed.reserve(USUALLY_UNCONFIRMED.saturating_sub(self.unconfirmed.len()));
             self.unconfirmed.push_back((serial, message));
         }
     }
