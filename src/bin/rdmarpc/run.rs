@@ -16,6 +16,7 @@ const SONAME: &str = "librdmarpc.so.0";
 const SETTINGS: &[[&str; 3]] = &[
     ["transport", "NAME", "auto, rdma, shm, rsocket or tcp"],
     ["threads", "N", "Run handlers, which must be thread-safe, on N workers"],
+    ["overlap", "WHEN", "Let the calls of threads on one handle overlap: auto or always"],
     ["listen", "[ADDRESS:]PORT", "Also serve standard RPC-over-RDMA there"],
     ["log", "LEVEL", "off, error, or info for each connection's transport"],
     ["poll", "WHEN", "Poll before sleeping: adaptive, always or never"],
