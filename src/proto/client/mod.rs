@@ -179,9 +179,6 @@ impl ClientSession {
         if !call.is_one_way() || self.upgrade.named.is_some() {
             self.upgrade.note_call(self.calls.now, ends, &mut self.actions);
         }
-        if self.upgrade.awaits_answer() {
-            self.overlap.note_question();
-        }
         self.upgrade.named.filter(|&named| named != self.upgrade.transport())
     }
 

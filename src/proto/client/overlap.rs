@@ -56,13 +56,6 @@ impl Overlap {
         }
     }
 
-    /// The server looks for a mark only in the first record, and this one has none.
-    pub fn note_question(&mut self) {
-        if self.told == Told::NoCallYet {
-            self.told = Told::OneAtATime;
-        }
-    }
-
     pub fn note_timeout(&mut self) {
         if self.told == Told::OneAtATime {
             self.told = Told::Overdue;

@@ -107,8 +107,12 @@ impl World {
                 });
             }
         }
-        let cause =
-            marked || self.callers.have_overlapped || self.calls.iter().any(|call| call.timed_out);
+        // An xid that was reached by counting may be a mark by chance.
+        let mut made = self.calls.iter().filter(|state| state.position.is_some());
+        let cause = self.callers.have_overlapped
+            || made.any(|state| {
+                state.timed_out || Mark::of(state.call.header.xid) == Some(Mark::Overlaps)
+            });
         assert!(!told || cause, "a client that takes turns is thought to overlap");
     }
 
