@@ -1,8 +1,7 @@
 /* rpcbench client and rpcbench idle. Each client is a process with a handle of its own. */
-#include "rpcbench.h"
+#include "tally.h"
 
 #include <arpa/inet.h>
-#include <dlfcn.h>
 #include <err.h>
 #include <errno.h>
 #include <math.h>
@@ -17,26 +16,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MAX_CLIENTS = 256, MAX_THREADS = 1024, MAX_WINDOW = 1024, SAMPLES = 1 << 16 };
+enum { MAX_THREADS = 1024, MAX_WINDOW = 1024 };
 
 static const struct timeval patience = { .tv_sec = 120 };
 
-struct tally {
-	double calls, seconds;
-	double longest_wait; /* with threads= */
-	double on_time;      /* calls, with pace= */
-	struct usage before, after;
-	size_t samples;
-	float latency[SAMPLES]; /* the most recent */
-};
-
-/* Shared by the client processes. */
-static struct {
-	pthread_barrier_t barrier;
-	struct usage server_before, server_after;
-	struct tally tallies[MAX_CLIENTS];
-} *shared;
-
+static struct tallies *shared;
 static CLIENT *client;
 static enum buffers buffers;
 static struct block block;
@@ -375,73 +359,6 @@ static void measure(int index)
 	clnt_destroy(client);
 }
 
-static int ascending(const void *a, const void *b)
-{
-	float x = *(const float *)a, y = *(const float *)b;
-
-	return (x > y) - (x < y);
-}
-
-static void report_latency(int clients)
-{
-	float *all = malloc(clients * sizeof shared->tallies->latency);
-	size_t count = 0;
-
-	if (!all)
-		err(1, "latencies");
-	for (struct tally *tally = shared->tallies; tally < shared->tallies + clients; tally++) {
-		size_t samples = MIN(tally->samples, SAMPLES);
-
-		memcpy(all + count, tally->latency, samples * sizeof *all);
-		count += samples;
-	}
-	qsort(all, count, sizeof *all, ascending);
-	report("p50_us", all[count / 2] * 1e6);
-	report("p99_us", all[count * 99 / 100] * 1e6);
-	free(all);
-}
-
-static void report_all(int clients)
-{
-	const struct usage *before = &shared->server_before, *after = &shared->server_after;
-	double calls = 0, seconds = 0, cpu = 0, longest_wait = 0, on_time = 0;
-	double counts[COUNTER_COUNT] = { 0 };
-
-	for (struct tally *tally = shared->tallies; tally < shared->tallies + clients; tally++) {
-		calls += tally->calls;
-		on_time += tally->on_time;
-		longest_wait = MAX(longest_wait, tally->longest_wait);
-		seconds = MAX(seconds, tally->seconds);
-		cpu += tally->after.cpu_seconds - tally->before.cpu_seconds;
-		for (int i = 0; i < COUNTER_COUNT; i++)
-			counts[i] += tally->after.counters[i] - tally->before.counters[i];
-	}
-	if (!calls)
-		errx(1, "no call finished within the sample");
-	report("rate", calls / seconds);
-	report("mean_us", seconds * clients / calls * 1e6);
-	report("mb_per_s", calls / seconds * block.size / 1e6);
-	if (pace)
-		report("on_time_percent", on_time / calls * 100);
-	if (threads)
-		report("longest_wait_us", longest_wait * 1e6);
-	/* A step of asynchronous work is not one call from start to end. */
-	if (!window && !threads)
-		report_latency(clients);
-	report("client_cpu_us", cpu / calls * 1e6);
-	report("server_cpu_us", (after->cpu_seconds - before->cpu_seconds) / calls * 1e6);
-	report("client_mib", shared->tallies->after.resident_bytes / (1 << 20));
-	report("server_mib", after->resident_bytes / (1 << 20));
-	for (int i = 0; dlsym(RTLD_DEFAULT, "rdmarpc_counter") && i < COUNTER_COUNT; i++) {
-		double by_server = after->counters[i] - before->counters[i];
-
-		report(counter_names[i], (counts[i] + by_server) / calls);
-		if (strcmp(counter_names[i], "posts") == 0)
-			report("server_posts", by_server / calls);
-	}
-	end_report();
-}
-
 void run_client(void)
 {
 	int clients = number("clients", "1"), status;
@@ -487,7 +404,7 @@ void run_client(void)
 	while (wait(&status) > 0)
 		if (status)
 			errx(1, "a client failed (wait status %#x)", status);
-	report_all(clients);
+	report_tallies(shared, (struct workload){ clients, block.size, window, threads, pace });
 }
 
 /* Reports what the connections cost the server, then holds them until standard input ends. */

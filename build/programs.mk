@@ -45,7 +45,7 @@ $(BIN)/obj/bench/%.o: bench/%.c
 	$(COMPILE) $(WARNINGS) -c -o $@ $<
 
 BENCHMARKS := $(BIN)/bench/rpcbench $(BIN)/bench/verbsbench
-$(BIN)/bench/rpcbench: $(patsubst %,$(BIN)/obj/bench/%.o,rpcbench server client xdr limit common)
+$(BIN)/bench/rpcbench: $(patsubst %,$(BIN)/obj/bench/%.o,rpcbench server client tally xdr limit common)
 	@mkdir -p $(@D)
 	$(LINK) -ltirpc -ldl
 
