@@ -22,7 +22,7 @@ remount
 diff -r "$TMPDIR/src" "$mnt/src"
 cmp "$big" "$mnt/direct"
 dd if="$mnt/buffered" bs=4M iflag=direct status=none | cmp "$big"
-(($(rdma_counter sent_pkts) - packets > 4 * 64 * 256)) || fail "RDMA did not carry the data"
+(($(rdma_counter sent_pkts) - packets > $(packets_for $((4 * 64 << 20))))) || fail "RDMA did not carry the data"
 rm "$mnt/direct"
 
 step "odd sizes and offsets, and long links"

@@ -66,6 +66,6 @@ for n in {0..3}; do cmp "$TMPDIR/data$n" "$served/own$n"; done
 cat "$TMPDIR"/data? | cmp "$served/common"
 cmp "$served/common" "$mnt/common"
 (($(threads) >= 4)) || fail "the server has only $(threads) threads"
-(($(rdma_counter sent_pkts) - packets > 16 * piece * pieces / 4096)) || fail "RDMA did not carry the data"
+(($(rdma_counter sent_pkts) - packets > $(packets_for $((16 * piece * pieces))))) || fail "RDMA did not carry the data"
 umount "$mnt"
 kernel_logged_no_error

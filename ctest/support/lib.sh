@@ -32,11 +32,20 @@ await_service() {
   eventually rpcinfo -T tcp "${3:-$TEST_HOST}" "$1" "$2"
 }
 
-# rdma_counter NAME: a counter of the lab's device, such as sent_pkts or rcvd_pkts.
+# rdma_counter sent_pkts|rcvd_pkts [DEVICE]: a counter of the lab's device. On siw it is of all devices.
 rdma_counter() {
-  local counters=/sys/class/infiniband/rxe0/ports/1/hw_counters
+  if [ "$LAB_DEVICE" = siw ]; then
+    awk -v name="$1" 'index($1, name) == 1 { sum += $2 } END { print sum }' /sys/kernel/tracing/kprobe_profile
+    return
+  fi
+  local counters=/sys/class/infiniband/${2:-rxe0}/ports/1/hw_counters
   echo 0 >"$counters/lifespan" # else the kernel serves a cached value
   cat "$counters/$1"
+}
+
+# packets_for BYTES: the fewest packets in which the lab's device can carry them.
+packets_for() {
+  if [ "$LAB_DEVICE" = siw ]; then echo $(($1 >> 16)); else echo $(($1 >> 12)); fi
 }
 
 # The rest is for ctest/pair, where $LAB_HOST is 1 or 2 and $LAB_PEER is the other's address. Both

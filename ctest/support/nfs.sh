@@ -71,7 +71,7 @@ odd_transfers() {
 }
 
 kernel_logged_no_error() {
-  if dmesg | grep -Ei 'rpc|nfs|rdma|rxe' | grep -Evi 'NFSD: |registered|idmap|id_resolver'; then
+  if dmesg | grep -Ei 'rpc|nfs|rdma|rxe|siw' | grep -Evi 'NFSD: |registered|idmap|id_resolver'; then
     fail "the kernel logged that"
   fi
 }
