@@ -28,13 +28,18 @@ fn layout_assertions() -> String {
     }
     // The header turns this name into a call, which hides the structure of the same name.
     c.push_str("#undef rpc_createerr\n");
-    for (name, size, fields) in layout::LAYOUTS.iter().chain(layout::security::LAYOUTS) {
+    for (name, size, fields) in
+        [layout::LAYOUTS, layout::security::LAYOUTS, layout::rdma::LAYOUTS].concat()
+    {
         writeln!(c, "_Static_assert(sizeof({name}) == {size}, \"{name}\");").unwrap();
-        for (field, offset) in *fields {
+        for (field, offset) in fields {
             let field = field.trim_start_matches("r#");
             let claim = format!("offsetof({name}, {field}) == {offset}");
             writeln!(c, "_Static_assert({claim}, \"{name}: {field}\");").unwrap();
         }
+    }
+    for (name, value) in layout::rdma::CONSTANTS {
+        writeln!(c, "_Static_assert({name} == {value}, \"{name}\");").unwrap();
     }
     c
 }
@@ -47,6 +52,7 @@ fn compile_c(out: &Path) {
     let assertions = out.join("layout.c");
     fs::write(&assertions, layout_assertions()).expect("OUT_DIR is writable");
     println!("cargo::rerun-if-changed=src/abi/layout.rs");
+    println!("cargo::rerun-if-changed=src/abi/layout_rdma.rs");
     println!("cargo::rerun-if-changed=src/abi/layout_security.rs");
     println!("cargo::rerun-if-changed=src/sys/cancel.c");
     println!("cargo::rerun-if-changed=src/sys/sanitizer.c");

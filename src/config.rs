@@ -109,6 +109,8 @@ pub struct Config {
     pub tos: Option<u8>,
     /// The only RDMA device to use.
     pub device: Option<String>,
+    /// The only network interfaces to use for RDMA, if there are any.
+    pub interfaces: Vec<String>,
     pub device_limits: DeviceLimits,
     /// Why the settings cannot be used. No handle or transport is created while this is set.
     pub error: Option<String>,
@@ -127,6 +129,7 @@ impl Default for Config {
             max_depth: 1_000_000,
             tos: None,
             device: None,
+            interfaces: Vec::new(),
             device_limits: DeviceLimits::NONE,
             error: None,
         }
@@ -181,6 +184,14 @@ const SETTINGS: &[(&str, Setter)] = &[
     ("RDMARPC_DEVICE", |config, value| {
         config.device = Some(value.to_owned());
         Ok(())
+    }),
+    ("RDMARPC_INTERFACES", |config, value| {
+        let names = value.split(|letter: char| letter == ',' || letter.is_whitespace());
+        config.interfaces = names.filter(|name| !name.is_empty()).map(String::from).collect();
+        match config.interfaces.is_empty() {
+            true => Err("names of network interfaces, such as ib0,ib1".into()),
+            false => Ok(()),
+        }
     }),
 ];
 

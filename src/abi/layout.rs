@@ -15,6 +15,10 @@ pub const HEADERS: &[&str] = &[
     "rpc/auth_gss.h",
     "rpc/rpcsec_gss.h",
     "rpc/key_prot.h",
+    "rdma/rdma_user_cm.h",
+    "rdma/rdma_user_ioctl_cmds.h",
+    "rdma/ib_user_ioctl_cmds.h",
+    "rdma/ib_user_ioctl_verbs.h",
 ];
 
 /// A C type's name, its size, and the offset of each field.
@@ -54,6 +58,8 @@ macro_rules! callback {
     };
 }
 
+#[path = "layout_rdma.rs"]
+pub mod rdma;
 #[path = "layout_security.rs"]
 pub mod security;
 

@@ -46,6 +46,11 @@ pub trait Memory: Send + Sync {
     /// `len` bytes that the link can transfer, and on the connecting side expose.
     fn stage(&self, len: usize) -> io::Result<Span>;
 
+    /// `len` bytes that the link is only to write from or read into, which it may do in pieces.
+    fn stage_unexposed(&self, len: usize) -> io::Result<Span> {
+        self.stage(len)
+    }
+
     /// Readies a span of the pool for transfer in place; false if it has to be staged instead.
     fn admit(&self, span: &Span) -> bool;
 
@@ -104,7 +109,7 @@ pub trait Link: Send {
     fn revoke(&mut self, leases: Vec<Lease>);
 
     /// Descriptors that become readable when an armed link has news; -1 for none.
-    fn descriptors(&self) -> [RawFd; 2];
+    fn descriptors(&self) -> [RawFd; 3];
 
     /// Asks for a wake-up at the next Send, prompt completion or failure. Call `receive` again
     /// before sleeping, for what came just before.
@@ -114,7 +119,17 @@ pub trait Link: Send {
     fn disarm(&mut self) {}
 
     /// Consumes what made the descriptors readable. If that is the end of the link, `receive` says so.
-    fn acknowledge(&mut self);
+    /// True if a descriptor has become another file, which an epoll set must be given anew.
+    fn acknowledge(&mut self) -> bool;
+
+    /// Whether a transfer waits for memory. Nothing will announce that there is some, so poll again.
+    fn is_short_of_memory(&self) -> bool {
+        false
+    }
+
+    /// Tests a peer that has been silent since the last call, and ends the link if an earlier test
+    /// has had no answer.
+    fn probe(&mut self) {}
 
     /// Ends the link and wakes whoever sleeps on it, here and at the peer. When this returns, the
     /// device touches none of its memory.

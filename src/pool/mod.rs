@@ -24,7 +24,9 @@ pub use cache::allocate;
 pub use class::{SLACK, capacity_for};
 pub use heap::Heap;
 pub use loans::{borrow_back, lend, release};
-pub use pins::{DomainId, Keys, LARGEST_CHUNK, Registrar, Registration, largest_chunk};
+pub use pins::{
+    DomainId, Keys, LARGEST_CHUNK, Registrar, Registration, check_headroom, largest_chunk,
+};
 pub use span::{Home, PeerId, Span};
 pub use spares::Spares;
-pub use store::{forget_domain, register};
+pub use store::{forget_domain, register, with_room};

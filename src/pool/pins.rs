@@ -1,7 +1,7 @@
 //! What the pool needs to know of a device's registrations.
 
 use crate::stats;
-use crate::sys::{Mapping, Process, lockable_memory};
+use crate::sys::{Mapping, Process, lockable_memory, pinned_memory};
 use std::io;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -38,6 +38,23 @@ pub trait Registrar {
     unsafe fn register(&self, mapping: &Mapping) -> io::Result<Box<dyn Registration>>;
 }
 
+/// Fails if locking `len` more bytes would leave too little. An eighth of the limit is for what the
+/// program itself locks. Transfers leave another for new links, whose rings only the kernel counts.
+pub fn check_headroom(len: usize) -> io::Result<()> {
+    let (limit, registered) = (lockable_memory(), stats::REGISTERED_BYTES.get() as usize);
+    let fits = |locked: usize, eighths: usize| locked.saturating_add(len) <= limit / 8 * eighths;
+    let has_room = match len {
+        _ if limit == usize::MAX => true,
+        ..=super::store::SLAB => fits(registered, 7),
+        _ => fits(registered, 6) && fits(pinned_memory(), 6),
+    };
+    let cause = || {
+        let advice = "raise it with ulimit -l or LimitMEMLOCK";
+        format!("the locked-memory limit of {} KiB is used up: {advice}", limit >> 10)
+    };
+    has_room.then_some(()).ok_or_else(|| io::Error::new(io::ErrorKind::OutOfMemory, cause()))
+}
+
 /// A registration, counted against the budget.
 pub(super) struct Pin {
     pub domain: DomainId,
@@ -49,15 +66,8 @@ pub(super) struct Pin {
 
 impl Pin {
     pub fn new(registrar: &dyn Registrar, mapping: &Arc<Mapping>) -> io::Result<Self> {
-        let (len, limit) = (mapping.len(), lockable_memory());
-        // The rest is for the rings of queue pairs, and for what the program itself locks.
-        let budget = limit - limit / 8;
-        if (stats::REGISTERED_BYTES.get() as usize).saturating_add(len) > budget {
-            let advice = "raise it with ulimit -l or LimitMEMLOCK";
-            let cause =
-                format!("the locked-memory limit of {} KiB is used up: {advice}", limit >> 10);
-            return Err(io::Error::new(io::ErrorKind::OutOfMemory, cause));
-        }
+        let len = mapping.len();
+        check_headroom(len)?;
         // SAFETY: the pin holds the mapping until the registration has ended.
         let registration = ManuallyDrop::new(unsafe { registrar.register(mapping)? });
         stats::REGISTRATIONS.add(1);

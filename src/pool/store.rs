@@ -12,7 +12,7 @@ use std::io;
 use std::sync::Arc;
 
 /// The size of a region that is cut into small blocks.
-const SLAB: usize = 32 << 10;
+pub(super) const SLAB: usize = 32 << 10;
 /// Unused regions beyond this many bytes go back to the kernel.
 const IDLE_LIMIT: usize = 128 << 20;
 
@@ -170,6 +170,18 @@ pub fn register(span: &Span, registrar: &dyn Registrar) -> io::Result<Keys> {
     store.usage(mapping).registered = true;
     REGIONS.write(|regions| regions.pooled.get_mut(&start).expect("it is in use").pins.push(pin));
     Ok(keys)
+}
+
+/// Repeats an attempt that finds no locked memory, while there are unused registrations to end.
+pub fn with_room<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        match attempt() {
+            Err(error)
+                if error.kind() == io::ErrorKind::OutOfMemory
+                    && store().make_room(|usage| usage.registered) => {}
+            result => return result,
+        }
+    }
 }
 
 /// Ends every registration in a domain that is about to be destroyed.

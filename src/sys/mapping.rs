@@ -107,3 +107,11 @@ pub fn lockable_memory() -> usize {
         _ => usize::MAX,
     }
 }
+
+/// What devices have locked of this process, as the kernel counts it. Zero without `/proc`.
+pub fn pinned_memory() -> usize {
+    let status = std::fs::read("/proc/self/status").unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:")?.strip_suffix("kB"));
+    line.and_then(|kibibytes| kibibytes.trim().parse().ok()).unwrap_or(0usize) << 10
+}

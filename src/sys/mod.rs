@@ -24,7 +24,7 @@ pub use copy::{copy_payload, prepare_to_read, prepare_to_write};
 pub use guard::{cancelled, guard};
 pub(crate) use inherited::inherited_mutex;
 pub use inherited::{InheritedGuard, InheritedMutex};
-pub use mapping::{Mapping, lockable_memory, physical_memory};
+pub use mapping::{Mapping, lockable_memory, physical_memory, pinned_memory};
 pub use poll::{epoll_wait, interest, poll, set_timer, wait_for};
 pub use process::{BEFORE_FORK, IN_CHILD, PerProcess, Process, forks_made};
 pub use rustix::param::page_size;

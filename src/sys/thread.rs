@@ -1,4 +1,4 @@
-//! The library's own threads, which leave signals to the program's.
+//! Threads and their signal masks. The library's own leave signals to the program's.
 
 use libc::c_void;
 use std::io;
@@ -19,6 +19,29 @@ fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     // SAFETY: the set has been filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
     started
+}
+
+/// glibc has each thread follow a `seteuid` by sending it a signal, which it keeps programs from
+/// blocking. This makes another thread's change wait until `action`, which must be brief, is done.
+pub fn with_fixed_credentials<T>(action: impl FnOnce() -> T) -> T {
+    let set_mask = |mask: u64| {
+        let mut before = 0u64;
+        // SAFETY: both are signal sets as the kernel has them.
+        unsafe {
+            libc::syscall(
+                libc::SYS_rt_sigprocmask,
+                libc::SIG_SETMASK,
+                &mask,
+                &mut before,
+                size_of::<u64>(),
+            )
+        };
+        before
+    };
+    let before = set_mask(u64::MAX);
+    let result = action();
+    set_mask(before);
+    result
 }
 
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {

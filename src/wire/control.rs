@@ -3,6 +3,7 @@
 
 use super::rpc::{self, CallHeader, Procedure, Xid};
 use super::{Malformed, Reader, Writer};
+use std::net::{IpAddr, SocketAddr};
 
 /// From the range that RFC 5531 leaves to local definition.
 pub const PROGRAM: u32 = 0x3f52_444d;
@@ -183,9 +184,57 @@ pub struct Offer {
     pub rdma: Result<u16, String>,
     /// Whether the server runs calls side by side. The first release does not say.
     pub workers: Option<bool>,
+    /// Where else the server takes RDMA. The first release does not say.
+    pub network: Option<Network>,
+}
+
+/// A server's listeners on all its RDMA ports.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Network {
+    /// What the server shows when it accepts the link. Seen from the client, one of its addresses
+    /// may be another host's.
+    pub proof: Token,
+    /// At least one, and the one to try first at the front.
+    pub addresses: Vec<SocketAddr>,
+}
+
+impl Network {
+    pub const MAX_ADDRESSES: usize = 32;
+
+    fn write(&self, to: &mut Writer) {
+        to.raw(&self.proof.0).words([self.addresses.len() as u32]);
+        for address in &self.addresses {
+            let ip = match address.ip() {
+                IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+                IpAddr::V6(ip) => ip,
+            };
+            to.raw(&ip.octets()).words([address.port().into()]);
+        }
+    }
+
+    fn read(from: &mut Reader) -> Result<Self, Malformed> {
+        let (proof, count) = (Token(from.array()?), from.u32()? as usize);
+        if !(1..=Self::MAX_ADDRESSES).contains(&count) {
+            return Err(Malformed("an offer has too few or too many addresses"));
+        }
+        let address = |_| {
+            let ip = IpAddr::from(from.array::<16>()?).to_canonical();
+            Ok(SocketAddr::new(ip, port(from.u32()?)?))
+        };
+        Ok(Self { proof, addresses: (0..count).map(address).collect::<Result<_, _>>()? })
+    }
+}
+
+fn port(word: u32) -> Result<u16, Malformed> {
+    word.try_into().map_err(|_| Malformed("a port is out of range"))
 }
 
 impl Offer {
+    /// Why it offers no RDMA at all.
+    pub fn rdma_refusal(&self) -> Option<&String> {
+        self.rdma.as_ref().err().filter(|_| self.network.is_none())
+    }
+
     pub fn write(&self, xid: Xid) -> Writer {
         let mut reply = rpc::accepted(xid, 0);
         reply.words([self.link.0]).raw(&self.token.0).words([self.largest_chunk, self.credits]);
@@ -195,7 +244,10 @@ impl Offer {
             Ok(port) => reply.words([1, u32::from(*port)]),
             Err(reason) => reply.words([0]).opaque(reason.as_bytes()),
         };
-        self.workers.into_iter().for_each(|workers| _ = reply.words([workers.into()]));
+        if let Some(workers) = self.workers {
+            reply.words([workers.into()]);
+            self.network.iter().for_each(|network| network.write(&mut reply));
+        }
         reply
     }
 
@@ -206,7 +258,6 @@ impl Offer {
             return Ok(None);
         }
         let text = |from: &mut Reader| Ok(String::from_utf8_lossy(from.opaque()?).into_owned());
-        let port = |word| u16::try_from(word).map_err(|_| Malformed("a port is out of range"));
         Ok(Some(Self {
             link: LinkId(from.u32()?),
             token: Token(from.array()?),
@@ -215,6 +266,7 @@ impl Offer {
             shm: if from.bool()? { Ok(text(from)?) } else { Err(text(from)?) },
             rdma: if from.bool()? { Ok(port(from.u32()?)?) } else { Err(text(from)?) },
             workers: from.bool().ok(),
+            network: (!from.rest().is_empty()).then(|| Network::read(from)).transpose()?,
         }))
     }
 }
@@ -241,11 +293,7 @@ impl RsocketOffer {
             return Ok(None);
         }
         Ok(Some(Self(match from.bool()? {
-            true => {
-                let port =
-                    from.u32()?.try_into().map_err(|_| Malformed("a port is out of range"))?;
-                Ok((port, Token(from.array()?)))
-            }
+            true => Ok((port(from.u32()?)?, Token(from.array()?))),
             false => Err(String::from_utf8_lossy(from.opaque()?).into_owned()),
         })))
     }
@@ -291,6 +339,10 @@ mod tests {
             shm: Err("another host".into()),
             rdma: Ok(4000),
             workers: Some(true),
+            network: Some(Network {
+                proof: Token([6; 16]),
+                addresses: ["192.0.2.1:5", "[2001:db8::1]:6"].map(|at| at.parse().unwrap()).into(),
+            }),
         };
         assert_eq!(Offer::read(offer.write(Xid(1)).bytes()), Ok(Some(offer)));
         assert_eq!(Offer::read(rpc::accepted(Xid(1), 1).bytes()), Ok(None));

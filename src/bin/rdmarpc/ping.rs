@@ -87,7 +87,7 @@ pub fn command() -> Command {
                 .default_value("tcp"),
         )
         .args(run::setting_options(|option| {
-            matches!(option, "transport" | "log" | "poll" | "tos" | "device")
+            matches!(option, "transport" | "log" | "poll" | "tos" | "device" | "interfaces")
         }))
 }
 

@@ -24,6 +24,7 @@ const SETTINGS: &[[&str; 3]] = &[
     ["max-depth", "N", "How deep XDR data may nest"],
     ["tos", "N", "The type of service of RDMA connections"],
     ["device", "NAME", "The only RDMA device to use"],
+    ["interfaces", "LIST", "The only network interfaces to use for RDMA"],
     ["device-limits", "LIST", "Act as on a lesser device, for tests"],
 ];
 

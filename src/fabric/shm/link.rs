@@ -154,8 +154,8 @@ impl Link for ShmLink {
         }
     }
 
-    fn descriptors(&self) -> [RawFd; 2] {
-        [self.memory.socket.as_raw_fd(), -1]
+    fn descriptors(&self) -> [RawFd; 3] {
+        [self.memory.socket.as_raw_fd(), -1, -1]
     }
 
     fn arm(&mut self) -> io::Result<()> {
@@ -172,11 +172,12 @@ impl Link for ShmLink {
         }
     }
 
-    fn acknowledge(&mut self) {
+    fn acknowledge(&mut self) -> bool {
         match recv(&self.memory.socket, &mut [0; 256], RecvFlags::empty()) {
             Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR) => {}
             _ => self.closed = true,
         }
+        false
     }
 
     fn abort(&mut self) {

@@ -1,26 +1,29 @@
-//! librdmacm's identifiers, each with an event channel of its own.
+//! The connection manager's identifiers, each with a channel of its own.
 
-use super::owned::Owned;
-use super::{check_host, explain, status};
+use super::channel::{self, Channel};
+use super::{check_host, explain};
+use crate::abi::rdma::{self as kernel, *};
 use crate::config::config;
-use crate::sys::socket::address_from;
-use libc::{c_int, sockaddr_storage};
-use rdma_sys::*;
-use socket2::SockAddr;
-use std::io;
+use crate::sys::Process;
+use crate::sys::socket::{address_bytes, address_from};
+use crate::sys::thread::with_fixed_credentials;
+use rdma_sys::{ibv_qp_attr, ibv_qp_state, ibv_qp_type, rdma_cm_event_type};
+use std::cell::{Cell, RefCell};
+use std::fmt::Display;
+use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::RawFd;
-use std::ptr::null_mut;
 
-const LEVEL_ID: c_int = 0;
-const OPTION_TOS: c_int = 0;
-const OPTION_AFONLY: c_int = 2;
+/// The kernel reports no event of an identifier whose user value is zero.
+const UID: u64 = 1;
+const BACKLOG: u32 = 1024;
+const RESOLVE_MILLISECONDS: u32 = 4000;
 
-/// What a peer said in its half of the handshake.
+/// What one side says in its half of the handshake.
 #[derive(Default)]
 pub struct ConnectionParameters {
     pub private_data: Vec<u8>,
-    /// The RDMA Reads that it may have in flight, and that it can serve at once.
+    /// The RDMA Reads that this side is to serve at once, and may have in flight.
     pub reads_in: u8,
     pub reads_out: u8,
 }
@@ -28,145 +31,261 @@ pub struct ConnectionParameters {
 pub struct Event {
     pub kind: rdma_cm_event_type::Type,
     /// A negative errno, or the reason for a rejection.
-    pub status: c_int,
+    pub status: i32,
     pub parameters: ConnectionParameters,
-    /// For a connection request: the new connection, unless there was no descriptor for it.
+    /// For a connection request: the new connection, unless it has had to be refused.
     pub connection: Option<Id>,
 }
 
+/// Names a device. Kernels before 5.8 give no index.
+#[derive(Clone, Copy, PartialEq)]
+pub struct DeviceId {
+    pub guid: u64,
+    pub index: Option<u32>,
+}
+
 pub struct Id {
-    id: Owned<rdma_cm_id>,
-    channel: Owned<rdma_event_channel>,
+    channel: Channel,
+    handle: u32,
+    process: Process,
+    route: Box<Route>,
+    /// Of a listener: the channels that it has left, which own the requests that came to them.
+    former: Option<RefCell<Vec<Channel>>>,
+    has_moved: Cell<bool>,
 }
 
-fn new_channel() -> io::Result<Owned<rdma_event_channel>> {
-    // SAFETY: the call returns a new channel or null.
-    unsafe { Owned::new("cannot open /dev/infiniband/rdma_cm", rdma_create_event_channel()) }
+fn kernel_address(address: SocketAddr) -> Address {
+    let mut bytes = [0; size_of::<Address>()];
+    let address = address.into();
+    let given = address_bytes(&address);
+    bytes[..given.len()].copy_from_slice(given);
+    std::array::from_fn(|index| u32::from_ne_bytes(bytes.as_chunks().0[index]))
 }
 
-fn socket_address(storage: &sockaddr_storage) -> SocketAddr {
-    // SAFETY: librdmacm zeroes the storage before it fills it.
-    let bytes = unsafe {
-        std::slice::from_raw_parts((&raw const *storage).cast(), size_of::<sockaddr_storage>())
-    };
-    let address = address_from(bytes).and_then(|address| address.as_socket());
-    address.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into())
+fn socket_address(address: Address) -> SocketAddr {
+    let address = address_from(address.map(u32::to_ne_bytes).as_flattened());
+    address.and_then(|address| address.as_socket()).unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into())
 }
 
 impl Id {
     pub fn new() -> io::Result<Self> {
         check_host()?;
-        let channel = new_channel()?;
-        let (mut id, attempt) = (null_mut(), "cannot make an RDMA endpoint");
-        // SAFETY: the channel is live, and on success `id` is a new identifier.
-        let id = unsafe {
-            let space = rdma_port_space::RDMA_PS_TCP;
-            status(attempt, rdma_create_id(channel.raw(), &mut id, null_mut(), space))?;
-            Owned::new(attempt, id)?
-        };
-        let id = Self { id, channel };
+        let (ps, qp_type) = (RDMA_PS_TCP as u16, ibv_qp_type::IBV_QPT_RC as u8);
+        let command = |response| CreateId { uid: UID, response, ps, qp_type, reserved: [0; 5] };
+        let made = with_fixed_credentials(|| {
+            let channel = Channel::open()?;
+            // SAFETY: the response is the identifier.
+            let handle = unsafe { channel.run(RDMA_USER_CM_CMD_CREATE_ID, command)? };
+            Ok(Self::of(channel, handle))
+        });
+        let id =
+            made.map_err(|error| explain(format_args!("cannot use {}", channel::PATH), error))?;
         if let Some(tos) = config().tos {
-            id.set_option("cannot apply RDMARPC_TOS", OPTION_TOS, tos)?;
+            id.set_option("cannot apply RDMARPC_TOS", RDMA_OPTION_ID_TOS, tos)?;
         }
         Ok(id)
     }
 
-    pub fn raw(&self) -> *mut rdma_cm_id {
-        self.id.raw()
+    fn of(channel: Channel, handle: u32) -> Self {
+        let (process, route) = (Process::current(), Box::default());
+        Self { channel, handle, process, route, former: None, has_moved: false.into() }
     }
 
+    /// [`Channel::run`], on a new channel if this thread's credentials did not open the old one.
+    unsafe fn run<C, R: Default>(&self, code: u32, make: impl Fn(u64) -> C) -> io::Result<R> {
+        match self.channel.run(code, &make) {
+            Err(error) if error.raw_os_error() == Some(libc::EACCES) => {
+                with_fixed_credentials(|| {
+                    self.migrate().and_then(|()| self.channel.run(code, make))
+                })
+            }
+            result => result,
+        }
+    }
+
+    /// For a command that has no response, and holds no address.
+    fn order<C: Copy>(&self, attempt: impl Display, code: u32, command: C) -> io::Result<()> {
+        // SAFETY: the kernel reads at most the command's size, and writes nothing.
+        unsafe { self.run(code, |_| command) }.map_err(|error| explain(attempt, error))
+    }
+
+    #[cold]
+    fn migrate(&self) -> io::Result<()> {
+        let new = Channel::open()?;
+        if let Some(former) = &self.former {
+            former.borrow_mut().push(self.channel.duplicate()?);
+        }
+        new.adopt(self.handle, &self.channel)?;
+        self.has_moved.set(true);
+        self.channel.replace(new)
+    }
+
+    /// Readable when there is an event. Its number stays, but see [`take_moved`](Self::take_moved).
     pub fn descriptor(&self) -> RawFd {
-        self.channel.fd
+        self.channel.descriptor()
+    }
+
+    /// Whether the descriptor has become another file, which no epoll set has yet.
+    pub fn take_moved(&self) -> bool {
+        self.has_moved.take()
     }
 
     pub fn is_inherited(&self) -> bool {
-        self.id.is_inherited()
+        !self.process.is_current()
     }
 
-    /// The device that the address or the request led to.
-    pub fn device(&self) -> Option<&ibv_device> {
-        // SAFETY: librdmacm keeps the device open for as long as an identifier uses it.
-        unsafe { self.id.verbs.as_ref()?.device.as_ref() }
-    }
-
-    pub fn port_number(&self) -> u8 {
-        self.id.port_num
-    }
-
-    pub fn local(&self) -> SocketAddr {
-        // SAFETY: every member of the union is plain bytes.
-        socket_address(unsafe { &self.id.route.addr.src_addr_union.src_storage })
-    }
-
-    pub fn peer(&self) -> SocketAddr {
-        // SAFETY: every member of the union is plain bytes.
-        socket_address(unsafe { &self.id.route.addr.dst_addr_union.dst_storage })
-    }
-
-    fn set_option<T>(&self, attempt: &str, name: c_int, mut value: T) -> io::Result<()> {
-        // SAFETY: the value is as long as stated.
-        status(attempt, unsafe {
-            rdma_set_option(self.raw(), LEVEL_ID, name, (&raw mut value).cast(), size_of::<T>())
-        })
-    }
-
-    pub fn bind(&self, address: SocketAddr) -> io::Result<()> {
-        let attempt = format!("cannot use {address} for RDMA");
-        if address.is_ipv6() && address.ip().is_unspecified() {
-            self.set_option::<c_int>(&attempt, OPTION_AFONLY, 0)?;
-        }
-        let address = SockAddr::from(address);
-        // SAFETY: the address is only read.
-        status(attempt, unsafe { rdma_bind_addr(self.raw(), address.as_ptr() as *mut _) })
-    }
-
-    /// Moves to a new channel, with any events that wait. The kernel refuses a channel to a
-    /// process whose credentials have changed since it was opened.
-    pub fn reopen(&mut self) -> io::Result<()> {
-        self.channel = migrate(&self.id)?;
+    /// Learns the addresses and the device.
+    pub fn query(&mut self) -> io::Result<()> {
+        let command = |response| Query { response, id: self.handle, option: 0 };
+        // SAFETY: the response is a route.
+        let route = unsafe { self.run(RDMA_USER_CM_CMD_QUERY_ROUTE, command) };
+        *self.route = route.map_err(|error| explain("cannot query an RDMA endpoint", error))?;
         Ok(())
     }
 
-    pub fn next_event(&self) -> io::Result<Option<Event>> {
-        let mut raw = null_mut();
-        // SAFETY: the channel is live.
-        if unsafe { rdma_get_cm_event(self.channel.raw(), &mut raw) } != 0 {
-            return match io::Error::last_os_error() {
-                error if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
-                error => Err(explain("cannot read RDMA connection events", error)),
-            };
+    /// The device that the address or the request led to.
+    pub fn device(&self) -> Option<DeviceId> {
+        // The index 0 cannot be told from none.
+        let index = Some(self.route.ibdev_index).filter(|&index| index != 0);
+        (self.port_number() != 0).then_some(DeviceId { guid: self.route.node_guid, index })
+    }
+
+    pub fn port_number(&self) -> u8 {
+        self.route.port_num
+    }
+
+    pub fn local(&self) -> SocketAddr {
+        socket_address(self.route.src_addr)
+    }
+
+    pub fn peer(&self) -> SocketAddr {
+        socket_address(self.route.dst_addr)
+    }
+
+    fn set_option<T>(&self, attempt: &str, optname: u32, value: T) -> io::Result<()> {
+        let (optval, optlen) = ((&raw const value).expose_provenance() as u64, size_of::<T>() as _);
+        let command = SetOption { optval, id: self.handle, level: RDMA_OPTION_ID, optname, optlen };
+        // SAFETY: the value is as long as stated, and there is no response.
+        unsafe { self.run(RDMA_USER_CM_CMD_SET_OPTION, |_| command) }
+            .map_err(|error| explain(attempt, error))
+    }
+
+    pub fn bind(&mut self, address: SocketAddr) -> io::Result<()> {
+        let attempt = format!("cannot use {address} for RDMA");
+        if address.is_ipv6() && address.ip().is_unspecified() {
+            self.set_option(&attempt, RDMA_OPTION_ID_AFONLY, 0i32)?;
         }
-        // SAFETY: the event and its private data live until acknowledged. A request brings a new
-        // identifier, which is ours to destroy.
+        let command = BindIp { response: 0, addr: kernel_address(address), id: self.handle };
+        self.order(attempt, RDMA_USER_CM_CMD_BIND_IP, command)?;
+        self.query()
+    }
+
+    pub fn listen(&mut self) -> io::Result<()> {
+        self.former = Some(RefCell::default());
+        let attempt = format_args!("cannot listen for RDMA at {}", self.local());
+        self.order(attempt, RDMA_USER_CM_CMD_LISTEN, Listen { id: self.handle, backlog: BACKLOG })
+    }
+
+    pub fn resolve_address(&self, peer: SocketAddr) -> io::Result<()> {
+        let (src_addr, dst_addr) = (Address::default(), kernel_address(peer));
+        let command =
+            ResolveIp { src_addr, dst_addr, id: self.handle, timeout_ms: RESOLVE_MILLISECONDS };
+        let attempt = format_args!("no RDMA route to {}", peer.ip());
+        self.order(attempt, RDMA_USER_CM_CMD_RESOLVE_IP, command)
+    }
+
+    pub fn resolve_route(&self, attempt: &str) -> io::Result<()> {
+        let command = ResolveRoute { id: self.handle, timeout_ms: RESOLVE_MILLISECONDS };
+        self.order(attempt, RDMA_USER_CM_CMD_RESOLVE_ROUTE, command)
+    }
+
+    pub fn connect(&self, attempt: &str, conn_param: ConnParam) -> io::Result<()> {
+        let command = Connect { conn_param, id: self.handle, ..Connect::default() };
+        self.order(attempt, RDMA_USER_CM_CMD_CONNECT, command)
+    }
+
+    /// Answers a request; or, with parameters that are not valid, the response to ours.
+    pub fn accept(&self, attempt: &str, conn_param: ConnParam) -> io::Result<()> {
+        let command = Accept { uid: UID, conn_param, id: self.handle, ..Accept::default() };
+        self.order(attempt, RDMA_USER_CM_CMD_ACCEPT, command)
+    }
+
+    /// If this fails, dropping the identifier refuses too.
+    pub fn reject(&self, private_data: &[u8]) {
+        let private_data_len = private_data.len() as u8;
+        let mut command = Reject { id: self.handle, private_data_len, ..Reject::default() };
+        command.private_data[..private_data.len()].copy_from_slice(private_data);
+        let _ = self.order("", RDMA_USER_CM_CMD_REJECT, command);
+    }
+
+    /// It fails harmlessly if there is no connection.
+    pub fn disconnect(&self) {
+        let _ = self.order("", RDMA_USER_CM_CMD_DISCONNECT, Disconnect { id: self.handle });
+    }
+
+    /// What the connection manager has worked out for a queue pair's move to `state`, with its mask.
+    pub fn pair_attributes(&self, state: ibv_qp_state::Type) -> io::Result<(ibv_qp_attr, i32)> {
+        unsafe extern "C" {
+            fn ibv_copy_qp_attr_from_kern(to: *mut ibv_qp_attr, from: *const QpAttr);
+        }
+        let command = |response| InitQpAttr { response, id: self.handle, qp_state: state };
+        // SAFETY: the response is the kernel's form of the attributes, which are plain data.
         unsafe {
-            let (kind, status, id, said) =
-                ((*raw).event, (*raw).status, (*raw).id, (*raw).param.conn);
-            let private_data = match said.private_data.is_null() {
-                true => &[][..],
-                false => std::slice::from_raw_parts(
-                    said.private_data.cast(),
-                    said.private_data_len.into(),
-                ),
-            };
-            let parameters = ConnectionParameters {
-                private_data: private_data.to_vec(),
-                reads_in: said.responder_resources,
-                reads_out: said.initiator_depth,
-            };
-            rdma_ack_cm_event(raw);
-            let requested = kind == rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_REQUEST;
-            let connection = requested.then(|| {
-                let id = Owned::new("no connection", id).ok()?;
-                Some(Self { channel: migrate(&id).ok()?, id })
-            });
-            Ok(Some(Event { kind, status, parameters, connection: connection.flatten() }))
+            let given: QpAttr = self.run(RDMA_USER_CM_CMD_INIT_QP_ATTR, command)?;
+            let mut attributes = ibv_qp_attr { qp_state: state, ..std::mem::zeroed() };
+            ibv_copy_qp_attr_from_kern(&mut attributes, &given);
+            Ok((attributes, given.qp_attr_mask as i32))
         }
+    }
+
+    pub fn next_event(&self) -> io::Result<Option<Event>> {
+        // SAFETY: the response is an event.
+        let got = unsafe { self.run(RDMA_USER_CM_CMD_GET_EVENT, |response| GetEvent { response }) };
+        let event: kernel::Event = match got {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                self.former.iter().for_each(|former| former.borrow_mut().clear());
+                return Ok(None);
+            }
+            got => got.map_err(|error| explain("cannot read RDMA connection events", error))?,
+        };
+        // SAFETY: both members are plain data.
+        let said = unsafe { event.param.conn };
+        let parameters = ConnectionParameters {
+            private_data: said.private_data[..said.private_data_len.into()].to_vec(),
+            reads_in: said.responder_resources,
+            reads_out: said.initiator_depth,
+        };
+        let requested = event.event == rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_REQUEST;
+        let connection = requested.then(|| self.take_request(event.id)).flatten();
+        Ok(Some(Event { kind: event.event, status: event.status, parameters, connection }))
+    }
+
+    /// Gives the identifier that a request has brought a channel of its own, or refuses it.
+    fn take_request(&self, handle: u32) -> Option<Self> {
+        let taken = with_fixed_credentials(|| {
+            let (new, former) = (Channel::open().ok()?, self.former.as_ref()?.borrow());
+            let mut owners = [&self.channel].into_iter().chain(former.iter());
+            owners.any(|owner| new.adopt(handle, owner).is_ok()).then(|| Self::of(new, handle))
+        });
+        let Some(mut id) = taken else {
+            self.destroy(handle);
+            return None;
+        };
+        id.query().ok().map(|()| id)
+    }
+
+    /// Closing the channel would not do while a forked child has it open.
+    fn destroy(&self, id: u32) {
+        let command = |response| DestroyId { response, id, reserved: 0 };
+        // SAFETY: the response is a count of events.
+        let _ = unsafe { self.run::<_, u32>(RDMA_USER_CM_CMD_DESTROY_ID, command) };
     }
 }
 
-fn migrate(id: &Owned<rdma_cm_id>) -> io::Result<Owned<rdma_event_channel>> {
-    let channel = new_channel()?;
-    // SAFETY: both are live, and every event taken so far has been acknowledged.
-    status("cannot move an RDMA endpoint", unsafe { rdma_migrate_id(id.raw(), channel.raw()) })?;
-    Ok(channel)
+impl Drop for Id {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            self.destroy(self.handle);
+        }
+    }
 }

@@ -1,26 +1,30 @@
 //! RDMA devices, opened once in each process, and their limits.
 
-use super::cm::Id;
+use super::cm::{DeviceId, Id};
 use super::owned::Owned;
-use super::status;
+use super::{channel, status};
 use crate::config::config;
+use crate::log;
+use crate::sys::check;
 use rdma_sys::*;
 use std::ffi::CStr;
 use std::io::{self, ErrorKind};
-use std::mem::zeroed;
+use std::mem::{MaybeUninit, zeroed};
+use std::os::fd::RawFd;
 use std::path::Path;
 
+const SYSFS: &str = "/sys/class/infiniband";
 /// libibverbs prints a warning when an ordinary user can lock no more than this.
 const WARNING_MEMLOCK: libc::rlim_t = 32 << 10;
 
 /// Fails if RDMA cannot work here, before the libraries can complain or open anything.
 pub fn check_host() -> io::Result<()> {
-    let devices = std::fs::read_dir("/sys/class/infiniband");
+    let devices = std::fs::read_dir(SYSFS);
     if !devices.is_ok_and(|mut devices| devices.next().is_some()) {
         let cause = "no RDMA device: load its driver, or ask `rdmarpc info` what is missing";
         return Err(io::Error::new(ErrorKind::NotFound, cause));
     }
-    if !Path::new("/dev/infiniband/rdma_cm").exists() {
+    if !Path::new(channel::PATH).exists() {
         let cause = "no RDMA device file /dev/infiniband/rdma_cm: load the rdma_ucm module";
         return Err(io::Error::new(ErrorKind::NotFound, cause));
     }
@@ -41,13 +45,52 @@ pub fn check_host() -> io::Result<()> {
     Ok(())
 }
 
-pub fn name(device: &ibv_device) -> String {
+fn name(device: &ibv_device) -> String {
     // SAFETY: libibverbs terminates the name.
     unsafe { CStr::from_ptr(device.name.as_ptr()) }.to_string_lossy().into_owned()
 }
 
+/// Has `with` see libibverbs' record of a device.
+fn find<T>(wanted: DeviceId, with: impl FnOnce(*mut ibv_device) -> io::Result<T>) -> io::Result<T> {
+    let mut count = 0;
+    // SAFETY: the list holds that many devices, which live until it is freed.
+    unsafe {
+        let list = ibv_get_device_list(&mut count);
+        if list.is_null() {
+            return Err(super::explain("cannot list RDMA devices", io::Error::last_os_error()));
+        }
+        let devices = std::slice::from_raw_parts(list, count as usize).iter().copied();
+        let alike = devices.filter(|&device| ibv_get_device_guid(device) == wanted.guid);
+        let index = wanted.index.unwrap_or(0) as i32;
+        let found = alike.min_by_key(|&device| ibv_get_device_index(device) != index);
+        let cause = "libibverbs has no provider for the RDMA device: install ibverbs-providers";
+        let result = found.ok_or_else(|| io::Error::new(ErrorKind::NotFound, cause)).and_then(with);
+        ibv_free_device_list(list);
+        result
+    }
+}
+
+pub fn of(id: &Id) -> io::Result<DeviceId> {
+    id.device().ok_or_else(|| io::Error::other("no RDMA device"))
+}
+
+/// Fails unless `id` is on a device, and on the one that `RDMARPC_DEVICE` may name.
+pub fn check_allowed(id: &Id) -> io::Result<()> {
+    let (device, Some(wanted)) = (of(id)?, &config().device) else { return Ok(()) };
+    // SAFETY: the device is live.
+    match find(device, |device| Ok(name(unsafe { &*device })))? {
+        name if name == *wanted => Ok(()),
+        name => {
+            Err(io::Error::other(format!("the route uses {name}, but RDMARPC_DEVICE is {wanted}")))
+        }
+    }
+}
+
 pub struct Device {
     pub context: Owned<ibv_context>,
+    pub id: DeviceId,
+    /// It has no adapter behind it. Removing it waits for every process to close it.
+    pub is_software: bool,
     pub iwarp: bool,
     /// Whether it has memory windows of type 2, which belong to one queue pair.
     pub windows: bool,
@@ -67,8 +110,19 @@ fn attributes(context: &Owned<ibv_context>) -> io::Result<ibv_device_attr> {
     }
 }
 
+/// Some drivers advertise windows that their providers cannot make.
+fn makes_windows(context: &Owned<ibv_context>) -> bool {
+    // SAFETY: the context and the domain are live, and each call returns a new object or null.
+    unsafe {
+        Owned::new("", ibv_alloc_pd(context.raw())).is_ok_and(|domain| {
+            let window = ibv_alloc_mw(domain.raw(), ibv_mw_type::IBV_MW_TYPE_2);
+            window.is_some_and(|window| Owned::new("", window).is_ok())
+        })
+    }
+}
+
 impl Device {
-    pub fn open(device: &ibv_device) -> io::Result<Self> {
+    pub fn open(id: DeviceId) -> io::Result<Self> {
         // ibv_fork_init would hide the pool from children, so that choice is the user's.
         // SAFETY: the call has no preconditions.
         if unsafe { ibv_is_fork_initialized() } == IBV_FORK_DISABLED {
@@ -76,19 +130,24 @@ impl Device {
                          or set RDMAV_FORK_SAFE=1 if the program's children make no RPC calls";
             return Err(io::Error::new(ErrorKind::Unsupported, cause));
         }
-        let attempt = format!("cannot open RDMA device {}", name(device));
-        // SAFETY: the device is live, and the call returns a new context or null.
-        let context =
-            unsafe { Owned::new(&attempt, ibv_open_device((&raw const *device).cast_mut()))? };
+        // SAFETY: the device is live, and the call returns a new context or null, which keeps it so.
+        let (context, device) = find(id, |device| unsafe {
+            let attempt = format!("cannot open RDMA device {}", name(&*device));
+            let context = Owned::new(&attempt, ibv_open_device(device))?;
+            check(libc::fcntl(context.async_fd, libc::F_SETFL, libc::O_NONBLOCK))?;
+            Ok((context, &*device))
+        })?;
         let (has, lowered) = (attributes(&context)?, &config().device_limits);
         let windows = ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A
             | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
         let reads = |most: libc::c_int| (most as usize).min(lowered.reads).min(16) as u8;
         Ok(Self {
+            id,
+            is_software: !Path::new(SYSFS).join(name(device)).join("device").exists(),
             iwarp: device.transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP,
             windows: lowered.windows
                 && has.device_cap_flags & windows.0 != 0
-                && context.ops.alloc_mw.is_some(),
+                && makes_windows(&context),
             // One completion queue serves both of a link's work queues.
             queue: (has.max_qp_wr.min(has.max_cqe / 2) as usize).min(lowered.queue),
             reads_in: reads(has.max_qp_rd_atom),
@@ -99,6 +158,41 @@ impl Device {
 
     pub fn is_removed(&self) -> bool {
         attributes(&self.context).is_err()
+    }
+
+    /// Readable when [`take_events`](Self::take_events) has work.
+    pub fn events_descriptor(&self) -> RawFd {
+        self.context.async_fd
+    }
+
+    /// Reads the asynchronous events, and fails if the device has. A queue pair's failure reaches
+    /// its link as completions, but some providers make those only when they see the event.
+    pub fn take_events(&self) -> io::Result<()> {
+        const DEVICE_FATAL: u32 = ibv_event_type::IBV_EVENT_DEVICE_FATAL as u32;
+        let gone = || {
+            io::Error::new(
+                ErrorKind::ConnectionAborted,
+                "the RDMA device has failed or was removed",
+            )
+        };
+        loop {
+            let mut event = MaybeUninit::<ibv_async_event>::zeroed();
+            // SAFETY: the context is live. The type is read as the integer that it is, since the
+            // binding's enumeration may lack it.
+            let kind = unsafe {
+                if ibv_get_async_event(self.context.raw(), event.as_mut_ptr()) != 0 {
+                    let is_empty = io::Error::last_os_error().kind() == ErrorKind::WouldBlock;
+                    return if is_empty { Ok(()) } else { Err(gone()) };
+                }
+                let kind = (&raw const (*event.as_ptr()).event_type).cast::<u32>().read();
+                ibv_ack_async_event(event.as_mut_ptr());
+                kind
+            };
+            if kind == DEVICE_FATAL {
+                log::error!("an RDMA device has failed");
+                return Err(gone());
+            }
+        }
     }
 
     /// The most bytes in one work request on the port that `id` uses.

@@ -6,7 +6,6 @@
 use super::cm::Id;
 use super::device::{self, Device};
 use super::owned::Owned;
-use crate::config::config;
 use crate::fabric::{INLINE_SIZE, Memory};
 use crate::pool::{self, DomainId, Keys, Registrar, Registration, Span};
 use crate::stats;
@@ -14,7 +13,7 @@ use crate::sys::sync::Mutex;
 use crate::sys::{Mapping, PerProcess};
 use rdma_sys::*;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 /// Pool memory with its key.
 pub struct Buffer {
@@ -39,35 +38,40 @@ pub struct Domain {
     pub pd: Owned<ibv_pd>,
     pub device: Arc<Device>,
     id: DomainId,
-    /// It serves one link, whose leases are registrations.
-    private: bool,
+    /// The shared domain, if this one serves one link, whose leases are registrations.
+    parent: Option<Arc<Domain>>,
+}
+
+struct Shared {
+    domain: Weak<Domain>,
+    /// An adapter is slow to open, so it stays open. A software device is closed with its last user,
+    /// since its removal would wait for the process to end.
+    _kept: Option<Arc<Domain>>,
 }
 
 impl Domain {
-    fn new(device: Arc<Device>, private: bool) -> io::Result<Arc<Self>> {
+    fn new(device: Arc<Device>, parent: Option<Arc<Self>>) -> io::Result<Arc<Self>> {
         let attempt = "cannot make an RDMA protection domain";
         // SAFETY: the context is live, and the call returns a new domain or null.
         let pd = unsafe { Owned::new(attempt, ibv_alloc_pd(device.context.raw()))? };
-        Ok(Arc::new(Self { pd, device, id: DomainId::unique(), private }))
+        Ok(Arc::new(Self { pd, device, id: DomainId::unique(), parent }))
     }
 
     /// The domain that the process's links share on the device of `id`.
     pub fn shared(id: &Id) -> io::Result<Arc<Self>> {
-        static SHARED: PerProcess<Mutex<Vec<Arc<Domain>>>> = PerProcess::new();
-        let device = id.device().ok_or_else(|| io::Error::other("no RDMA device"))?;
-        let name = device::name(device);
-        if let Some(wanted) = config().device.as_ref().filter(|wanted| **wanted != name) {
-            let cause = format!("the route uses {name}, but RDMARPC_DEVICE is {wanted}");
-            return Err(io::Error::other(cause));
+        static SHARED: PerProcess<Mutex<Vec<Shared>>> = PerProcess::new();
+        device::check_allowed(id)?;
+        let (wanted, mut shared) = (device::of(id)?, SHARED.get_or(Mutex::default).lock());
+        shared.retain(|shared| {
+            shared.domain.upgrade().is_some_and(|domain| !domain.device.is_removed())
+        });
+        let mut open = shared.iter().filter_map(|shared| shared.domain.upgrade());
+        if let Some(domain) = open.find(|domain| domain.device.id == wanted) {
+            return Ok(domain);
         }
-        let mut shared = SHARED.get_or(Mutex::default).lock();
-        shared.retain(|domain| !domain.device.is_removed());
-        let known = shared.iter().find(|domain| std::ptr::eq(domain.device.context.device, device));
-        if let Some(domain) = known {
-            return Ok(domain.clone());
-        }
-        let domain = Self::new(Arc::new(Device::open(device)?), false)?;
-        shared.push(domain.clone());
+        let domain = Self::new(Arc::new(Device::open(wanted)?), None)?;
+        let kept = (!domain.device.is_software).then(|| domain.clone());
+        shared.push(Shared { domain: Arc::downgrade(&domain), _kept: kept });
         Ok(domain)
     }
 
@@ -75,7 +79,11 @@ impl Domain {
     /// of its domain, so without windows the link needs one to itself.
     pub fn for_exposing(id: &Id) -> io::Result<Arc<Self>> {
         let shared = Self::shared(id)?;
-        if shared.device.windows { Ok(shared) } else { Self::new(shared.device.clone(), true) }
+        if shared.device.windows {
+            Ok(shared)
+        } else {
+            Self::new(shared.device.clone(), Some(shared))
+        }
     }
 
     pub fn keys(&self, span: &Span) -> io::Result<Keys> {
@@ -96,8 +104,15 @@ impl Domain {
         stats::REGISTRATIONS.add(1);
         let access = if span.len() > 0 { access } else { ibv_access_flags(0) };
         // SAFETY: the exposure holds the span. An empty one is registered without remote access.
-        let region = unsafe { self.region(span.start(), span.len().max(1), access)? };
+        let region =
+            pool::with_room(|| unsafe { self.region(span.start(), span.len().max(1), access) })?;
         Ok(Exposure { region, _span: span.clone() })
+    }
+
+    /// Opens the destination of an iWARP Read, unless that would leave new links no locked memory.
+    pub fn open_sink(&self, span: &Span) -> io::Result<Exposure> {
+        pool::with_room(|| pool::check_headroom(span.len()))?;
+        self.open(span, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)
     }
 
     /// The device may write the range while the result lives, so it must be memory of spans.
@@ -157,14 +172,18 @@ impl LinkMemory {
 impl Memory for LinkMemory {
     fn stage(&self, len: usize) -> io::Result<Span> {
         let span = pool::allocate(len)?;
-        if !self.domain.private {
+        if self.domain.parent.is_none() {
             self.domain.keys(&span)?;
         }
         Ok(span)
     }
 
+    fn stage_unexposed(&self, len: usize) -> io::Result<Span> {
+        pool::allocate(len)
+    }
+
     fn admit(&self, span: &Span) -> bool {
-        match self.domain.private {
+        match self.domain.parent.is_some() {
             true => !span.is_shared() && span.len() <= self.largest_chunk,
             false => self.domain.keys(span).is_ok(),
         }

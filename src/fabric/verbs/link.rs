@@ -1,11 +1,13 @@
 //! One end of a connection.
 
 use super::cm::{ConnectionParameters, Id};
-use super::domain::{Buffer, Domain, LinkMemory};
+use super::domain::{Domain, LinkMemory};
 use super::leases::Leases;
+use super::pieces::{self, Direction};
 use super::queue_pair::{Capacity, Completions, QueuePair, RETRIES, RNR_RETRIES};
 use super::receives::{RECEIVE, Receives};
-use super::sends::{Sends, Work};
+use super::sends::Sends;
+use crate::abi::rdma::ConnParam;
 use crate::config::Transport;
 use crate::fabric::{Access, FIRST_RECEIVES, Lease, Link, Memory, Serial};
 use crate::message::Message;
@@ -43,6 +45,11 @@ pub struct VerbsLink {
     longest_transfer: usize,
     /// On iWARP the side that connected sends first (RFC 5044 section 7.1.2).
     awaits_first_send: bool,
+    /// A listener reads the device's events for the links that it accepts.
+    is_accepted: bool,
+    /// How many completions there have been, and how many at the last probe.
+    completed: [u64; 2],
+    is_probing: bool,
     failure: Option<io::Error>,
 }
 
@@ -98,6 +105,9 @@ impl VerbsLink {
                     most_receives,
                     longest_transfer,
                     awaits_first_send: accepting && domain.device.iwarp,
+                    is_accepted: accepting,
+                    completed: [0; 2],
+                    is_probing: false,
                     domain,
                     failure: None,
                 }))
@@ -109,19 +119,21 @@ impl VerbsLink {
         &self.id
     }
 
-    /// Our half of the handshake, which points to `private_data`.
-    pub fn parameters(&self, private_data: &[u8]) -> io::Result<rdma_conn_param> {
-        Ok(rdma_conn_param {
-            private_data: private_data.as_ptr().cast(),
+    /// Our half of the handshake.
+    pub fn parameters(&self, private_data: &[u8]) -> io::Result<ConnParam> {
+        let mut parameters = ConnParam {
             private_data_len: private_data.len().try_into().map_err(io::Error::other)?,
             responder_resources: self.domain.device.reads_in,
             initiator_depth: self.domain.device.reads_out,
             flow_control: 1,
             retry_count: RETRIES,
             rnr_retry_count: RNR_RETRIES,
-            srq: 0,
             qp_num: self.pair()?.number(),
-        })
+            valid: 1,
+            ..ConnParam::default()
+        };
+        parameters.private_data[..private_data.len()].copy_from_slice(private_data);
+        Ok(parameters)
     }
 
     /// Joins the peer's queue pair. Returns the Reads that can be served at once, and be in flight.
@@ -166,12 +178,13 @@ impl VerbsLink {
         let mut result = Ok(());
         loop {
             let completions = self.completions.poll(&mut batch)?;
+            self.completed[0] += completions.len() as u64;
             for completion in completions {
                 let succeeded = completion.status == ibv_wc_status::IBV_WC_SUCCESS;
                 if completion.wr_id & RECEIVE != 0 {
                     self.receives.complete(completion);
                 } else if succeeded {
-                    self.sends.complete(Serial(completion.wr_id));
+                    self.sends.complete(completion.wr_id);
                 }
                 if !succeeded && result.is_ok() {
                     result = Err(completion_error(completion.status, self.domain.device.iwarp));
@@ -209,12 +222,11 @@ impl VerbsLink {
     fn end(&mut self, cause: io::Error) {
         let Some(pair) = self.pair.take() else { return };
         self.failure = Some(cause);
-        // SAFETY: the identifier is live. The call fails harmlessly if it never connected.
-        unsafe { rdma_disconnect(self.id.raw()) };
+        self.id.disconnect();
         // The flushed receives wake a sleeper, and come after every message that has arrived.
         if pair.flush() {
             self.await_device(|link| {
-                let _ = link.collect();
+                let _ = (link.domain.device.take_events(), link.collect());
                 !link.receives.any_posted()
             });
         }
@@ -224,16 +236,15 @@ impl VerbsLink {
     }
 
     /// Queues a transfer, in as many work requests as the device needs.
-    fn transfer(
-        &mut self,
-        local: &Span,
-        remote: Segment,
-        work: impl Fn(&Domain, Span, Segment) -> io::Result<Work>,
-    ) -> io::Result<()> {
+    fn transfer(&mut self, direction: Direction, local: &Span, remote: Segment) -> io::Result<()> {
         for start in (0..local.len()).step_by(self.longest_transfer) {
             let len = self.longest_transfer.min(local.len() - start);
-            let work =
-                work(&self.domain, local.slice(start..start + len), remote.slice(start, len))?;
+            let work = pieces::work(
+                &self.domain,
+                direction,
+                local.slice(start..start + len),
+                remote.slice(start, len),
+            )?;
             self.sends.push(work, false);
         }
         Ok(())
@@ -252,14 +263,6 @@ impl VerbsLink {
         }
         Ok(())
     }
-}
-
-fn read_work(domain: &Domain, span: Span, from: Segment) -> io::Result<Work> {
-    if !domain.device.iwarp {
-        return Ok(Work::Read { _open: None, into: domain.buffer(span)?, from });
-    }
-    let open = domain.open(&span, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)?;
-    Ok(Work::Read { into: Buffer { span, lkey: open.region.lkey }, _open: Some(open), from })
 }
 
 impl Link for VerbsLink {
@@ -307,15 +310,15 @@ impl Link for VerbsLink {
     }
 
     fn write(&mut self, from: Span, to: Segment) -> io::Result<()> {
-        self.attempt(|link| {
-            link.transfer(&from, to, |domain, span, to| Ok(Work::Write(domain.buffer(span)?, to)))
-        })
+        self.attempt(|link| link.transfer(Direction::Write, &from, to))
     }
 
     fn read(&mut self, transfers: &[(Span, Segment)]) -> io::Result<Serial> {
         self.attempt(|link| {
             let before = link.sends.last();
-            transfers.iter().try_for_each(|(into, from)| link.transfer(into, *from, read_work))?;
+            transfers
+                .iter()
+                .try_for_each(|(into, from)| link.transfer(Direction::Read, into, *from))?;
             if link.sends.last() == before {
                 return Ok(link.sends.finished());
             }
@@ -356,8 +359,9 @@ impl Link for VerbsLink {
         leases.into_iter().for_each(|lease| self.leases.end(lease, invalidated));
     }
 
-    fn descriptors(&self) -> [RawFd; 2] {
-        [self.completions.descriptor(), self.id.descriptor()]
+    fn descriptors(&self) -> [RawFd; 3] {
+        let events = if self.is_accepted { -1 } else { self.domain.device.events_descriptor() };
+        [self.completions.descriptor(), self.id.descriptor(), events]
     }
 
     fn arm(&mut self) -> io::Result<()> {
@@ -367,15 +371,38 @@ impl Link for VerbsLink {
         }
     }
 
-    fn acknowledge(&mut self) {
+    fn acknowledge(&mut self) -> bool {
         let mut fds = self.descriptors().map(|fd| interest(fd, libc::POLLIN));
         // SAFETY: the array is as long as stated. The call does not wait.
         unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as _, 0) };
         let completions = if fds[0].revents != 0 { self.completions.acknowledge() } else { Ok(()) };
         let events = if fds[1].revents != 0 { self.take_events() } else { Ok(()) };
-        if let Err(error) = completions.and(events) {
+        let device = if fds[2].revents != 0 { self.domain.device.take_events() } else { Ok(()) };
+        if let Err(error) = completions.and(events).and(device) {
             self.end(error);
         }
+        self.id.take_moved()
+    }
+
+    fn is_short_of_memory(&self) -> bool {
+        self.sends.is_short_of_memory()
+    }
+
+    fn probe(&mut self) {
+        let _ = self.attempt(|link| {
+            link.progress()?;
+            let [now, before] = link.completed;
+            link.completed[1] = now;
+            let is_silent = now == before && !link.awaits_first_send && !link.is_short_of_memory();
+            if std::mem::replace(&mut link.is_probing, is_silent) && is_silent {
+                let cause = "the RDMA peer does not answer";
+                return Err(io::Error::new(ErrorKind::ConnectionAborted, cause));
+            }
+            if is_silent {
+                link.sends.push_probe();
+            }
+            link.post()
+        });
     }
 
     fn abort(&mut self) {
@@ -386,8 +413,7 @@ impl Link for VerbsLink {
 impl Drop for VerbsLink {
     fn drop(&mut self) {
         if let Some(pair) = self.pair.as_ref().filter(|_| !self.id.is_inherited()) {
-            // SAFETY: the identifier is live. The call fails harmlessly if it never connected.
-            unsafe { rdma_disconnect(self.id.raw()) };
+            self.id.disconnect();
             // No work that names a window may run after the window has gone.
             pair.flush();
         }

@@ -3,57 +3,87 @@
 use super::cm::{ConnectionParameters, Id};
 use super::domain::Domain;
 use super::link::VerbsLink;
-use super::status;
+use super::{PORT_TRIES, device, is_port_taken, paths};
 use crate::fabric::Link;
-use crate::log;
-use crate::sys::check;
+use crate::sys::socket::Borrowed;
 use crate::wire::private_data::write_refusal;
-use rdma_sys::*;
-use std::io;
+use rdma_sys::rdma_cm_event_type::*;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
 
-const BACKLOG: libc::c_int = 1024;
+/// A device that a request has come by. It is kept open for the next, and its events are read.
+struct Used {
+    domain: Arc<Domain>,
+    /// A listener on every device is told of the removal of none, so this is bound to that one.
+    bound: Option<Id>,
+}
+
+impl Used {
+    fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        self.bound.iter().map(Id::descriptor).chain([self.domain.device.events_descriptor()])
+    }
+
+    fn is_present(&self) -> bool {
+        let is_quiet = |id: &Id| {
+            let now = Some(std::time::Instant::now());
+            !crate::sys::wait_for(id.descriptor(), libc::POLLIN, now).unwrap_or(false)
+        };
+        self.domain.device.take_events().is_ok() && self.bound.iter().all(is_quiet)
+    }
+}
 
 pub struct Listener {
     id: Id,
-    /// An epoll set of the event channel, which is replaced if the process changes its user.
+    used: Vec<Used>,
+    /// An epoll set of their descriptors.
     watcher: OwnedFd,
+}
+
+fn listen(address: SocketAddr) -> io::Result<Id> {
+    let mut id = Id::new()?;
+    if let Err(error) = id.bind(address) {
+        if address.ip() != Ipv6Addr::UNSPECIFIED || error.kind() == ErrorKind::AddrInUse {
+            return Err(error);
+        }
+        // The host may have no IPv6.
+        id = Id::new()?;
+        id.bind((Ipv4Addr::UNSPECIFIED, address.port()).into())?;
+    }
+    if id.device().is_some() {
+        device::check_allowed(&id)?;
+        paths::check_interface(address.ip())?;
+    }
+    // The bind has found the port free among those of RDMA.
+    id.listen().map(|()| id).map_err(|error| match error.kind() {
+        kind @ ErrorKind::AddrInUse => {
+            io::Error::new(kind, format!("{error}; iWARP shares its ports with TCP"))
+        }
+        _ => error,
+    })
 }
 
 impl Listener {
     /// Port 0 takes any port, and `[::]` serves IPv4 too.
     pub fn bind(mut address: SocketAddr) -> io::Result<Self> {
         address.set_ip(address.ip().to_canonical());
-        let mut id = Id::new()?;
-        if let Err(error) = id.bind(address) {
-            if address.ip() != Ipv6Addr::UNSPECIFIED || error.kind() == io::ErrorKind::AddrInUse {
-                return Err(error);
+        let mut tries = if address.port() == 0 { 0..PORT_TRIES } else { 0..0 };
+        let id = loop {
+            match listen(address) {
+                Err(error) if is_port_taken(&error) && tries.next().is_some() => {}
+                id => break id?,
             }
-            // The host may have no IPv6.
-            id = Id::new()?;
-            id.bind((Ipv4Addr::UNSPECIFIED, address.port()).into())?;
-        }
-        // SAFETY: the identifier is live, and the new descriptor is nobody else's.
-        let watcher = unsafe {
-            status(
-                format_args!("cannot listen for RDMA at {address}"),
-                rdma_listen(id.raw(), BACKLOG),
-            )?;
-            OwnedFd::from_raw_fd(check(libc::epoll_create1(libc::EPOLL_CLOEXEC))?)
         };
-        let listener = Self { id, watcher };
-        listener.watch(libc::EPOLL_CTL_ADD)?;
+        let listener = Self { id, used: Vec::new(), watcher: epoll::create(CreateFlags::CLOEXEC)? };
+        listener.id.take_moved();
+        listener.watch(listener.id.descriptor())?;
         Ok(listener)
     }
 
-    fn watch(&self, change: libc::c_int) -> io::Result<()> {
-        let mut event = libc::epoll_event { events: libc::EPOLLIN as u32, u64: 0 };
-        // SAFETY: the event is valid for the call.
-        check(unsafe {
-            libc::epoll_ctl(self.descriptor(), change, self.id.descriptor(), &mut event)
-        })
-        .map(drop)
+    fn watch(&self, fd: RawFd) -> io::Result<()> {
+        Ok(epoll::add(&self.watcher, &*Borrowed::new(fd), EventData::new_u64(0), EventFlags::IN)?)
     }
 
     pub fn port(&self) -> u16 {
@@ -65,43 +95,60 @@ impl Listener {
         self.watcher.as_raw_fd()
     }
 
-    pub fn next(&mut self) -> Option<Request> {
-        let mut reopened = false;
-        loop {
-            match self.id.next_event() {
-                Ok(event) => {
-                    let event = event?;
-                    if let Some(id) = event.connection {
-                        return Some(Request { id: Some(id), parameters: event.parameters });
-                    }
-                }
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !reopened => {
-                    reopened = true;
-                    let moved = self.watch(libc::EPOLL_CTL_DEL).and_then(|()| self.id.reopen());
-                    if let Err(error) = moved.and_then(|()| self.watch(libc::EPOLL_CTL_ADD)) {
-                        log::error!("no longer listening for RDMA: {error}");
-                        return None;
-                    }
-                }
-                Err(error) => {
-                    log::error!("{error}");
-                    return None;
-                }
-            }
+    /// After an error it takes no more requests, and is to be replaced.
+    pub fn next(&mut self) -> io::Result<Option<Request>> {
+        for gone in self.used.extract_if(.., |used| !used.is_present()) {
+            gone.descriptors().for_each(|fd| _ = epoll::delete(&self.watcher, &*Borrowed::new(fd)));
         }
+        loop {
+            let event = self.id.next_event()?;
+            if self.id.take_moved() {
+                self.watch(self.id.descriptor())?;
+            }
+            let Some(event) = event else { return Ok(None) };
+            let cause = match (event.kind, event.connection) {
+                (_, Some(id)) => {
+                    let domain =
+                        paths::check_interface(id.local().ip()).and_then(|()| self.domain(&id));
+                    let parameters = event.parameters;
+                    return Ok(Some(Request { open: Some((id, domain)), parameters }));
+                }
+                (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => "its device was removed",
+                (RDMA_CM_EVENT_ADDR_CHANGE, _) => "its interface has moved to another port",
+                _ => continue,
+            };
+            return Err(io::Error::new(ErrorKind::NotFound, cause));
+        }
+    }
+
+    fn domain(&mut self, request: &Id) -> io::Result<Arc<Domain>> {
+        let domain = Domain::shared(request)?;
+        if !self.used.iter().any(|used| Arc::ptr_eq(&used.domain, &domain)) {
+            let mut used = Used { domain: domain.clone(), bound: None };
+            if self.id.device().is_none() {
+                let mut local = request.local();
+                local.set_port(0);
+                local.set_ip(local.ip().to_canonical());
+                used.bound.insert(Id::new()?).bind(local)?;
+            }
+            let watched = used.descriptors().try_for_each(|fd| self.watch(fd));
+            self.used.push(used);
+            watched?;
+        }
+        Ok(domain)
     }
 }
 
 /// A peer's wish to connect. Dropping it refuses.
 pub struct Request {
     /// Taken by `accept`.
-    id: Option<Id>,
+    open: Option<(Id, io::Result<Arc<Domain>>)>,
     parameters: ConnectionParameters,
 }
 
 impl Request {
     fn id(&self) -> &Id {
-        self.id.as_ref().expect("accepting consumes the request")
+        &self.open.as_ref().expect("accepting consumes the request").0
     }
 
     /// It may be followed by zeros that the peer did not send.
@@ -118,34 +165,26 @@ impl Request {
     }
 
     pub fn accept(mut self, private_data: &[u8]) -> io::Result<Box<dyn Link>> {
-        let id = self.id.take().expect("as above");
-        let link = match Domain::shared(&id) {
-            Ok(domain) => VerbsLink::new(id, domain, true),
-            Err(error) => Err((id, error)),
+        let link = match self.open.take().expect("as above") {
+            (id, Ok(domain)) => VerbsLink::new(id, domain, true),
+            (id, Err(error)) => Err((id, error)),
         };
         let link = link.map_err(|(id, error)| {
-            refuse(&id, &write_refusal(&error.to_string()));
+            id.reject(&write_refusal(&error.to_string()));
             error
         })?;
         let mut parameters = link.parameters(private_data)?;
         (parameters.responder_resources, parameters.initiator_depth) =
             link.start(&self.parameters)?;
-        // SAFETY: the identifier and the private data are live.
-        let result = unsafe { rdma_accept(link.id().raw(), &mut parameters) };
-        status("cannot accept an RDMA connection", result)?;
+        link.id().accept("cannot accept an RDMA connection", parameters)?;
         Ok(link)
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
-        if let Some(id) = self.id.as_ref().filter(|id| !id.is_inherited()) {
-            refuse(id, &[]);
+        if let Some((id, _)) = self.open.as_ref().filter(|(id, _)| !id.is_inherited()) {
+            id.reject(&write_refusal(""));
         }
     }
-}
-
-fn refuse(id: &Id, private_data: &[u8]) {
-    // SAFETY: the identifier is live, and the data is at least as long as stated.
-    unsafe { rdma_reject(id.raw(), private_data.as_ptr().cast(), private_data.len() as u8) };
 }

@@ -1,29 +1,40 @@
-//! The fabric of RDMA devices: reliable connected queue pairs, set up through librdmacm.
-//!
-//! librdmacm's own device handles are global, so a forked child would share them with its parent.
-//! It is therefore used for addressing and the handshake alone, and queue pairs live on handles
-//! that each process opens for itself.
+//! The fabric of RDMA devices: reliable connected queue pairs, set up through the kernel's
+//! connection manager. Each process opens the devices for itself, so a fork shares nothing.
 
+mod attempt;
+mod channel;
 mod cm;
 mod connector;
 mod device;
 mod domain;
+mod doorbell;
 mod leases;
 mod link;
 mod listener;
 mod owned;
+mod paths;
+mod pieces;
 mod queue_pair;
 mod receives;
 mod sends;
 #[cfg(test)]
 pub mod tests;
 
-pub use connector::Connector;
+pub use connector::{Connected, Connector};
 pub use device::check_host;
 pub use listener::{Listener, Request};
+pub use paths::{Path, own_addresses};
 
 use std::fmt::Display;
 use std::io;
+
+/// The connection manager picks a port without asking TCP, with which iWARP shares them. So many
+/// others are tried.
+const PORT_TRIES: u32 = 64;
+
+fn is_port_taken(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::AddrInUse | io::ErrorKind::AddrNotAvailable)
+}
 
 /// Puts what was being attempted in front of the system's words.
 fn explain(attempt: impl Display, error: io::Error) -> io::Error {

@@ -1,4 +1,4 @@
-//! Objects of libibverbs and librdmacm, destroyed by the process that made them.
+//! Objects of libibverbs, destroyed by the process that made them.
 
 use super::explain;
 use crate::sys::{Process, check};
@@ -39,14 +39,12 @@ objects! {
     ibv_cq: ibv_destroy_cq;
     ibv_qp: ibv_destroy_qp;
     ibv_comp_channel: ibv_destroy_comp_channel, fd;
-    rdma_event_channel: rdma_destroy_event_channel, fd;
-    rdma_cm_id: rdma_destroy_id;
 }
 
 /// Structures list these before the objects that they were made from, which must outlive them.
 pub struct Owned<T: Object>(NonNull<T>, Process);
 
-// SAFETY: both libraries may be called from any thread.
+// SAFETY: libibverbs may be called from any thread.
 unsafe impl<T: Object> Send for Owned<T> {}
 // SAFETY: as above.
 unsafe impl<T: Object> Sync for Owned<T> {}
@@ -63,11 +61,17 @@ impl<T: Object> Owned<T> {
         Ok(owned)
     }
 
+    /// Like [`new`](Self::new), for an object that takes locked memory, which the pool's idle
+    /// registrations may have to give up.
+    pub unsafe fn locking(attempt: &str, make: impl Fn() -> *mut T) -> io::Result<Self> {
+        crate::pool::with_room(|| Self::new(attempt, make()))
+    }
+
     pub fn raw(&self) -> *mut T {
         self.0.as_ptr()
     }
 
-    pub fn is_inherited(&self) -> bool {
+    fn is_inherited(&self) -> bool {
         !self.1.is_current()
     }
 }

@@ -3,7 +3,7 @@
 use super::cm::Id;
 use super::domain::Domain;
 use super::owned::Owned;
-use super::status;
+use super::{explain, status};
 use crate::config::config;
 use crate::fabric::MAX_RECEIVES;
 use rdma_sys::ibv_qp_state::*;
@@ -15,7 +15,7 @@ use std::ptr::null_mut;
 
 const SEND_DEPTH: usize = 64;
 /// Each slot of the send queue grows by this much, and NICs lock that memory.
-const INLINE: usize = 256;
+pub const INLINE: usize = 256;
 /// Six tries of 4.096 µs × 2¹⁷ give up on a dead path after 3.2 seconds. Soft-RoCE takes a retry
 /// count of 7 to mean for ever.
 const ACK_TIMEOUT: u8 = 17;
@@ -55,8 +55,8 @@ impl Completions {
         // SAFETY: the context is live, and each call returns a new object or null.
         unsafe {
             let channel = Owned::new(attempt, ibv_create_comp_channel(context))?;
-            let queue = ibv_create_cq(context, entries as _, null_mut(), channel.raw(), 0);
-            Ok(Self { queue: Owned::new(attempt, queue)?, channel })
+            let make = || ibv_create_cq(context, entries as _, null_mut(), channel.raw(), 0);
+            Ok(Self { queue: Owned::locking(attempt, make)?, channel })
         }
     }
 
@@ -103,9 +103,9 @@ impl QueuePair {
         completions: &Completions,
         mut capacity: Capacity,
     ) -> io::Result<(Self, Capacity)> {
-        // A device tells how much it can inline only by refusing more.
+        // A device tells how much it can inline only by refusing more, or by granting less.
         let pair = loop {
-            match Self::create(domain, completions, capacity) {
+            match crate::pool::with_room(|| Self::create(domain, completions, &mut capacity)) {
                 Err(_) if capacity.inline > 0 => {
                     capacity.inline = capacity.inline.saturating_sub(32)
                 }
@@ -116,7 +116,11 @@ impl QueuePair {
         Ok((pair, capacity))
     }
 
-    fn create(domain: &Domain, completions: &Completions, capacity: Capacity) -> io::Result<Self> {
+    fn create(
+        domain: &Domain,
+        completions: &Completions,
+        capacity: &mut Capacity,
+    ) -> io::Result<Self> {
         let mut wanted = ibv_qp_init_attr {
             qp_context: null_mut(),
             send_cq: completions.queue.raw(),
@@ -134,13 +138,14 @@ impl QueuePair {
             sq_sig_all: 0,
         };
         // SAFETY: the domain and the queue are live, and the call returns a new object or null.
-        unsafe {
-            Owned::new(
-                "cannot make an RDMA queue pair",
-                ibv_create_qp(domain.pd.raw(), &mut wanted),
-            )
-        }
-        .map(Self)
+        let pair = unsafe {
+            let attempt = "cannot make a reliable RDMA queue pair";
+            Owned::new(attempt, ibv_create_qp(domain.pd.raw(), &mut wanted))?
+        };
+        capacity.inline = capacity.inline.min(wanted.cap.max_inline_data as usize);
+        capacity.sends = capacity.sends.min(wanted.cap.max_send_wr as usize);
+        capacity.receives = capacity.receives.min(wanted.cap.max_recv_wr as usize);
+        Ok(Self(pair))
     }
 
     pub fn raw(&self) -> *mut ibv_qp {
@@ -154,13 +159,11 @@ impl QueuePair {
     /// Moves to `state`, with the attributes that the connection manager has worked out.
     fn enter(&self, id: &Id, state: Type, adjust: impl FnOnce(&mut ibv_qp_attr)) -> io::Result<()> {
         let attempt = "cannot set up an RDMA queue pair";
-        // SAFETY: the structure is plain data, and both objects are live.
-        unsafe {
-            let (mut attributes, mut mask) = (ibv_qp_attr { qp_state: state, ..zeroed() }, 0);
-            status(attempt, rdma_init_qp_attr(id.raw(), &mut attributes, &mut mask))?;
-            adjust(&mut attributes);
-            status(attempt, ibv_modify_qp(self.raw(), &mut attributes, mask))
-        }
+        let (mut attributes, mask) =
+            id.pair_attributes(state).map_err(|error| explain(attempt, error))?;
+        adjust(&mut attributes);
+        // SAFETY: the queue pair is live.
+        status(attempt, unsafe { ibv_modify_qp(self.raw(), &mut attributes, mask) })
     }
 
     /// Joins the peer's queue pair, once the handshake has named it.

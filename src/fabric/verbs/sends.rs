@@ -1,8 +1,9 @@
 //! A link's send queue: work requests in flight, and behind them those that wait for a slot.
 
 use super::domain::{Buffer, Domain, Exposure};
-use super::queue_pair::{Capacity, QueuePair};
-use super::status;
+use super::pieces::{Piece, Pieces};
+use super::queue_pair::{Capacity, INLINE, QueuePair};
+use super::{doorbell, status};
 use crate::fabric::{INLINE_SIZE, MAX_RECEIVES, Serial};
 use crate::pool::Heap;
 use crate::stats;
@@ -21,9 +22,13 @@ const SIGNAL_INTERVAL: usize = 16;
 /// A Send that holds a buffer counts as several, so that an idle link keeps few buffers.
 const BUFFER_WEIGHT: usize = 4;
 const SPARE_BUFFERS: usize = 8;
+/// How many short Sends one buffer holds.
+const SHORT_SLOTS: usize = INLINE_SIZE / INLINE;
+/// The identifier of a piece of a transfer. Any other work request has its serial.
+const PIECE: u64 = 1 << 62;
 
 pub enum Work {
-    /// A Send that is short enough to go inside its work request, or that waits for a buffer.
+    /// A Send that is short, or that waits for a buffer.
     Message(Heap),
     Buffered(Buffer),
     Write(Buffer, Segment),
@@ -33,6 +38,10 @@ pub enum Work {
         into: Buffer,
         from: Segment,
     },
+    /// A Write or a Read that is posted a piece at a time. Later work waits for it.
+    Pieces(Box<Pieces>),
+    /// A transfer of no bytes, which the peer's device answers without a key or a receive.
+    Probe,
     Bind(bind_mw_t),
     Invalidate(u32),
 }
@@ -57,6 +66,11 @@ pub struct Sends {
     backlogged: bool,
     /// While this is empty, a Send that will return a buffer has asked for a completion.
     spares: Vec<Buffer>,
+    /// Short Sends are posted from here, in turn, because a driver may ignore the wish to inline
+    /// them and read them later by their key.
+    short: Buffer,
+    /// The part of the first entry that is not posted, which the device has.
+    piece: Option<Piece>,
     capacity: Capacity,
     domain: Arc<Domain>,
 }
@@ -73,6 +87,8 @@ impl Sends {
             unsignalled: 0,
             backlogged: false,
             spares,
+            short: domain.message_buffer()?,
+            piece: None,
             capacity,
             domain,
         })
@@ -90,12 +106,22 @@ impl Sends {
         self.backlogged
     }
 
+    /// Whether a transfer can go no further, and no completion will change that.
+    pub fn is_short_of_memory(&self) -> bool {
+        self.piece.is_none()
+            && matches!(self.entries.get(self.posted), Some(Entry { work: Work::Pieces(_), .. }))
+    }
+
     pub fn is_crowded(&self) -> bool {
         self.posted >= SPARE_BUFFERS.min(self.capacity.sends / 2) || self.spares.is_empty()
     }
 
     pub fn push(&mut self, work: Work, prompt: bool) {
         self.entries.push_back(Entry { work, prompt });
+    }
+
+    pub fn push_probe(&mut self) {
+        self.push(Work::Probe, true);
     }
 
     /// Asks for a completion of the last entry, unless it has been posted.
@@ -115,9 +141,12 @@ impl Sends {
             return Err(io::Error::new(io::ErrorKind::ConnectionAborted, cause));
         }
         // The blocks of Writes are too large to leave until some later Send.
-        let prompt =
-            prompt || self.entries.back().is_some_and(|last| matches!(last.work, Work::Write(..)));
-        if len > self.capacity.inline
+        let prompt = prompt
+            || self
+                .entries
+                .back()
+                .is_some_and(|last| matches!(last.work, Work::Write(..) | Work::Pieces(_)));
+        if len > INLINE
             && !self.backlogged
             && let Some(buffered) = buffered(&mut self.spares, &self.domain, pieces, prompt)
         {
@@ -132,15 +161,16 @@ impl Sends {
 
     /// Gives an entry the buffer that it waits for; false if there is none.
     fn ready(&mut self, index: usize) -> bool {
-        let Entry { work: Work::Message(message), prompt } = &self.entries[index] else {
-            return true;
-        };
-        if message.len() > self.capacity.inline {
-            let entry = buffered(&mut self.spares, &self.domain, &[message], *prompt);
-            let Some(entry) = entry else { return false };
-            self.entries[index] = entry;
+        match &self.entries[index] {
+            Entry { work: Work::Message(message), .. } if message.len() <= INLINE => {
+                index < SHORT_SLOTS
+            }
+            Entry { work: Work::Message(message), prompt } => {
+                let entry = buffered(&mut self.spares, &self.domain, &[message], *prompt);
+                entry.map(|entry| self.entries[index] = entry).is_some()
+            }
+            entry => !matches!(entry.work, Work::Pieces(_)),
         }
-        true
     }
 
     /// Posts all that fits, in one call.
@@ -149,17 +179,25 @@ impl Sends {
         while self.posted < self.entries.len().min(self.capacity.sends) && self.ready(self.posted) {
             let entry = &self.entries[self.posted];
             self.posted += 1;
-            let (mut request, element) = describe(&entry.work);
-            request.wr_id = self.finished.0 + self.posted as u64;
+            let serial = self.finished.0 + self.posted as u64;
+            chain.push(self.describe(&entry.work, serial));
             self.unsignalled += match entry.work {
                 Work::Buffered(_) => BUFFER_WEIGHT,
                 _ => 1,
             };
             if entry.prompt || self.unsignalled >= SIGNAL_INTERVAL.min(self.capacity.sends / 2) {
-                request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
-                self.unsignalled = 0;
+                self.signal(&mut chain);
             }
-            chain.push((request, element));
+        }
+        if self.piece.is_none()
+            && self.posted < self.capacity.sends
+            && let Some(Entry { work: Work::Pieces(pieces), .. }) =
+                self.entries.get_mut(self.posted)
+            && let Some(piece) = pieces.next(&self.domain, &mut self.spares)
+        {
+            chain.push(self.describe(&piece.work, PIECE));
+            self.signal(&mut chain);
+            self.piece = Some(piece);
         }
         self.backlogged = self.posted < self.entries.len();
         let mut first = null_mut();
@@ -173,12 +211,40 @@ impl Sends {
         stats::POSTS.add(1);
         // SAFETY: the entries keep what the requests name until they finish or the pair is gone.
         let result = unsafe { ibv_post_send(pair.raw(), first, &mut null_mut()) };
-        status("cannot post to the RDMA device", result)
+        match status("cannot post to the RDMA device", result) {
+            // SAFETY: the pair is live.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => unsafe {
+                doorbell::ring(pair.raw(), self.domain.device.iwarp).map_err(|_| error)
+            },
+            result => result,
+        }
     }
 
-    /// Releases what was held by the work up to `serial`, which has succeeded.
-    pub fn complete(&mut self, serial: Serial) {
-        let count = serial.0.saturating_sub(self.finished.0) as usize;
+    /// Has the last request of `chain` ask for a completion.
+    #[inline]
+    fn signal(&mut self, chain: &mut [(ibv_send_wr, ibv_sge)]) {
+        let (last, _) = chain.last_mut().expect("it has just been added");
+        last.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+        self.unsignalled = 0;
+    }
+
+    /// The work request with this identifier has succeeded, and so have all before it.
+    pub fn complete(&mut self, id: u64) {
+        if id != PIECE {
+            return self.release(id.saturating_sub(self.finished.0) as usize);
+        }
+        self.release(self.posted);
+        if let Some(Entry { work: Work::Pieces(pieces), .. }) = self.entries.front_mut()
+            && self.piece.take().is_some_and(|piece| pieces.complete(piece, &mut self.spares))
+        {
+            self.posted = 1;
+            self.release(1);
+        }
+    }
+
+    /// Releases what the first `count` entries held.
+    #[inline]
+    fn release(&mut self, count: usize) {
         for entry in self.entries.drain(..count) {
             if let Work::Buffered(buffer) = entry.work
                 && self.spares.len() < SPARE_BUFFERS
@@ -194,7 +260,60 @@ impl Sends {
     pub fn clear(&mut self) {
         self.entries.clear();
         self.spares.clear();
-        (self.posted, self.backlogged) = (0, false);
+        (self.posted, self.backlogged, self.piece) = (0, false, None);
+    }
+
+    /// The work request for `work`, and the element that it is to point to.
+    #[inline]
+    fn describe(&self, work: &Work, id: u64) -> (ibv_send_wr, ibv_sge) {
+        // SAFETY: both structures are plain data.
+        let (mut request, mut element): (ibv_send_wr, ibv_sge) = unsafe { zeroed() };
+        let remote =
+            |segment: &Segment| rdma_t { remote_addr: segment.offset, rkey: segment.handle };
+        match work {
+            Work::Message(message) => {
+                stats::SENDS.add(1);
+                let slot = id as usize % SHORT_SLOTS * INLINE;
+                self.short.span.write(slot, &message[..]);
+                (request.opcode, element) = (IBV_WR_SEND, self.short.element());
+                (element.addr, element.length) = (element.addr + slot as u64, message.len() as u32);
+                if message.len() <= self.capacity.inline {
+                    request.send_flags = ibv_send_flags::IBV_SEND_INLINE.0;
+                }
+            }
+            Work::Buffered(buffer) => {
+                stats::SENDS.add(1);
+                (request.opcode, element) = (IBV_WR_SEND, buffer.element());
+            }
+            Work::Write(from, to) => {
+                stats::WRITES.add(1);
+                (request.opcode, request.wr.rdma, element) =
+                    (IBV_WR_RDMA_WRITE, remote(to), from.element());
+            }
+            Work::Read { into, from, .. } => {
+                stats::READS.add(1);
+                (request.opcode, request.wr.rdma, element) =
+                    (IBV_WR_RDMA_READ, remote(from), into.element());
+            }
+            // An iWARP Write is complete once TCP has it. A Read there must have one element.
+            Work::Probe if self.domain.device.iwarp => {
+                (request.opcode, request.num_sge) = (IBV_WR_RDMA_READ, 1);
+                element = ibv_sge { length: 0, ..self.short.element() };
+            }
+            Work::Probe => request.opcode = IBV_WR_RDMA_WRITE,
+            Work::Pieces(_) => unreachable!("its pieces are posted"),
+            Work::Bind(bind) => {
+                (request.opcode, request.bind_mw_tso_union.bind_mw) = (IBV_WR_BIND_MW, *bind);
+            }
+            Work::Invalidate(key) => {
+                request.opcode = IBV_WR_LOCAL_INV;
+                request.imm_data_invalidated_rkey_union.invalidated_rkey = *key;
+            }
+        }
+        // Some devices take an element of no length to mean 2 GiB.
+        request.num_sge |= i32::from(element.length > 0);
+        request.wr_id = id;
+        (request, element)
     }
 }
 
@@ -216,43 +335,4 @@ fn buffered(
         buffer.span.write(at, piece);
     }
     Some(Entry { work: Work::Buffered(buffer), prompt: prompt || spares.is_empty() })
-}
-
-/// The work request for `work`, and the element that it is to point to.
-#[inline]
-fn describe(work: &Work) -> (ibv_send_wr, ibv_sge) {
-    // SAFETY: both structures are plain data.
-    let (mut request, mut element): (ibv_send_wr, ibv_sge) = unsafe { zeroed() };
-    let remote = |segment: &Segment| rdma_t { remote_addr: segment.offset, rkey: segment.handle };
-    match work {
-        Work::Message(message) => {
-            stats::SENDS.add(1);
-            (request.opcode, request.send_flags) = (IBV_WR_SEND, ibv_send_flags::IBV_SEND_INLINE.0);
-            (element.addr, element.length) = (message.start() as u64, message.len() as u32);
-        }
-        Work::Buffered(buffer) => {
-            stats::SENDS.add(1);
-            (request.opcode, element) = (IBV_WR_SEND, buffer.element());
-        }
-        Work::Write(from, to) => {
-            stats::WRITES.add(1);
-            (request.opcode, request.wr.rdma, element) =
-                (IBV_WR_RDMA_WRITE, remote(to), from.element());
-        }
-        Work::Read { into, from, .. } => {
-            stats::READS.add(1);
-            (request.opcode, request.wr.rdma, element) =
-                (IBV_WR_RDMA_READ, remote(from), into.element());
-        }
-        Work::Bind(bind) => {
-            (request.opcode, request.bind_mw_tso_union.bind_mw) = (IBV_WR_BIND_MW, *bind);
-        }
-        Work::Invalidate(key) => {
-            request.opcode = IBV_WR_LOCAL_INV;
-            request.imm_data_invalidated_rkey_union.invalidated_rkey = *key;
-        }
-    }
-    // Some devices take an element of no length to mean 2 GiB.
-    request.num_sge = (element.length > 0).into();
-    (request, element)
 }

@@ -26,12 +26,12 @@ fn dial(
 ) -> io::Result<(End, Vec<u8>)> {
     let mut connector = Connector::start(peer, b"hello")?;
     loop {
-        let mut fds =
-            [connector.descriptor(), listener.descriptor()].map(|fd| interest(fd, libc::POLLIN));
+        let fds = connector.descriptors().chain([listener.descriptor()]);
+        let mut fds: Vec<_> = fds.map(|fd| interest(fd, libc::POLLIN)).collect();
         assert!(poll(&mut fds, deadline()).unwrap() > 0);
-        listener.next().map(&mut answer);
+        listener.next().unwrap().map(&mut answer);
         if let Some(connected) = connector.advance()? {
-            return Ok(connected);
+            return Ok((connected.link, connected.private_data));
         }
     }
 }
@@ -140,7 +140,7 @@ fn descriptors_close_on_exec_and_on_drop() {
     drop(connect());
     let before = count();
     let ends = connect();
-    for fd in ends.0.descriptors().into_iter().chain(ends.1.descriptors()) {
+    for fd in ends.0.descriptors().into_iter().chain(ends.1.descriptors()).filter(|&fd| fd >= 0) {
         // SAFETY: the call only asks.
         assert_eq!(unsafe { libc::fcntl(fd, libc::F_GETFD) }, libc::FD_CLOEXEC);
     }

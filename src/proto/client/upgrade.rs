@@ -138,7 +138,7 @@ impl Upgrade {
         };
         let refusal = match fabric {
             Transport::Shm => offer.shm.as_ref().err(),
-            _ => offer.rdma.as_ref().err(),
+            _ => offer.rdma_refusal(),
         };
         match refusal.map(|reason| format!("at the server, {}", log::printable(reason))) {
             Some(reason) => self.not_begun(fabric, reason, now, actions),

@@ -61,7 +61,7 @@ impl Pull {
             if let Some(spans) = mapped {
                 spans.into_iter().for_each(|span| link.take_chunk(span, &mut bytes));
             } else {
-                let block = memory.stage(chunk_len(chunk) + ITEM_TAIL)?;
+                let block = memory.stage_unexposed(chunk_len(chunk) + ITEM_TAIL)?;
                 let mut end = 0;
                 for &ReadSegment { target, .. } in
                     chunk.iter().filter(|segment| segment.target.length > 0)

@@ -33,7 +33,7 @@ pub fn push(
                     remote.write(used, bytes);
                 }
                 (None, _) => {
-                    let staged = memory.stage(len)?;
+                    let staged = memory.stage_unexposed(len)?;
                     count_copy(len);
                     staged.write(0, bytes);
                     link.write(staged, segment.slice(used, len))?;

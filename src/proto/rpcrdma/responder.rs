@@ -127,8 +127,8 @@ impl Responder {
 
     /// Whether a call waits for memory. Nothing will announce that there is some, so poll again.
     #[inline]
-    pub fn is_short_of_memory(&self) -> bool {
-        self.arriving.front().is_some_and(|arrival| arrival.pull.is_none())
+    pub fn is_short_of_memory(&self, link: &dyn Link) -> bool {
+        self.arriving.front().is_some_and(|next| next.pull.is_none() || link.is_short_of_memory())
     }
 
     /// Handles the next Send and finished Reads, and delivers whole calls. False if no Send came.

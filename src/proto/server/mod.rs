@@ -366,8 +366,9 @@ impl ServerSession {
 
     /// Whether a call waits for memory. Nothing will announce that there is some, so poll again.
     #[inline]
-    pub fn is_short_of_memory(&self) -> bool {
-        self.responder.as_ref().is_some_and(|(responder, _)| responder.is_short_of_memory())
+    pub fn is_short_of_memory(&self, link: &LinkSlot) -> bool {
+        let both = self.responder.as_ref().zip(link.as_deref());
+        both.is_some_and(|((responder, _), link)| responder.is_short_of_memory(link))
     }
 
     /// Ends the connection.

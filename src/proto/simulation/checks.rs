@@ -173,7 +173,7 @@ impl World {
     fn check_idle(&mut self) {
         assert_eq!(self.server.session.status(), Status::Idle);
         assert_eq!(self.server.session.running(), 0);
-        assert!(!self.server.session.is_short_of_memory());
+        assert!(!self.server.session.is_short_of_memory(&self.server.link));
         assert_eq!(self.client.session.calls.asynchronous(), (0, 0));
         assert!(!self.client.session.calls.awaits_socket());
         assert!(self.client.session.is_idle(), "a credit never came back");

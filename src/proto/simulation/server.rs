@@ -110,6 +110,7 @@ impl World {
             shm: shm.then(|| "name".into()).ok_or_else(|| "there is none".into()),
             rdma: rdma.then_some(1).ok_or_else(|| "there is none".into()),
             workers: (peer == Peer::Current).then_some(self.server.session.workers),
+            network: None,
         };
         self.write_server_record(offer.write(xid).bytes().into(), Pace::Now);
     }
@@ -179,7 +180,7 @@ impl World {
 
     /// A handler may have freed memory that a call waits for, which no link announces.
     pub fn notify_if_short_of_memory(&mut self) {
-        if self.server.session.is_short_of_memory() {
+        if self.server.session.is_short_of_memory(&self.server.link) {
             self.reached.note(Path::ShortOfMemory);
             self.server.wire.iter().for_each(|wire| wire.lock().ends[SERVER].woken = true);
         }

@@ -287,16 +287,17 @@ impl Link for Simulated {
         }
     }
 
-    fn descriptors(&self) -> [RawFd; 2] {
-        [-1; 2]
+    fn descriptors(&self) -> [RawFd; 3] {
+        [-1; 3]
     }
 
     fn arm(&mut self) -> io::Result<()> {
         Ok(())
     }
 
-    fn acknowledge(&mut self) {
+    fn acknowledge(&mut self) -> bool {
         self.end().woken = false;
+        false
     }
 
     fn abort(&mut self) {

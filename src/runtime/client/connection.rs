@@ -79,11 +79,14 @@ impl SharedConnection {
         deadline: Instant,
     ) -> io::Result<Self> {
         let mut connector = verbs::Connector::start(server, rpcrdma::private_data(None).bytes())?;
-        let (mut link, private_data) = loop {
+        let verbs::Connected { mut link, private_data, .. } = loop {
             if let Some(connected) = connector.advance()? {
                 break connected;
             }
-            if !sys::wait_for(connector.descriptor(), libc::POLLIN, Some(deadline))? {
+            let mut fds: Vec<_> =
+                connector.descriptors().map(|fd| sys::interest(fd, libc::POLLIN)).collect();
+            let until = connector.timer().map_or(deadline, |timer| timer.instant().min(deadline));
+            if sys::poll(&mut fds, Some(until))? == 0 && until == deadline {
                 let cause = format!("{server} does not answer by RDMA");
                 return Err(io::Error::new(io::ErrorKind::TimedOut, cause));
             }

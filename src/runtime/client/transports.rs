@@ -33,6 +33,9 @@ enum Connector {
     Verbs(verbs::Connector),
 }
 
+/// Stands for descriptors that have kept their numbers, and may have become other files.
+struct Replaced;
+
 struct Stream {
     outbox: Arc<Outbox>,
     inbox: Inbox,
@@ -47,6 +50,8 @@ pub struct Transports {
     connector: Option<Box<Connector>>,
     closed: Vec<Box<dyn Send>>,
     had_link: bool,
+    /// That of the latest link over verbs. If there is to be another, it has failed.
+    last_path: Option<verbs::Path>,
     row: Row,
     /// The stream may hold the parent's unsent calls.
     pub inherited: bool,
@@ -64,9 +69,9 @@ impl Transports {
     }
 
     pub fn on_link(session: ClientSession, link: LinkSlot) -> Self {
-        let (stream, connector, closed, had_link, row, inherited) = Default::default();
+        let (stream, connector, closed, had_link, last_path, row, inherited) = Default::default();
         let mut transports =
-            Self { session, link, stream, connector, closed, had_link, row, inherited };
+            Self { session, link, stream, connector, closed, had_link, last_path, row, inherited };
         transports.perform();
         transports
     }
@@ -194,17 +199,18 @@ impl Transports {
     }
 
     fn connect(&self, fabric: Transport, offer: &Offer) -> io::Result<Connector> {
-        match (fabric, &offer.shm, &offer.rdma, self.session.upgrade.ends.peer) {
-            (Transport::Shm, Ok(name), ..) => {
-                shm::Connector::start(name, offer.token).map(Connector::Shm)
-            }
-            (_, _, Ok(port), Some(mut peer)) => {
-                peer.set_port(*port);
-                let private_data = rpcrdma::private_data(Some(offer.token));
-                verbs::Connector::start(peer, private_data.bytes()).map(Connector::Verbs)
-            }
-            _ => unreachable!("the session takes up only what is offered and allowed"),
+        if let (Transport::Shm, Ok(name)) = (fabric, &offer.shm) {
+            return shm::Connector::start(name, offer.token).map(Connector::Shm);
         }
+        let mut peers = offer.network.as_ref().map_or(Vec::new(), |all| all.addresses.clone());
+        if let (Ok(port), Some(mut peer)) = (&offer.rdma, self.session.upgrade.ends.peer) {
+            peer.set_port(*port);
+            peers.extend(Some(peer).filter(|peer| !peers.contains(peer)));
+        }
+        let private_data = rpcrdma::private_data(Some(offer.token));
+        let proof = offer.network.as_ref().map(|network| network.proof);
+        verbs::Connector::to_any(&peers, self.last_path, private_data.bytes(), proof)
+            .map(Connector::Verbs)
     }
 
     fn advance_connector(&mut self) {
@@ -212,7 +218,11 @@ impl Transports {
         let made = match connector {
             Connector::Shm(connector) => connector.advance(),
             Connector::Verbs(connector) => {
-                connector.advance().map(|made| made.map(|(link, _)| link))
+                self.closed.push(Box::new(Replaced));
+                let made = connector.advance();
+                made.map(|made| {
+                    made.inspect(|made| self.last_path = Some(made.path)).map(|made| made.link)
+                })
             }
         };
         let session = &mut self.session;
@@ -312,23 +322,27 @@ impl Source for Transports {
         if let Some(Err(error)) = self.link.as_mut().map(|link| link.arm()) {
             self.event(|session, link| session.fail_over(link, &error.to_string()));
         }
-        let connecting = self.connector.as_deref().map(|connector| match connector {
-            Connector::Shm(connector) => connector.descriptor(),
-            Connector::Verbs(connector) => connector.descriptor(),
-        });
+        let (connecting, timer) = match self.connector.as_deref() {
+            Some(Connector::Shm(connector)) => (vec![connector.descriptor()], None),
+            Some(Connector::Verbs(connector)) => {
+                (connector.descriptors().collect(), connector.timer())
+            }
+            None => Default::default(),
+        };
         let fds = self.link.iter().flat_map(|link| link.descriptors()).chain(connecting);
         let events = if self.backlog() > 0 { POLLIN | POLLOUT } else { POLLIN };
         let stream = self.stream.as_ref().map_or(-1, |stream| stream.outbox.fd());
         interests.fds.push(sys::interest(stream, events));
         interests.fds.extend(fds.filter(|&fd| fd >= 0).map(|fd| sys::interest(fd, POLLIN)));
-        interests.timer = self.session.upgrade.deadline();
+        interests.timer = self.session.upgrade.deadline().into_iter().chain(timer).min();
         interests
     }
 
     fn attend(&mut self, fds: &[pollfd]) {
         if let Some(link) = self.link.as_mut().filter(|_| fds[1..].iter().any(|fd| fd.revents != 0))
+            && link.acknowledge()
         {
-            link.acknowledge();
+            self.closed.push(Box::new(Replaced));
         }
         self.session.poll_link(&mut self.link);
         if fds[0].revents != 0 {

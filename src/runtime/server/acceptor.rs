@@ -1,37 +1,41 @@
 //! The server's side of an upgrade: offers, and the listeners where clients take them up.
 
 use super::connection::attach_link;
+use super::ports::Ports;
 use super::{Description, Endpoint, Source};
 use crate::config::{Transport, config};
-use crate::fabric::{FIRST_RECEIVES, Link, MAX_RECEIVES, shm, verbs};
+use crate::fabric::{FIRST_RECEIVES, Link, MAX_RECEIVES, shm};
 use crate::proto::Ends;
 use crate::proto::rpcrdma;
 use crate::sys::sync::Mutex;
 use crate::sys::{self, PerProcess};
-use crate::wire::control::{LinkId, Offer, Token};
+use crate::wire::control::{LinkId, Network, Offer, Token};
 use crate::wire::private_data::PrivateData;
 use crate::{log, pool};
 use rustix::event::epoll::EventFlags;
 use std::any::Any;
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};
 
 /// Any local process can connect, so only this many may be waited for to show a token.
 const MAX_STRANGERS: usize = 64;
 
-/// Who made an offer, for which link, and whether of shared memory and of RDMA.
-type Offered = (Weak<Endpoint>, LinkId, [bool; 2]);
+struct Offered {
+    by: Weak<Endpoint>,
+    link: LinkId,
+    /// Whether of shared memory, and of RDMA.
+    fabrics: [bool; 2],
+    proof: Option<Token>,
+}
 
 #[derive(Default)]
 struct State {
     offers: HashMap<Token, Offered>,
     shm: Option<shm::Listener>,
     strangers: VecDeque<shm::Request>,
-    /// By local address, with port zero.
-    verbs: HashMap<SocketAddr, verbs::Listener>,
+    ports: Ports,
 }
 
 #[derive(Default)]
@@ -82,18 +86,23 @@ pub fn offer(
     };
     let shm = allowed(shm, Transport::Shm)
         .and_then(|()| state.shm_name(acceptor).map_err(|error| error.to_string()));
+    let mut network = None;
     let rdma = allowed(rdma, Transport::Rdma).and_then(|()| {
+        let addresses = state.ports.all(acceptor);
+        network =
+            (!addresses.is_empty()).then(|| Network { proof: Token(sys::random()), addresses });
         let local = ends.local.expect("RDMA is allowed only with an address");
-        state.rdma_port(acceptor, local).map_err(|error| error.to_string())
+        state.ports.at(acceptor, local).map_err(|error| error.to_string())
     });
-    let token = Token(sys::random());
-    state.offers.insert(token, (Arc::downgrade(endpoint), link, [shm.is_ok(), rdma.is_ok()]));
+    let (token, proof) = (Token(sys::random()), network.as_ref().map(|network| network.proof));
+    let fabrics = [shm.is_ok(), rdma.is_ok() || network.is_some()];
+    state.offers.insert(token, Offered { by: Arc::downgrade(endpoint), link, fabrics, proof });
     let (fabric, largest_chunk) = match shm {
         Ok(_) => (Transport::Shm, shm::LARGEST_CHUNK as u32),
         Err(_) => (Transport::Rdma, pool::largest_chunk() as u32),
     };
     let (credits, workers) = (first_credits(fabric) as u32, Some(endpoint.has_workers()));
-    (Offer { link, token, largest_chunk, credits, shm, rdma, workers }, OpenOffer(token))
+    (Offer { link, token, largest_chunk, credits, shm, rdma, workers, network }, OpenOffer(token))
 }
 
 /// A link, or why it was not made, for the connection that offered it.
@@ -110,26 +119,16 @@ impl State {
         Ok(self.shm.as_ref().expect("just made").name().into())
     }
 
-    fn rdma_port(&mut self, acceptor: &Arc<Endpoint>, mut local: SocketAddr) -> io::Result<u16> {
-        local.set_port(0);
-        if let Some(listener) = self.verbs.get(&local) {
-            return Ok(listener.port());
-        }
-        let listener = verbs::Listener::bind(local)?;
-        acceptor.watch(listener.descriptor(), EventFlags::IN)?;
-        Ok(self.verbs.entry(local).or_insert(listener).port())
-    }
-
     /// A token works once, and only on a fabric that was offered with it.
-    fn redeem(&mut self, token: Token, fabric: Transport) -> Option<(Arc<Endpoint>, LinkId)> {
+    fn redeem(&mut self, token: Token, fabric: Transport) -> Option<(Arc<Endpoint>, Offered)> {
         let offer = self
             .offers
             .remove(&token)
-            .filter(|(_, _, offered)| offered[(fabric == Transport::Rdma) as usize]);
+            .filter(|offered| offered.fabrics[(fabric == Transport::Rdma) as usize]);
         if offer.is_none() {
             log::error!("refused a {fabric} link whose token is not valid");
         }
-        offer.and_then(|(offerer, link, _)| Some((offerer.upgrade()?, link)))
+        offer.and_then(|offered| Some((offered.by.upgrade()?, offered)))
     }
 
     fn hear(&mut self, mut request: shm::Request, acceptor: &Arc<Endpoint>) -> Option<Taken> {
@@ -141,7 +140,7 @@ impl State {
             }
             return None;
         };
-        self.redeem(token, Transport::Shm).map(|(offerer, link)| (offerer, request.accept(), link))
+        self.redeem(token, Transport::Shm).map(|(by, offered)| (by, request.accept(), offered.link))
     }
 }
 
@@ -170,17 +169,12 @@ impl Source for Acceptor {
                 }
             }
         }
-        while let Some(request) = state
-            .verbs
-            .values_mut()
-            .find(|listener| listener.descriptor() == fd)
-            .and_then(verbs::Listener::next)
-        {
+        while let Some(request) = state.ports.next(acceptor, fd) {
             let offer = PrivateData::read(request.private_data())
                 .token
                 .and_then(|token| state.redeem(token, Transport::Rdma));
-            taken.extend(offer.map(|(offerer, link)| {
-                (offerer, request.accept(rpcrdma::private_data(None).bytes()), link)
+            taken.extend(offer.map(|(by, offered)| {
+                (by, request.accept(rpcrdma::private_data(offered.proof).bytes()), offered.link)
             }));
         }
         drop(state);

@@ -97,9 +97,9 @@ fn take_up(offer: &Offer) -> io::Result<End> {
     let peer = (setting::<SocketAddr>("SERVER").ip(), offer.rdma.clone().unwrap()).into();
     let mut connector = verbs::Connector::start(peer, private_data(Some(offer.token)).bytes())?;
     loop {
-        wait(connector.descriptor());
-        if let Some((link, _)) = connector.advance()? {
-            return Ok(link);
+        wait(connector.descriptors().next().unwrap());
+        if let Some(connected) = connector.advance()? {
+            return Ok(connected.link);
         }
     }
 }

@@ -20,6 +20,7 @@ mod listener;
 mod load;
 #[cfg(test)]
 pub mod mock;
+mod ports;
 pub mod raw;
 mod reactor;
 mod request;

@@ -8,7 +8,7 @@ mod rsocket;
 mod upgrade;
 
 pub use open::{accept_standard, adopt_connection, open_connection};
-pub use upgrade::attach_link;
+pub use upgrade::{attach_link, probe};
 
 use super::acceptor::OpenOffer;
 use super::admission::Admission;
@@ -213,7 +213,7 @@ impl Connection {
             Status::Blocked => false,
             Status::Ready | Status::Idle => state.admission.take_blocked(),
         };
-        if needed || state.session.is_short_of_memory() {
+        if needed || state.session.is_short_of_memory(&state.link) {
             endpoint.notify();
         }
     }
@@ -272,7 +272,7 @@ impl Source for Connection {
     fn event(&self, endpoint: &Arc<Endpoint>, fd: RawFd, events: EventFlags) -> bool {
         let state = &mut *self.state.lock();
         if fd != endpoint.fd {
-            state.link.iter_mut().for_each(|link| link.acknowledge());
+            self.acknowledge(endpoint, state);
             return true;
         }
         if state.flushing == Flushing::WhenWritable {

@@ -80,7 +80,7 @@ pub fn adopt_connection(
 }
 
 /// Accepts a standard client.
-pub fn accept_standard(request: verbs::Request, service: NewService) -> io::Result<()> {
+pub fn accept_standard(request: verbs::Request, service: NewService) -> io::Result<Arc<Endpoint>> {
     let (peer, local) = (request.peer(), request.local());
     let mut terms = Terms::standard(request.private_data());
     if let Ok(limit @ 1..) = usize::try_from(MAX_RECORD.load(Relaxed)) {
@@ -107,8 +107,9 @@ pub fn accept_standard(request: verbs::Request, service: NewService) -> io::Resu
     endpoint.set_reading(false);
     endpoint.register();
     let connection = Connection::of(&endpoint);
-    let state = &mut *connection.state.lock();
-    connection.describe(state, Transport::Rdma, format_args!("a standard client"));
-    connection.watch_link(&endpoint, state);
-    Ok(())
+    let mut state = connection.state.lock();
+    connection.describe(&mut state, Transport::Rdma, format_args!("a standard client"));
+    connection.watch_link(&endpoint, &mut state);
+    drop(state);
+    Ok(endpoint)
 }

@@ -106,7 +106,7 @@ impl Connection {
         let (len, mut state) = (message.len(), self.state.lock());
         let super::State { session, link, .. } = &mut *state;
         let replied = session.reply(link, ticket, message);
-        let short_of_memory = session.is_short_of_memory();
+        let short_of_memory = session.is_short_of_memory(link);
         drop(state);
         spin::note_message(len);
         if short_of_memory || !matches!(replied, Replied::Sent) {
@@ -196,14 +196,14 @@ impl Connection {
     ) -> bool {
         let look = |sleepy: bool| {
             let state = &mut *self.state.lock();
-            if let Some(link) = state.link.as_mut().filter(|_| sleepy) {
-                link.acknowledge();
+            if sleepy {
+                self.acknowledge(endpoint, state);
                 // If it fails, so does the poll.
-                let _ = link.arm();
+                let _ = state.link.as_mut().map(|link| link.arm());
             }
             let moved = state.session.poll_link(&mut state.link);
             self.perform(endpoint, state);
-            let fds = state.link.as_ref().map_or([-1; 2], |link| link.descriptors());
+            let fds = state.link.as_ref().map_or([-1; 3], |link| link.descriptors());
             match moved {
                 _ if state.session.has_left(&state.link, reply) => (Look::Done, fds),
                 true => (Look::Progress, fds),

@@ -1,4 +1,4 @@
-//! Offering a connection a link, and taking it on.
+//! Offering a connection a link, taking it on, and watching it.
 
 use super::{Connection, State};
 use crate::config::{Transport, config};
@@ -24,7 +24,7 @@ impl Connection {
     ) {
         let (offer, open) = acceptor::offer(endpoint, self.ends, asked, link);
         state.offer = Some(open);
-        if let (Err(shm), Err(rdma)) = (&offer.shm, &offer.rdma) {
+        if let (Err(shm), Some(rdma)) = (&offer.shm, offer.rdma_refusal()) {
             let (fabric, reason) =
                 if asked[0] { (Transport::Shm, shm) } else { (Transport::Rdma, rdma) };
             self.report(state, Transport::Tcp, format_args!("no {fabric}: {reason}"));
@@ -42,6 +42,22 @@ impl Connection {
         }
         endpoint.notify();
     }
+
+    /// Consumes what made the link's descriptors readable.
+    pub(super) fn acknowledge(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
+        if let Some(link) = &mut state.link
+            && link.acknowledge()
+        {
+            link.descriptors().into_iter().for_each(|fd| endpoint.unwatch(fd));
+            self.watch_link(endpoint, state);
+        }
+    }
+}
+
+/// [Probes](Link::probe) a connection's link.
+pub fn probe(endpoint: &Arc<Endpoint>) {
+    Connection::of(endpoint).state.lock().link.iter_mut().for_each(|link| link.probe());
+    endpoint.notify();
 }
 
 /// The client has taken up the offer of the link `id`, which has been `made` or not.

@@ -1,0 +1,202 @@
+//! This host's addresses, and the paths from them to a server's.
+
+use crate::config::config;
+use crate::sys::check;
+use crate::sys::socket::address_from;
+use std::ffi::CStr;
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::ptr::null_mut;
+
+#[derive(Clone)]
+pub struct OwnAddress {
+    pub interface: String,
+    /// With port zero.
+    pub address: SocketAddr,
+    mask: IpAddr,
+}
+
+/// Its family, and whether it is for loopback or for one link.
+fn scope(ip: IpAddr) -> (bool, bool, bool) {
+    match ip {
+        IpAddr::V4(ip) => (true, ip.is_loopback(), false),
+        IpAddr::V6(ip) => (false, ip.is_loopback(), ip.is_unicast_link_local()),
+    }
+}
+
+impl OwnAddress {
+    /// Whether it means the same to another host.
+    pub fn is_global(&self) -> bool {
+        matches!(scope(self.address.ip()), (_, false, false))
+    }
+
+    fn shares_subnet(&self, peer: IpAddr) -> bool {
+        match (self.address.ip(), self.mask, peer) {
+            (IpAddr::V4(own), IpAddr::V4(mask), IpAddr::V4(peer)) => own & mask == peer & mask,
+            (IpAddr::V6(own), IpAddr::V6(mask), IpAddr::V6(peer)) => own & mask == peer & mask,
+            _ => false,
+        }
+    }
+}
+
+/// `address` must be null or valid.
+unsafe fn socket_address(address: *const libc::sockaddr) -> Option<SocketAddr> {
+    let len = match address.as_ref()?.sa_family.into() {
+        libc::AF_INET => size_of::<libc::sockaddr_in>(),
+        libc::AF_INET6 => size_of::<libc::sockaddr_in6>(),
+        _ => return None,
+    };
+    address_from(std::slice::from_raw_parts(address.cast(), len))?.as_socket()
+}
+
+/// The addresses of the interfaces that are running, and that `RDMARPC_INTERFACES` allows.
+pub fn own_addresses() -> io::Result<Vec<OwnAddress>> {
+    let mut list = null_mut();
+    // SAFETY: the list is read before it is freed.
+    let mut addresses: Vec<_> = unsafe {
+        check(libc::getifaddrs(&mut list))?;
+        let entries = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref());
+        let running = entries.filter(|entry| entry.ifa_flags & libc::IFF_RUNNING as u32 != 0);
+        let addresses = running.filter_map(|entry| {
+            // The name may be an alias, such as `ib0:1`.
+            let name = CStr::from_ptr(entry.ifa_name).to_string_lossy();
+            Some(OwnAddress {
+                interface: name.split(':').next()?.into(),
+                address: socket_address(entry.ifa_addr)?,
+                mask: socket_address(entry.ifa_netmask)?.ip(),
+            })
+        });
+        let addresses = addresses.collect();
+        libc::freeifaddrs(list);
+        addresses
+    };
+    let allowed = &config().interfaces;
+    addresses.retain(|own| allowed.is_empty() || allowed.contains(&own.interface));
+    Ok(addresses)
+}
+
+/// Fails if `RDMARPC_INTERFACES` leaves out the interface that has this address.
+pub fn check_interface(local: IpAddr) -> io::Result<()> {
+    let (allowed, local) = (&config().interfaces, local.to_canonical());
+    if allowed.is_empty() || own_addresses()?.iter().any(|own| own.address.ip() == local) {
+        return Ok(());
+    }
+    Err(io::Error::other(format!("{local} is not on RDMARPC_INTERFACES={}", allowed.join(","))))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Path {
+    /// `None` leaves it to the routing table.
+    pub source: Option<SocketAddr>,
+    pub peer: SocketAddr,
+    /// It is not known to lead straight to the peer.
+    pub is_routed: bool,
+}
+
+impl Path {
+    fn shares_an_end_with(&self, other: &Self) -> bool {
+        self.peer.ip() == other.peer.ip() || self.source.is_some() && self.source == other.source
+    }
+}
+
+/// The paths to any of `peers`, best first: those within a subnet, in the order given, and then the
+/// routed ones. Those that share an end with a path that has `failed` come last.
+pub fn paths_to(peers: &[SocketAddr], failed: Option<Path>) -> io::Result<Vec<Path>> {
+    let is_limited = config().device.is_some() || !config().interfaces.is_empty();
+    // A sandbox may refuse the netlink socket, and then the routing table has to do.
+    let own =
+        own_addresses().or_else(|error| if is_limited { Err(error) } else { Ok(Vec::new()) })?;
+    let mut paths = choose(&own, peers, is_limited, routed_source);
+    if let Some(failed) = failed {
+        paths.sort_by_key(|path| {
+            (path.shares_an_end_with(&failed), path.is_routed, *path == failed)
+        });
+    }
+    Ok(paths)
+}
+
+/// Connecting a datagram socket only consults the routing table.
+fn routed_source(peer: SocketAddr) -> Option<IpAddr> {
+    let socket = UdpSocket::bind(if peer.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
+    socket.connect(peer).and_then(|()| socket.local_addr()).ok().map(|local| local.ip())
+}
+
+fn choose(
+    own: &[OwnAddress],
+    peers: &[SocketAddr],
+    is_limited: bool,
+    routed_source: impl Fn(SocketAddr) -> Option<IpAddr>,
+) -> Vec<Path> {
+    let mut paths = Vec::new();
+    for (index, &peer) in peers.iter().enumerate() {
+        let near = own.iter().filter(|own| own.is_global() && own.shares_subnet(peer.ip()));
+        let mut near: Vec<_> = near.collect();
+        near.sort_by_key(|own| own.address.ip() != peer.ip());
+        near.dedup_by_key(|own| &own.interface);
+        // Ports in one subnet pair off, so that a change of peer is a change at both ends.
+        if near.len() > 1 && near[0].address.ip() != peer.ip() {
+            let rank = peers.iter().filter(|other| other.ip() < peer.ip()).count() % near.len();
+            near.rotate_left(rank);
+        }
+        let path =
+            |own: &OwnAddress, is_routed| Path { source: Some(own.address), peer, is_routed };
+        paths.extend(near.iter().enumerate().map(|(rank, own)| (rank, index, path(own, false))));
+        if !is_limited {
+            paths.push((usize::MAX, index, Path { source: None, peer, is_routed: true }));
+            continue;
+        }
+        let routed = routed_source(peer);
+        let mut far: Vec<_> =
+            own.iter().filter(|own| scope(own.address.ip()) == scope(peer.ip())).collect();
+        far.sort_by_key(|own| Some(own.address.ip()) != routed);
+        paths.extend(far.iter().map(|own| (usize::MAX, index, path(own, true))));
+    }
+    paths.sort_by_key(|&(rank, index, _)| (rank, index));
+    paths.into_iter().map(|(.., path)| path).collect()
+}
+
+/// Why no path could even be tried.
+pub fn none_to(peer: IpAddr) -> io::Error {
+    let cause = match (&config().device, config().interfaces.join(",")) {
+        (Some(name), _) => {
+            format!("no RDMA device {name} (RDMARPC_DEVICE) has an address to reach {peer}")
+        }
+        (_, names) => format!("no RDMA route to {peer} from RDMARPC_INTERFACES={names}"),
+    };
+    io::Error::new(ErrorKind::NotFound, cause)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The last bytes of each path's source and peer.
+    fn chosen(own: &[(&str, &str)], peers: &[&str], is_limited: bool) -> Vec<(Option<u8>, u8)> {
+        let at = |ip: &str| SocketAddr::new(ip.parse().unwrap(), 0);
+        let mask = [255, 255, 255, 0].into();
+        let own: Vec<_> = own
+            .iter()
+            .map(|&(name, ip)| OwnAddress { interface: name.into(), address: at(ip), mask })
+            .collect();
+        let peers: Vec<_> = peers.iter().map(|ip| at(ip)).collect();
+        let last =
+            |at: SocketAddr| at.ip().to_string().rsplit('.').next().unwrap().parse().unwrap();
+        let paths = choose(&own, &peers, is_limited, |_| Some(own.last()?.address.ip()));
+        paths.iter().map(|path| (path.source.map(last), last(path.peer))).collect()
+    }
+
+    #[test]
+    fn a_shared_subnet_comes_before_any_route() {
+        let own = [("lo", "127.0.0.1"), ("ib0", "10.0.0.2"), ("eth0", "10.9.0.3")];
+        let peers = ["10.1.0.11", "10.0.0.12"];
+        assert_eq!(chosen(&own, &peers, false), [(Some(2), 12), (None, 11), (None, 12)]);
+        assert_eq!(chosen(&own, &peers[..1], true), [(Some(3), 11), (Some(2), 11)]);
+    }
+
+    #[test]
+    fn ports_in_one_subnet_pair_off() {
+        let own = [("ib0", "10.0.0.1"), ("ib1", "10.0.0.2")];
+        let paths = chosen(&own, &["10.0.0.12", "10.0.0.11"], false);
+        assert_eq!(paths[..4], [(Some(2), 12), (Some(1), 11), (Some(1), 12), (Some(2), 11)]);
+    }
+}

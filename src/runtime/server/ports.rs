@@ -1,0 +1,79 @@
+//! The listeners where clients take up offers of RDMA: one for each address on an RDMA port.
+
+use super::Endpoint;
+use crate::fabric::verbs;
+use crate::log;
+use crate::sys::Time;
+use crate::wire::control::Network;
+use rustix::event::epoll::EventFlags;
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// How long a look at the host's addresses holds.
+const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Ports {
+    /// By local address, with port zero.
+    listeners: HashMap<SocketAddr, verbs::Listener>,
+    /// Those that are offered to every client, by interface.
+    listed: Vec<Vec<SocketAddr>>,
+    next_survey: Time,
+    offers: usize,
+}
+
+impl Ports {
+    /// The port of the listener at a local address, which `acceptor` then has events for.
+    pub fn at(&mut self, acceptor: &Arc<Endpoint>, mut local: SocketAddr) -> io::Result<u16> {
+        local.set_port(0);
+        if let Some(listener) = self.listeners.get(&local) {
+            return Ok(listener.port());
+        }
+        let listener = verbs::Listener::bind(local)?;
+        acceptor.watch(listener.descriptor(), EventFlags::IN)?;
+        Ok(self.listeners.entry(local).or_insert(listener).port())
+    }
+
+    /// Every listener for other hosts. Each offer begins at the next interface, so that links spread.
+    pub fn all(&mut self, acceptor: &Arc<Endpoint>) -> Vec<SocketAddr> {
+        if self.next_survey <= Time::now() {
+            self.next_survey = Time::now() + SURVEY_INTERVAL;
+            self.survey(acceptor);
+        }
+        self.offers = self.offers.wrapping_add(1);
+        let (later, first) = self.listed.split_at(self.offers % self.listed.len().max(1));
+        first.iter().chain(later).flatten().copied().collect()
+    }
+
+    fn survey(&mut self, acceptor: &Arc<Endpoint>) {
+        let mut own = verbs::check_host().and_then(|()| verbs::own_addresses()).unwrap_or_default();
+        own.sort_by_key(|own| own.interface.clone());
+        let mut listed = Vec::new();
+        for own in own.into_iter().filter(|own| own.is_global()) {
+            if listed.len() < Network::MAX_ADDRESSES
+                && let Ok(port) = self.at(acceptor, own.address)
+            {
+                listed.push((own.interface, SocketAddr::new(own.address.ip(), port)));
+            }
+        }
+        let interfaces = listed.chunk_by(|one, next| one.0 == next.0);
+        self.listed = interfaces.map(|its| its.iter().map(|(_, at)| *at).collect()).collect();
+    }
+
+    /// The next request of the listener that has `fd`. One that has failed is made again for the
+    /// next offer.
+    pub fn next(&mut self, acceptor: &Endpoint, fd: RawFd) -> Option<verbs::Request> {
+        let (&local, listener) = self.listeners.iter_mut().find(|(_, it)| it.descriptor() == fd)?;
+        listener.next().unwrap_or_else(|error| {
+            log::info!("no longer listening for RDMA at {}: {error}", local.ip());
+            acceptor.unwatch(fd);
+            self.listeners.remove(&local);
+            self.next_survey = Time::ZERO;
+            None
+        })
+    }
+}
