@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # A user other than root gets RDMA for any size within 8 MiB of locked memory. With 64 KiB at either
 # end, the answers are right and the reason says why they came by TCP.
+# also-on: siw
 . ctest/support/lib.sh
 
 cp "$LIBRDMARPC" "$BIN/tools/ledger" "$TMPDIR"

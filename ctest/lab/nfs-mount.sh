@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Linux mounts the unmodified NFS example over RDMA. time-limit: 400
+# also-on: siw
 . ctest/support/lib.sh
 . ctest/support/nfs.sh
 

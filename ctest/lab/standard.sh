@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # The nettype "rdma" at both ends: as root, and as a user with the default locked memory and workers.
+# also-on: siw
 . ctest/support/lib.sh
 
 cp "$LIBRDMARPC" "$BIN/tools/standard" "$TMPDIR"

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # The standard client works with Linux's NFS server.
+# also-on: siw
 . ctest/support/lib.sh
 . ctest/support/nfs.sh
 

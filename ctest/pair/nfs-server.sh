@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Linux mounts the NFS example on another host, whose device's limits are lowered, over IPv4 and IPv6.
+# also-on: siw
 . ctest/support/lib.sh
 . ctest/support/nfs.sh
 
@@ -11,7 +12,7 @@ if [ "$LAB_HOST" = 1 ]; then
   barrier serving-4
   barrier finished-4
   kill "$(example_pid)"
-  export RDMARPC_DEVICE=rxe0 RDMARPC_DEVICE_LIMITS=inline=0,reads=1,queue=4,transfer=65536,windows=0
+  export RDMARPC_DEVICE=${LAB_DEVICE}0 RDMARPC_DEVICE_LIMITS=inline=0,reads=1,queue=4,transfer=65536,windows=0
   rm "$served"/link*
   eventually serve_example 2001:db8::2
   barrier serving-6

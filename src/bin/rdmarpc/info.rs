@@ -14,7 +14,9 @@ pub fn command() -> Command {
     Command::new("info")
         .about("List RDMA devices and limits, and say which transport a connection would get")
         .arg(Arg::new("host").value_name("HOST").help("Check the route to it; nothing is sent"))
-        .args(run::setting_options(|option| matches!(option, "transport" | "device")))
+        .args(run::setting_options(|option| {
+            matches!(option, "transport" | "device" | "interfaces")
+        }))
 }
 
 /// The addresses that a connection to `host` would have: ours, and its own.
@@ -32,7 +34,7 @@ fn route(host: &str) -> io::Result<(IpAddr, IpAddr)> {
     Err(failure)
 }
 
-/// The port that RDMA would leave by, from `local` if that is given; or what to change.
+/// A port that RDMA could leave by, and the one of `local` if it can; or what to change.
 fn rdma_port<'a>(config: &Config, ports: &'a [Port], local: Option<IpAddr>) -> Outcome<&'a Port> {
     if ports.is_empty() {
         return Err("no RDMA device: load the adapter's driver, or make a software one with \
@@ -52,15 +54,15 @@ fn rdma_port<'a>(config: &Config, ports: &'a [Port], local: Option<IpAddr>) -> O
     let advice = "no port is active: check the cable, the interface and any subnet manager";
     require(&|port| port.state == "ACTIVE", advice.into())?;
     let advice = "no active port has an IP address: give its interface one (IPoIB on InfiniBand)";
-    let mut port = require(&|port| !port.addresses.is_empty(), advice.into())?;
-    if let Some(local) = local.filter(|_| config.device.is_none()) {
-        let advice = format!(
-            "the route leaves from {local}, which is on no RDMA port: \
-             name the server by its address on the RDMA network"
-        );
-        port = require(&|port| port.addresses.contains(&local), advice)?;
-    }
-    Ok(port)
+    let first = require(&|port| !port.addresses.is_empty(), advice.into())?;
+    let is_allowed =
+        |port: &Port| port.interfaces.iter().any(|name| config.interfaces.contains(name));
+    let advice = "no active port is on RDMARPC_INTERFACES: name an interface listed above";
+    let first =
+        if config.interfaces.is_empty() { first } else { require(&is_allowed, advice.into())? };
+    // Otherwise it depends on the addresses that the server lists.
+    let routed = |port: &&Port| local.is_some_and(|local| port.addresses.contains(&local));
+    Ok(usable.into_iter().find(routed).unwrap_or(first))
 }
 
 fn verdict(config: &Config, same_host: bool, port: Outcome<&Port>) -> String {

@@ -6,6 +6,8 @@ use crate::fabric::Access;
 use crate::fabric::tests::*;
 use crate::stats;
 use crate::sys::{interest, poll};
+use crate::wire::control::Token;
+use crate::wire::private_data::PrivateData;
 use crate::wire::rpcrdma::Segment;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -22,9 +24,16 @@ fn listen() -> Listener {
 fn dial(
     listener: &mut Listener,
     peer: SocketAddr,
+    answer: impl FnMut(Request),
+) -> io::Result<(End, Vec<u8>)> {
+    drive(&mut Connector::start(peer, b"hello")?, listener, answer)
+}
+
+fn drive(
+    connector: &mut Connector,
+    listener: &mut Listener,
     mut answer: impl FnMut(Request),
 ) -> io::Result<(End, Vec<u8>)> {
-    let mut connector = Connector::start(peer, b"hello")?;
     loop {
         let fds = connector.descriptors().chain([listener.descriptor()]);
         let mut fds: Vec<_> = fds.map(|fd| interest(fd, libc::POLLIN)).collect();
@@ -155,6 +164,51 @@ fn descriptors_close_on_exec_and_on_drop() {
         }
     }
     assert_eq!(count(), before);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn transfers_that_cannot_be_locked_go_in_pieces() {
+    const LEN: usize = 700_001;
+    // Room for no piece but a page, and for some.
+    for room in [8 << 10, 500 << 10] {
+        in_child(|| {
+            let (mut client, mut server) = connect();
+            let (source, sink) = (staged(&client, &pattern(LEN, 1)), staged(&client, &[0; LEN]));
+            let from = client.expose(source, Access::Read).unwrap().segment;
+            let to = client.expose(sink.clone(), Access::Write).unwrap().segment;
+            pass(&mut client, &mut server, b"call");
+            let limit = Some((crate::sys::pinned_memory() + room) as u64);
+            let limit = rustix::process::Rlimit { current: limit, maximum: limit };
+            rustix::process::setrlimit(rustix::process::Resource::Memlock, limit).unwrap();
+            // SAFETY: the call has no preconditions.
+            assert_eq!(unsafe { libc::setuid(65534) }, 0);
+            let block = server.memory().stage_unexposed(LEN).unwrap();
+            let before = stats::READS.get();
+            let serial = server.read(&[(block.clone(), from)]).unwrap();
+            finish(&mut server, serial).unwrap();
+            assert!(block.view().to_vec() == pattern(LEN, 1) && stats::READS.get() > before + 2);
+            server.write(block, to).unwrap();
+            let serial = server.send(&[b"reply"], false).unwrap();
+            finish(&mut server, serial).unwrap();
+            assert_eq!(next(&mut client).unwrap(), b"reply");
+            assert!(sink.view().to_vec() == pattern(LEN, 1));
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_host_that_lacks_the_proof_is_not_taken_for_the_server() {
+    let mut listener = listen();
+    let peers = [(host(), listener.port()).into()];
+    let mut connector = Connector::to_any(&peers, None, b"hello", Some(Token([1; 16]))).unwrap();
+    let mut accepted = None;
+    let outcome = drive(&mut connector, &mut listener, |request| {
+        let data = PrivateData { send_size: 1024, receive_size: 1024, token: Some(Token([2; 16])) };
+        accepted = request.accept(data.write().bytes()).ok();
+    });
+    assert!(outcome.err().unwrap().to_string().contains("is not the server"));
 }
 
 #[test]

@@ -20,7 +20,8 @@ impl Credits {
 
     #[inline]
     pub fn has_one(&mut self, link: &mut dyn Link) -> bool {
-        if self.spent >= self.posted && self.posted < MAX_RECEIVES {
+        // The call that takes the last asks for more, since all the others may be held for long.
+        if self.spent + 1 >= self.posted && self.posted < MAX_RECEIVES {
             self.posted = link.ensure_receives(MAX_RECEIVES.min(self.posted * 2));
         }
         self.spent < self.granted.min(self.posted)
