@@ -8,12 +8,12 @@ CFLAGS ?= -O2 -g
 WARNINGS ?= -Wall -Wextra -Wno-cast-function-type
 SOURCE := $(dir $(lastword $(MAKEFILE_LIST)))
 GENERATED := nfs.h nfs_xdr.c nfs_svc.c
-OBJECTS := server.o procedures.o export.o
+OBJECTS := server.o procedures.o export.o caller.o
 
 nfs-server: $(OBJECTS) nfs_svc.o nfs_xdr.o
 	$(CC) $(LDFLAGS) -pthread -o $@ $^ $(RPC_LIBS)
 
-$(OBJECTS): %.o: $(SOURCE)%.c $(SOURCE)export.h nfs.h
+$(OBJECTS): %.o: $(SOURCE)%.c $(SOURCE)export.h $(SOURCE)caller.h nfs.h
 	$(CC) $(CFLAGS) $(WARNINGS) -pthread -D_GNU_SOURCE -I. $(RPC_CFLAGS) -c -o $@ $<
 
 nfs_%.o: nfs_%.c nfs.h

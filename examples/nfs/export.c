@@ -2,7 +2,11 @@
  * A handle is an inode's number and time of birth, so it outlives the server. A table remembers
  * where each inode was last seen, and is refilled by walking the export when it is wrong. Every
  * file is opened by a path beneath the export, so no handle leads out of it.
+ *
+ * Files are found with the server's rights: the table is everyone's, and a handle stays good when a
+ * directory above its file is closed to the caller. What is done to them is done with the caller's.
  */
+#include "caller.h"
 #include "export.h"
 #include <err.h>
 #include <errno.h>
@@ -146,7 +150,9 @@ static struct file *by_path(const char *path)
 	};
 	struct file *file = temporary(sizeof *file);
 
+	raise_rights();
 	file->fd = until_end_of_call(syscall(SYS_openat2, AT_FDCWD, path, &how, sizeof how));
+	lower_rights();
 	file->path = obstack_copy0(&memory, path, strlen(path));
 	sprintf(file->self, "/proc/self/fd/%d", file->fd);
 	return file->fd < 0 || status_at(file->fd, "", &file->status) < 0 ? NULL : file;
@@ -157,7 +163,9 @@ static void walk_export(void)
 	pthread_mutex_lock(&places_lock);
 	tdestroy(places, free);
 	places = NULL;
+	raise_rights();
 	nftw(".", visit, 16, FTW_PHYS | FTW_MOUNT);
+	lower_rights();
 	pthread_mutex_unlock(&places_lock);
 }
 
@@ -202,11 +210,17 @@ static char *join(const struct file *directory, const char *name)
 	return path;
 }
 
+/* Not access(), which answers for the real user. */
+int permits(const struct file *file, int rights)
+{
+	return faccessat(AT_FDCWD, file->self, rights, AT_EACCESS) == 0;
+}
+
 struct file *by_name(const struct file *directory, const char *name)
 {
 	if (!S_ISDIR(directory->status.stx_mode))
 		return errno = ENOTDIR, NULL;
-	if (!*name || strchr(name, '/'))
+	if (!*name || strchr(name, '/') || !permits(directory, X_OK))
 		return errno = EACCES, NULL;
 	return by_path(join(directory, name));
 }
@@ -219,11 +233,28 @@ struct file *parent_of(const diropargs *where)
 	return by_handle(&where->dir);
 }
 
+/*
+ * The server does not see a client open a file, so the mode may have changed since, or never have
+ * allowed what its creator does. Nor can it tell running a file from reading it. RFC 1813, 4.4.
+ */
+static int despite_mode(const struct file *file, int flags)
+{
+	return S_ISREG(file->status.stx_mode) &&
+	       (caller_is(file->status.stx_uid) || ((flags & O_ACCMODE) == O_RDONLY && permits(file, X_OK)));
+}
+
 int contents(const struct file *file, int flags)
 {
+	int fd;
+
 	if (!S_ISREG(file->status.stx_mode) && !S_ISDIR(file->status.stx_mode))
 		return errno = EINVAL, -1;
-	return until_end_of_call(open(file->self, flags));
+	if ((fd = open(file->self, flags)) < 0 && errno == EACCES && despite_mode(file, flags)) {
+		raise_rights();
+		fd = open(file->self, flags);
+		lower_rights();
+	}
+	return until_end_of_call(fd);
 }
 
 nfs_fh *handle_for(const struct file *directory, const char *name, const struct statx *status)

@@ -20,6 +20,8 @@ struct file *by_name(const struct file *directory, const char *name);
 struct file *parent_of(const diropargs *where);
 /* A descriptor for the contents of a regular file or directory, or -1 with errno. */
 int contents(const struct file *file, int flags);
+/* Whether the caller has the `rights` R_OK, W_OK or X_OK by the file's mode. */
+int permits(const struct file *file, int rights);
 
 /* For a file whose status is known, by its name in `directory`. */
 nfs_fh *handle_for(const struct file *directory, const char *name, const struct statx *status);

@@ -1,4 +1,4 @@
-/* The NFS procedures. Every call acts as the user that runs the server. */
+/* The NFS procedures. They run with the rights that the thread has been given for the call. */
 #include "export.h"
 #include <dirent.h>
 #include <errno.h>
@@ -121,6 +121,13 @@ static struct timespec new_time(const set_time *set)
 	return (struct timespec){ .tv_nsec = set->how == DONT_CHANGE ? UTIME_OMIT : UTIME_NOW };
 }
 
+static int resize(const struct file *file, uint64_t size)
+{
+	int fd = contents(file, O_WRONLY);
+
+	return fd >= 0 && ftruncate(fd, size) == 0;
+}
+
 /* Clients get no set-user-ID or set-group-ID bits. */
 static int apply(const struct file *file, const sattr *set)
 {
@@ -128,7 +135,10 @@ static int apply(const struct file *file, const sattr *set)
 	uid_t uid = set->uid ? *set->uid : (uid_t)-1;
 	gid_t gid = set->gid ? *set->gid : (gid_t)-1;
 
-	return (!set->size || truncate(file->self, *set->size) == 0) &&
+	/* Resizing sets this time, for any writer. Only the owner could set it by itself. */
+	if (set->size && set->mtime.how == SET_TO_SERVER_TIME && set->atime.how == DONT_CHANGE)
+		times[1].tv_nsec = UTIME_OMIT;
+	return (!set->size || resize(file, *set->size)) &&
 	       (!(set->uid || set->gid) || fchownat(file->fd, "", uid, gid, AT_EMPTY_PATH) == 0) &&
 	       (!set->mode || S_ISLNK(file->status.stx_mode) || chmod(file->self, *set->mode & 01777) == 0) &&
 	       utimensat(AT_FDCWD, file->self, times, 0) == 0;
@@ -176,7 +186,7 @@ PROCEDURE(access, accessargs, accessres, SHARED)
 	accessok *ok = &result->accessres_u.ok;
 
 	for (size_t bit = 0; file && bit < sizeof needs / sizeof *needs; bit++)
-		if (args->access & 1u << bit && access(file->self, needs[bit]) == 0)
+		if (args->access & 1u << bit && permits(file, needs[bit]))
 			ok->access |= 1u << bit;
 	return file && (ok->attributes = describe(&file->status));
 }
@@ -223,7 +233,7 @@ PROCEDURE(write, writeargs, writeres, SHARED)
 PROCEDURE(commit, rangeargs, commitres, SHARED)
 {
 	struct file *file = by_handle(&args->file);
-	int fd = file ? contents(file, O_RDONLY) : -1;
+	int fd = file ? contents(file, permits(file, R_OK) ? O_RDONLY : O_WRONLY) : -1;
 
 	result->commitres_u.ok.verifier = write_verifier();
 	return fd >= 0 && fsync(fd) == 0 && hold_file(file, SHARED) &&

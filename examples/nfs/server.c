@@ -1,4 +1,5 @@
 /* An NFS version 3 server in plain TI-RPC: start-up, who may call, and the MOUNT protocol. */
+#include "caller.h"
 #include "export.h"
 #include <arpa/inet.h>
 #include <err.h>
@@ -22,13 +23,13 @@ void *mount_null_3_svc(void *args, struct svc_req *request)
 
 mountres *mount_mnt_3_svc(text *path, struct svc_req *request)
 {
-	static int flavor = AUTH_SYS;
+	static int flavors[] = { AUTH_SYS, AUTH_NONE };
 	mountres *result = temporary(sizeof *result);
 	nfs_fh *root = strcmp(*path, "/") ? NULL : root_handle();
 
 	(void)request;
 	if (root)
-		result->mountres_u.ok = (mountok){ *root, { 1, &flavor } };
+		result->mountres_u.ok = (mountok){ *root, { 2, flavors } };
 	else
 		result->status = NFSERR_NOENT;
 	return result;
@@ -81,14 +82,19 @@ static void serve(struct svc_req *request, SVCXPRT *transport)
 		if (IN6_ARE_ADDR_EQUAL(&caller, &allowed))
 			break;
 	}
-	begin_call();
-	if (!client)
+	if (!client) {
 		svcerr_weakauth(transport);
-	else if (request->rq_prog == NFS_PROGRAM)
-		nfs_program_3(request, transport);
-	else
-		mount_program_3(request, transport);
-	end_call();
+	} else if (!become_caller(request)) {
+		svcerr_auth(transport, AUTH_BADCRED);
+	} else {
+		begin_call();
+		if (request->rq_prog == NFS_PROGRAM)
+			nfs_program_3(request, transport);
+		else
+			mount_program_3(request, transport);
+		end_call();
+		become_server();
+	}
 }
 
 static SVCXPRT *listen_on(const char *port)
@@ -108,21 +114,26 @@ static SVCXPRT *listen_on(const char *port)
 int main(int argc, char **argv)
 {
 	const char *port = "2049";
-	int option, background = 0, error;
+	int option, as_callers = 0, background = 0, error;
 	SVCXPRT *transport;
 
-	while ((option = getopt(argc, argv, "dp:")) == 'd' || option == 'p')
-		if (option == 'd')
+	while ((option = getopt(argc, argv, "cdp:")) != -1 && option != '?')
+		if (option == 'c')
+			as_callers = 1;
+		else if (option == 'd')
 			background = 1;
 		else
 			port = optarg;
 	if (option != -1 || argc - optind != 2)
-		errx(2, "usage: nfs-server [-d] [-p PORT] DIRECTORY CLIENT\n"
+		errx(2, "usage: nfs-server [-c] [-d] [-p PORT] DIRECTORY CLIENT\n"
 			"Exports DIRECTORY as / to the host CLIENT, with the rights of this user.\n"
+			"  -c  with the rights of each caller instead, and root as nobody; needs root\n"
 			"  -d  go into the background\n"
 			"  -p  the TCP port of NFS and MOUNT (2049)");
 	if ((error = getaddrinfo(argv[optind + 1], NULL, NULL, &clients)))
 		errx(2, "%s: %s", argv[optind + 1], gai_strerror(error));
+	if (as_callers)
+		act_as_callers();
 	export_directory(argv[optind]);
 	signal(SIGPIPE, SIG_IGN);
 	transport = listen_on(port);
