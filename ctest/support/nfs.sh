@@ -2,29 +2,45 @@
 # For tests with Linux's NFS client and server. $served is exported, and mounted on $mnt.
 served=/run/served mnt=/run/mnt
 mkdir "$served" "$mnt"
+example_options=vers=3,proto=rdma,port=20049,mountport=2049,mountproto=tcp,nolock,noacl
+aliases=()
 modprobe -a nfsv3 rpcrdma
 dmesg --clear
 
 # A mount that outlives its server would keep the sandbox from ending.
 leave_nfs() {
-  if mountpoint -q "$mnt"; then umount -f "$mnt" || umount -l "$mnt"; fi
+  local point
+  for point in $(findmnt -rno TARGET -t nfs,nfs4 || true); do umount -if "$point" || umount -il "$point"; done
+  printf 'address del %s/24 dev lab0\n' "${aliases[@]}" | head -n ${#aliases[@]} | ip -batch -
   if [ -e /proc/fs/nfsd/threads ]; then rpc.nfsd 0; fi
 }
 trap leave_nfs EXIT
 
-# serve_example CLIENT: the unmodified example, preloaded. It daemonizes once it has its transports.
+# serve_example CLIENT [OPTION...]: the unmodified example, preloaded. It daemonizes once it has its transports.
 serve_example() {
-  RDMARPC_LISTEN=20049 LD_PRELOAD=$LIBRDMARPC "$BIN/examples/nfs/nfs-server" -d "$served" "$1"
+  RDMARPC_LISTEN=20049 LD_PRELOAD=$LIBRDMARPC "$BIN/examples/nfs/nfs-server" -d "${@:2}" "$served" "$1"
 }
 
 example_pid() {
   ss -Hltnp sport = 2049 | grep -oPm1 'pid=\K\d+'
 }
 
+# add_aliases COUNT: more addresses of this host, in $aliases, until the script ends. Linux makes one
+# connection for each address of a server. They are secondary, so calls still come from $LAB_IP.
+add_aliases() {
+  mapfile -t aliases < <(seq -f "${LAB_IP%.*}.%g" 101 $((100 + $1)))
+  printf 'address add %s/24 dev lab0\n' "${aliases[@]}" | ip -batch -
+}
+
 # mount_example HOST [OPTIONS]
 mount_example() {
-  mount -t nfs -o "vers=3,proto=rdma,port=20049,mountport=2049,mountproto=tcp,nolock,noacl,${2:-}" \
-    "$1:/" "$mnt"
+  mount -t nfs -o "$example_options,${2:-}" "$1:/" "$mnt"
+}
+
+# mount_softly ADDRESS DIRECTORY [OPTIONS]: a server that cannot reply then fails the test and does
+# not hang it. Without mount.nfs, which is slow to start in a guest, and tries again for minutes.
+mount_softly() {
+  mount -in -t nfs -o "$example_options,addr=$1,soft,timeo=300,${3:-}" "$1:/" "$2"
 }
 
 # serve_kernel RPC.NFSD-OPTION...: Linux's server, until the script ends.
@@ -68,6 +84,18 @@ odd_transfers() {
     printf -v target '%0*d' $size 7
     [ "$(readlink "$mnt/link$size")" = "$target" ]
   done
+}
+
+# mounts_connected_once COUNT: there are that many mounts on RDMA, and none had to connect again.
+mounts_connected_once() {
+  local counts
+  counts=$(awk '$1 == "xprt:" && $2 == "rdma" { printf "%s ", $5 }' /proc/self/mountstats)
+  [[ $counts =~ ^(1 ){$1}$ ]] || fail "$1 mounts should each have connected once, not: $counts"
+}
+
+# The connections that the listener on port 20049 has accepted, and still has.
+accepted_connections() {
+  rdma resource show cm_id | grep -Ec 'state CONNECT .*src-addr [0-9.]+:20049 ' || true
 }
 
 kernel_logged_no_error() {
