@@ -209,11 +209,13 @@ PROCEDURE(read, rangeargs, readres, SHARED)
 	struct file *file = by_handle(&args->file);
 	int fd = file && hold_file(file, SHARED) ? contents(file, O_RDONLY) : -1;
 	ssize_t count = fd < 0 ? -1 : pread(fd, block, wanted, args->offset);
+	int at_end;
 
 	if (count < 0)
 		return 0;
-	result->readres_u.ok = (readok){ describe(&file->status), count,
-					 args->offset + count >= file->status.stx_size, { count, block } };
+	/* Another program may just have cut the file short, and no data without an end is an error. */
+	at_end = args->offset + count >= file->status.stx_size || (count == 0 && wanted > 0);
+	result->readres_u.ok = (readok){ describe(&file->status), count, at_end, { count, block } };
 	return 1;
 }
 
