@@ -29,6 +29,16 @@ $(filter-out $(SANITIZED),$(call programs,diff tools)): $(BIN)/%: $(BIN)/obj/cte
 	@mkdir -p $(@D)
 	$(LINK) $(WITH_TIRPC) $(TEST_LIBS)
 
+# The layer that tests preload to make the lab's device behave as an adapter.
+ADAPTERS := $(BIN)/adapters.so
+$(BIN)/obj/ctest/adapters/%.o: COMPILE += -fPIC -fvisibility=hidden
+$(ADAPTERS): $(patsubst %.c,$(BIN)/obj/%.o,$(wildcard ctest/adapters/*.c))
+	$(LINK) -shared -ldl
+all-programs: $(ADAPTERS)
+# It runs many times in the lab, where each library that it loads takes time.
+$(BIN)/tools/adapter-rules: WITH_TIRPC :=
+$(BIN)/tools/adapter-rules: TEST_LIBS := -lrdmacm -libverbs
+
 # The file example is built by its own Makefile, three ways, each in $(BIN)/examples/WAY.
 EXAMPLES := example-stock example-relinked example-zerocopy
 example-stock: RPC_LIBS = -ltirpc

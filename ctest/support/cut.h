@@ -49,8 +49,12 @@ static inline void cut_link(const char *transport)
 	int fd = 3;
 
 	if (!strcmp(transport, "rdma")) {
+		/* Some adapters treat a failure that the library did not ask for differently. */
+		int (*fail)(struct ibv_qp *) = dlsym(RTLD_DEFAULT, "adapter_fail_pair");
+
 		pthread_mutex_lock(&pair_lock);
-		CHECK(newest_pair && NEXT(ibv_modify_qp)(newest_pair, &error, IBV_QP_STATE) == 0);
+		CHECK(newest_pair != NULL);
+		CHECK((fail ? fail(newest_pair) : NEXT(ibv_modify_qp)(newest_pair, &error, IBV_QP_STATE)) == 0);
 		pthread_mutex_unlock(&pair_lock);
 		return;
 	}

@@ -1,0 +1,62 @@
+/* Receives behind credits (RFC 8166 section 3.3.1), judged from the headers of RPC-over-RDMA. This does
+ * not depend on a Send's winning a race, and works on iWARP, where one that finds no receive only
+ * ends the connection. Other messages are left alone. */
+#include "layer.h"
+
+#include <arpa/inet.h>
+
+/* The first message tells the two ends apart. */
+static bool read_credits(struct pair *pair, const struct ibv_sge *start, size_t len, bool is_sent,
+			 unsigned *credits)
+{
+	struct { uint32_t xid, version, credits, procedure; } header;
+
+	if (MIN(start->length, len) < sizeof header)
+		return false;
+	memcpy(&header, (void *)start->addr, sizeof header);
+	if (ntohl(header.version) != 1)
+		return false;
+	if (pair->credits.role == UNDECIDED)
+		pair->credits.role = is_sent ? REQUESTER : RESPONDER;
+	*credits = ntohl(header.credits);
+	return true;
+}
+
+void credits_on_send(struct pair *pair, const struct ibv_send_wr *request)
+{
+	struct credits *account = &pair->credits;
+	unsigned receives = pair->receives.posted - pair->receives.retired, credits;
+
+	if (pair->health != LIVE || !request->num_sge ||
+	    !read_credits(pair, request->sg_list, SIZE_MAX, true, &credits))
+		return;
+	if (account->role == RESPONDER) {
+		/* A call that awaits its reply holds a credit, and needs no receive until then. */
+		account->unanswered -= account->unanswered > 0;
+		if (credits > receives + account->unanswered)
+			violation("credits", "a reply grants %u, with %u receives posted and %u calls unanswered",
+				  credits, receives, account->unanswered);
+		return;
+	}
+	if (++account->unanswered > receives)
+		violation("credits", "%u calls await replies, with %u receives posted", account->unanswered, receives);
+	/* Before the first reply, the ends may have agreed on more than one in the handshake. */
+	if (account->granted && account->unanswered > account->granted)
+		violation("credits", "%u calls await replies, with %u granted", account->unanswered, account->granted);
+}
+
+void credits_on_receive(struct pair *pair, const struct work *work, unsigned len)
+{
+	struct credits *account = &pair->credits;
+	unsigned credits;
+
+	if (pair->health != LIVE || !work->count || !read_credits(pair, work->elements, len, false, &credits))
+		return;
+	if (account->role == RESPONDER) {
+		account->unanswered++;
+		return;
+	}
+	account->unanswered -= account->unanswered > 0;
+	/* The application may not have read a reply that it has polled. */
+	account->granted = MAX(account->granted, credits);
+}
