@@ -4,6 +4,7 @@
 # make demo-nfs     Linux mounts the NFS example over RDMA, in a lab guest
 # make bench-nfs    that mount's throughput, beside that of Linux's own server
 # make test         every test; scripts/test runs some
+# make test-adapters  the RPC tests as on each RDMA adapter, in lab guests (ARGS=PATTERN for some)
 # make fuzz         each parser for ten minutes (ARGS='SECONDS TARGET...' for others)
 # make miri         the pool's and the protocol's tests under Miri, which rustup must have
 # make planted-faults  show that the simulation notices faults in the sessions (ARGS=AREA for some)
@@ -64,6 +65,11 @@ test:
 	@scripts/install-packages build example sandbox lab nfs test bench
 	$(CARGO) test --target-dir target
 	scripts/test
+
+.PHONY: test-adapters
+test-adapters:
+	@scripts/install-packages build example sandbox lab test
+	scripts/test adapters $(ARGS)
 
 .PHONY: fuzz miri planted-faults soak
 fuzz:

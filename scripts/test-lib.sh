@@ -1,10 +1,15 @@
 # shellcheck shell=bash
 # Shared by scripts/test and scripts/test-cases. A test's name is its path below ctest/, followed
-# for ctest/rpc by a colon and the transport, and in that stage by ":valgrind". Each has a
-# directory below $RESULTS.
+# for ctest/rpc by a colon and the transport, and then by ":valgrind" in that stage, ":siw" on
+# Soft-iWARP, or the name of an adapter. Each has a directory below $RESULTS.
 export NATIVE_LIMIT=60 LAB_LIMIT=240
 
 result_dir() { echo "$RESULTS/${1//\//-}"; }
+
+# adapters_on rxe|siw: the profiles of ctest/adapters that run on that device and can carry calls.
+adapters_on() {
+  sed -n "/\"efa\"/d; s/.*\.name = \"\(.*\)\", \.device = \"$1\".*/\1/p" ctest/adapters/profiles.c
+}
 
 # time_limit NAME DEFAULT: a file can raise its limit, not lower it.
 time_limit() {
