@@ -3,6 +3,7 @@
 pub use crate::config::{Config, Transport, config, setting_names};
 pub use crate::fabric::verbs::check_host;
 pub use crate::log::printable;
+pub use crate::pool::largest_chunk;
 pub use crate::proto::client::{RPCBIND, UNDECIDED};
 pub use crate::stats::layout;
 pub use crate::sys::lockable_memory;

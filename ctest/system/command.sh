@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# `rdmarpc run`, `ping` and `stat`, on the file example.
+# `rdmarpc run`, `ping` and `stat`, on the file example, and `rdmarpc check` without a device.
 . ctest/support/file-example.sh
 PATH=${LIBRDMARPC%/*}:$PATH
 cd "$TMPDIR"
@@ -17,6 +17,52 @@ contains out '^3 /.*/librdmarpc.so:libm.so.6 --log$'
 [ "$(rdmarpc run sh -c 'exit 7' || echo $?)" = 7 ]
 [ "$(rdmarpc run ./absent 2>out || echo $?)" = 127 ]
 contains out 'cannot run ./absent'
+
+# without_device ARGUMENT...: `rdmarpc check`, with any devices of this machine hidden.
+without_device() {
+  unshare --mount sh -c 'mount -t tmpfs none /sys/class && exec rdmarpc check "$@"' - "$@"
+}
+refuses without_device >out
+contains out '^FAILED +device +no RDMA device'
+contains out "To do: Load the adapter's driver"
+contains out '^not run +large replies +needs a device'
+grep -qF "Kernel: $(uname -r) " rdmarpc-check.txt
+refuses without_device --report absent/report 2>out
+contains out 'cannot write absent/report'
+refuses without_device "$TEST_HOST" >out
+contains out 'To do: Start .rdmarpc check --serve'
+refuses without_device --serve --wait 1 >/dev/null 2>out
+contains out 'no client came in time'
+
+# serve_check: a server side on port 4000, as $side.
+serve_check() {
+  rm -f side
+  without_device --serve --port 4000 >side 2>&1 &
+  side=$!
+  eventually grep -q Waiting side
+}
+
+# A stray connection is not the one client, and the server's text reaches the report as text.
+RDMARPC_NOTE=$'\e[2J\nok' serve_check
+echo 'GET /' >"/dev/tcp/$TEST_HOST/4000"
+refuses without_device --port 4000 --report both "$TEST_HOST" >out
+contains both '^FAILED +device \(server\) +no RDMA device'
+contains both '^  Settings: RDMARPC_NOTE=\\u\{1b\}\[2J\\nok$'
+refuses wait $side
+
+# The server side bounds sizes, addresses and the number of requests.
+serve_check
+exec 3<>"/dev/tcp/$TEST_HOST/4000"
+printf '%s\n' '{"check":1}' '{"start":"rpc","len":99999999,"streams":0}' \
+  '{"start":"rpc","len":1,"streams":3}' '{"start":"bare","len":1,"address":"127.0.0.1"}' >&3
+head -n 4 <&3 >out
+contains out 'len must be a number up to'
+contains out 'streams must be a number up to 2'
+contains out 'not one of the server.s RDMA addresses'
+for _ in {4..64}; do echo '{}'; done >&3
+refuses wait $side
+exec 3>&-
+contains side 'too many steps'
 
 start_server stock
 rdmarpc ping "$TEST_HOST" $FILE_PROG 1 >out

@@ -17,7 +17,7 @@ mapfile -t words < <(grep -Po '^    \("\KRDMARPC_\w+' src/config.rs)
 documents man/rdmarpc.7 '^\.BI? %\b' "${words[@]}"
 mapfile -t words < <(grep -Po ' = c"\K\w+' src/stats/mod.rs)
 documents man/rdmarpc_counter.3 '^\.B %$' "${words[@]}"
-mapfile -t words < <(for verb in run info ping stat; do "$command" $verb --help; done |
+mapfile -t words < <(for verb in run info ping check stat; do "$command" $verb --help; done |
   grep -Po '^ +(-., )?\K--[a-z-]+' | sort -u)
 documents man/rdmarpc.1 '^\.B.* "?%\b' "${words[@]}"
 sed -n '/^\.SH NAME/{n;p}' man/*.3 >"$TMPDIR/names"

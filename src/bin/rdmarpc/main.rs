@@ -1,5 +1,6 @@
 //! The `rdmarpc` command.
 
+mod check;
 mod devices;
 mod info;
 mod ping;
@@ -22,7 +23,13 @@ fn command() -> Command {
         .after_help("The manual pages are rdmarpc(1) and rdmarpc(7).")
         .subcommand_required(true)
         .arg_required_else_help(true)
-        .subcommands([run::command(), info::command(), ping::command(), stat::command()])
+        .subcommands([
+            run::command(),
+            info::command(),
+            ping::command(),
+            check::command(),
+            stat::command(),
+        ])
 }
 
 fn main() -> ExitCode {
@@ -30,6 +37,7 @@ fn main() -> ExitCode {
         Some(("run", arguments)) => run::main(arguments),
         Some(("info", arguments)) => info::main(arguments),
         Some(("ping", arguments)) => ping::main(arguments),
+        Some(("check", arguments)) => check::main(arguments),
         Some(("stat", arguments)) => stat::main(arguments),
         _ => unreachable!("clap requires one of them"),
     };
