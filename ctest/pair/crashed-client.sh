@@ -11,36 +11,35 @@ ip link set lab1 mtu 9000 up
 add_device "${LAB_DEVICE}1" lab1
 
 if [ "$LAB_HOST" = 1 ]; then
-  RDMARPC_LOG=info RDMARPC_LISTEN=20049 LD_PRELOAD=$LIBRDMARPC \
-    "$BIN/examples/nfs/nfs-server" "$served" "$LAB_PEER" 2>"$log" &
-  eventually grep 'listening for RPC-over-RDMA' "$log"
-  has_pairs() { [ "$(rdma resource show qp pid $! | grep -c 'type RC')" = "$1" ]; }
+  RDMARPC_LOG=info RDMARPC_LISTEN=$LAB_IP:20049 LD_PRELOAD=$LIBRDMARPC \
+    "$BIN/examples/nfs/nfs-server" "$served" "$LAB_PEER" 2>"$log.nfs" &
+  RDMARPC_LISTEN=198.51.100.1:20049 ledger serve 2>"$log" &
+  for file in "$log" "$log.nfs"; do eventually grep 'listening for RPC-over-RDMA' "$file"; done
+  has_pairs() { [ "$(rdma resource show qp | grep -c "type RC.* comm ledger")" = "$1" ]; }
+  descriptors() { find /proc/$!/fd | wc -l; }
   barrier serving
-  barrier mounted
-  sockets=$(find /proc/$!/fd | wc -l)
   barrier connected
-  has_pairs 2
-  barrier crashed
-  eventually has_pairs 1
+  has_pairs 1
+  before=$(descriptors)
+  barrier counted
+  eventually has_pairs 0
   contains "$log" 'dropped the connection of .*198.51.100.2'
+  (($(descriptors) <= before - 3))
   barrier freed
   barrier read
-  [ "$(grep -c 'a standard client' "$log")" = 2 ]
-  # The second device stays open.
-  (($(find /proc/$!/fd | wc -l) <= sockets + 3))
+  [ "$(grep -c 'a standard client' "$log.nfs")" = 1 ]
 else
   barrier serving
   mount_example "$LAB_PEER"
   echo kept >"$mnt/file"
-  barrier mounted
-  "${LIBRDMARPC%/*}/rdmarpc" ping --count 100000000 --poll never --nettype rdma 198.51.100.1 100003 3 &
+  "${LIBRDMARPC%/*}/rdmarpc" ping --count 100000000 --poll never --nettype rdma 198.51.100.1 $LEDGER 1 &
   is_calling() { "${LIBRDMARPC%/*}/rdmarpc" stat $! | grep -E '^client .* rdma +[1-9]'; }
   eventually is_calling
   kill -STOP $!
   barrier connected
+  barrier counted
   ip link set lab1 down
   kill -KILL $!
-  barrier crashed
   barrier freed
   [ "$(dd if="$mnt/file" iflag=direct status=none)" = kept ]
   barrier read

@@ -99,7 +99,7 @@ accepted_connections() {
 }
 
 kernel_logged_no_error() {
-  if dmesg | grep -Ei 'rpc|nfs|rdma|rxe|siw' | grep -Evi 'NFSD: |registered|idmap|id_resolver'; then
+  if dmesg | grep -Ei 'rpc|nfs|rdma|rxe|siw' | grep -Evi 'NFSD: |registered|idmap|id_resolver|changed security contexts'; then
     fail "the kernel logged that"
   fi
 }

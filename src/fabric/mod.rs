@@ -127,9 +127,14 @@ pub trait Link: Send {
         false
     }
 
-    /// Tests a peer that has been silent since the last call, and ends the link if an earlier test
-    /// has had no answer.
-    fn probe(&mut self) {}
+    /// Whether only [probes](Self::probe) find a dead path in good time.
+    fn needs_probes(&self) -> bool {
+        false
+    }
+
+    /// For a timer. Tests a peer that has been silent since the last call, and ends the link if
+    /// `patience` more calls find no answer.
+    fn probe(&mut self, _patience: u32) {}
 
     /// Ends the link and wakes whoever sleeps on it, here and at the peer. When this returns, the
     /// device touches none of its memory.

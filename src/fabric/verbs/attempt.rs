@@ -6,16 +6,30 @@ use super::link::VerbsLink;
 use super::paths::Path;
 use super::{PORT_TRIES, is_port_taken};
 use crate::abi::rdma::ConnParam;
+use crate::fabric::Link;
 use crate::log;
-use crate::wire::private_data::read_refusal;
+use crate::sys::Time;
+use crate::wire::private_data::{PrivateData, read_refusal};
 use rdma_sys::rdma_cm_event_type::*;
+use socket2::{Socket, Type};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// How often the stages that no event ends are looked at.
+const TICK: Duration = Duration::from_millis(10);
 
 enum Stage {
     Resolving(Id),
+    /// siw connects in a call that waits, even for minutes. A TCP socket first shows that it will not.
+    Reaching(Id, Socket),
     Connecting(Box<VerbsLink>),
+    /// siw misses what arrives while it is accepting, until more does. So an iWARP link is probed
+    /// until it answers.
+    Confirming(Connected),
     Ended,
 }
 
@@ -23,6 +37,9 @@ pub struct Attempt {
     stage: Stage,
     pub path: Path,
     ports_tried: u32,
+    next_tick: Time,
+    /// That of the latest route.
+    domain: Option<Arc<Domain>>,
 }
 
 /// A link, and the private data of its peer.
@@ -42,62 +59,142 @@ fn resolve(path: Path) -> io::Result<Option<Id>> {
 impl Attempt {
     /// `None` if the path's source is on no device that may be used.
     pub fn start(path: Path) -> io::Result<Option<Self>> {
-        Ok(resolve(path)?.map(|id| Self { stage: Stage::Resolving(id), path, ports_tried: 0 }))
+        Ok(resolve(path)?.map(|id| Self {
+            stage: Stage::Resolving(id),
+            path,
+            ports_tried: 0,
+            next_tick: Time::ZERO,
+            domain: None,
+        }))
     }
 
-    fn id(&self) -> Option<&Id> {
+    /// Readable when [`advance`](Self::advance) has work, unless its [timer](Self::timer) is first.
+    pub fn descriptor(&self) -> RawFd {
         match &self.stage {
-            Stage::Resolving(id) => Some(id),
-            Stage::Connecting(link) => Some(link.id()),
-            Stage::Ended => None,
+            Stage::Resolving(id) | Stage::Reaching(id, _) => id.descriptor(),
+            Stage::Connecting(link) => link.id().descriptor(),
+            Stage::Confirming((link, _)) => link.descriptors()[0],
+            Stage::Ended => -1,
         }
     }
 
-    pub fn descriptor(&self) -> RawFd {
-        self.id().map_or(-1, Id::descriptor)
+    pub fn timer(&self) -> Option<Time> {
+        matches!(self.stage, Stage::Reaching(..) | Stage::Confirming(_)).then_some(self.next_tick)
     }
 
     /// Returns the link once it is made, and until then `None`.
     pub fn advance(&mut self, private_data: &[u8]) -> io::Result<Option<Connected>> {
-        while let Some(event) = self.id().ok_or(ErrorKind::NotConnected)?.next_event()? {
-            match self.handle(event, private_data) {
-                Ok(None) => {}
+        loop {
+            match self.step(private_data) {
+                Ok(Continue(())) => {}
+                Ok(Break(connected)) => return Ok(connected),
                 Err(error) if is_port_taken(&error) && self.ports_tried < PORT_TRIES => {
                     self.ports_tried += 1;
                     self.stage = Stage::Resolving(resolve(self.path)?.ok_or(error)?);
                 }
-                done => return done,
+                Err(error) => return Err(error),
             }
         }
-        Ok(None)
     }
 
-    fn handle(&mut self, event: Event, private_data: &[u8]) -> io::Result<Option<Connected>> {
-        let attempt = &format!("cannot connect to {} by RDMA", self.path.peer);
-        self.stage = match (std::mem::replace(&mut self.stage, Stage::Ended), event.kind) {
-            (Stage::Resolving(id), RDMA_CM_EVENT_ADDR_RESOLVED) => {
+    /// Whether the timer has run out, which starts it again.
+    fn tick(&mut self) -> bool {
+        let now = Time::now();
+        let is_due = self.next_tick <= now;
+        self.next_tick = if is_due { now + TICK } else { self.next_tick };
+        is_due
+    }
+
+    fn step(&mut self, private_data: &[u8]) -> io::Result<ControlFlow<Option<Connected>>> {
+        let peer = self.path.peer;
+        let attempt = &format!("cannot connect to {peer} by RDMA");
+        let event = match &self.stage {
+            Stage::Resolving(id) | Stage::Reaching(id, _) => id.next_event()?,
+            Stage::Connecting(link) => link.id().next_event()?,
+            Stage::Confirming(_) | Stage::Ended => None,
+        };
+        let stage = std::mem::replace(&mut self.stage, Stage::Ended);
+        self.stage = match (stage, event.as_ref().map(|event| (event.kind, event))) {
+            (Stage::Resolving(id), Some((RDMA_CM_EVENT_ADDR_RESOLVED, _))) => {
                 id.resolve_route(attempt)?;
                 Stage::Resolving(id)
             }
-            (Stage::Resolving(mut id), RDMA_CM_EVENT_ROUTE_RESOLVED) => {
+            (Stage::Resolving(mut id), Some((RDMA_CM_EVENT_ROUTE_RESOLVED, _))) => {
                 id.query()?;
-                let domain = Domain::for_exposing(&id)?;
-                let link = VerbsLink::new(id, domain, false).map_err(|(_, error)| error)?;
-                link.id().connect(attempt, link.parameters(private_data)?)?;
-                Stage::Connecting(link)
+                match self.domain.insert(Domain::for_exposing(&id)?).device.is_siw() {
+                    true => Stage::Reaching(id, reach(peer)?),
+                    false => self.connect(id, attempt, private_data)?,
+                }
             }
-            (Stage::Connecting(link), RDMA_CM_EVENT_CONNECT_RESPONSE) => {
+            (Stage::Reaching(id, socket), None) if has_reached(&socket, peer)? => {
+                self.connect(id, attempt, private_data)?
+            }
+            (Stage::Connecting(mut link), Some((RDMA_CM_EVENT_CONNECT_RESPONSE, event))) => {
                 link.start(&event.parameters)?;
                 link.id().accept(attempt, ConnParam::default())?;
-                return Ok(Some((link, event.parameters.private_data)));
+                return Ok(Break(Some((link, event.parameters.private_data.clone()))));
             }
             // On iWARP the kernel has started the queue pair.
-            (Stage::Connecting(link), RDMA_CM_EVENT_ESTABLISHED) => {
-                return Ok(Some((link, event.parameters.private_data)));
+            (Stage::Connecting(mut link), Some((RDMA_CM_EVENT_ESTABLISHED, event))) => {
+                // Drivers differ in which figure is whose, and some do not negotiate them at all.
+                let is_known = PrivateData::read(private_data).token.is_some()
+                    || self.domain.iter().any(|domain| domain.device.is_siw());
+                if is_known {
+                    link.note_reads_out(event.parameters.reads_in.min(event.parameters.reads_out));
+                }
+                self.next_tick = Time::ZERO;
+                Stage::Confirming((link, event.parameters.private_data.clone()))
             }
-            _ => return Err(failure(&event, self.path.peer)),
+            (Stage::Confirming(mut connected), _) => {
+                if connected.0.has_answered(self.tick())? {
+                    return Ok(Break(Some(connected)));
+                }
+                self.stage = Stage::Confirming(connected);
+                return Ok(Break(None));
+            }
+            (_, Some((_, event))) => return Err(failure(event, peer)),
+            (stage, None) => {
+                self.stage = stage;
+                self.tick();
+                return Ok(Break(None));
+            }
         };
-        Ok(None)
+        Ok(Continue(()))
+    }
+
+    fn connect(&mut self, id: Id, attempt: &str, private_data: &[u8]) -> io::Result<Stage> {
+        let domain = self.domain.clone().expect("the route has been resolved");
+        let link = VerbsLink::new(id, domain, false).map_err(|(_, error)| error)?;
+        link.id().connect(attempt, link.parameters(private_data)?)?;
+        Ok(Stage::Connecting(link))
+    }
+}
+
+fn nothing_listens(peer: SocketAddr) -> io::Error {
+    io::Error::new(ErrorKind::ConnectionRefused, format!("nothing listens for RDMA at {peer}"))
+}
+
+fn unreached(error: io::Error, peer: SocketAddr) -> io::Error {
+    match error.kind() {
+        ErrorKind::ConnectionRefused => nothing_listens(peer),
+        _ => super::explain(format_args!("{peer} does not answer by RDMA"), error),
+    }
+}
+
+fn reach(peer: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(socket2::Domain::for_address(peer), Type::STREAM.nonblocking(), None)?;
+    match socket.connect(&peer.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => {
+            Err(unreached(error, peer))
+        }
+        _ => Ok(socket),
+    }
+}
+
+fn has_reached(socket: &Socket, peer: SocketAddr) -> io::Result<bool> {
+    match socket.take_error()? {
+        Some(error) => Err(unreached(error, peer)),
+        None => Ok(socket.peer_addr().is_ok()),
     }
 }
 
@@ -112,12 +209,10 @@ fn failure(event: &Event, peer: SocketAddr) -> io::Error {
         (RDMA_CM_EVENT_CONNECT_ERROR, status) if -status == libc::EADDRINUSE => {
             (ErrorKind::AddrInUse, format!("no port is free for an RDMA connection to {peer}"))
         }
-        (RDMA_CM_EVENT_REJECTED, INVALID_SERVICE_ID) => {
-            (ErrorKind::ConnectionRefused, format!("nothing listens for RDMA at {peer}"))
-        }
+        (RDMA_CM_EVENT_REJECTED, INVALID_SERVICE_ID) => return nothing_listens(peer),
         // iWARP says the same of a closed port and of a rejection, which we always give a reason.
         (RDMA_CM_EVENT_REJECTED, status) if -status == libc::ECONNREFUSED && refusal.is_none() => {
-            (ErrorKind::ConnectionRefused, format!("nothing listens for RDMA at {peer}"))
+            return nothing_listens(peer);
         }
         (RDMA_CM_EVENT_REJECTED, _) => {
             let why = refusal.filter(|why| !why.is_empty());

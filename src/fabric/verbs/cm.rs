@@ -173,7 +173,7 @@ impl Id {
     pub fn bind(&mut self, address: SocketAddr) -> io::Result<()> {
         let attempt = format!("cannot use {address} for RDMA");
         if address.is_ipv6() && address.ip().is_unspecified() {
-            self.set_option(&attempt, RDMA_OPTION_ID_AFONLY, 0i32)?;
+            self.set_option(&attempt, RDMA_OPTION_ID_AFONLY, 1i32)?;
         }
         let command = BindIp { response: 0, addr: kernel_address(address), id: self.handle };
         self.order(attempt, RDMA_USER_CM_CMD_BIND_IP, command)?;

@@ -28,6 +28,8 @@ pub struct Connector {
     private_data: Vec<u8>,
     /// What the server must show, since its addresses may be other hosts' from here.
     proof: Option<Token>,
+    /// When the attempts under way count as unanswered, since the server has refused a later one.
+    last_wait: Option<Time>,
 }
 
 pub struct Connected {
@@ -56,8 +58,16 @@ impl Connector {
         let (attempts, next_start, tried, failures) = Default::default();
         let (untried, private_data) =
             (paths::paths_to(&peers, failed)?.into(), private_data.into());
-        let mut connector =
-            Self { untried, attempts, next_start, tried, failures, private_data, proof };
+        let mut connector = Self {
+            untried,
+            attempts,
+            next_start,
+            tried,
+            failures,
+            private_data,
+            proof,
+            last_wait: None,
+        };
         connector.start_next();
         match connector.attempts.is_empty() {
             true => Err(connector.failure().unwrap_or_else(|| paths::none_to(peers[0].ip()))),
@@ -94,9 +104,17 @@ impl Connector {
         self.attempts.iter().map(Attempt::descriptor)
     }
 
-    /// When [`advance`](Self::advance) will try another path.
+    /// When [`advance`](Self::advance) has work in any case.
     pub fn timer(&self) -> Option<Time> {
-        self.untried.front().map(|_| self.next_start)
+        let next = self.untried.front().map(|_| self.next_start);
+        self.attempts.iter().filter_map(Attempt::timer).chain(next).chain(self.last_wait).min()
+    }
+
+    /// A path that carries nothing back. The server has taken its request, and with it the token,
+    /// so only a new offer can help.
+    pub fn one_way_path(&self) -> Option<Path> {
+        self.last_wait.filter(|&until| until <= Time::now())?;
+        self.attempts.first().map(|attempt| attempt.path)
     }
 
     /// Returns the link once it is made, and until then `None`.
@@ -117,7 +135,13 @@ impl Connector {
                 Ok(Some(_)) => {
                     self.failures.push(io::Error::other(format!("{peer} is not the server")))
                 }
-                Err(error) => self.failures.push(error),
+                Err(error) => {
+                    let is_overtaken = !self.attempts.is_empty() && self.proof.is_some();
+                    if is_overtaken && error.kind() == io::ErrorKind::ConnectionRefused {
+                        self.last_wait.get_or_insert(Time::now() + HEAD_START);
+                    }
+                    self.failures.push(error)
+                }
             }
             self.next_start = Time::ZERO;
         }

@@ -156,6 +156,10 @@ impl Device {
         })
     }
 
+    pub fn is_siw(&self) -> bool {
+        self.iwarp && self.is_software
+    }
+
     pub fn is_removed(&self) -> bool {
         attributes(&self.context).is_err()
     }

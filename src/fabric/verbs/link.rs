@@ -49,7 +49,8 @@ pub struct VerbsLink {
     is_accepted: bool,
     /// How many completions there have been, and how many at the last probe.
     completed: [u64; 2],
-    is_probing: bool,
+    /// The calls of `probe` in a row that have found the peer silent.
+    silences: u32,
     failure: Option<io::Error>,
 }
 
@@ -107,7 +108,7 @@ impl VerbsLink {
                     awaits_first_send: accepting && domain.device.iwarp,
                     is_accepted: accepting,
                     completed: [0; 2],
-                    is_probing: false,
+                    silences: 0,
                     domain,
                     failure: None,
                 }))
@@ -137,11 +138,34 @@ impl VerbsLink {
     }
 
     /// Joins the peer's queue pair. Returns the Reads that can be served at once, and be in flight.
-    pub fn start(&self, peer: &ConnectionParameters) -> io::Result<(u8, u8)> {
+    pub fn start(&mut self, peer: &ConnectionParameters) -> io::Result<(u8, u8)> {
         let device = &self.domain.device;
         let reads = (device.reads_in.min(peer.reads_in), device.reads_out.min(peer.reads_out));
         self.pair()?.start(&self.id, reads.0, reads.1)?;
+        self.note_reads_out(reads.1);
         Ok(reads)
+    }
+
+    /// The handshake allows this many Reads in flight. Linux's server allows none.
+    pub fn note_reads_out(&mut self, reads: u8) {
+        if self.domain.device.iwarp && reads > 0 {
+            self.sends.confirm_by_reads();
+        }
+    }
+
+    /// Whether the peer has answered a probe, or cannot be asked. If not, a wake-up follows its
+    /// answer, and there is `another`.
+    pub fn has_answered(&mut self, another: bool) -> io::Result<bool> {
+        self.acknowledge();
+        self.attempt(|link| {
+            link.completions.arm()?;
+            link.progress()?;
+            let has_answered = !link.sends.confirms_by_reads() || link.finished() > Serial(0);
+            if another && !has_answered && !link.sends.is_backlogged() {
+                link.sends.push_probe();
+            }
+            link.post().map(|_| has_answered)
+        })
     }
 
     fn pair(&self) -> io::Result<&QueuePair> {
@@ -178,8 +202,8 @@ impl VerbsLink {
         let mut result = Ok(());
         loop {
             let completions = self.completions.poll(&mut batch)?;
-            self.completed[0] += completions.len() as u64;
             for completion in completions {
+                self.completed[0] += u64::from(completion.wr_id != 0);
                 let succeeded = completion.status == ibv_wc_status::IBV_WC_SUCCESS;
                 if completion.wr_id & RECEIVE != 0 {
                     self.receives.complete(completion);
@@ -388,17 +412,22 @@ impl Link for VerbsLink {
         self.sends.is_short_of_memory()
     }
 
-    fn probe(&mut self) {
+    fn needs_probes(&self) -> bool {
+        self.sends.confirms_by_reads()
+    }
+
+    fn probe(&mut self, patience: u32) {
         let _ = self.attempt(|link| {
             link.progress()?;
             let [now, before] = link.completed;
             link.completed[1] = now;
             let is_silent = now == before && !link.awaits_first_send && !link.is_short_of_memory();
-            if std::mem::replace(&mut link.is_probing, is_silent) && is_silent {
+            link.silences = if is_silent { link.silences + 1 } else { 0 };
+            if link.silences > patience {
                 let cause = "the RDMA peer does not answer";
                 return Err(io::Error::new(ErrorKind::ConnectionAborted, cause));
             }
-            if is_silent {
+            if link.silences == 1 {
                 link.sends.push_probe();
             }
             link.post()

@@ -1,6 +1,6 @@
 //! Accepting connections.
 
-use super::cm::{ConnectionParameters, Id};
+use super::cm::{ConnectionParameters, Event, Id};
 use super::domain::Domain;
 use super::link::VerbsLink;
 use super::{PORT_TRIES, device, is_port_taken, paths};
@@ -36,22 +36,29 @@ impl Used {
 }
 
 pub struct Listener {
-    id: Id,
+    /// The wildcard has one for each family, since iWARP takes no IPv4 on an IPv6 listener.
+    ids: Vec<Id>,
     used: Vec<Used>,
     /// An epoll set of their descriptors.
     watcher: OwnedFd,
 }
 
+fn listen_on_all(address: SocketAddr) -> io::Result<Vec<Id>> {
+    if address.ip() != Ipv6Addr::UNSPECIFIED {
+        return Ok(vec![listen(address)?]);
+    }
+    let ipv4 = listen((Ipv4Addr::UNSPECIFIED, address.port()).into())?;
+    match listen((address.ip(), ipv4.local().port()).into()) {
+        Ok(ipv6) => Ok(vec![ipv4, ipv6]),
+        Err(error) if error.kind() == ErrorKind::AddrInUse => Err(error),
+        // The host may have no IPv6.
+        Err(_) => Ok(vec![ipv4]),
+    }
+}
+
 fn listen(address: SocketAddr) -> io::Result<Id> {
     let mut id = Id::new()?;
-    if let Err(error) = id.bind(address) {
-        if address.ip() != Ipv6Addr::UNSPECIFIED || error.kind() == ErrorKind::AddrInUse {
-            return Err(error);
-        }
-        // The host may have no IPv6.
-        id = Id::new()?;
-        id.bind((Ipv4Addr::UNSPECIFIED, address.port()).into())?;
-    }
+    id.bind(address)?;
     if id.device().is_some() {
         device::check_allowed(&id)?;
         paths::check_interface(address.ip())?;
@@ -70,15 +77,18 @@ impl Listener {
     pub fn bind(mut address: SocketAddr) -> io::Result<Self> {
         address.set_ip(address.ip().to_canonical());
         let mut tries = if address.port() == 0 { 0..PORT_TRIES } else { 0..0 };
-        let id = loop {
-            match listen(address) {
+        let ids = loop {
+            match listen_on_all(address) {
                 Err(error) if is_port_taken(&error) && tries.next().is_some() => {}
-                id => break id?,
+                ids => break ids?,
             }
         };
-        let listener = Self { id, used: Vec::new(), watcher: epoll::create(CreateFlags::CLOEXEC)? };
-        listener.id.take_moved();
-        listener.watch(listener.id.descriptor())?;
+        let listener =
+            Self { ids, used: Vec::new(), watcher: epoll::create(CreateFlags::CLOEXEC)? };
+        for id in &listener.ids {
+            id.take_moved();
+            listener.watch(id.descriptor())?;
+        }
         Ok(listener)
     }
 
@@ -87,7 +97,7 @@ impl Listener {
     }
 
     pub fn port(&self) -> u16 {
-        self.id.local().port()
+        self.ids[0].local().port()
     }
 
     /// Readable when [`next`](Self::next) has work.
@@ -100,12 +110,7 @@ impl Listener {
         for gone in self.used.extract_if(.., |used| !used.is_present()) {
             gone.descriptors().for_each(|fd| _ = epoll::delete(&self.watcher, &*Borrowed::new(fd)));
         }
-        loop {
-            let event = self.id.next_event()?;
-            if self.id.take_moved() {
-                self.watch(self.id.descriptor())?;
-            }
-            let Some(event) = event else { return Ok(None) };
+        while let Some(event) = self.next_event()? {
             let cause = match (event.kind, event.connection) {
                 (_, Some(id)) => {
                     let domain =
@@ -119,13 +124,27 @@ impl Listener {
             };
             return Err(io::Error::new(ErrorKind::NotFound, cause));
         }
+        Ok(None)
+    }
+
+    fn next_event(&self) -> io::Result<Option<Event>> {
+        for id in &self.ids {
+            let event = id.next_event()?;
+            if id.take_moved() {
+                self.watch(id.descriptor())?;
+            }
+            if event.is_some() {
+                return Ok(event);
+            }
+        }
+        Ok(None)
     }
 
     fn domain(&mut self, request: &Id) -> io::Result<Arc<Domain>> {
         let domain = Domain::shared(request)?;
         if !self.used.iter().any(|used| Arc::ptr_eq(&used.domain, &domain)) {
             let mut used = Used { domain: domain.clone(), bound: None };
-            if self.id.device().is_none() {
+            if self.ids[0].device().is_none() {
                 let mut local = request.local();
                 local.set_port(0);
                 local.set_ip(local.ip().to_canonical());
@@ -169,7 +188,7 @@ impl Request {
             (id, Ok(domain)) => VerbsLink::new(id, domain, true),
             (id, Err(error)) => Err((id, error)),
         };
-        let link = link.map_err(|(id, error)| {
+        let mut link = link.map_err(|(id, error)| {
             id.reject(&write_refusal(&error.to_string()));
             error
         })?;

@@ -24,8 +24,11 @@ const BUFFER_WEIGHT: usize = 4;
 const SPARE_BUFFERS: usize = 8;
 /// How many short Sends one buffer holds.
 const SHORT_SLOTS: usize = INLINE_SIZE / INLINE;
-/// The identifier of a piece of a transfer. Any other work request has its serial.
+/// The identifier of a piece of a transfer. Any other work request has its serial, or zero if its
+/// completion says nothing.
 const PIECE: u64 = 1 << 62;
+
+type Chain = SmallVec<[(ibv_send_wr, ibv_sge); 20]>;
 
 pub enum Work {
     /// A Send that is short, or that waits for a buffer.
@@ -71,6 +74,9 @@ pub struct Sends {
     short: Buffer,
     /// The part of the first entry that is not posted, which the device has.
     piece: Option<Piece>,
+    /// Whether only Reads tell of progress. See [`confirm_by_reads`](Self::confirm_by_reads).
+    confirms_by_reads: bool,
+    is_siw: bool,
     capacity: Capacity,
     domain: Arc<Domain>,
 }
@@ -89,9 +95,23 @@ impl Sends {
             spares,
             short: domain.message_buffer()?,
             piece: None,
+            confirms_by_reads: false,
+            is_siw: domain.device.is_siw(),
             capacity,
             domain,
         })
+    }
+
+    /// On iWARP a Send or a Write is complete once TCP has it, which may be before an earlier Read
+    /// is (RFC 5040, section 5.5). Only a Read shows that the peer has all that came before, so
+    /// from now on one of no bytes asks for each completion.
+    pub fn confirm_by_reads(&mut self) {
+        self.confirms_by_reads = true;
+        self.capacity.sends = (self.capacity.sends / 2).max(1);
+    }
+
+    pub fn confirms_by_reads(&self) -> bool {
+        self.confirms_by_reads
     }
 
     pub fn finished(&self) -> Serial {
@@ -175,7 +195,7 @@ impl Sends {
 
     /// Posts all that fits, in one call.
     pub fn post(&mut self, pair: &QueuePair) -> io::Result<()> {
-        let mut chain = SmallVec::<[(ibv_send_wr, ibv_sge); 20]>::new();
+        let mut chain = Chain::new();
         while self.posted < self.entries.len().min(self.capacity.sends) && self.ready(self.posted) {
             let entry = &self.entries[self.posted];
             self.posted += 1;
@@ -202,6 +222,12 @@ impl Sends {
         self.backlogged = self.posted < self.entries.len();
         let mut first = null_mut();
         for (request, element) in chain.iter_mut().rev() {
+            // Unless it is signalled, siw leaves the very pages with TCP, beyond the link's life.
+            if self.is_siw && element.length as usize > INLINE && request.opcode != IBV_WR_RDMA_READ
+            {
+                request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+                request.wr_id *= u64::from(!self.confirms_by_reads);
+            }
             (request.sg_list, request.next) = (element, first);
             first = request;
         }
@@ -222,7 +248,14 @@ impl Sends {
 
     /// Has the last request of `chain` ask for a completion.
     #[inline]
-    fn signal(&mut self, chain: &mut [(ibv_send_wr, ibv_sge)]) {
+    fn signal(&mut self, chain: &mut Chain) {
+        if self.confirms_by_reads
+            && let Some((last, _)) =
+                chain.last_mut().filter(|(last, _)| last.opcode != IBV_WR_RDMA_READ)
+        {
+            let id = std::mem::take(&mut last.wr_id);
+            chain.push(self.describe(&Work::Probe, id));
+        }
         let (last, _) = chain.last_mut().expect("it has just been added");
         last.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
         self.unsignalled = 0;
@@ -295,8 +328,8 @@ impl Sends {
                 (request.opcode, request.wr.rdma, element) =
                     (IBV_WR_RDMA_READ, remote(from), into.element());
             }
-            // An iWARP Write is complete once TCP has it. A Read there must have one element.
-            Work::Probe if self.domain.device.iwarp => {
+            // siw takes no Read without an element.
+            Work::Probe if self.confirms_by_reads => {
                 (request.opcode, request.num_sge) = (IBV_WR_RDMA_READ, 1);
                 element = ibv_sge { length: 0, ..self.short.element() };
             }

@@ -37,7 +37,8 @@ fn drive(
     loop {
         let fds = connector.descriptors().chain([listener.descriptor()]);
         let mut fds: Vec<_> = fds.map(|fd| interest(fd, libc::POLLIN)).collect();
-        assert!(poll(&mut fds, deadline()).unwrap() > 0);
+        let timer = connector.timer().map(|timer| timer.instant());
+        assert!(poll(&mut fds, timer.or(deadline())).unwrap() > 0 || timer.is_some());
         listener.next().unwrap().map(&mut answer);
         if let Some(connected) = connector.advance()? {
             return Ok((connected.link, connected.private_data));

@@ -86,6 +86,10 @@ impl Upgrade {
             actions.push_back(Action::Describe);
             self.try_fabric(Transport::Shm, now, actions);
         }
+        self.ask_if_due(actions);
+    }
+
+    fn ask_if_due(&mut self, actions: &mut Actions) {
         if let Phase::Due(fabric) = self.phase {
             let (shm, rdma) = (fabric == Transport::Shm, fabric == Transport::Rdma);
             let question = Request::Upgrade { shm, rdma, notices: true };
@@ -165,6 +169,14 @@ impl Upgrade {
         if let Phase::Connecting { fabric, .. } = self.phase {
             self.hopeful |= begun;
             self.not_begun(fabric, why, now, actions);
+        }
+    }
+
+    /// The attempt has spent its token in vain, and another path may work.
+    pub fn ask_again(&mut self, actions: &mut Actions) {
+        if let Phase::Connecting { fabric, .. } = self.phase {
+            self.phase = Phase::Due(fabric);
+            self.ask_if_due(actions);
         }
     }
 

@@ -27,6 +27,9 @@ use std::time::Duration;
 const STREAM_INTERVAL: Duration = Duration::from_micros(20);
 /// How often a thread that cannot sleep on the stream tries to write its backlog.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(1);
+/// These give up on a dead path about as soon as an InfiniBand device does.
+const PROBE_INTERVAL: Duration = Duration::from_millis(500);
+const PROBE_PATIENCE: u32 = 6;
 
 enum Connector {
     Shm(shm::Connector),
@@ -40,6 +43,7 @@ struct Stream {
     outbox: Arc<Outbox>,
     inbox: Inbox,
     next_read: Time,
+    next_probe: Time,
 }
 
 pub struct Transports {
@@ -63,8 +67,12 @@ fn new_session() -> ClientSession {
 
 impl Transports {
     pub fn on_stream(outbox: Arc<Outbox>) -> Self {
-        let stream =
-            Stream { outbox, inbox: Inbox::new(config().max_message), next_read: Time::ZERO };
+        let stream = Stream {
+            outbox,
+            inbox: Inbox::new(config().max_message),
+            next_read: Time::ZERO,
+            next_probe: Time::ZERO,
+        };
         Self { stream: Some(stream), ..Self::on_link(new_session(), None) }
     }
 
@@ -215,11 +223,13 @@ impl Transports {
 
     fn advance_connector(&mut self) {
         let Some(connector) = self.connector.as_deref_mut() else { return };
+        let mut one_way_path = None;
         let made = match connector {
             Connector::Shm(connector) => connector.advance(),
             Connector::Verbs(connector) => {
                 self.closed.push(Box::new(Replaced));
                 let made = connector.advance();
+                one_way_path = connector.one_way_path();
                 made.map(|made| {
                     made.inspect(|made| self.last_path = Some(made.path)).map(|made| made.link)
                 })
@@ -229,12 +239,29 @@ impl Transports {
         match made {
             _ if session.has_failed() => {}
             Ok(Some(made)) => session.connected(&mut self.link, made),
+            Ok(None) if one_way_path.is_some() => {
+                match std::mem::replace(&mut self.last_path, one_way_path) {
+                    None => session.upgrade.ask_again(&mut session.actions),
+                    _ => session.connect_failed("the server's answers do not arrive".into(), true),
+                }
+            }
             Ok(None) if session.upgrade.deadline() > Some(session.calls.now) => return,
             Ok(None) => session.connect_failed("the connection attempt timed out".into(), true),
             Err(error) => session.connect_failed(error.to_string(), true),
         }
         self.closed.extend(self.connector.take().map(|connector| connector as _));
         self.perform();
+    }
+
+    /// Probes a link that needs it, if the stream can stand in. Returns when to do so again.
+    fn probe(&mut self) -> Option<Time> {
+        let link = self.link.as_mut().filter(|link| link.needs_probes())?;
+        let (stream, now) = (self.stream.as_mut()?, Time::now());
+        if stream.next_probe <= now {
+            stream.next_probe = now + PROBE_INTERVAL;
+            link.probe(PROBE_PATIENCE);
+        }
+        Some(stream.next_probe)
     }
 
     fn describe(&mut self) {
@@ -319,6 +346,7 @@ impl Source for Transports {
 
     fn arm(&mut self) -> Interests {
         let mut interests = Interests::default();
+        let probe = self.probe();
         if let Some(Err(error)) = self.link.as_mut().map(|link| link.arm()) {
             self.event(|session, link| session.fail_over(link, &error.to_string()));
         }
@@ -334,7 +362,8 @@ impl Source for Transports {
         let stream = self.stream.as_ref().map_or(-1, |stream| stream.outbox.fd());
         interests.fds.push(sys::interest(stream, events));
         interests.fds.extend(fds.filter(|&fd| fd >= 0).map(|fd| sys::interest(fd, POLLIN)));
-        interests.timer = self.session.upgrade.deadline().into_iter().chain(timer).min();
+        interests.timer =
+            self.session.upgrade.deadline().into_iter().chain(timer).chain(probe).min();
         interests
     }
 

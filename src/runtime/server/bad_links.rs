@@ -97,7 +97,9 @@ fn take_up(offer: &Offer) -> io::Result<End> {
     let peer = (setting::<SocketAddr>("SERVER").ip(), offer.rdma.clone().unwrap()).into();
     let mut connector = verbs::Connector::start(peer, private_data(Some(offer.token)).bytes())?;
     loop {
-        wait(connector.descriptors().next().unwrap());
+        if connector.timer().is_none() {
+            wait(connector.descriptors().next().unwrap());
+        }
         if let Some(connected) = connector.advance()? {
             return Ok(connected.link);
         }

@@ -56,7 +56,7 @@ impl Connection {
 
 /// [Probes](Link::probe) a connection's link.
 pub fn probe(endpoint: &Arc<Endpoint>) {
-    Connection::of(endpoint).state.lock().link.iter_mut().for_each(|link| link.probe());
+    Connection::of(endpoint).state.lock().link.iter_mut().for_each(|link| link.probe(1));
     endpoint.notify();
 }
 
