@@ -99,16 +99,25 @@ static void sample(CLIENT *client, void (*work)(CLIENT *, u_int), u_int len, str
 	}
 }
 
+/* A device without memory windows registers each chunk for its call. */
+static int registers_each_chunk(void)
+{
+	const char *adapter = getenv("TEST_ADAPTER") ?: getenv("LAB_DEVICE") ?: "";
+
+	return runs_on("rdma") && strcmp(adapter, "rxe") && strcmp(adapter, "mlx5");
+}
+
 /* The pool grows by a block when a call first overtakes the last reply's acknowledgement. */
 static void measure(CLIENT *client, void (*work)(CLIENT *, u_int), u_int len, struct costs *here,
 		    struct costs *there)
 {
+	uint64_t most = registers_each_chunk() && len > 8192 ? 2 * ROUNDS : 0;
 	int tries = 3;
 
 	do
 		sample(client, work, len, here, there);
-	while (here->of[REGISTRATIONS] + there->of[REGISTRATIONS] > 0 && --tries > 0);
-	CHECK(here->of[REGISTRATIONS] == 0 && there->of[REGISTRATIONS] == 0);
+	while (here->of[REGISTRATIONS] + there->of[REGISTRATIONS] > most && --tries > 0);
+	CHECK(here->of[REGISTRATIONS] + there->of[REGISTRATIONS] <= most);
 	CHECK(here->of[OUTGROWN] == 0);
 }
 

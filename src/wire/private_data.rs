@@ -55,6 +55,31 @@ impl PrivateData {
     }
 }
 
+/// A word that the peer may read, to learn that its Sends have arrived. It follows the token.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ProbeTarget {
+    pub key: u32,
+    pub address: u64,
+}
+
+impl ProbeTarget {
+    /// "RPRB"
+    const FORMAT: u32 = 0x5250_5242;
+
+    pub fn write(&self) -> Writer {
+        let mut data = Writer::default();
+        data.words([Self::FORMAT, self.key]).u64(self.address);
+        data
+    }
+
+    /// `bytes` is all of the private data.
+    pub fn read(bytes: &[u8]) -> Option<Self> {
+        let start = bytes.windows(4).rposition(|word| word == Self::FORMAT.to_be_bytes())?;
+        let from = &mut Reader::new(&bytes[start + 4..]);
+        Some(Self { key: from.u32().ok()?, address: from.u64().ok()? })
+    }
+}
+
 /// The private data of a refused connection, which says why.
 pub fn write_refusal(why: &str) -> Vec<u8> {
     UPGRADE_FORMAT.to_be_bytes().into_iter().chain(why.bytes()).take(LONGEST_REFUSAL).collect()

@@ -129,19 +129,14 @@ impl Attempt {
             (Stage::Reaching(id, socket), None) if has_reached(&socket, peer)? => {
                 self.connect(id, attempt, private_data)?
             }
-            (Stage::Connecting(mut link), Some((RDMA_CM_EVENT_CONNECT_RESPONSE, event))) => {
+            (Stage::Connecting(link), Some((RDMA_CM_EVENT_CONNECT_RESPONSE, event))) => {
                 link.start(&event.parameters)?;
                 link.id().accept(attempt, ConnParam::default())?;
                 return Ok(Break(Some((link, event.parameters.private_data.clone()))));
             }
             // On iWARP the kernel has started the queue pair.
             (Stage::Connecting(mut link), Some((RDMA_CM_EVENT_ESTABLISHED, event))) => {
-                // Drivers differ in which figure is whose, and some do not negotiate them at all.
-                let is_known = PrivateData::read(private_data).token.is_some()
-                    || self.domain.iter().any(|domain| domain.device.is_siw());
-                if is_known {
-                    link.note_reads_out(event.parameters.reads_in.min(event.parameters.reads_out));
-                }
+                link.choose_probe(&event.parameters)?;
                 self.next_tick = Time::ZERO;
                 Stage::Confirming((link, event.parameters.private_data.clone()))
             }
@@ -165,7 +160,8 @@ impl Attempt {
     fn connect(&mut self, id: Id, attempt: &str, private_data: &[u8]) -> io::Result<Stage> {
         let domain = self.domain.clone().expect("the route has been resolved");
         let link = VerbsLink::new(id, domain, false).map_err(|(_, error)| error)?;
-        link.id().connect(attempt, link.parameters(private_data)?)?;
+        let is_upgrade = PrivateData::read(private_data).token.is_some();
+        link.id().connect(attempt, link.parameters(private_data, is_upgrade)?)?;
         Ok(Stage::Connecting(link))
     }
 }

@@ -6,11 +6,13 @@
 use super::cm::Id;
 use super::device::{self, Device};
 use super::owned::Owned;
+use super::probe::ProbeMemory;
 use crate::fabric::{INLINE_SIZE, Memory};
 use crate::pool::{self, DomainId, Keys, Registrar, Registration, Span};
 use crate::stats;
 use crate::sys::sync::Mutex;
 use crate::sys::{Mapping, PerProcess};
+use once_cell::sync::OnceCell;
 use rdma_sys::*;
 use std::io;
 use std::sync::{Arc, Weak};
@@ -35,6 +37,8 @@ pub struct Exposure {
 }
 
 pub struct Domain {
+    // Before the domain, so that its registrations end first.
+    probe_memory: OnceCell<ProbeMemory>,
     pub pd: Owned<ibv_pd>,
     pub device: Arc<Device>,
     id: DomainId,
@@ -54,7 +58,13 @@ impl Domain {
         let attempt = "cannot make an RDMA protection domain";
         // SAFETY: the context is live, and the call returns a new domain or null.
         let pd = unsafe { Owned::new(attempt, ibv_alloc_pd(device.context.raw()))? };
-        Ok(Arc::new(Self { pd, device, id: DomainId::unique(), parent }))
+        Ok(Arc::new(Self {
+            probe_memory: OnceCell::new(),
+            pd,
+            device,
+            id: DomainId::unique(),
+            parent,
+        }))
     }
 
     /// The domain that the process's links share on the device of `id`.
@@ -84,6 +94,10 @@ impl Domain {
         } else {
             Self::new(shared.device.clone(), Some(shared))
         }
+    }
+
+    pub fn probe_memory(&self) -> io::Result<&ProbeMemory> {
+        self.probe_memory.get_or_try_init(|| ProbeMemory::new(self))
     }
 
     pub fn keys(&self, span: &Span) -> io::Result<Keys> {

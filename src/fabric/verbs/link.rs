@@ -4,6 +4,7 @@ use super::cm::{ConnectionParameters, Id};
 use super::domain::{Domain, LinkMemory};
 use super::leases::Leases;
 use super::pieces::{self, Direction};
+use super::probe::Probe;
 use super::queue_pair::{Capacity, Completions, QueuePair, RETRIES, RNR_RETRIES};
 use super::receives::{RECEIVE, Receives};
 use super::sends::Sends;
@@ -13,6 +14,7 @@ use crate::fabric::{Access, FIRST_RECEIVES, Lease, Link, Memory, Serial};
 use crate::message::Message;
 use crate::pool::Span;
 use crate::sys::interest;
+use crate::wire::private_data::ProbeTarget;
 use crate::wire::rpcrdma::Segment;
 use rdma_sys::rdma_cm_event_type::*;
 use rdma_sys::*;
@@ -121,7 +123,11 @@ impl VerbsLink {
     }
 
     /// Our half of the handshake.
-    pub fn parameters(&self, private_data: &[u8]) -> io::Result<ConnParam> {
+    pub fn parameters(&self, private_data: &[u8], offers_probe: bool) -> io::Result<ConnParam> {
+        let mut private_data = private_data.to_vec();
+        if offers_probe && self.domain.device.iwarp {
+            private_data.extend(self.domain.probe_memory()?.target().write().bytes());
+        }
         let mut parameters = ConnParam {
             private_data_len: private_data.len().try_into().map_err(io::Error::other)?,
             responder_resources: self.domain.device.reads_in,
@@ -133,24 +139,31 @@ impl VerbsLink {
             valid: 1,
             ..ConnParam::default()
         };
-        parameters.private_data[..private_data.len()].copy_from_slice(private_data);
+        parameters.private_data[..private_data.len()].copy_from_slice(&private_data);
         Ok(parameters)
     }
 
     /// Joins the peer's queue pair. Returns the Reads that can be served at once, and be in flight.
-    pub fn start(&mut self, peer: &ConnectionParameters) -> io::Result<(u8, u8)> {
+    pub fn start(&self, peer: &ConnectionParameters) -> io::Result<(u8, u8)> {
         let device = &self.domain.device;
         let reads = (device.reads_in.min(peer.reads_in), device.reads_out.min(peer.reads_out));
         self.pair()?.start(&self.id, reads.0, reads.1)?;
-        self.note_reads_out(reads.1);
         Ok(reads)
     }
 
-    /// The handshake allows this many Reads in flight. Linux's server allows none.
-    pub fn note_reads_out(&mut self, reads: u8) {
-        if self.domain.device.iwarp && reads > 0 {
-            self.sends.confirm_by_reads();
+    /// Learns from the peer's half of the handshake how it can be probed.
+    pub fn choose_probe(&mut self, peer: &ConnectionParameters) -> io::Result<()> {
+        let device = &self.domain.device;
+        // Linux's server takes no Reads. Drivers differ in which of the response's figures says so,
+        // and some do not negotiate them.
+        let takes_reads = self.is_accepted || device.is_software && peer.reads_in > 0;
+        match ProbeTarget::read(&peer.private_data) {
+            _ if !device.iwarp => {}
+            Some(target) => self.sends.set_probe(Probe::read(target, self.domain.probe_memory()?)),
+            None if takes_reads && peer.reads_out > 0 => self.sends.set_probe(Probe::EmptyRead),
+            None => {}
         }
+        Ok(())
     }
 
     /// Whether the peer has answered a probe, or cannot be asked. If not, a wake-up follows its
@@ -160,7 +173,7 @@ impl VerbsLink {
         self.attempt(|link| {
             link.completions.arm()?;
             link.progress()?;
-            let has_answered = !link.sends.confirms_by_reads() || link.finished() > Serial(0);
+            let has_answered = !link.sends.probes_by_reads() || link.finished() > Serial(0);
             if another && !has_answered && !link.sends.is_backlogged() {
                 link.sends.push_probe();
             }

@@ -192,7 +192,8 @@ impl Request {
             id.reject(&write_refusal(&error.to_string()));
             error
         })?;
-        let mut parameters = link.parameters(private_data)?;
+        link.choose_probe(&self.parameters)?;
+        let mut parameters = link.parameters(private_data, link.needs_probes())?;
         (parameters.responder_resources, parameters.initiator_depth) =
             link.start(&self.parameters)?;
         link.id().accept("cannot accept an RDMA connection", parameters)?;

@@ -14,6 +14,7 @@ mod listener;
 mod owned;
 mod paths;
 mod pieces;
+mod probe;
 mod queue_pair;
 mod receives;
 mod sends;

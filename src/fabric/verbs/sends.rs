@@ -2,6 +2,7 @@
 
 use super::domain::{Buffer, Domain, Exposure};
 use super::pieces::{Piece, Pieces};
+use super::probe::Probe;
 use super::queue_pair::{Capacity, INLINE, QueuePair};
 use super::{doorbell, status};
 use crate::fabric::{INLINE_SIZE, MAX_RECEIVES, Serial};
@@ -43,7 +44,7 @@ pub enum Work {
     },
     /// A Write or a Read that is posted a piece at a time. Later work waits for it.
     Pieces(Box<Pieces>),
-    /// A transfer of no bytes, which the peer's device answers without a key or a receive.
+    /// The peer's device answers it by itself.
     Probe,
     Bind(bind_mw_t),
     Invalidate(u32),
@@ -74,9 +75,7 @@ pub struct Sends {
     short: Buffer,
     /// The part of the first entry that is not posted, which the device has.
     piece: Option<Piece>,
-    /// Whether only Reads tell of progress. See [`confirm_by_reads`](Self::confirm_by_reads).
-    confirms_by_reads: bool,
-    is_siw: bool,
+    probe: Probe,
     capacity: Capacity,
     domain: Arc<Domain>,
 }
@@ -95,23 +94,28 @@ impl Sends {
             spares,
             short: domain.message_buffer()?,
             piece: None,
-            confirms_by_reads: false,
-            is_siw: domain.device.is_siw(),
+            probe: Probe::EmptyWrite,
             capacity,
             domain,
         })
     }
 
-    /// On iWARP a Send or a Write is complete once TCP has it, which may be before an earlier Read
-    /// is (RFC 5040, section 5.5). Only a Read shows that the peer has all that came before, so
-    /// from now on one of no bytes asks for each completion.
-    pub fn confirm_by_reads(&mut self) {
-        self.confirms_by_reads = true;
-        self.capacity.sends = (self.capacity.sends / 2).max(1);
+    /// With a word to read, a probe asks for each completion from now on, and takes a slot too.
+    pub fn set_probe(&mut self, probe: Probe) {
+        self.probe = probe;
+        if self.confirms_by_reads() {
+            self.capacity.sends = (self.capacity.sends / 2).max(1);
+        }
     }
 
+    /// Whether a probe's completion comes from an iWARP peer.
+    pub fn probes_by_reads(&self) -> bool {
+        !matches!(self.probe, Probe::EmptyWrite)
+    }
+
+    #[inline]
     pub fn confirms_by_reads(&self) -> bool {
-        self.confirms_by_reads
+        matches!(self.probe, Probe::Read(..))
     }
 
     pub fn finished(&self) -> Serial {
@@ -222,11 +226,8 @@ impl Sends {
         self.backlogged = self.posted < self.entries.len();
         let mut first = null_mut();
         for (request, element) in chain.iter_mut().rev() {
-            // Unless it is signalled, siw leaves the very pages with TCP, beyond the link's life.
-            if self.is_siw && element.length as usize > INLINE && request.opcode != IBV_WR_RDMA_READ
-            {
-                request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
-                request.wr_id *= u64::from(!self.confirms_by_reads);
+            if self.domain.device.iwarp && request.opcode != IBV_WR_RDMA_READ {
+                self.adapt_to_iwarp(request, element);
             }
             (request.sg_list, request.next) = (element, first);
             first = request;
@@ -246,10 +247,21 @@ impl Sends {
         }
     }
 
+    fn adapt_to_iwarp(&self, request: &mut ibv_send_wr, element: &ibv_sge) {
+        // Its completion stands for those of earlier Reads, so it must not pass them.
+        if request.send_flags & ibv_send_flags::IBV_SEND_SIGNALED.0 != 0 {
+            request.send_flags |= ibv_send_flags::IBV_SEND_FENCE.0;
+        // Unless it is signalled, siw leaves the very pages with TCP, beyond the link's life.
+        } else if self.domain.device.is_software && element.length as usize > INLINE {
+            request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+            request.wr_id = 0;
+        }
+    }
+
     /// Has the last request of `chain` ask for a completion.
     #[inline]
     fn signal(&mut self, chain: &mut Chain) {
-        if self.confirms_by_reads
+        if self.confirms_by_reads()
             && let Some((last, _)) =
                 chain.last_mut().filter(|(last, _)| last.opcode != IBV_WR_RDMA_READ)
         {
@@ -328,12 +340,10 @@ impl Sends {
                 (request.opcode, request.wr.rdma, element) =
                     (IBV_WR_RDMA_READ, remote(from), into.element());
             }
-            // siw takes no Read without an element.
-            Work::Probe if self.confirms_by_reads => {
-                (request.opcode, request.num_sge) = (IBV_WR_RDMA_READ, 1);
-                element = ibv_sge { length: 0, ..self.short.element() };
+            Work::Probe => {
+                element = self.short.element();
+                self.probe.describe(&mut request, &mut element);
             }
-            Work::Probe => request.opcode = IBV_WR_RDMA_WRITE,
             Work::Pieces(_) => unreachable!("its pieces are posted"),
             Work::Bind(bind) => {
                 (request.opcode, request.bind_mw_tso_union.bind_mw) = (IBV_WR_BIND_MW, *bind);

@@ -1,0 +1,69 @@
+//! Transfers that only show that the peer is there, and has all that was posted before.
+//!
+//! On iWARP a Send or a Write is complete once TCP has it, which may be before an earlier Read is.
+//! Only a Read tells of the peer. A busy siw answers one of no bytes with an error, so rdmarpc
+//! peers give each other a word to read.
+
+use super::domain::{Domain, Exposure};
+use crate::pool;
+use crate::wire::private_data::ProbeTarget;
+use rdma_sys::*;
+use std::io;
+
+const LEN: usize = 4;
+
+/// A word of zeros that peers may read, and one for our own Reads to land in.
+pub struct ProbeMemory {
+    source: Exposure,
+    sink: Exposure,
+}
+
+impl ProbeMemory {
+    pub fn new(domain: &Domain) -> io::Result<Self> {
+        let word = |access| {
+            let span = pool::allocate(LEN)?;
+            span.write(0, &[0; LEN]);
+            domain.open(&span, access)
+        };
+        Ok(Self {
+            source: word(ibv_access_flags::IBV_ACCESS_REMOTE_READ)?,
+            sink: word(ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)?,
+        })
+    }
+
+    pub fn target(&self) -> ProbeTarget {
+        ProbeTarget { key: self.source.region.rkey, address: self.source.region.addr as u64 }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Probe {
+    /// Where a completion comes from the peer, or no Read is allowed.
+    EmptyWrite,
+    /// For a standard iWARP peer that is idle.
+    EmptyRead,
+    Read(ProbeTarget, ibv_sge),
+}
+
+impl Probe {
+    pub fn read(target: ProbeTarget, memory: &ProbeMemory) -> Self {
+        let sink = &memory.sink.region;
+        Self::Read(target, ibv_sge { addr: sink.addr as u64, length: LEN as u32, lkey: sink.lkey })
+    }
+
+    /// `element` must hold a valid key.
+    pub fn describe(self, request: &mut ibv_send_wr, element: &mut ibv_sge) {
+        element.length = 0;
+        match self {
+            Self::EmptyWrite => request.opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+            // siw takes no Read without an element.
+            Self::EmptyRead => {
+                (request.opcode, request.num_sge) = (ibv_wr_opcode::IBV_WR_RDMA_READ, 1)
+            }
+            Self::Read(ProbeTarget { key, address }, sink) => {
+                (request.opcode, *element) = (ibv_wr_opcode::IBV_WR_RDMA_READ, sink);
+                request.wr.rdma = rdma_t { remote_addr: address, rkey: key };
+            }
+        }
+    }
+}
