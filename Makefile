@@ -4,7 +4,7 @@
 # make demo-nfs     Linux mounts the NFS example over RDMA, in a lab guest
 # make bench-nfs    that mount's throughput, beside that of Linux's own server
 # make test         every test; scripts/test runs some
-# make test-adapters  the RPC tests as on each RDMA adapter, in lab guests (ARGS=PATTERN for some)
+# make test-adapters  all tests on Soft-iWARP, and the RPC tests as on each adapter (ARGS=PATTERN for some)
 # make fuzz         each parser for ten minutes (ARGS='SECONDS TARGET...' for others)
 # make miri         the pool's and the protocol's tests under Miri, which rustup must have
 # make planted-faults  show that the simulation notices faults in the sessions (ARGS=AREA for some)
@@ -68,8 +68,8 @@ test:
 
 .PHONY: test-adapters
 test-adapters:
-	@scripts/install-packages build example sandbox lab test
-	scripts/test adapters $(ARGS)
+	@scripts/install-packages build example sandbox lab nfs test
+	scripts/test siw adapters $(ARGS)
 
 .PHONY: fuzz miri planted-faults soak
 fuzz:

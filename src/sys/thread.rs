@@ -44,6 +44,24 @@ pub fn with_fixed_credentials<T>(action: impl FnOnce() -> T) -> T {
     result
 }
 
+/// For a system call that writes to a socket of the kernel's own, as siw's do, and raises SIGPIPE
+/// in the calling thread if that has been closed.
+pub fn without_sigpipe<T>(action: impl FnOnce() -> T) -> T {
+    let [mut only, mut before] = [MaybeUninit::uninit(); 2];
+    // SAFETY: each set is filled before it is read. The wait does not sleep.
+    unsafe {
+        libc::sigemptyset(only.as_mut_ptr());
+        libc::sigaddset(only.as_mut_ptr(), libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, only.as_ptr(), before.as_mut_ptr());
+        let result = action();
+        if libc::sigismember(before.as_ptr(), libc::SIGPIPE) == 0 {
+            libc::sigtimedwait(only.as_ptr(), std::ptr::null_mut(), &std::mem::zeroed());
+            libc::pthread_sigmask(libc::SIG_UNBLOCK, only.as_ptr(), std::ptr::null_mut());
+        }
+        result
+    }
+}
+
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     without_signals(|| std::thread::Builder::new().name(name.into()).spawn(body)).map(drop)
 }

@@ -40,6 +40,9 @@ pub struct Attempt {
     next_tick: Time,
     /// That of the latest route.
     domain: Option<Arc<Domain>>,
+    /// Each stays open until the link is made, since a connection that closes before siw has accepted
+    /// it corrupts that driver's listener.
+    reached: Vec<Socket>,
 }
 
 /// A link, and the private data of its peer.
@@ -65,6 +68,7 @@ impl Attempt {
             ports_tried: 0,
             next_tick: Time::ZERO,
             domain: None,
+            reached: Vec::new(),
         }))
     }
 
@@ -127,6 +131,7 @@ impl Attempt {
                 }
             }
             (Stage::Reaching(id, socket), None) if has_reached(&socket, peer)? => {
+                self.reached.push(socket);
                 self.connect(id, attempt, private_data)?
             }
             (Stage::Connecting(link), Some((RDMA_CM_EVENT_CONNECT_RESPONSE, event))) => {

@@ -6,7 +6,7 @@ use crate::abi::rdma::{self as kernel, *};
 use crate::config::config;
 use crate::sys::Process;
 use crate::sys::socket::{address_bytes, address_from};
-use crate::sys::thread::with_fixed_credentials;
+use crate::sys::thread::{with_fixed_credentials, without_sigpipe};
 use rdma_sys::{ibv_qp_attr, ibv_qp_state, ibv_qp_type, rdma_cm_event_type};
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
@@ -106,7 +106,8 @@ impl Id {
     /// For a command that has no response, and holds no address.
     fn order<C: Copy>(&self, attempt: impl Display, code: u32, command: C) -> io::Result<()> {
         // SAFETY: the kernel reads at most the command's size, and writes nothing.
-        unsafe { self.run(code, |_| command) }.map_err(|error| explain(attempt, error))
+        without_sigpipe(|| unsafe { self.run(code, |_| command) })
+            .map_err(|error| explain(attempt, error))
     }
 
     #[cold]

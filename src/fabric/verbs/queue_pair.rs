@@ -3,9 +3,10 @@
 use super::cm::Id;
 use super::domain::Domain;
 use super::owned::Owned;
-use super::{explain, status};
+use super::{doorbell, explain, status};
 use crate::config::config;
 use crate::fabric::MAX_RECEIVES;
+use crate::sys::thread::without_sigpipe;
 use rdma_sys::ibv_qp_state::*;
 use rdma_sys::*;
 use std::io;
@@ -182,12 +183,26 @@ impl QueuePair {
         })
     }
 
+    /// What the requests name must live until they finish or the pair is gone.
+    #[inline]
+    pub unsafe fn post_send(&self, first: *mut ibv_send_wr, iwarp: bool) -> io::Result<()> {
+        match status(
+            "cannot post to the RDMA device",
+            ibv_post_send(self.raw(), first, &mut null_mut()),
+        ) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                doorbell::ring(self.raw(), iwarp).map_err(|_| error)
+            }
+            result => result,
+        }
+    }
+
     /// Makes the device give back every work request. False if the device is gone.
     pub fn flush(&self) -> bool {
         // SAFETY: the structure is plain data, and the queue pair is live.
-        unsafe {
+        without_sigpipe(|| unsafe {
             let mut attributes = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..zeroed() };
             ibv_modify_qp(self.raw(), &mut attributes, ibv_qp_attr_mask::IBV_QP_STATE.0 as _) == 0
-        }
+        })
     }
 }

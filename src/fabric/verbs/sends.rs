@@ -4,10 +4,10 @@ use super::domain::{Buffer, Domain, Exposure};
 use super::pieces::{Piece, Pieces};
 use super::probe::Probe;
 use super::queue_pair::{Capacity, INLINE, QueuePair};
-use super::{doorbell, status};
 use crate::fabric::{INLINE_SIZE, MAX_RECEIVES, Serial};
 use crate::pool::Heap;
 use crate::stats;
+use crate::sys::thread::without_sigpipe;
 use crate::wire::rpcrdma::Segment;
 use rdma_sys::ibv_wr_opcode::*;
 use rdma_sys::*;
@@ -237,14 +237,8 @@ impl Sends {
         }
         stats::POSTS.add(1);
         // SAFETY: the entries keep what the requests name until they finish or the pair is gone.
-        let result = unsafe { ibv_post_send(pair.raw(), first, &mut null_mut()) };
-        match status("cannot post to the RDMA device", result) {
-            // SAFETY: the pair is live.
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => unsafe {
-                doorbell::ring(pair.raw(), self.domain.device.iwarp).map_err(|_| error)
-            },
-            result => result,
-        }
+        let post = || unsafe { pair.post_send(first, self.domain.device.iwarp) };
+        if self.domain.device.is_siw() { without_sigpipe(post) } else { post() }
     }
 
     fn adapt_to_iwarp(&self, request: &mut ibv_send_wr, element: &ibv_sge) {
