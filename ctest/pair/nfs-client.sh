@@ -17,7 +17,8 @@ else
     "$BIN/tools/nfs-client" "$LAB_PEER" "$served" 20050 2>&1 | tee "$TMPDIR/log"
   contains "$TMPDIR/log" '^too long: RPC: Unable to receive.*too long'
   capture_has 'rpcordma && nfs.procedure_v3 == 17'
-  capture_has 'rpcordma && ip.src == 192.0.2.2 && ip.dsfield == 104'
+  # siw ignores the type of service.
+  [ "$LAB_DEVICE" = siw ] || capture_has 'rpcordma && ip.src == 192.0.2.2 && ip.dsfield == 104'
   capture_is_well_formed
   barrier finished
 fi

@@ -76,7 +76,8 @@ fn failures_to_connect_name_their_cause() {
 
 fn write_is_refused(server: &mut End, to: Segment) -> bool {
     server.write(staged(server, &vec![1; to.length as usize]), to).unwrap();
-    server.send(&[b"reply"], true).and_then(|serial| finish(server, serial)).is_err()
+    // On iWARP the work completes all the same, and then the peer ends the link.
+    server.send(&[b"reply"], true).is_err() || next(server).is_err()
 }
 
 #[test]
