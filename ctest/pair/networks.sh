@@ -27,10 +27,10 @@ fi
 
 # carrier [PING-OPTION...]: prints the device that carries a new connection's calls.
 carrier() {
-  local before=("$(rdma_counter sent_pkts rxe0)" "$(rdma_counter sent_pkts rxe1)") n
+  local counts=("$(rdma_counter sent_pkts rxe0)" "$(rdma_counter sent_pkts rxe1)") n
   answers $server "$@" >&2
   for n in 0 1; do
-    if (($(rdma_counter sent_pkts rxe$n) - before[n] >= 50)); then echo rxe$n; fi
+    if (($(rdma_counter sent_pkts rxe$n) - counts[n] >= 50)); then echo rxe$n; fi
   done
 }
 drop_roce() {
