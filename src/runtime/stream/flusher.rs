@@ -4,6 +4,7 @@
 //! match that without waiting for a slow reader, one thread runs for as long as there are backlogs.
 //! It neither allocates nor frees, since glibc would reserve 64 MiB of addresses for its heap.
 
+use super::outbox::Progress;
 use super::{Outbox, STALL};
 use crate::sys::sync::Mutex;
 use crate::sys::{self, PerProcess};
@@ -42,20 +43,25 @@ pub fn flush_in_background(outbox: &Arc<Outbox>) {
 fn run() {
     while let Some(flusher) = FLUSHER.get() {
         let mut fds = [sys::interest(-1, libc::POLLOUT); MAX_AWAITED];
-        let (now, mut unused, mut flusher) = (Instant::now(), fds.iter_mut(), flusher.lock());
+        // Sleeping on a lock would allocate.
+        let Some(mut flusher) = flusher.try_lock() else {
+            std::thread::sleep(TICK / 10);
+            continue;
+        };
+        let (now, mut unused) = (Instant::now(), fds.iter_mut());
         for Watched { outbox, progress } in &mut flusher.watched {
-            *progress =
-                progress.and_then(|(before, since)| match outbox.flush_without_freeing()? {
-                    written if written != before => Some((written, now)),
-                    _ => (now < since + STALL).then_some((before, since)),
-                });
-            // One that waits for a forked child is writable all along.
-            if progress.is_some()
-                && !outbox.is_locked_out()
-                && let Some(awaited) = unused.next()
-            {
-                awaited.fd = outbox.fd();
-            }
+            *progress = progress.and_then(|(before, since)| {
+                let written = match outbox.flush_without_heap() {
+                    Progress::Done => return None,
+                    Progress::Busy => before,
+                    Progress::Written(written) => {
+                        unused.next().into_iter().for_each(|awaited| awaited.fd = outbox.fd());
+                        written
+                    }
+                };
+                let since = if written == before { since } else { now };
+                (now < since + STALL).then_some((written, since))
+            });
         }
         flusher.is_running = flusher.watched.iter().any(|watched| watched.progress.is_some());
         if !flusher.is_running {
