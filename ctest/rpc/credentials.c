@@ -40,11 +40,21 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 	}
 }
 
+/* Valgrind cannot grow a stack for the signal by which glibc has each thread change user. */
+static __attribute__((noinline)) void grow_stack(void)
+{
+	volatile char room[256 << 10];
+
+	for (size_t index = sizeof room; index > 0; index -= 4096)
+		room[index - 1] = 0;
+}
+
 /* Root is free of the limit, and the user whom it becomes is not. */
 static struct service start(void)
 {
 	struct rlimit limit;
 
+	grow_stack();
 	CHECK(getrlimit(RLIMIT_MEMLOCK, &limit) == 0);
 	if (limit.rlim_cur > 8 << 20)
 		CHECK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 8 << 20, 8 << 20 }) == 0);

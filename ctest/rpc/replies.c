@@ -209,8 +209,11 @@ static void many_datagram_clients_overlap(void)
 	begin_with(dispatch, svc_run);
 	CLIENT *client = overlapping(udp_client_of(service));
 
-	for (int i = 0; i < 70; i++)
-		clnt_destroy(overlapping(udp_client_of(service)));
+	for (int i = 0; i < 70; i++) {
+		CLIENT *other = overlapping(udp_client_of(service));
+
+		clnt_destroy(other);
+	}
 	answer_two_first_calls(client);
 	end();
 }

@@ -12,6 +12,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
+#include <time.h>
 
 #define TEST_PROGRAM 0x20000099
 #define TEST_VERSION 1
@@ -167,8 +168,24 @@ static inline struct service start_service(dispatch_t dispatch, void (*loop)(voi
 }
 
 /* The server must still have been running. Valgrind looks for leaks unless it dies of SIGKILL. */
+/* Valgrind takes what a thread holds when it is killed for a leak. */
+static inline void await_rest(pid_t pid)
+{
+	struct timespec before, after;
+	clockid_t clock;
+	int looks = 100;
+
+	while (clock_getcpuclockid(pid, &clock) == 0 && clock_gettime(clock, &before) == 0 && looks-- > 0) {
+		usleep(50000);
+		if (clock_gettime(clock, &after) != 0 || (after.tv_sec == before.tv_sec && after.tv_nsec - before.tv_nsec < 500000))
+			return;
+	}
+}
+
 static inline void stop_service(struct service service)
 {
+	if (getenv("TEST_VALGRIND"))
+		await_rest(service.pid);
 	int status, end = getenv("TEST_VALGRIND") ? SIGPWR : SIGKILL;
 
 	CHECK(kill(service.pid, end) == 0 && waitpid(service.pid, &status, 0) == service.pid);
