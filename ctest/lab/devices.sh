@@ -75,3 +75,15 @@ ip link set bond0 type bond active_slave port2
 eventually grep "$log" -e 'has ended: its interface has moved'
 eventually grep "$log" -e 'no longer listening for RDMA at 198.51.100.1'
 both_answer_within_5_seconds 198.51.100.1 "${LAB_DEVICE}1"
+
+echo "An address moves to another device"
+stop
+RDMARPC_INTERFACES=bond0,lab0 serve 20049
+answers "$LAB_IP" --interfaces bond0
+ip address delete 198.51.100.1/24 dev bond0
+ip address add 198.51.100.1/24 dev lab0
+ip address add 198.51.100.2/24 dev bond0
+sleep 1
+for _ in 1 2 3; do answers 198.51.100.1; done
+[ "$(rdma resource show cm_id link "${LAB_DEVICE}1" | grep -c 'LISTEN.*198.51.100.1:')" = 0 ]
+ip address delete 198.51.100.1/24 dev lab0

@@ -122,6 +122,11 @@ pub trait Link: Send {
     /// True if a descriptor has become another file, which an epoll set must be given anew.
     fn acknowledge(&mut self) -> bool;
 
+    /// Whether some work will be posted only by later polls.
+    fn is_backlogged(&self) -> bool {
+        false
+    }
+
     /// Whether a transfer waits for memory. Nothing will announce that there is some, so poll again.
     fn is_short_of_memory(&self) -> bool {
         false

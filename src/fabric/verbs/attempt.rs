@@ -36,6 +36,8 @@ enum Stage {
 pub struct Attempt {
     stage: Stage,
     pub path: Path,
+    /// It has reached an rdmarpc server, which would not have it.
+    pub is_refused: bool,
     ports_tried: u32,
     next_tick: Time,
     /// That of the latest route.
@@ -65,6 +67,7 @@ impl Attempt {
         Ok(resolve(path)?.map(|id| Self {
             stage: Stage::Resolving(id),
             path,
+            is_refused: false,
             ports_tried: 0,
             next_tick: Time::ZERO,
             domain: None,
@@ -152,7 +155,10 @@ impl Attempt {
                 self.stage = Stage::Confirming(connected);
                 return Ok(Break(None));
             }
-            (_, Some((_, event))) => return Err(failure(event, peer)),
+            (_, Some((_, event))) => {
+                self.is_refused = read_refusal(&event.parameters.private_data).is_some();
+                return Err(failure(event, peer));
+            }
             (stage, None) => {
                 self.stage = stage;
                 self.tick();
@@ -168,6 +174,19 @@ impl Attempt {
         let is_upgrade = PrivateData::read(private_data).token.is_some();
         link.id().connect(attempt, link.parameters(private_data, is_upgrade)?)?;
         Ok(Stage::Connecting(link))
+    }
+}
+
+impl Drop for Attempt {
+    /// iWARP cannot withdraw a request, and the kernel waits for its answer instead.
+    fn drop(&mut self) {
+        if let Stage::Connecting(link) = std::mem::replace(&mut self.stage, Stage::Ended)
+            && self.domain.iter().any(|domain| domain.device.iwarp)
+            && !link.id().is_inherited()
+        {
+            let held = (link, std::mem::take(&mut self.reached));
+            let _ = crate::sys::thread::spawn("rdmarpc-connect", || drop(held));
+        }
     }
 }
 

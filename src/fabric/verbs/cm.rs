@@ -131,6 +131,11 @@ impl Id {
         self.has_moved.take()
     }
 
+    /// Whether requests may still belong to a channel that it has left.
+    pub fn has_former_channels(&self) -> bool {
+        self.former.iter().any(|former| !former.borrow().is_empty())
+    }
+
     pub fn is_inherited(&self) -> bool {
         !self.process.is_current()
     }

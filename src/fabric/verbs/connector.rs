@@ -137,7 +137,7 @@ impl Connector {
                 }
                 Err(error) => {
                     let is_overtaken = !self.attempts.is_empty() && self.proof.is_some();
-                    if is_overtaken && error.kind() == io::ErrorKind::ConnectionRefused {
+                    if is_overtaken && attempt.is_refused {
                         self.last_wait.get_or_insert(Time::now() + HEAD_START);
                     }
                     self.failures.push(error)

@@ -421,6 +421,10 @@ impl Link for VerbsLink {
         self.id.take_moved()
     }
 
+    fn is_backlogged(&self) -> bool {
+        self.sends.is_backlogged()
+    }
+
     fn is_short_of_memory(&self) -> bool {
         self.sends.is_short_of_memory()
     }

@@ -9,6 +9,7 @@ use crate::sys::socket::Borrowed;
 use crate::wire::private_data::write_refusal;
 use rdma_sys::rdma_cm_event_type::*;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
@@ -38,6 +39,8 @@ impl Used {
 pub struct Listener {
     /// The wildcard has one for each family, since iWARP takes no IPv4 on an IPv6 listener.
     ids: Vec<Id>,
+    /// Events that have been read ahead.
+    events: VecDeque<Event>,
     used: Vec<Used>,
     /// An epoll set of their descriptors.
     watcher: OwnedFd,
@@ -83,8 +86,12 @@ impl Listener {
                 ids => break ids?,
             }
         };
-        let listener =
-            Self { ids, used: Vec::new(), watcher: epoll::create(CreateFlags::CLOEXEC)? };
+        let listener = Self {
+            ids,
+            events: VecDeque::new(),
+            used: Vec::new(),
+            watcher: epoll::create(CreateFlags::CLOEXEC)?,
+        };
         for id in &listener.ids {
             id.take_moved();
             listener.watch(id.descriptor())?;
@@ -127,17 +134,20 @@ impl Listener {
         Ok(None)
     }
 
-    fn next_event(&self) -> io::Result<Option<Event>> {
+    fn next_event(&mut self) -> io::Result<Option<Event>> {
         for id in &self.ids {
-            let event = id.next_event()?;
+            // The kernel is not safe against the end of a channel whose requests are queued on
+            // another, so those are all taken at once.
+            while (self.events.is_empty() || id.has_former_channels())
+                && let Some(event) = id.next_event()?
+            {
+                self.events.push_back(event);
+            }
             if id.take_moved() {
                 self.watch(id.descriptor())?;
             }
-            if event.is_some() {
-                return Ok(event);
-            }
         }
-        Ok(None)
+        Ok(self.events.pop_front())
     }
 
     fn domain(&mut self, request: &Id) -> io::Result<Arc<Domain>> {

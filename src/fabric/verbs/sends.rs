@@ -141,6 +141,8 @@ impl Sends {
     }
 
     pub fn push(&mut self, work: Work, prompt: bool) {
+        // A Send behind it must not take the buffer that its pieces may need.
+        self.backlogged |= matches!(work, Work::Pieces(_));
         self.entries.push_back(Entry { work, prompt });
     }
 

@@ -191,9 +191,9 @@ fn transfers_that_cannot_be_locked_go_in_pieces() {
             finish(&mut server, serial).unwrap();
             assert!(block.view().to_vec() == pattern(LEN, 1) && stats::READS.get() > before + 2);
             server.write(block, to).unwrap();
-            let serial = server.send(&[b"reply"], false).unwrap();
+            let serial = server.send(&[&[7; 1000]], false).unwrap();
             finish(&mut server, serial).unwrap();
-            assert_eq!(next(&mut client).unwrap(), b"reply");
+            assert_eq!(next(&mut client).unwrap(), [7; 1000]);
             assert!(sink.view().to_vec() == pattern(LEN, 1));
         });
     }

@@ -6,6 +6,7 @@
 pub mod binding;
 mod credits;
 mod offer;
+mod placement;
 mod pull;
 mod push;
 mod requester;

@@ -1,21 +1,20 @@
 //! The server's end: calls that are arriving, calls that are open, and replies on their way.
 
 use super::binding::Binding;
+use super::placement::Offered;
 use super::pull::{self, Pull};
 use super::push::push;
-use super::{Staging, Terms, encoded, send, send_plain};
+use super::{Staging, Terms, encoded, send_plain};
 use crate::fabric::{FIRST_RECEIVES, Link, Memory, Serial};
 use crate::message::{Message, Part, count_copy};
 use crate::pool::{Heap, Span};
 use crate::queue::Queue;
 use crate::wire::control::CallNumber;
 use crate::wire::rpc::Xid;
-use crate::wire::rpcrdma::{Chunk, ERR_CHUNK, Header, Kind, chunk_len};
+use crate::wire::rpcrdma::{ERR_CHUNK, Header, Kind, chunk_len};
 use crate::wire::{Malformed, Reader};
-use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
 
 /// While this many bytes wait to be fetched, more go to the stream, whose backlog stops the calls.
@@ -35,6 +34,8 @@ pub enum Delivery {
     Sent,
     /// The link reads the program's memory until it has finished this.
     Borrowing(Serial),
+    /// The rest of it, up to this, is posted as the link is polled.
+    Backlogged(Serial),
     /// It outgrew its chunk, and leaves as polls see the requester fetch it.
     Held(Xid),
     /// The link will not carry it.
@@ -51,15 +52,6 @@ struct Open {
     number: CallNumber,
     xid: Xid,
     offered: Option<Box<Offered>>,
-}
-
-/// The chunks that a call offers for its reply.
-#[derive(Default)]
-struct Offered {
-    writes: Vec<Chunk>,
-    /// What may go in those.
-    binding: Option<Binding>,
-    reply: Option<Chunk>,
 }
 
 /// A reply that outgrew its chunk.
@@ -350,24 +342,30 @@ impl Responder {
     #[inline(never)]
     fn reply_somehow(&mut self, link: &mut dyn Link, open: Open, mut message: Message) -> Delivery {
         let (xid, offered) = (open.xid, open.offered.map(|offered| *offered).unwrap_or_default());
-        let (answer, delivery) = match self.transmit(link, xid, offered, &message) {
-            Ok(Some(serial)) => {
-                let lent_until = message.borrows().then_some(serial);
-                self.keep(link, serial, message);
-                return lent_until.map_or(Delivery::Sent, Delivery::Borrowing);
-            }
-            _ if !self.terms.extended => (Kind::Error(ERR_CHUNK), Delivery::Returned(message)),
-            Ok(None) if self.may_hold_more() && message.make_private().is_ok() => {
-                let outgrown = Kind::Outgrown(message.len() as u32);
-                self.held.push(Held { xid, message, fetched: 0 });
-                (outgrown, Delivery::Held(xid))
-            }
-            // The requester will reuse its Reply chunk, which may hold some of the message.
-            _ => {
-                let _ = message.make_private();
-                (Kind::Taken, Delivery::Returned(message))
-            }
-        };
+        let start = (xid, self.credits as u32);
+        let (answer, delivery) =
+            match offered.transmit(link, &*self.memory, &self.terms, start, &message) {
+                Ok(Some(serial)) => {
+                    let delivery = match message.borrows() {
+                        true => Delivery::Borrowing(serial),
+                        false if link.is_backlogged() => Delivery::Backlogged(serial),
+                        false => Delivery::Sent,
+                    };
+                    self.keep(link, serial, message);
+                    return delivery;
+                }
+                _ if !self.terms.extended => (Kind::Error(ERR_CHUNK), Delivery::Returned(message)),
+                Ok(None) if self.may_hold_more() && message.make_private().is_ok() => {
+                    let outgrown = Kind::Outgrown(message.len() as u32);
+                    self.held.push(Held { xid, message, fetched: 0 });
+                    (outgrown, Delivery::Held(xid))
+                }
+                // The requester will reuse its Reply chunk, which may hold some of the message.
+                _ => {
+                    let _ = message.make_private();
+                    (Kind::Taken, Delivery::Returned(message))
+                }
+            };
         if let Err(error) = self.answer(link, xid, answer) {
             self.fail(link, error);
         }
@@ -384,63 +382,6 @@ impl Responder {
             self.unconfirmed.reserve(USUALLY_UNCONFIRMED.saturating_sub(self.unconfirmed.len()));
             self.unconfirmed.push_back((serial, message));
         }
-    }
-
-    /// `None` if the reply does not fit what was offered.
-    fn transmit(
-        &mut self,
-        link: &mut dyn Link,
-        xid: Xid,
-        offered: Offered,
-        message: &Message,
-    ) -> io::Result<Option<Serial>> {
-        let eligible = offered.binding.map(|binding| binding.items(message)).unwrap_or_default();
-        let memory = &*self.memory;
-        let mut header = Header {
-            writes: offered.writes,
-            reply: offered.reply,
-            ..Header::new(xid, self.credits as u32, Kind::Msg)
-        };
-        // What is left when the placed items and their padding are taken out.
-        let (mut rest, mut start) = (SmallVec::<[Range<usize>; 2]>::new(), 0);
-        for (item, chunk) in
-            eligible.iter().zip(&header.writes).filter(|(_, chunk)| !chunk.is_empty())
-        {
-            if item.len() > chunk_len(chunk) {
-                return Ok(None);
-            }
-            rest.push(start..item.start);
-            start = item.end.next_multiple_of(4).min(message.len());
-        }
-        rest.push(start..message.len());
-        let rest_len: usize = rest.iter().map(Range::len).sum();
-        let mut head = encoded(&header);
-        let inline = head.bytes().len() + rest_len <= self.terms.send_inline;
-        if !inline && header.reply.as_deref().is_none_or(|chunk| chunk_len(chunk) < rest_len) {
-            return Ok(None);
-        }
-        if header.reply.is_some() || !header.writes.is_empty() {
-            for (index, chunk) in header.writes.iter_mut().enumerate() {
-                push(
-                    link,
-                    memory,
-                    message,
-                    eligible.get(index..=index).unwrap_or_default(),
-                    chunk,
-                )?;
-            }
-            if let Some(chunk) = &mut header.reply {
-                push(link, memory, message, if inline { &[] } else { &rest }, chunk)?;
-            }
-            if !inline {
-                header.kind = Kind::NoMsg;
-                rest.clear();
-            }
-            head = encoded(&header);
-        }
-        let holds_memory = !inline || !header.writes.is_empty() || message.borrows();
-        let slices = rest.iter().flat_map(|range| message.slices(range.clone()));
-        send(link, &head, slices, holds_memory).map(Some)
     }
 
     fn fetch(&mut self, link: &mut dyn Link, request: Header) -> io::Result<()> {

@@ -71,6 +71,8 @@ pub enum Replied {
 pub enum Leaving {
     /// The link reads the program's memory.
     Borrowed(LinkId, Serial),
+    /// The link posts it a piece at a time.
+    Backlogged(LinkId, Serial),
     /// It outgrew its chunk, and the client is to fetch it.
     Outgrown(LinkId, Xid),
     /// Every reply so far.
@@ -316,6 +318,9 @@ impl ServerSession {
         match delivery {
             Delivery::Sent => Replied::Sent,
             Delivery::Borrowing(serial) => Replied::Leaving(Leaving::Borrowed(ticket.link, serial)),
+            Delivery::Backlogged(serial) => {
+                Replied::Leaving(Leaving::Backlogged(ticket.link, serial))
+            }
             Delivery::Held(xid) => Replied::Leaving(Leaving::Outgrown(ticket.link, xid)),
             Delivery::Returned(message) if self.backlog.is_some() => Replied::Diverted(message),
             Delivery::Returned(_) => Replied::Lost,
@@ -328,7 +333,9 @@ impl ServerSession {
             return true;
         };
         match reply {
-            Leaving::Borrowed(by, serial) => by != *id || serial <= link.finished(),
+            Leaving::Borrowed(by, serial) | Leaving::Backlogged(by, serial) => {
+                by != *id || serial <= link.finished()
+            }
             Leaving::Outgrown(by, xid) => by != *id || !responder.holds(xid),
             Leaving::All => !responder.owes_replies(link),
         }
@@ -341,6 +348,7 @@ impl ServerSession {
             Leaving::Borrowed(..) => {
                 self.end_link(link, Some(&io::Error::other("the client takes no replies")))
             }
+            Leaving::Backlogged(..) => {}
             _ => self.is_slow_to_fetch = true,
         }
         // The handler may never return to read a `RESEND`.

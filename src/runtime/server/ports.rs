@@ -22,6 +22,8 @@ pub struct Ports {
     listeners: HashMap<SocketAddr, verbs::Listener>,
     /// Those that are offered to every client, by interface.
     listed: Vec<Vec<SocketAddr>>,
+    /// The interface of each address, as last seen.
+    interfaces: HashMap<SocketAddr, String>,
     next_survey: Time,
     offers: usize,
 }
@@ -50,7 +52,16 @@ impl Ports {
     }
 
     fn survey(&mut self, acceptor: &Arc<Endpoint>) {
-        let mut own = verbs::check_host().and_then(|()| verbs::own_addresses()).unwrap_or_default();
+        let Ok(mut own) = verbs::check_host().and_then(|()| verbs::own_addresses()) else {
+            return self.listed.clear();
+        };
+        // A listener stays with its device, and is not told that its address has left.
+        let now = own.iter().map(|own| (own.address, own.interface.clone())).collect();
+        for (address, interface) in std::mem::replace(&mut self.interfaces, now) {
+            if self.interfaces.get(&address) != Some(&interface) {
+                self.close(acceptor, address);
+            }
+        }
         own.sort_by_key(|own| own.interface.clone());
         let mut listed = Vec::new();
         for own in own.into_iter().filter(|own| own.is_global()) {
@@ -64,14 +75,19 @@ impl Ports {
         self.listed = interfaces.map(|its| its.iter().map(|(_, at)| *at).collect()).collect();
     }
 
+    fn close(&mut self, acceptor: &Endpoint, local: SocketAddr) {
+        if let Some(listener) = self.listeners.remove(&local) {
+            acceptor.unwatch(listener.descriptor());
+        }
+    }
+
     /// The next request of the listener that has `fd`. One that has failed is made again for the
     /// next offer.
     pub fn next(&mut self, acceptor: &Endpoint, fd: RawFd) -> Option<verbs::Request> {
         let (&local, listener) = self.listeners.iter_mut().find(|(_, it)| it.descriptor() == fd)?;
         listener.next().unwrap_or_else(|error| {
             log::info!("no longer listening for RDMA at {}: {error}", local.ip());
-            acceptor.unwatch(fd);
-            self.listeners.remove(&local);
+            self.close(acceptor, local);
             self.next_survey = Time::ZERO;
             None
         })

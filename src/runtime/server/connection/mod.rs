@@ -35,6 +35,8 @@ use std::time::Duration;
 
 /// How often a backlog is tried while a forked child is writing its reply.
 const CHILD_RETRY: Duration = Duration::from_millis(1);
+/// How often a call is tried that waits for locked memory, which any connection may free.
+const MEMORY_RETRY: Duration = Duration::from_millis(10);
 
 /// What the reactor does about the stream's backlog.
 #[derive(Clone, Copy, PartialEq)]
@@ -52,6 +54,8 @@ struct State {
     /// Whether the stream is being read.
     reading: bool,
     flushing: Flushing,
+    /// A timer is set to try again.
+    awaits_memory: bool,
     offer: Option<OpenOffer>,
     /// The end of its latest rsocket.
     rsocket: Weak<socket2::Socket>,
@@ -69,6 +73,7 @@ impl Inherit for State {
             self.session.close(&mut None);
         }
         self.session.forked();
+        self.awaits_memory = false;
         (self.link, self.offer, self.admission) = (None, None, Admission::default());
         (self.flushing, self.logged, self.row) = (Flushing::No, true, Row::default());
     }
@@ -188,6 +193,11 @@ impl Connection {
             this.perform(endpoint, state);
             this.notify_if_needed(endpoint, state);
         }
+    }
+
+    fn look_for_memory(endpoint: &Arc<Endpoint>) {
+        Self::of(endpoint).state.lock().awaits_memory = false;
+        endpoint.notify();
     }
 
     fn read_stream(&self, endpoint: &Endpoint, state: &mut State) {
@@ -328,6 +338,9 @@ impl Source for Connection {
         self.perform(endpoint, state);
         if state.session.status() == Status::Blocked {
             state.admission.none_can_start(true);
+        }
+        if state.session.is_short_of_memory(&state.link) && !state.awaits_memory {
+            state.awaits_memory = endpoint.after(MEMORY_RETRY, Self::look_for_memory).is_ok();
         }
         !moved && !Self::has_work(state) && (state.reading || !state.session.wants_records())
     }

@@ -30,6 +30,7 @@ impl State {
             admission,
             reading,
             flushing,
+            awaits_memory: false,
             offer,
             rsocket,
             closing,

@@ -19,7 +19,7 @@ use std::time::Duration;
 /// How long a handler waits to get its buffer back, before the link is ended to free it. A dead
 /// path is noticed sooner; this is for a peer that posts no receives.
 const LOAN_PATIENCE: Duration = Duration::from_secs(4);
-/// How long a handler waits for each 4 MiB of a reply that outgrew its offer. The handler may go
+/// How long a handler waits for each 4 MiB of a reply that leaves in steps. The handler may go
 /// on to other work, and the client should not have to wait for that.
 const FETCH_PATIENCE: Duration = Duration::from_millis(100);
 /// How long a closing connection waits for a client that takes none of its last bytes, and for the
@@ -175,14 +175,17 @@ impl Connection {
     ) -> Result<(), Unsent> {
         let patience = match reply {
             Leaving::Outgrown(..) if self.state.lock().session.is_slow_to_fetch => return Ok(()),
-            Leaving::Outgrown(..) => FETCH_PATIENCE * (1 + (len >> 22) as u32),
+            Leaving::Outgrown(..) | Leaving::Backlogged(..) => {
+                FETCH_PATIENCE * (1 + (len >> 22) as u32)
+            }
             _ => LOAN_PATIENCE,
         };
         let left = self.poll_until_left(endpoint, reply, patience);
         self.outside(endpoint, |session, link| {
             session.stop_waiting(link, reply);
             // With a stream, the reply has a second way.
-            if left || self.outbox.is_some() { Ok(()) } else { Err(Unsent::Failed) }
+            let goes_on = self.outbox.is_some() || matches!(reply, Leaving::Backlogged(..));
+            if left || goes_on { Ok(()) } else { Err(Unsent::Failed) }
         })
     }
 
