@@ -276,12 +276,12 @@ impl VerbsLink {
     fn transfer(&mut self, direction: Direction, local: &Span, remote: Segment) -> io::Result<()> {
         for start in (0..local.len()).step_by(self.longest_transfer) {
             let len = self.longest_transfer.min(local.len() - start);
-            let work = pieces::work(
-                &self.domain,
-                direction,
-                local.slice(start..start + len),
-                remote.slice(start, len),
-            )?;
+            let (local, remote) = (local.slice(start..start + len), remote.slice(start, len));
+            // It must not lock the memory that the work before it waits for.
+            let work = match self.sends.ends_with_pieces() {
+                true => pieces::in_pieces(direction, local, remote),
+                false => pieces::work(&self.domain, direction, local, remote)?,
+            };
             self.sends.push(work, false);
         }
         Ok(())

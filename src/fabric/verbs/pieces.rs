@@ -61,10 +61,14 @@ pub fn work(
 ) -> io::Result<Work> {
     match in_place(domain, direction, local.clone(), remote) {
         Err(error) if error.kind() == io::ErrorKind::OutOfMemory => {
-            Ok(Work::Pieces(Box::new(Pieces { direction, local, remote, bounce: None })))
+            Ok(in_pieces(direction, local, remote))
         }
         work => work,
     }
+}
+
+pub fn in_pieces(direction: Direction, local: Span, remote: Segment) -> Work {
+    Work::Pieces(Box::new(Pieces { direction, local, remote, bounce: None }))
 }
 
 impl Pieces {

@@ -141,9 +141,16 @@ impl Sends {
     }
 
     pub fn push(&mut self, work: Work, prompt: bool) {
-        // A Send behind it must not take the buffer that its pieces may need.
-        self.backlogged |= matches!(work, Work::Pieces(_));
+        // It may need the memory of the work before it, and the buffer that a later Send would take.
+        if matches!(work, Work::Pieces(_)) {
+            self.prompt_last();
+            self.backlogged = true;
+        }
         self.entries.push_back(Entry { work, prompt });
+    }
+
+    pub fn ends_with_pieces(&self) -> bool {
+        matches!(self.entries.back(), Some(Entry { work: Work::Pieces(_), .. }))
     }
 
     pub fn push_probe(&mut self) {
