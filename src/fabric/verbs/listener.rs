@@ -193,7 +193,16 @@ impl Request {
         self.id().local()
     }
 
-    pub fn accept(mut self, private_data: &[u8]) -> io::Result<Box<dyn Link>> {
+    pub fn accept(self, private_data: &[u8]) -> io::Result<Box<dyn Link>> {
+        self.accept_with_credits(private_data, 1)
+    }
+
+    /// For a peer that has been promised credits, and may spend them all at once.
+    pub fn accept_with_credits(
+        mut self,
+        private_data: &[u8],
+        credits: usize,
+    ) -> io::Result<Box<dyn Link>> {
         let link = match self.open.take().expect("as above") {
             (id, Ok(domain)) => VerbsLink::new(id, domain, true),
             (id, Err(error)) => Err((id, error)),
@@ -202,6 +211,7 @@ impl Request {
             id.reject(&write_refusal(&error.to_string()));
             error
         })?;
+        link.ensure_receives(credits);
         link.choose_probe(&self.parameters)?;
         let mut parameters = link.parameters(private_data, link.needs_probes())?;
         (parameters.responder_resources, parameters.initiator_depth) =

@@ -174,7 +174,9 @@ impl Source for Acceptor {
                 .token
                 .and_then(|token| state.redeem(token, Transport::Rdma));
             taken.extend(offer.map(|(by, offered)| {
-                (by, request.accept(rpcrdma::private_data(offered.proof).bytes()), offered.link)
+                let (data, credits) =
+                    (rpcrdma::private_data(offered.proof), first_credits(Transport::Rdma));
+                (by, request.accept_with_credits(data.bytes(), credits), offered.link)
             }));
         }
         drop(state);
