@@ -3,6 +3,7 @@
 mod check;
 mod devices;
 mod info;
+mod library;
 mod ping;
 mod run;
 mod stat;

@@ -1,10 +1,14 @@
 //! `rdmarpc ping`: null calls through the library's C interface, as any program would make them.
 
+use crate::library::{
+    clnt_spcreateerror, clnt_sperror, owned, rdmarpc_clnt_reason, rdmarpc_clnt_transport,
+    rdmarpc_submit, rdmarpc_wait,
+};
 use crate::{Outcome, run, text};
 use clap::{Arg, ArgMatches, Command, value_parser};
 use libc::{c_char, c_int, c_void, timeval};
 use rdmarpc::tool;
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::io::{self, Write};
 use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
@@ -27,25 +31,6 @@ struct RpcEntry {
 unsafe extern "C-unwind" {
     fn getrpcbyname(name: *const c_char) -> *const RpcEntry;
     fn clnt_create(host: *const c_char, prog: u32, vers: u32, net: *const c_char) -> *mut c_void;
-    fn clnt_spcreateerror(prefix: *const c_char) -> *const c_char;
-    fn clnt_sperror(client: *mut c_void, prefix: *const c_char) -> *const c_char;
-    fn rdmarpc_clnt_transport(client: *mut c_void) -> *const c_char;
-    fn rdmarpc_clnt_reason(client: *mut c_void) -> *const c_char;
-    fn rdmarpc_submit(
-        client: *mut c_void,
-        procedure: u32,
-        encode: *const c_void,
-        arguments: *mut c_void,
-        decode: *const c_void,
-        results: *mut c_void,
-        timeout: timeval,
-    ) -> *mut c_void;
-    fn rdmarpc_wait(call: *mut c_void) -> c_int;
-}
-
-/// `text` is a C string.
-unsafe fn owned(text: *const c_char) -> String {
-    CStr::from_ptr(text).to_string_lossy().trim_end().to_owned()
 }
 
 fn program_number(word: &str) -> Result<u32, &'static str> {

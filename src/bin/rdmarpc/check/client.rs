@@ -3,6 +3,10 @@
 use super::measure::{self, OFFSETS};
 use super::program::{self, Body, COUNTED, PROGRAM, VERSION, xdr_body};
 use crate::Outcome;
+use crate::library::{
+    clnt_spcreateerror, clnt_sperror, owned, rdmarpc_clnt_reason, rdmarpc_clnt_transport,
+    rdmarpc_submit, rdmarpc_wait,
+};
 use libc::{c_char, c_int, c_uint, c_void, timeval};
 use socket2::SockAddr;
 use std::cell::Cell;
@@ -36,26 +40,7 @@ unsafe extern "C-unwind" {
         version: u32,
         largest_reply: usize,
     ) -> *mut c_void;
-    fn clnt_spcreateerror(prefix: *const c_char) -> *const c_char;
-    fn clnt_sperror(client: *mut c_void, prefix: *const c_char) -> *const c_char;
-    fn rdmarpc_clnt_transport(client: *mut c_void) -> *const c_char;
-    fn rdmarpc_clnt_reason(client: *mut c_void) -> *const c_char;
     fn rdmarpc_clnt_lend(client: *mut c_void, on: c_int) -> c_int;
-    fn rdmarpc_submit(
-        client: *mut c_void,
-        procedure: u32,
-        encode: *const c_void,
-        arguments: *mut c_void,
-        decode: *const c_void,
-        results: *mut c_void,
-        timeout: timeval,
-    ) -> *mut c_void;
-    fn rdmarpc_wait(call: *mut c_void) -> c_int;
-}
-
-/// `text` is a C string.
-unsafe fn owned(text: *const c_char) -> String {
-    CStr::from_ptr(text).to_string_lossy().trim_end().to_owned()
 }
 
 /// Values of one end's [`COUNTED`].
