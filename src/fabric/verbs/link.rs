@@ -49,8 +49,8 @@ pub struct VerbsLink {
     awaits_first_send: bool,
     /// A listener reads the device's events for the links that it accepts.
     is_accepted: bool,
-    /// How many completions there have been, and how many at the last probe.
-    completed: [u64; 2],
+    /// Whether there has been a completion since the last call of `probe`.
+    was_active: bool,
     /// The calls of `probe` in a row that have found the peer silent.
     silences: u32,
     failure: Option<io::Error>,
@@ -109,7 +109,7 @@ impl VerbsLink {
                     longest_transfer,
                     awaits_first_send: accepting && domain.device.iwarp,
                     is_accepted: accepting,
-                    completed: [0; 2],
+                    was_active: false,
                     silences: 0,
                     domain,
                     failure: None,
@@ -216,7 +216,7 @@ impl VerbsLink {
         loop {
             let completions = self.completions.poll(&mut batch)?;
             for completion in completions {
-                self.completed[0] += u64::from(completion.wr_id != 0);
+                self.was_active |= completion.wr_id != 0;
                 let succeeded = completion.status == ibv_wc_status::IBV_WC_SUCCESS;
                 if completion.wr_id & RECEIVE != 0 {
                     self.receives.complete(completion);
@@ -436,9 +436,8 @@ impl Link for VerbsLink {
     fn probe(&mut self, patience: u32) {
         let _ = self.attempt(|link| {
             link.progress()?;
-            let [now, before] = link.completed;
-            link.completed[1] = now;
-            let is_silent = now == before && !link.awaits_first_send && !link.is_short_of_memory();
+            let was_active = std::mem::take(&mut link.was_active);
+            let is_silent = !was_active && !link.awaits_first_send && !link.is_short_of_memory();
             link.silences = if is_silent { link.silences + 1 } else { 0 };
             if link.silences > patience {
                 let cause = "the RDMA peer does not answer";

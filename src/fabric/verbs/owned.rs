@@ -61,12 +61,6 @@ impl<T: Object> Owned<T> {
         Ok(owned)
     }
 
-    /// Like [`new`](Self::new), for an object that takes locked memory, which the pool's idle
-    /// registrations may have to give up.
-    pub unsafe fn locking(attempt: &str, make: impl Fn() -> *mut T) -> io::Result<Self> {
-        crate::pool::with_room(|| Self::new(attempt, make()))
-    }
-
     pub fn raw(&self) -> *mut T {
         self.0.as_ptr()
     }
