@@ -9,6 +9,8 @@ enum inline_policy { INLINE_REFUSED, INLINE_LOWERED, INLINE_IGNORED };
 
 struct profile {
 	const char *name, *device;
+	/* Where it matters; else that of the lab's device shows. */
+	unsigned vendor;
 	unsigned window_flags;
 	bool makes_windows;
 	enum inline_policy inline_policy;

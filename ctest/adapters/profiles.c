@@ -9,6 +9,7 @@
 static const struct profile profiles[] = {
 	{
 		.name = "mlx5", .device = "rxe",
+		.vendor = 0x02c9, /* Mellanox's OUI */
 		/* hw/mlx5/main.c, mlx5_ib_query_device; providers/mlx5/mlx5.c has alloc_mw. */
 		.window_flags = TYPE_2, .makes_windows = true,
 		/* providers/mlx5/verbs.c, _sq_overhead and mlx5_calc_send_wqe: a slot has room for a

@@ -145,7 +145,7 @@ EXPORTED int ibv_query_device(struct ibv_context *context, struct ibv_device_att
 {
 	(void)context;
 	*attributes = (struct ibv_device_attr){
-		.node_guid = GUID,
+		.node_guid = GUID, .vendor_id = profile_named("mlx5")->vendor,
 		.device_cap_flags = IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS,
 		.max_qp = MOST_OBJECTS, .max_qp_wr = 1 << 15, .max_cqe = (1 << 22) - 1,
 		.max_srq = MOST_OBJECTS, .max_srq_wr = (1 << 15) - 1,

@@ -24,9 +24,5 @@ passes() {
   contains out '^1 MiB replies +[0-9.]+ MB/s +[0-9.]+ MB/s$'
   contains out 'figures are from a software device'
   contains out '^ok +large replies .* RDMA Write, through standing buffers'
-  if [ "$LAB_DEVICE" = siw ]; then
-    contains out '^ok +rdma_buf_alloc memory .* through a registration'
-  else
-    contains out '^ok +rdma_buf_alloc memory .* through a memory window'
-  fi
+  contains out '^ok +rdma_buf_alloc memory .* through a registration'
 }

@@ -16,6 +16,10 @@ use std::path::Path;
 const SYSFS: &str = "/sys/class/infiniband";
 /// libibverbs prints a warning when an ordinary user can lock no more than this.
 const WARNING_MEMLOCK: libc::rlim_t = 32 << 10;
+/// The vendors whose adapters are known to hold a peer to a window's bounds. Soft-RoCE checks only
+/// those of the region beneath it, which holds other connections' bytes.
+const BOUNDED_WINDOWS: [u32; 1] = [MELLANOX];
+const MELLANOX: u32 = 0x02c9;
 
 /// Fails if RDMA cannot work here, before the libraries can complain or open anything.
 pub fn check_host() -> io::Result<()> {
@@ -97,7 +101,7 @@ pub struct Device {
     /// It has no adapter behind it. Removing it waits for every process to close it.
     pub is_software: bool,
     pub iwarp: bool,
-    /// Whether it has memory windows of type 2, which belong to one queue pair.
+    /// Whether it has memory windows of type 2, which belong to one queue pair, and enforces their bounds.
     pub windows: bool,
     /// Whether it can Send With Invalidate.
     pub invalidates: bool,
@@ -157,6 +161,7 @@ impl Device {
             iwarp,
             invalidates: has.device_cap_flags & extensions.0 != 0,
             windows: lowered.windows
+                && BOUNDED_WINDOWS.contains(&has.vendor_id)
                 && has.device_cap_flags & windows.0 != 0
                 && makes_windows(&context),
             // One completion queue serves both of a link's work queues.

@@ -1,7 +1,7 @@
 //! Protection domains, and the pool's memory in them.
 //!
 //! Pool regions are registered for local access only. A peer reaches memory through a window, or
-//! through a registration of its own in a domain that no other peer is in, or that lasts for one Read.
+//! through a registration of its own in a domain that no other peer is in.
 
 use super::cm::Id;
 use super::device::{self, Device};

@@ -102,7 +102,7 @@ impl Standing {
         if self.in_place.load(Relaxed) || !self.process.is_current() {
             return None;
         }
-        // Soft-RoCE holds a window only to the bounds of its region, so each has its own.
+        // Smaller blocks share a mapping, by which a buffer is found.
         let capacity = pool::capacity_for(len.max(pool::LARGEST_SHARED + 1));
         let lend = |buffer: &mut Buffer| {
             (buffer.is_in_use, buffer.was_used) = (true, true);
