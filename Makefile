@@ -46,9 +46,6 @@ $(LIBRARY):
 
 include build/programs.mk
 
-# It stands between the preloaded library and libibverbs.
-$(BIN)/tools/two-versions: TEST_LIBS += -rdynamic
-
 # FILE reaches the script through the environment and unexpanded, so any name works.
 unexport FILE
 MAKEOVERRIDES :=

@@ -42,6 +42,16 @@ pub enum Polling {
     Never,
 }
 
+/// Which checks for a direct connection `RDMARPC_INDIRECT` waives. The stricter end's holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Waiver {
+    #[default]
+    Nothing,
+    /// The comparison of addresses.
+    Nat,
+    Any,
+}
+
 /// Ceilings on what an RDMA device is asked to do, to try a program as if on a lesser one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DeviceLimits {
@@ -99,6 +109,7 @@ impl DeviceLimits {
 pub struct Config {
     /// `None` is `auto`.
     pub transport: Option<Transport>,
+    pub waiver: Waiver,
     /// Zero runs handlers on the thread that serves.
     pub threads: usize,
     pub listen: Option<SocketAddr>,
@@ -128,6 +139,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             transport: None,
+            waiver: Waiver::Nothing,
             threads: 0,
             listen: None,
             log: Level::Off,
@@ -159,6 +171,10 @@ const SETTINGS: &[(&str, Setter)] = &[
             ("tcp", Some(Transport::Tcp)),
         ];
         one_of(value, &choices).map(|choice| config.transport = choice)
+    }),
+    ("RDMARPC_INDIRECT", |config, value| {
+        let choices = [("off", Waiver::Nothing), ("nat", Waiver::Nat), ("any", Waiver::Any)];
+        one_of(value, &choices).map(|waiver| config.waiver = waiver)
     }),
     ("RDMARPC_THREADS", |config, value| {
         number(value, 0..=MAX_THREADS).map(|threads| config.threads = threads)
@@ -294,6 +310,7 @@ mod tests {
         for value in ["shm", "SHM", " Shm\r\n"] {
             assert_eq!(with("RDMARPC_TRANSPORT", value).transport, Some(Transport::Shm));
         }
+        assert_eq!(with("RDMARPC_INDIRECT", " NAT\r").waiver, Waiver::Nat);
         assert_eq!(with("RDMARPC_THREADS", " 16\r").threads, 16);
         assert_eq!(with("RDMARPC_TRANSPORT", "  "), Config::default());
     }
@@ -324,6 +341,7 @@ mod tests {
     fn a_bad_value_names_the_setting_and_the_fix() {
         for (name, value, fix) in [
             ("RDMARPC_TRANSPORT", "rmda", "auto, rdma, shm"),
+            ("RDMARPC_INDIRECT", "yes", "off, nat, any"),
             ("RDMARPC_THREADS", "-1", "from 0 to 4096"),
             ("RDMARPC_LISTEN", "70000", "address:port"),
             ("RDMARPC_DEVICE_LIMITS", "inline=0, queue=1", "for queue"),

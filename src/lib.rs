@@ -22,6 +22,8 @@ mod proto;
 
 mod fabric;
 
+mod direct;
+
 mod message;
 
 mod pool;

@@ -148,6 +148,9 @@ static void plain_client_displaces_no_deferred_datagram(void)
 {
 	begin_with(waiting_dispatch, svc_run);
 	CLIENT *client = udp_client_of(service), *plain = udp_client_of(service);
+
+	/* The server recognises a client at its second call. */
+	ping(client);
 	struct echo *held = submit_echo(client, HOLD, SHORT);
 
 	EVENTUALLY(server->held == 1);

@@ -87,6 +87,9 @@ static void run_callers(struct service service, CLIENT *shared, u_int longest, v
 {
 	struct caller callers[CREW];
 
+	/* The server tells of its workers at a handle's second call. */
+	if (shared)
+		ping(shared);
 	for (u_int index = 0; index < CREW; index++) {
 		callers[index] = (struct caller){ 0, shared ? shared : connect_to(service), index, longest };
 		CHECK(pthread_create(&callers[index].thread, NULL, work, &callers[index]) == 0);

@@ -6,22 +6,6 @@ release=$PWD/target/last-release
 release_library=$release/target/$PROFILE/librdmarpc.so release_bin=$release/target/$PROFILE/c
 refuses cmp -s "$release_library" "$LIBRDMARPC"
 
-# two_versions FABRIC WORKERS CLIENT-TRANSPORT SERVER-TRANSPORT
-two_versions() {
-  echo " $SECONDS s: client in $3, server in $4 with $2 workers"
-  LD_PRELOAD=${client:?} RDMARPC_TRANSPORT=$3 "$BIN/tools/two-versions" "$1" "$2" "${server:?}" "$4"
-}
-
-# both_ways FABRIC WORKERS TRANSPORT-OF-SERVERS: the last release's server does not make itself known, so
-# today's client asks it for an upgrade only if told to.
-both_ways() {
-  local transport
-  for transport in auto "$1"; do
-    client=$release_library server=$LIBRDMARPC two_versions "$1" "$2" "$transport" "$3"
-  done
-  client=$LIBRDMARPC server=$release_library two_versions "$1" "$2" "$1" "$3"
-}
-
 # device_sends PACKETS COMMAND...: the lab's device must send at least so many meanwhile.
 device_sends() {
   local before

@@ -4,7 +4,9 @@
 # time-limit: 240
 . ctest/support/lib.sh
 
-export RDMARPC_TRANSPORT=rdma
+# A connection over loopback gets no RDMA.
+export RDMARPC_TRANSPORT=rdma TEST_HOST=192.0.2.1
+ip address add $TEST_HOST dev lo
 simulated() { TEST_FABRIC=$(mktemp -u) LD_PRELOAD=$BIN/simulated.so "$@"; }
 
 for test in asynchronous workers; do

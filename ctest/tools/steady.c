@@ -44,6 +44,9 @@ static void forbid_system_calls(int server)
 		/* Soft-RoCE's doorbell, and the look whether its descriptor is still the device's. */
 		ALLOW(runs_on("rdma") ? SYS_write : SYS_exit_group),
 		ALLOW(runs_on("rdma") ? SYS_fcntl : SYS_exit_group),
+		/* Twice a second the client shows the stream to be in use, and checks its path. */
+		ALLOW(server ? SYS_recvfrom : SYS_sendto),
+		ALLOW(server ? SYS_exit_group : SYS_getsockopt),
 		/* svc_run checks its sockets, and looks for idle memory, by the clock and not for each call. */
 		ALLOW(server ? SYS_fcntl : SYS_exit_group),
 		ALLOW(server ? SYS_timerfd_settime : SYS_exit_group),

@@ -81,7 +81,7 @@ static void lengths_that_lie(void)
 	SEND(fd = dial(SOCK_STREAM), LAST | 8, 1, CALL);
 	is_dropped(fd);
 	/* A call to be sent again, of a link that never was. */
-	SEND(fd = dial(SOCK_STREAM), LAST | 56, 1, CALL, 2, 0x3f52444d, 1, 2, ANONYMOUS, 9, 0, 0, 1);
+	SEND(fd = dial(SOCK_STREAM), LAST | 56, 1, CALL, 2, 0x3f52444d, 2, 2, ANONYMOUS, 9, 0, 0, 1);
 	is_dropped(fd);
 
 	/* Arguments that lie cost only their call. */
@@ -109,7 +109,7 @@ static void half_records_and_unfinished_upgrades(void)
 			SEND(fds[i], 0, 0, 0, 0, 4, 1);
 		else
 			for (int offers = 0; offers < 100; offers++)
-				SEND(fds[i], LAST | 44, 1, CALL, 2, 0x3f52444d, 1, 1, ANONYMOUS, 1);
+				SEND(fds[i], LAST | 56, 1, CALL, 2, 0x3f52444d, 2, 1, ANONYMOUS, 1, 0, 0, 0);
 		others_are_served();
 	}
 	for (int i = 0; i < 100; i++)

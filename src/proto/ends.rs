@@ -1,6 +1,7 @@
 //! The two ends of a stream, and the fabrics that suit them.
 
-use crate::config::Transport;
+use crate::config::{Transport, Waiver};
+use crate::sys::socket::internet_address;
 use socket2::SockAddr;
 use std::net::SocketAddr;
 
@@ -11,28 +12,36 @@ pub struct Ends {
     pub peer: Option<SocketAddr>,
 }
 
+/// Fails if the settings name another transport than `fabric`.
+pub fn check_named(fabric: Transport, named: Option<Transport>) -> Result<(), String> {
+    match named {
+        Some(named) if named != fabric => Err(format!("RDMARPC_TRANSPORT={named}")),
+        _ => Ok(()),
+    }
+}
+
 impl Ends {
     pub fn between(local: Option<&SockAddr>, peer: Option<&SockAddr>) -> Self {
-        let internet = |address: Option<&SockAddr>| {
-            let mut address = address?.as_socket()?;
-            address.set_ip(address.ip().to_canonical());
-            Some(address)
-        };
-        Self { local: internet(local), peer: internet(peer) }
+        Self { local: local.and_then(internet_address), peer: peer.and_then(internet_address) }
     }
 
-    /// Whether the addresses, and the transport that the settings name, allow `fabric`; or why not.
-    pub fn allow(&self, fabric: Transport, named: Option<Transport>) -> Result<(), String> {
-        if let Some(named) = named.filter(|&named| named != fabric) {
-            return Err(format!("RDMARPC_TRANSPORT={named}"));
-        }
-        match (fabric, self.local.zip(self.peer)) {
-            (Transport::Shm, Some((local, peer)))
-                if local.ip() != peer.ip() && !peer.ip().is_loopback() =>
-            {
+    /// The local address and the peer's, as another host could see them.
+    pub fn addresses(&self) -> Option<[SocketAddr; 2]> {
+        Some([self.local?, self.peer?].map(|end| SocketAddr::new(end.ip(), end.port())))
+    }
+
+    /// Whether the addresses allow `fabric`; or why not.
+    pub fn allow(&self, fabric: Transport, waiver: Waiver) -> Result<(), String> {
+        let ips = self.addresses().map(|ends| ends.map(|end| end.ip()));
+        match (fabric, ips) {
+            (Transport::Shm, Some([local, peer])) if local != peer && !peer.is_loopback() => {
                 Err("the peer is on another host".into())
             }
-            (Transport::Rdma, None) => Err("a local socket has no RDMA address".into()),
+            (Transport::Shm, _) => Ok(()),
+            (_, None) => Err("a local socket has no RDMA address".into()),
+            (_, Some(ips)) if waiver < Waiver::Any && ips.iter().any(|ip| ip.is_loopback()) => {
+                Err("the connection is over loopback, as one into a tunnel is".into())
+            }
             _ => Ok(()),
         }
     }

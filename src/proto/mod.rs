@@ -11,7 +11,7 @@ pub mod server;
 #[cfg(test)]
 mod simulation;
 
-pub use ends::Ends;
+pub use ends::{Ends, check_named};
 
 use crate::fabric::Link;
 use crate::message::Message;

@@ -2,9 +2,11 @@
 #![forbid(unsafe_code)]
 
 pub mod control;
+pub mod mark;
 pub mod private_data;
 pub mod rpc;
 pub mod rpcrdma;
+pub mod upgrade;
 mod words;
 
 pub use words::{Malformed, Reader, Writer};

@@ -7,8 +7,6 @@ const FORMAT: u32 = 0xf6ab_0e18;
 const VERSION: u8 = 1;
 /// "RRPC"
 const UPGRADE_FORMAT: u32 = 0x5252_5043;
-/// "RCRD"
-const CREDITS_FORMAT: u32 = 0x5243_5244;
 /// The flag R.
 const REMOTE_INVALIDATION: u8 = 1;
 /// What a peer that says nothing can take (RFC 8166, section 3.3.3).
@@ -23,18 +21,24 @@ pub struct PrivateData {
     pub receive_size: usize,
     /// Whether the requester takes Send With Invalidate, or the responder makes it.
     pub remote_invalidation: bool,
-    /// Binds the connection to the TCP connection that it upgrades.
-    pub token: Option<Token>,
-    /// The receives that an rdmarpc peer has posted. A client that tells them takes the server's
-    /// figure and sizes in place of the offer's. The first release does neither.
-    pub credits: Option<u32>,
+    /// Only an upgrade has this.
+    pub upgrade: Option<Greeting>,
+}
+
+/// What each end of an upgrade tells the other.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Greeting {
+    /// The offer's token from the client, and its proof from the server.
+    pub secret: Token,
+    /// The receives that the sender has posted.
+    pub credits: u32,
 }
 
 /// What a peer that says nothing stands for.
 impl Default for PrivateData {
     fn default() -> Self {
         let (send_size, receive_size) = (DEFAULT_INLINE, DEFAULT_INLINE);
-        Self { send_size, receive_size, remote_invalidation: false, token: None, credits: None }
+        Self { send_size, receive_size, remote_invalidation: false, upgrade: None }
     }
 }
 
@@ -44,11 +48,8 @@ impl PrivateData {
         let flags = u8::from(self.remote_invalidation) * REMOTE_INVALIDATION;
         let mut data = Writer::default();
         data.words([FORMAT]).raw(&[VERSION, flags, size(self.send_size), size(self.receive_size)]);
-        if let Some(token) = self.token {
-            data.words([UPGRADE_FORMAT]).raw(&token.0);
-        }
-        if let Some(credits) = self.credits {
-            data.words([CREDITS_FORMAT, credits]);
+        if let Some(Greeting { secret, credits }) = self.upgrade {
+            data.words([UPGRADE_FORMAT]).raw(&secret.0).words([credits]);
         }
         data
     }
@@ -67,13 +68,8 @@ impl PrivateData {
         self.remote_invalidation = flags & REMOTE_INVALIDATION != 0;
         [self.send_size, self.receive_size] =
             [send, receive].map(|size| (size as usize + 1) * 1024);
-        let mut format = from.u32()?;
-        if format == UPGRADE_FORMAT {
-            self.token = Some(Token(from.array()?));
-            format = from.u32()?;
-        }
-        if format == CREDITS_FORMAT {
-            self.credits = Some(from.u32()?);
+        if from.u32()? == UPGRADE_FORMAT {
+            self.upgrade = Some(Greeting { secret: Token(from.array()?), credits: from.u32()? });
         }
         Ok(())
     }
@@ -129,9 +125,9 @@ mod tests {
 
     #[test]
     fn the_standard_block_comes_first() {
-        for (token, credits) in [None, Some(Token([7; 16]))].map(|token| (token, Some(1))) {
+        for upgrade in [None, Some(Greeting { secret: Token([7; 16]), credits: 1 })] {
             let (send_size, receive_size, remote_invalidation) = (4096, 8192, true);
-            let data = PrivateData { send_size, receive_size, remote_invalidation, token, credits };
+            let data = PrivateData { send_size, receive_size, remote_invalidation, upgrade };
             let written = data.write();
             assert_eq!(written.bytes()[..8], [0xf6, 0xab, 0x0e, 0x18, 1, 1, 3, 7]);
             assert_eq!(PrivateData::read(written.bytes()), data);

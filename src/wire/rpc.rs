@@ -9,6 +9,9 @@ pub struct Xid(pub u32);
 pub const RPC_VERSION: u32 = 2;
 pub const CALL: u32 = 0;
 pub const REPLY: u32 = 1;
+/// Values of `accept_stat`.
+pub const SUCCESS: u32 = 0;
+pub const PROG_MISMATCH: u32 = 2;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Procedure {
@@ -52,12 +55,12 @@ pub fn accepted(xid: Xid, status: u32) -> Writer {
     reply
 }
 
-/// Reads a reply's header, and tells whether results follow.
-pub fn succeeded(from: &mut Reader) -> Result<bool, Malformed> {
+/// Reads a reply's header. `None` unless the call was accepted.
+pub fn accept_status(from: &mut Reader) -> Result<Option<u32>, Malformed> {
     let [_xid, direction, denied] = [from.u32()?, from.u32()?, from.u32()?];
     if direction != REPLY || denied != 0 {
-        return Ok(false);
+        return Ok(None);
     }
     let _verifier = (from.u32()?, from.opaque()?);
-    Ok(from.u32()? == 0)
+    from.u32().map(Some)
 }

@@ -10,10 +10,11 @@ use crate::auth;
 use crate::auth::gss::client::{Security, Sent};
 use crate::message::{Decoder, Encoder, Message};
 use crate::proto::client::{Call, Expect};
-use crate::runtime::client::{Backchannel, Channel, Turns, destination};
+use crate::runtime::client::{Backchannel, Channel, Marking, Turn, Turns, destination};
 use crate::stats::{Meter, Role, trace};
 use crate::sys::sync::Mutex;
 use crate::sys::{View, sanitizer};
+use crate::wire::mark::Mark;
 use crate::wire::rpc::{CallHeader, Procedure, Xid};
 use libc::c_void;
 use std::mem::MaybeUninit;
@@ -98,10 +99,6 @@ impl Handle {
     pub fn record(&self, result: Result<(), RpcError>) -> ClntStat {
         let status = result.as_ref().map_or_else(|error| error.status, |()| RPC_SUCCESS);
         if let Err(error) = result {
-            // Its reply may yet be made, and a mark is the only way to say so to a datagram server.
-            if self.is_datagram && status == RPC_TIMEDOUT {
-                self.xids.note_timeout();
-            }
             if self.is_datagram && matches!(status, RPC_TIMEDOUT | RPC_CANTRECV) {
                 self.reconnection.is_stale.store(true, Relaxed);
             }
@@ -138,22 +135,32 @@ impl Handle {
         std::ptr::from_ref(self).addr()
     }
 
-    /// Calls are about to overlap. A mark is the only way to tell that to a datagram server.
+    /// The next call's xid. While that may be a mark, it comes with the turn to send.
     #[inline]
-    pub fn note_overlap(&self) {
-        if self.is_datagram {
-            self.xids.mark_overlap();
+    fn next_xid(&self, expect: Expect, asynchronous: bool) -> (Xid, Option<Turn<'_>>) {
+        if self.split.load(Relaxed) {
+            (self.xids.repeat(), None)
+        } else if self.xids.is_marking() {
+            self.next_marked_xid(!matches!(expect, Expect::Reply(_)), asynchronous)
+        } else {
+            (self.xids.next(), None)
         }
     }
 
-    #[inline]
-    fn header(&self, number: u32, expect: Expect, asynchronous: bool) -> CallHeader {
-        let overlaps = || asynchronous || self.channel.calls().overlap(None);
-        let xid = match self.split.load(Relaxed) {
-            true => self.xids.repeat(),
-            false => self.xids.next(!matches!(expect, Expect::Reply(_)), overlaps),
+    #[inline(never)]
+    fn next_marked_xid(&self, one_way: bool, asynchronous: bool) -> (Xid, Option<Turn<'_>>) {
+        let Some(Marking { mark, turn }) = self.channel.next_mark(one_way, asynchronous) else {
+            self.xids.set_marking(false);
+            return (self.xids.next(), None);
         };
-        CallHeader { xid, procedure: self.procedure(number) }
+        match mark {
+            // libtirpc's datagram xids count up, so only a mark that replies depend on may surprise.
+            Some((Mark::TakesTurns, _)) if self.is_datagram && self.xids.was_read() => {
+                (self.xids.next(), turn)
+            }
+            Some((_, xid)) => (self.xids.take(xid), turn),
+            None => (self.xids.next(), turn),
+        }
     }
 
     #[inline]
@@ -183,7 +190,9 @@ impl Handle {
         meter: &Option<Meter>,
     ) -> Result<Xid, RpcError> {
         let idempotent = self.reconnection.is_on.load(Relaxed) && self.prepare_to_reconnect(number);
-        let (header, lends) = (self.header(number, expect, asynchronous), self.lend.load(Relaxed));
+        let (xid, _turn) = self.next_xid(expect, asynchronous);
+        let (header, lends) =
+            (CallHeader { xid, procedure: self.procedure(number) }, self.lend.load(Relaxed));
         let places = self.places.load(Relaxed) && destination::is_set_for(self.address());
         let call = &Call { header, expect, asynchronous, lends, places, idempotent };
         if routine.is_none() && self.split.load(Relaxed) {
@@ -230,7 +239,6 @@ impl Handle {
         let mut verifier = OpaqueAuth { oa_base: body.as_mut_ptr().cast(), ..auth::NO_AUTH };
         let ops = (*auth).ah_ops;
         sanitizer::acquire(&sanitizer::REPLIES);
-        self.xids.note_reply();
         Decoder::new(reply, self.lend.load(Relaxed)).run(|xdrs| {
             if !rpc_msg::take_success(xdrs) {
                 read_header(xdrs, auth, &mut verifier, refreshed)?;
@@ -318,7 +326,6 @@ impl Handle {
         let mut meter = Meter::start(Role::Client, self.procedure(number));
         let _gss_turn = is_gss.then(|| self.gss_turn.take());
         meter.iter_mut().for_each(|meter| meter.dequeue(None));
-        self.note_overlap();
         let expect = Expect::Reply(self.timeout(asked));
         let xid = self.start(auth, number, arguments, expect, true, &meter);
         let xid = xid.inspect_err(|_| meter.iter().for_each(Meter::count_error))?;

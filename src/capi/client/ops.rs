@@ -219,8 +219,8 @@ unsafe fn control_with(private: &Private, request: c_uint, info: *mut c_void) ->
     let get = |word: &AtomicU32| info.cast::<u32>().write_unaligned(word.load(Relaxed));
     let given = || info.cast::<u32>().read_unaligned();
     let datagram = || handle.channel.as_datagram();
-    if request == CLSET_ASYNC {
-        handle.xids.stop_marking();
+    if matches!(request, CLSET_ASYNC | CLSET_XID) {
+        handle.channel.calls().stop_marking();
     }
     match request {
         CLSET_TIMEOUT
@@ -266,9 +266,7 @@ unsafe fn control_with(private: &Private, request: c_uint, info: *mut c_void) ->
         CLSET_RETRY_TIMEOUT => datagram()?.set_retry(read_duration(info.cast())?),
         CLGET_RETRY_TIMEOUT => write_duration(info.cast(), Some(datagram()?.retry())),
         CLSET_CONNECT => datagram()?.set_connect(given() != 0),
-        RDMARPC_CLSET_OVERLAP => {
-            handle.channel.calls().overlap(Some(given() != 0)).then(|| handle.note_overlap());
-        }
+        RDMARPC_CLSET_OVERLAP => _ = handle.channel.calls().overlap(Some(given() != 0)),
         RDMARPC_CLGET_OVERLAP => {
             info.cast::<c_int>().write_unaligned(handle.channel.calls().overlap(None).into())
         }

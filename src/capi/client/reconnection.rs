@@ -44,7 +44,7 @@ impl Handle {
     #[inline(never)]
     pub(super) fn prepare_to_reconnect(&self, procedure: u32) -> bool {
         if self.channel.connection().is_some_and(|connection| !connection.is_connected()) {
-            self.xids.mark_again();
+            self.xids.set_marking(true);
         } else if self.reconnection.is_stale.swap(false, Relaxed) {
             self.follow_server();
         }
@@ -71,7 +71,6 @@ impl Handle {
         };
         datagram.set_server(address.clone());
         *self.reconnection.target.lock() = Some(Target { address, ..target });
-        self.xids.mark_again();
         true
     }
 }

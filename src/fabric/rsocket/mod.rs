@@ -44,10 +44,22 @@ pub fn listen(mut local: SocketAddr, token: Token, far: Arc<Socket>) -> io::Resu
     Ok(port)
 }
 
+/// The TCP connection that a client's rsocket stands in for.
+pub struct Beside {
+    /// An rsocket that only waits is not told of its server's death, so it ends with this too.
+    pub tcp: Socket,
+    /// Comes before each write of the relay's. After an error, nothing more is sent.
+    pub on_traffic: Box<dyn FnMut() -> io::Result<()> + Send>,
+}
+
 /// Joins `far` to an rsocket connected to `peer`. The result ends when the last byte has left.
-/// An rsocket that only waits is not told of its server's death, so it ends with `tcp` too.
-pub fn connect(peer: SocketAddr, token: Token, far: Arc<Socket>, tcp: Socket) -> io::Result<Relay> {
-    let ((), relay) = spawn(far, Some(tcp), None, move |_, report| {
+pub fn connect(
+    peer: SocketAddr,
+    token: Token,
+    far: Arc<Socket>,
+    beside: Beside,
+) -> io::Result<Relay> {
+    let ((), relay) = spawn(far, Some(beside), None, move |_, report| {
         let remote = Rsocket::connect(peer)?;
         remote.send(&token.0)?;
         report(());
@@ -69,7 +81,7 @@ impl Relay {
 /// Starts a thread that opens an rsocket and relays it. Returns what `open` reports on its way.
 fn spawn<T: Send + 'static>(
     far: Arc<Socket>,
-    tcp: Option<Socket>,
+    beside: Option<Beside>,
     permit: Option<AcceptPermit>,
     open: impl FnOnce(&Socket, &dyn Fn(T)) -> io::Result<Rsocket> + Send + 'static,
 ) -> io::Result<(T, Relay)> {
@@ -78,7 +90,7 @@ fn spawn<T: Send + 'static>(
         let _held = (running, permit);
         let opened = open(&far, &|report| drop(reporter.send(Ok(report))));
         let remote = opened.map_err(|error| drop(reporter.send(Err(error))));
-        if let Ok(Err(error)) = remote.as_ref().map(|remote| relay(remote, &far, tcp))
+        if let Ok(Err(error)) = remote.as_ref().map(|remote| relay(remote, &far, beside))
             && !matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
         {
             log::error!("an rsocket failed: {error}");
@@ -160,14 +172,20 @@ impl Direction {
     }
 }
 
-/// Copies both ways until either side ends, or `tcp` has and nothing more has come.
-fn relay(remote: &Rsocket, mut far: &Socket, tcp: Option<Socket>) -> io::Result<()> {
-    let mut tcp = tcp.as_ref().map(|tcp| sys::interest(tcp.as_raw_fd(), libc::POLLRDHUP));
+/// Copies both ways until either side ends, or the connection `beside` has and nothing more has come.
+fn relay(remote: &Rsocket, mut far: &Socket, mut beside: Option<Beside>) -> io::Result<()> {
+    let mut tcp = beside.as_ref().map(|it| sys::interest(it.tcp.as_raw_fd(), libc::POLLRDHUP));
     let mut cut = false;
     let [mut out, mut back] = [(); 2].map(|()| Direction { bytes: vec![0; BUFFER], held: 0..0 });
     loop {
-        let sent = out.step(|bytes| far.read(bytes), |bytes| remote.send(bytes))?;
-        let deliver = |bytes: &[u8]| far.send_with_flags(bytes, libc::MSG_NOSIGNAL);
+        let mut on_traffic = || beside.as_mut().map_or(Ok(()), |beside| (beside.on_traffic)());
+        let send = |bytes: &[u8]| on_traffic().and_then(|()| remote.send(bytes));
+        let sent = out.step(|bytes| far.read(bytes), send)?;
+        let deliver = |bytes: &[u8]| {
+            // A server that has replied and gone has still replied.
+            let _ = on_traffic();
+            far.send_with_flags(bytes, libc::MSG_NOSIGNAL)
+        };
         if !(back.step(|bytes| remote.receive(bytes), deliver)? || sent) {
             let (out, back) = (out.needs(), back.needs());
             if cut && back.0 == POLLIN {

@@ -1,12 +1,15 @@
-//! Making a link: the client passes its `memfd` and its token over an abstract local socket, and
-//! the server answers with one byte. Nothing here blocks.
+//! Making a link: the client passes its token, its `memfd` and the [name](crate::direct::peer_socket)
+//! of its stream over an abstract local socket. The server answers with a zero byte, or with why it
+//! refuses. Nothing here blocks.
 
-use super::layout::{SIZE, Shared, Side, VERSION};
+use super::layout::{SIZE, Shared, Side};
 use super::link::ShmLink;
+use crate::direct::peer_socket::Inode;
 use crate::fabric::Link;
+use crate::log;
 use crate::sys::{self, Descriptor};
 use crate::wire::control::Token;
-use crate::wire::{Malformed, Reader, Writer};
+use crate::wire::{Malformed, Reader};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
@@ -15,11 +18,11 @@ use rustix::net::{
 };
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 
 const NAME_PREFIX: &str = "rdmarpc-";
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-const HELLO_LEN: usize = 20;
+const LONGEST_REFUSAL: usize = 200;
 
 fn local_socket() -> io::Result<OwnedFd> {
     Ok(net::socket_with(net::AddressFamily::UNIX, net::SocketType::STREAM, FLAGS, None)?)
@@ -50,17 +53,16 @@ fn sealed_file() -> io::Result<OwnedFd> {
 pub struct Connector(Option<(Shared, Descriptor)>);
 
 impl Connector {
-    pub fn start(name: &str, token: Token) -> io::Result<Self> {
+    pub fn start(name: &str, token: Token, stream: Option<BorrowedFd>) -> io::Result<Self> {
         let socket = local_socket()?;
         net::connect(&socket, &address(name)?)?;
         let file = sealed_file()?;
         let shared = Shared::map(file.as_fd(), Side::Client)?;
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (files, mut control) = ([file.as_fd()], SendAncillaryBuffer::new(&mut space));
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let files: Vec<_> = [file.as_fd()].into_iter().chain(stream).collect();
+        let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&files));
-        let mut hello = Writer::default();
-        hello.words([VERSION]).raw(&token.0);
-        net::sendmsg(&socket, &[IoSlice::new(hello.bytes())], &mut control, SendFlags::NOSIGNAL)?;
+        net::sendmsg(&socket, &[IoSlice::new(&token.0)], &mut control, SendFlags::NOSIGNAL)?;
         Ok(Self(Some((shared, Descriptor::new(socket)?))))
     }
 
@@ -71,8 +73,17 @@ impl Connector {
     /// The link, once the server has accepted it.
     pub fn advance(&mut self) -> io::Result<Option<Box<dyn Link>>> {
         let socket = self.0.as_ref().ok_or(io::ErrorKind::NotConnected)?.1.get()?;
-        match net::recv(&*socket, &mut [0], RecvFlags::empty()) {
-            Ok((1, _)) => Ok(self
+        let mut answer = [0; LONGEST_REFUSAL];
+        // What follows a zero is the link's to read.
+        match net::recv(&*socket, &mut answer, RecvFlags::PEEK) {
+            Ok((len @ 1.., _)) if answer[0] != 0 => {
+                let why = log::printable(&String::from_utf8_lossy(&answer[..len]));
+                Err(io::Error::new(
+                    io::ErrorKind::PermissionDenied,
+                    format!("at the server, {why}"),
+                ))
+            }
+            Ok((1.., _)) if net::recv(&*socket, &mut [0], RecvFlags::empty()).is_ok() => Ok(self
                 .0
                 .take()
                 .map(|(shared, socket)| Box::new(ShmLink::new(shared, socket)) as _)),
@@ -110,7 +121,7 @@ impl Listener {
 
     pub fn next(&self) -> io::Result<Option<Request>> {
         match net::accept_with(&*self.socket.get()?, FLAGS) {
-            Ok(socket) => Ok(Some(Request { socket: Descriptor::new(socket)?, file: None })),
+            Ok(socket) => Ok(Some(Request { socket: Descriptor::new(socket)?, files: Vec::new() })),
             Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => Ok(None),
             Err(error) => Err(error.into()),
         }
@@ -120,7 +131,7 @@ impl Listener {
 /// A client that has connected. Dropping it refuses the link.
 pub struct Request {
     socket: Descriptor,
-    file: Option<OwnedFd>,
+    files: Vec<OwnedFd>,
 }
 
 impl Request {
@@ -130,8 +141,8 @@ impl Request {
 
     /// The client's token, once it has come.
     pub fn read_token(&mut self) -> io::Result<Option<Token>> {
-        let mut hello = [0; HELLO_LEN];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut hello = [0; size_of::<Token>()];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let buffers = &mut [IoSliceMut::new(&mut hello)];
         let len = match net::recvmsg(
@@ -143,23 +154,27 @@ impl Request {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
             received => received?.bytes,
         };
-        self.file = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-            _ => None,
-        });
-        let hello = &mut Reader::new(&hello[..len]);
-        if hello.u32()? != VERSION {
-            return Err(Malformed("its shared memory has another layout").into());
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(files) = message {
+                self.files.extend(files);
+            }
         }
-        Ok(Some(Token(hello.array()?)))
+        Ok(Some(Token(Reader::new(&hello[..len]).array()?)))
     }
 
-    pub fn accept(self) -> io::Result<Box<dyn Link>> {
-        let file = self.file.ok_or(Malformed("it came without shared memory"))?;
+    /// The client must have shown that it holds the socket `holds`, if there is that.
+    pub fn accept(self, holds: Option<Inode>) -> io::Result<Box<dyn Link>> {
+        let file = self.files.first().ok_or(Malformed("it came without shared memory"))?;
+        if holds.is_some() && holds != self.files.get(1).and_then(|it| Inode::of(it.as_fd()).ok()) {
+            let why = "the client does not hold the socket's other end, so a relay is in the path";
+            // Closing the socket refuses in any case.
+            let _ = net::send(&*self.socket.get()?, why.as_bytes(), SendFlags::NOSIGNAL);
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
+        }
         // A file that can shrink, or one of huge pages, could raise SIGBUS in this process.
-        let safe = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK)
-            && fs::fstatfs(&file)?.f_type == libc::TMPFS_MAGIC
-            && fs::fstat(&file)?.st_size == SIZE as i64;
+        let safe = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK)
+            && fs::fstatfs(file)?.f_type == libc::TMPFS_MAGIC
+            && fs::fstat(file)?.st_size == SIZE as i64;
         if !safe {
             return Err(
                 Malformed("its shared memory is not a sealed memfd of the right size").into()

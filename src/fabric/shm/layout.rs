@@ -1,4 +1,5 @@
-//! Where everything is in the mapping. Both peers must agree, so a change needs a new [`VERSION`].
+//! Where everything is in the mapping. Both peers must agree, so a change needs a new
+//! [version](crate::wire::control::VERSION) of the protocol.
 
 use crate::fabric::INLINE_SIZE;
 use crate::pool::Span;
@@ -14,7 +15,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-pub const VERSION: u32 = 1;
 /// The Sends that a ring holds.
 pub const CELLS: usize = 32;
 /// The longest Send that fits in its cell.
@@ -66,8 +66,8 @@ struct Slots([UnsafeCell<[u8; INLINE_SIZE]>; CELLS]);
 struct Front {
     directions: [Direction; 2],
     slots: [Slots; 2],
-    /// The client uses nothing of the arena from this offset on. Zero, as the first release leaves
-    /// it, says nothing. The server makes it [`DISCARDING`] while it gives those pages back.
+    /// The client uses nothing of the arena from this offset on. The server makes it [`DISCARDING`]
+    /// while it gives those pages back.
     unused_from: AtomicU32,
 }
 

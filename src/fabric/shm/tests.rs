@@ -1,6 +1,6 @@
 //! Links between two ends in this process.
 
-use super::layout::{SIZE, VERSION};
+use super::layout::SIZE;
 use super::{Connector, Listener};
 use crate::fabric::Access;
 use crate::fabric::tests::*;
@@ -17,10 +17,10 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 
 pub fn connect() -> (End, End) {
     let listener = Listener::bind().unwrap();
-    let mut connector = Connector::start(listener.name().unwrap(), Token([7; 16])).unwrap();
+    let mut connector = Connector::start(listener.name().unwrap(), Token([7; 16]), None).unwrap();
     let mut request = listener.next().unwrap().unwrap();
     assert_eq!(request.read_token().unwrap(), Some(Token([7; 16])));
-    let server = request.accept().unwrap();
+    let server = request.accept(None).unwrap();
     (connector.advance().unwrap().unwrap(), server)
 }
 
@@ -36,11 +36,10 @@ fn a_file_that_could_be_truncated_is_refused() {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let (files, mut control) = ([file.as_fd()], SendAncillaryBuffer::new(&mut space));
     control.push(SendAncillaryMessage::ScmRights(&files));
-    let hello = [&VERSION.to_be_bytes()[..], &[7; 16]].concat();
-    sendmsg(&socket, &[IoSlice::new(&hello)], &mut control, SendFlags::empty()).unwrap();
+    sendmsg(&socket, &[IoSlice::new(&[7; 16])], &mut control, SendFlags::empty()).unwrap();
     let mut request = listener.next().unwrap().unwrap();
     request.read_token().unwrap().unwrap();
-    assert!(request.accept().err().unwrap().to_string().contains("not a sealed memfd"));
+    assert!(request.accept(None).err().unwrap().to_string().contains("not a sealed memfd"));
 }
 
 /// Otherwise a reply that crosses the client's fail-over would count as delivered.

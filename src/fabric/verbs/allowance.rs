@@ -14,8 +14,8 @@ use std::time::Duration;
 
 /// The locked memory that earns a full link, and the most of those.
 const FULL: (usize, usize) = (1 << 20, 256);
-/// The same for links with a protection domain of their own, where the pool is registered again.
-const PRIVATE: (usize, usize) = (16 << 20, 64);
+/// The same for links with standing buffers.
+const STANDING: (usize, usize) = (16 << 20, 64);
 /// A lean link takes its send buffers from the pool, so links and receives must leave this much.
 const SEND_RESERVE: usize = 256 << 10;
 /// A client asks for credits with each call, and finding that there is no memory takes system calls.
@@ -28,7 +28,7 @@ fn check_reserve(limit: usize, beside: usize) -> io::Result<()> {
 #[derive(Default)]
 struct Totals {
     full: AtomicUsize,
-    private: AtomicUsize,
+    standing: AtomicUsize,
     extra_bytes: AtomicUsize,
 }
 
@@ -36,14 +36,14 @@ struct Totals {
 pub struct Allowance {
     totals: &'static Totals,
     pub is_full: bool,
-    pub is_private: bool,
+    pub has_standing: bool,
     extra_bytes: usize,
     limit: usize,
     next_try: Time,
 }
 
 impl Allowance {
-    pub fn new(wants_private: bool) -> io::Result<Self> {
+    pub fn new(wants_standing: bool) -> io::Result<Self> {
         static TOTALS: PerProcess<Totals> = PerProcess::new();
         let (totals, limit) = (TOTALS.get_or(Totals::default), lockable_memory());
         let take = |count: &AtomicUsize, (bytes, most): (usize, usize)| {
@@ -56,8 +56,8 @@ impl Allowance {
         if !is_full {
             check_reserve(limit, 0)?;
         }
-        let is_private = is_full && wants_private && take(&totals.private, PRIVATE);
-        Ok(Self { totals, is_full, is_private, extra_bytes: 0, limit, next_try: Time::ZERO })
+        let has_standing = is_full && wants_standing && take(&totals.standing, STANDING);
+        Ok(Self { totals, is_full, has_standing, extra_bytes: 0, limit, next_try: Time::ZERO })
     }
 
     /// How many of `wanted` more receives of `len` bytes the link may have.
@@ -88,7 +88,7 @@ impl Allowance {
 impl Drop for Allowance {
     fn drop(&mut self) {
         self.totals.full.fetch_sub(self.is_full.into(), Relaxed);
-        self.totals.private.fetch_sub(self.is_private.into(), Relaxed);
+        self.totals.standing.fetch_sub(self.has_standing.into(), Relaxed);
         self.totals.extra_bytes.fetch_sub(self.extra_bytes, Relaxed);
     }
 }
@@ -101,8 +101,8 @@ mod tests {
     fn each_greedy_link_leaves_half_for_the_next() {
         let totals = &*Box::leak(Box::default());
         let link = || {
-            let (is_full, is_private, next_try) = Default::default();
-            Allowance { totals, is_full, is_private, extra_bytes: 0, limit: 128_000, next_try }
+            let (is_full, has_standing, next_try) = Default::default();
+            Allowance { totals, is_full, has_standing, extra_bytes: 0, limit: 128_000, next_try }
         };
         let greed =
             |link: &mut Allowance| (0..100).map(|_| link.take_receives(64, 1000)).sum::<usize>();

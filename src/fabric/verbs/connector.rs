@@ -4,7 +4,7 @@
 //! starts beside it, as in RFC 8305, and the server takes whichever reaches it first.
 
 use super::attempt::Attempt;
-use super::paths::{self, Path};
+use super::paths::{self, Path, Stream};
 use crate::fabric::Link;
 use crate::sys::Time;
 use crate::wire::control::Token;
@@ -25,12 +25,19 @@ pub struct Connector {
     /// Each peer to which a path within a subnet has been tried. Its routed ones are the same again.
     tried: Vec<SocketAddr>,
     failures: Vec<io::Error>,
-    /// That of the offer that it takes up.
-    token: Option<Token>,
-    /// What the server must show, since its addresses may be other hosts' from here.
-    proof: Option<Token>,
+    /// Those of the offer that it takes up.
+    secrets: Option<Secrets>,
+    /// What limits the paths.
+    stream: Option<Stream>,
     /// When the attempts under way count as unanswered, since the server has refused a later one.
     last_wait: Option<Time>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Secrets {
+    pub token: Token,
+    /// What the server must show, since its addresses may be other hosts' from here.
+    pub proof: Token,
 }
 
 pub struct Connected {
@@ -51,16 +58,24 @@ impl Connector {
     pub fn to_any(
         peers: &[SocketAddr],
         failed: Option<Path>,
-        token: Option<Token>,
-        proof: Option<Token>,
+        secrets: Option<Secrets>,
+        stream: Option<Stream>,
     ) -> io::Result<Self> {
         super::check_stack().and_then(|()| super::check_host())?;
         let mut peers = peers.to_vec();
         peers.iter_mut().for_each(|peer| peer.set_ip(peer.ip().to_canonical()));
         let (attempts, next_start, tried, failures) = Default::default();
         let untried = paths::paths_to(&peers, failed)?.into();
-        let mut connector =
-            Self { untried, attempts, next_start, tried, failures, token, proof, last_wait: None };
+        let mut connector = Self {
+            untried,
+            attempts,
+            next_start,
+            tried,
+            failures,
+            secrets,
+            stream,
+            last_wait: None,
+        };
         connector.start_next();
         match connector.attempts.is_empty() {
             true => Err(connector.failure().unwrap_or_else(|| paths::none_to(peers[0].ip()))),
@@ -73,7 +88,8 @@ impl Connector {
             if path.is_routed && self.tried.contains(&path.peer) {
                 continue;
             }
-            match Attempt::start(path) {
+            let allowed = self.stream.as_ref().map_or(Ok(()), |stream| stream.check(&path));
+            match allowed.and_then(|()| Attempt::start(path)) {
                 Ok(None) => {}
                 Ok(Some(attempt)) => {
                     self.tried.extend((!path.is_routed).then_some(path.peer));
@@ -114,14 +130,18 @@ impl Connector {
     pub fn advance(&mut self) -> io::Result<Option<Connected>> {
         for mut attempt in std::mem::take(&mut self.attempts) {
             let (path, peer) = (attempt.path, attempt.path.peer);
-            let made = attempt.advance(self.token);
+            let made = attempt.advance(self.secrets.map(|secrets| secrets.token));
             match made.map(|made| made.map(|(link, data)| (link, PrivateData::read(&data)))) {
                 Ok(None) => {
                     self.attempts.push(attempt);
                     continue;
                 }
                 Ok(Some((link, private_data)))
-                    if self.proof.is_none() || private_data.token == self.proof =>
+                    if self.secrets.is_none_or(|secrets| {
+                        private_data
+                            .upgrade
+                            .is_some_and(|greeting| greeting.secret == secrets.proof)
+                    }) =>
                 {
                     return Ok(Some(Connected { link, private_data, path }));
                 }
@@ -129,7 +149,7 @@ impl Connector {
                     self.failures.push(io::Error::other(format!("{peer} is not the server")))
                 }
                 Err(error) => {
-                    let is_overtaken = !self.attempts.is_empty() && self.proof.is_some();
+                    let is_overtaken = !self.attempts.is_empty() && self.secrets.is_some();
                     if is_overtaken && attempt.is_refused {
                         self.last_wait.get_or_insert(Time::now() + HEAD_START);
                     }

@@ -32,12 +32,12 @@ mod standing;
 pub mod tests;
 mod work;
 
-pub use connector::{Connected, Connector};
+pub use connector::{Connected, Connector, Secrets};
 pub use device::{check_host, check_stack};
 pub use group::{Group, Poll};
 pub use link::Client;
 pub use listener::Listener;
-pub use paths::{Path, own_addresses};
+pub use paths::{Path, Stream, own_addresses};
 pub use request::{Needs, Request};
 
 use std::fmt::Display;

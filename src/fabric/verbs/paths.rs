@@ -1,6 +1,7 @@
 //! This host's addresses, and the paths from them to a server's.
 
 use crate::config::config;
+use crate::direct::{self, Egress};
 use crate::sys::check;
 use crate::sys::socket::address_from;
 use std::ffi::CStr;
@@ -96,6 +97,27 @@ pub struct Path {
 impl Path {
     fn shares_an_end_with(&self, other: &Self) -> bool {
         self.peer.ip() == other.peer.ip() || self.source.is_some() && self.source == other.source
+    }
+}
+
+/// The TCP connection that a link is to stand in for.
+pub struct Stream {
+    pub local: IpAddr,
+    pub peer: IpAddr,
+    pub egress: Egress,
+}
+
+impl Stream {
+    /// Fails unless `path` is the connection's own, or a plain one that may take its place.
+    pub(super) fn check(&self, path: &Path) -> io::Result<()> {
+        let source = path.source.map(|source| source.ip());
+        if path.peer.ip() == self.peer && source.is_none_or(|source| source == self.local) {
+            return Ok(());
+        }
+        self.egress.check_other_addresses()?;
+        let Some(source) = source else { return direct::check_route(path.peer.ip()) };
+        let own = own_addresses()?.into_iter().find(|own| own.address.ip() == source);
+        direct::check_interface(&own.ok_or(ErrorKind::AddrNotAvailable)?.interface)
     }
 }
 

@@ -3,7 +3,7 @@
 
 mod upgraded;
 
-use super::{Client, Connector, Group, Listener, Poll, Request};
+use super::{Client, Connector, Group, Listener, Poll, Request, Secrets};
 use crate::fabric::Access;
 use crate::fabric::tests::*;
 use crate::stats;
@@ -16,6 +16,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
+
+const SECRETS: Secrets = Secrets { token: Token([3; 16]), proof: Token([4; 16]) };
+const UPGRADING: Client = Client::Upgrading { credits: 4, proof: SECRETS.proof };
 
 fn host() -> IpAddr {
     std::env::var("TEST_HOST").expect("TEST_HOST is the device's address").parse().unwrap()
@@ -68,15 +71,16 @@ fn accept(request: Request, client: Client, group: &mut Option<Arc<Group>>) -> i
 
 fn connect_as(kind: Client, listener: &mut Listener, group: &mut Option<Arc<Group>>) -> (End, End) {
     let (mut server, peer) = (None, (host(), listener.port()).into());
-    let token = matches!(kind, Client::Upgrading { .. }).then_some(Token([3; 16]));
-    let connector = &mut Connector::to_any(&[peer], None, token, None).unwrap();
+    let secrets = matches!(kind, Client::Upgrading { .. }).then_some(SECRETS);
+    let connector = &mut Connector::to_any(&[peer], None, secrets, None).unwrap();
     let (client, said) = drive(connector, listener, |request| {
-        assert_eq!(PrivateData::read(request.private_data()).token, token);
+        let shown = PrivateData::read(request.private_data()).upgrade.map(|it| it.secret);
+        assert_eq!(shown, secrets.map(|it| it.token));
         assert_eq!((request.peer().ip(), request.local()), (host(), peer));
         server = Some(accept(request, kind, group).unwrap());
     })
     .unwrap();
-    assert_eq!(said.credits.is_some(), token.is_some());
+    assert_eq!(said.upgrade.is_some(), secrets.is_some());
     (client, server.unwrap())
 }
 
@@ -86,7 +90,7 @@ fn connect_to(listener: &mut Listener) -> (End, End) {
 
 /// The two ends of an upgrade.
 fn upgrade_in(group: &mut Option<Arc<Group>>) -> (End, End) {
-    connect_as(Client::Upgrading { credits: 4, proof: None }, &mut listen(), group)
+    connect_as(UPGRADING, &mut listen(), group)
 }
 
 pub fn connect() -> (End, End) {
@@ -98,7 +102,7 @@ link_tests!(connect, #[ignore = "needs an RDMA device"]);
 #[test]
 #[ignore = "needs an RDMA device"]
 fn a_group_names_a_link_for_as_long_as_it_has_messages() {
-    for kind in [Client::Standard, Client::Upgrading { credits: 4, proof: None }] {
+    for kind in [Client::Standard, UPGRADING] {
         let mut group = None;
         let (mut client, mut server) = connect_as(kind, &mut listen(), &mut group);
         let group = group.unwrap();
@@ -166,8 +170,7 @@ fn a_peer_reaches_only_what_is_leased_to_it_now() {
                 write_is_refused(&mut server, segment)
             }
             "foreign" => write_is_refused(&mut other_server, segment),
-            // Soft-RoCE holds a window only to the bounds of its region, which is one block.
-            "beyond" => write_is_refused(&mut server, segment.slice(memory.room(), 1)),
+            "beyond" => write_is_refused(&mut server, segment.slice(10_000, 1)),
             _ => write_is_refused(&mut server, segment),
         };
         assert!(refused && memory.view().to_vec() == [0; 20_000], "{case}");
@@ -272,10 +275,10 @@ fn transfers_that_cannot_be_locked_go_in_pieces() {
 fn a_host_that_lacks_the_proof_is_not_taken_for_the_server() {
     let mut listener = listen();
     let peers = [(host(), listener.port()).into()];
-    let mut connector = Connector::to_any(&peers, None, None, Some(Token([1; 16]))).unwrap();
+    let mut connector = Connector::to_any(&peers, None, Some(SECRETS), None).unwrap();
     let mut accepted = None;
     let outcome = drive(&mut connector, &mut listener, |request| {
-        let client = Client::Upgrading { credits: 4, proof: Some(Token([2; 16])) };
+        let client = Client::Upgrading { credits: 4, proof: Token([2; 16]) };
         accepted = accept(request, client, &mut None).ok();
     });
     assert!(outcome.err().unwrap().to_string().contains("is not the server"));

@@ -52,7 +52,7 @@ impl ClientSession {
             for call in std::mem::take(&mut reverse.arrived) {
                 self.queue_callback(link, call);
             }
-        } else if requester.open_reverse(open) && self.overlap.server_is_current() {
+        } else if requester.open_reverse(open) && self.overlap.server_is_rdmarpc() {
             let request = Request::Callbacks(*id).write(Notice::XID);
             self.actions.push_back(Action::Send(Record::control(request)));
         }

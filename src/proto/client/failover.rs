@@ -23,7 +23,7 @@ impl ClientSession {
             Location::OnSocket if self.fence == Fence::Raised => {}
             // The server has it. Later calls on the stream would overtake those on the link.
             Location::OnSocket
-                if self.fence == Fence::Clear && self.overlap.server_is_current() => {}
+                if self.fence == Fence::Clear && self.overlap.server_is_rdmarpc() => {}
             Location::OnSocket => self.fence = Fence::Needed,
             Location::OnLink => {
                 if let (Some((requester, _)), Some(open)) =

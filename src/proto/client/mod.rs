@@ -4,6 +4,7 @@
 mod callbacks;
 mod estimate;
 mod failover;
+mod marks;
 mod overlap;
 mod pending;
 mod queue;
@@ -12,9 +13,10 @@ mod restarts;
 mod table;
 mod upgrade;
 
+pub use marks::{Marks, Occasion};
 pub use overlap::Overlap;
 pub use pending::{Location, Outcome, PendingCalls};
-pub use upgrade::{UNDECIDED, Upgrade};
+pub use upgrade::{UNDECIDED, Upgrade, why_unable};
 
 use super::rpcrdma::{self, Requester, Staging, Submission, Terms};
 use super::{Ends, LinkSlot, MAX_BACKLOG, Pace, Record};
@@ -24,9 +26,11 @@ use crate::config::Transport;
 use crate::fabric::Link;
 use crate::message::Message;
 use crate::sys::Time;
-use crate::wire::control::{self, LinkId, Notice, Offer, Request};
-use crate::wire::private_data::PrivateData;
+use crate::wire::control::{self, LinkId, Notice, Request};
+use crate::wire::mark::Mark;
+use crate::wire::private_data::{Greeting, PrivateData};
 use crate::wire::rpc::{CallHeader, Procedure, REPLY, Xid};
+use crate::wire::upgrade::{Answer, Offer, Unable};
 use callbacks::Callbacks;
 use estimate::Estimates;
 use queue::SendQueue;
@@ -76,8 +80,10 @@ impl Call {
 
 pub enum Action {
     Send(Record),
-    /// Take up the offer on this fabric, and answer with `connected` or `connect_failed`.
-    Connect(Transport, Box<Offer>),
+    /// Ask for an offer of this fabric, saying what this host sees of the connection.
+    Ask(Transport),
+    /// Take the offer up, and answer with `connected` or `connect_failed`.
+    Connect(Box<Offer>),
     /// It has been ended.
     Close(Box<dyn Link>),
     /// The transport or its reason has changed,
@@ -175,6 +181,7 @@ impl ClientSession {
             reconnection: self.reconnection.as_ref().map(|_| Box::default()),
             ..Self::new(self.upgrade.named, self.terms)
         };
+        child.upgrade.waiver = self.upgrade.waiver;
         if self.backlog.is_none() {
             (child.upgrade, child.estimates) = (self.upgrade.anew(), self.estimates.clone());
         }
@@ -231,6 +238,12 @@ impl ClientSession {
         self.upgrade.named.filter(|&named| named != self.upgrade.transport())
     }
 
+    /// The mark and the xid of a call that is about to be submitted, if it is to have one.
+    pub fn next_mark(&self, one_way: bool, asynchronous: bool) -> Option<(Mark, Xid)> {
+        let (queued, beside) = (self.queue.last_xid(), self.calls.any_unanswered());
+        self.overlap.next_mark(queued, one_way, asynchronous, beside)
+    }
+
     #[inline]
     fn way(&self) -> Way {
         match (&self.requester, self.fence) {
@@ -280,7 +293,7 @@ impl ClientSession {
         message: Message,
     ) -> Result<(), RpcError> {
         self.check()?;
-        self.announce_overlap(link, call);
+        self.announce_overlap(link);
         if !self.calls.add(call, Location::OnLink) {
             return Err(duplicate_xid());
         }
@@ -294,7 +307,7 @@ impl ClientSession {
     /// Tells whether a long call may be written to the stream as it is encoded, once the actions
     /// have been performed. It cannot overtake a call on the link.
     pub fn may_stream(&mut self, link: &mut LinkSlot, call: &Call) -> bool {
-        self.announce_overlap(link, call);
+        self.announce_overlap(link);
         let passes_link = || self.fence != Fence::Raised && self.is_idle();
         self.failure.is_none()
             && !call.idempotent
@@ -326,8 +339,8 @@ impl ClientSession {
     }
 
     #[inline]
-    fn announce_overlap(&mut self, link: &mut LinkSlot, call: &Call) {
-        if self.overlap.must_announce(call.header.xid, self.calls.any_unanswered()) {
+    fn announce_overlap(&mut self, link: &mut LinkSlot) {
+        if self.overlap.must_announce(self.calls.any_unanswered()) {
             self.send_overlap(link);
         }
     }
@@ -399,6 +412,9 @@ impl ClientSession {
     }
 
     fn note_streamed(&mut self, xid: Xid, one_way: bool) {
+        if xid != control::OVERLAP_XID {
+            self.overlap.note_streamed(xid);
+        }
         self.fence = match self.fence {
             _ if one_way => Fence::Needed,
             Fence::Needed => Fence::Behind(xid),
@@ -422,7 +438,7 @@ impl ClientSession {
     /// The stream has this many bytes left to write.
     pub fn stream_written(&mut self, link: &mut LinkSlot, backlog: usize) {
         // The figure leaves out the records that the stream has yet to be given. Another follows.
-        if self.actions.iter().any(|action| matches!(action, Action::Send(_))) {
+        if self.actions.iter().any(|action| matches!(action, Action::Send(_) | Action::Ask(_))) {
             return;
         }
         self.backlog = self.backlog.and(Some(backlog));
@@ -474,12 +490,15 @@ impl ClientSession {
             return self.take_streamed_callback(link, record);
         };
         if xid == control::UPGRADE_XID && self.upgrade.awaits_answer() {
-            let offer = Offer::read(&record.to_vec()).unwrap_or_default();
-            self.overlap.take_answer(offer.as_ref());
-            return self.upgrade.take_answer(offer, self.calls.now, &mut self.actions);
+            let answer = Answer::read(&record.to_vec());
+            self.overlap.hear(answer.as_ref().map(|answer| answer.workers).map_err(|it| *it));
+            return self.upgrade.take_answer(answer, self.calls.now, &mut self.actions);
         }
         match Notice::read(record.head()) {
-            Some(Notice::Workers(workers)) => return self.overlap.take_notice(workers),
+            Some(Notice::Workers(workers)) => return self.overlap.hear(Ok(workers)),
+            Some(Notice::OtherVersion(version)) => {
+                return self.overlap.hear(Err(Unable::OtherVersion(version)));
+            }
             Some(Notice::Credits(granted)) => {
                 self.requester.iter_mut().for_each(|(it, _)| it.raise_credits(granted));
                 return self.send_queued(link);
@@ -497,7 +516,7 @@ impl ClientSession {
         {
             requester.settle(link, xid);
         }
-        self.overlap.note_reply();
+        self.overlap.note_reply(xid);
         self.calls.deliver(xid, Ok(record));
         if self.fence == Fence::Behind(xid) {
             self.fence = Fence::Unsure;
@@ -510,7 +529,7 @@ impl ClientSession {
     #[cold]
     fn check_fence(&mut self) {
         self.fence = Fence::Clear;
-        if self.calls.awaits_socket() && self.overlap.server_is_current() {
+        if self.calls.awaits_socket() && self.overlap.server_is_rdmarpc() {
             self.fence = Fence::Raised;
             let fence = Request::Fence.write(control::FENCE_XID);
             self.actions.push_back(Action::Send(Record::control(fence)));
@@ -527,19 +546,17 @@ impl ClientSession {
     ) {
         let offer = self.upgrade.connected(self.calls.now, &mut self.actions);
         let (first_credits, largest_chunk) = (offer.credits as usize, offer.largest_chunk as usize);
-        let takes_write_chunks = offer.workers.is_some();
-        let mut terms = Terms { first_credits, largest_chunk, takes_write_chunks, ..self.terms };
+        let mut terms = Terms { first_credits, largest_chunk, ..self.terms };
         self.credits_owed = None;
         match said {
-            Some(PrivateData { credits: Some(credits), receive_size, .. }) => {
+            Some(PrivateData { upgrade: Some(Greeting { credits, .. }), receive_size, .. }) => {
                 terms.first_credits = credits as usize;
                 terms.send_inline = terms.send_inline.min(receive_size);
-                let is_owed = credits < offer.credits && offer.workers == Some(true);
+                let is_owed = credits < offer.credits && self.overlap.server_has_workers();
                 self.credits_owed = is_owed.then_some(offer.credits);
             }
-            Some(_) => {}
             // Shared memory has no transfer to overlap with its copies.
-            None => terms.most_pieces = 1,
+            _ => terms.most_pieces = 1,
         }
         self.requester = Some((Requester::new(&mut **link.insert(made), terms), offer.link));
         self.attend_to_reverse(link);

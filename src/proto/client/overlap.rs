@@ -1,18 +1,17 @@
 //! Whether a connection's calls may overlap, and what each end has told the other of it.
 
-use super::upgrade::{NOT_RDMARPC, Peer};
-use crate::wire::control::{Mark, Offer};
+use super::marks::{Marks, Occasion};
+use super::upgrade::Peer;
+use crate::wire::mark::{Mark, is_counted};
 use crate::wire::rpc::Xid;
+use crate::wire::upgrade::Unable;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Server {
     /// It has said nothing, and may not be rdmarpc.
     #[default]
     Unknown,
-    /// It has replied to a call and sent no notice.
-    Other,
-    /// An rdmarpc that knows nothing of consent. Its clients always overlapped their calls.
-    FirstRelease,
+    Unable(Unable),
     Serial,
     WithWorkers,
 }
@@ -20,9 +19,8 @@ enum Server {
 /// What the server knows of us.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Told {
-    #[default]
-    NoCallYet,
     /// It takes a new call to mean that we are done with the last.
+    #[default]
     OneAtATime,
     /// As that, but a call has timed out, and its reply may yet be made.
     Overdue,
@@ -32,9 +30,14 @@ enum Told {
 #[derive(Clone, Copy, Default)]
 pub struct Overlap {
     server: Server,
+    /// The server has said so on this connection.
+    is_heard: bool,
     told: Told,
-    /// The first call had no mark, so no server would send a notice.
-    is_unmarked: bool,
+    marks: Marks,
+    /// That of the first call with a mark. An rdmarpc server's notice comes before its reply.
+    first_mark: Option<Xid>,
+    /// The program chooses the xids, so there are no marks.
+    pub has_own_xids: bool,
     /// The program has asked for it.
     pub requested: bool,
 }
@@ -42,62 +45,107 @@ pub struct Overlap {
 impl Overlap {
     #[inline]
     pub fn is_allowed(&self) -> bool {
-        self.requested || matches!(self.server, Server::FirstRelease | Server::WithWorkers)
+        self.requested || self.server_has_workers()
     }
 
-    /// Whether the server knows the control calls that came after the first release.
-    pub fn server_is_current(&self) -> bool {
+    #[inline]
+    pub fn server_has_workers(&self) -> bool {
+        self.server == Server::WithWorkers
+    }
+
+    /// Whether the server knows our control calls. Another may close the connection at one.
+    #[inline]
+    pub fn server_is_rdmarpc(&self) -> bool {
         matches!(self.server, Server::Serial | Server::WithWorkers)
     }
 
-    /// Whether the server may be asked a question of the control program. Another may close the
-    /// connection at one.
     pub fn peer(&self) -> Peer {
         match self.server {
-            Server::Unknown => Peer::Unheard,
-            Server::Other if self.is_unmarked => {
+            Server::Unknown if self.has_own_xids && self.first_mark.is_none() => {
                 Peer::Unfit("the program sets its own xids, so the server cannot be recognised")
             }
-            Server::Other => Peer::Unfit(NOT_RDMARPC),
+            Server::Unknown => Peer::Unheard,
+            Server::Unable(Unable::OtherLibrary) => Peer::Unfit(super::upgrade::NOT_RDMARPC),
+            // One of another version is asked too, so that both ends can name the reason.
             _ => Peer::Rdmarpc,
         }
     }
 
-    /// A notice comes before the first reply.
+    /// Whether some later call on the stream may need a mark.
     #[inline]
-    pub fn note_reply(&mut self) {
-        if self.server == Server::Unknown {
-            self.server = Server::Other;
+    pub fn is_marking(&self) -> bool {
+        !self.is_heard && !self.marks.are_over()
+    }
+
+    /// See [`Marks::next`]. The call is made `beside` others, or not.
+    pub fn next_mark(
+        &self,
+        queued: Option<Xid>,
+        one_way: bool,
+        asynchronous: bool,
+        beside: bool,
+    ) -> Option<(Mark, Xid)> {
+        let occasion = Occasion {
+            one_way,
+            follows_unanswered: beside || self.told == Told::Overdue,
+            may_be_overlapped: asynchronous || self.is_allowed(),
+        };
+        self.marks.next(queued, occasion).filter(|_| !self.has_own_xids)
+    }
+
+    /// A call of the program's has been given to the stream.
+    #[inline]
+    pub fn note_streamed(&mut self, xid: Xid) {
+        if self.is_marking()
+            && let Some(mark) = self.marks.note_sent(xid)
+        {
+            self.marks.confirm(mark);
+            self.first_mark.get_or_insert(xid);
+            if mark == Mark::Overlaps {
+                self.told = Told::Overlapping;
+            }
         }
     }
 
-    pub fn take_notice(&mut self, workers: bool) {
-        self.server = if workers { Server::WithWorkers } else { Server::Serial };
+    /// The xids after a mark count on from it.
+    #[inline]
+    pub fn note_reply(&mut self, xid: Xid) {
+        let is_marked = |first| is_counted(first, xid) || self.marks.is_last(xid);
+        if !self.is_heard && self.first_mark.is_some_and(is_marked) {
+            self.hear(Err(Unable::OtherLibrary));
+        }
     }
 
-    /// To the upgrade question. `None` is that of a server that is not rdmarpc.
-    pub fn take_answer(&mut self, offer: Option<&Offer>) {
-        match offer.map(|offer| offer.workers) {
-            Some(Some(workers)) => self.take_notice(workers),
-            Some(None) => self.server = Server::FirstRelease,
-            None => self.server = Server::Other,
-        }
+    /// The server has said whether it has workers, or has shown that it cannot.
+    pub fn hear(&mut self, workers: Result<bool, Unable>) {
+        self.is_heard = true;
+        self.server = match workers {
+            Ok(workers) => {
+                if workers {
+                    Server::WithWorkers
+                } else {
+                    Server::Serial
+                }
+            }
+            Err(unable) => Server::Unable(unable),
+        };
     }
 
     /// For the next connection to the same server. The calls that wait for it have no marks, so it is
     /// taken to be rdmarpc again, unless that is `in_doubt`.
     pub fn renew(&mut self, in_doubt: bool) {
-        let is_known = self.server_is_current() && !in_doubt;
+        let is_known = self.server_is_rdmarpc() && !in_doubt;
         let server = if is_known { Server::Serial } else { Server::Unknown };
-        *self = Self { server, requested: self.requested, ..Self::default() };
+        let Self { requested, has_own_xids, .. } = *self;
+        *self = Self { server, requested, has_own_xids, ..Self::default() };
     }
 
     /// Whether the server is to be told before any call, since several are about to be sent.
     pub fn must_announce_first(&mut self) -> bool {
-        if self.server_is_current() {
+        if self.server_is_rdmarpc() {
             self.told = Told::Overlapping;
         }
-        self.server_is_current()
+        self.server_is_rdmarpc()
     }
 
     pub fn note_timeout(&mut self) {
@@ -106,21 +154,13 @@ impl Overlap {
         }
     }
 
-    /// The call `xid` is about to be made, maybe `beside` others. Tells whether the server must
-    /// first be told, so that it keeps the calls apart.
+    /// A call is about to be made, maybe `beside` others. Tells whether the server must first be
+    /// told, so that it keeps the calls apart.
     #[inline]
-    pub fn must_announce(&mut self, xid: Xid, beside: bool) -> bool {
+    pub fn must_announce(&mut self, beside: bool) -> bool {
         let due = match self.told {
-            Told::NoCallYet => {
-                // Once the server has been heard from, it no longer looks for a mark.
-                let marked =
-                    self.server == Server::Unknown && Mark::of(xid) == Some(Mark::Overlaps);
-                self.is_unmarked = Mark::of(xid).is_none();
-                self.told = if marked { Told::Overlapping } else { Told::OneAtATime };
-                false
-            }
-            Told::OneAtATime => beside && self.server_is_current(),
-            Told::Overdue => self.server_is_current(),
+            Told::OneAtATime => beside && self.server_is_rdmarpc(),
+            Told::Overdue => self.server_is_rdmarpc(),
             Told::Overlapping => false,
         };
         if due {

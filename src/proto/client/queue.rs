@@ -23,6 +23,10 @@ impl SendQueue {
         self.calls.first_key_value().map(|(_, (call, _))| call.header.xid)
     }
 
+    pub fn last_xid(&self) -> Option<Xid> {
+        self.calls.last_key_value().map(|(_, (call, _))| call.header.xid)
+    }
+
     pub fn has_one_way(&self) -> bool {
         self.one_way > 0
     }

@@ -1,11 +1,12 @@
 //! The client's side of moving a connection from TCP to a fabric, and why it is where it is.
 
 use super::Action;
-use crate::config::Transport;
+use crate::config::{Transport, Waiver};
 use crate::log;
-use crate::proto::{Ends, Record};
+use crate::proto::{Ends, check_named};
 use crate::sys::Time;
-use crate::wire::control::{self, Offer, Request};
+use crate::wire::control;
+use crate::wire::upgrade::{Answer, Offer, Unable};
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -18,6 +19,13 @@ const PAUSE: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(60
 pub const UNDECIDED: [&str; 2] = ["too few calls for an upgrade", "the upgrade is not finished"];
 
 pub const NOT_RDMARPC: &str = "the server does not run rdmarpc";
+
+pub fn why_unable(unable: Unable) -> String {
+    match unable {
+        Unable::OtherLibrary => NOT_RDMARPC.into(),
+        Unable::OtherVersion(version) => control::other_version("server", version),
+    }
+}
 
 /// What is known of the server.
 #[derive(Clone, Copy, PartialEq)]
@@ -51,7 +59,10 @@ enum Phase {
 pub struct Upgrade {
     /// The transport that the settings name.
     pub named: Option<Transport>,
+    pub waiver: Waiver,
     pub ends: Ends,
+    /// Why the connection does not look direct from here, as of the last question.
+    pub doubt: Option<String>,
     phase: Phase,
     /// Why each fabric that has been tried is not in use.
     reasons: Vec<String>,
@@ -68,8 +79,8 @@ type Actions = VecDeque<Action>;
 impl Upgrade {
     pub fn new(named: Option<Transport>) -> Self {
         let (ends, reasons, earlier, hopeful, linked_at) = Default::default();
-        let (phase, pause) = (Phase::Young(0), PAUSE[0]);
-        Self { named, ends, phase, reasons, earlier, hopeful, pause, linked_at }
+        let (phase, pause, waiver, doubt) = (Phase::Young(0), PAUSE[0], Waiver::Nothing, None);
+        Self { named, waiver, ends, doubt, phase, reasons, earlier, hopeful, pause, linked_at }
     }
 
     pub fn standard(ends: Ends) -> Self {
@@ -80,7 +91,7 @@ impl Upgrade {
     pub fn anew(&self) -> Self {
         match self.phase {
             Phase::Standard => Self::standard(self.ends),
-            _ => Self { ends: self.ends, ..Self::new(self.named) },
+            _ => Self { ends: self.ends, waiver: self.waiver, ..Self::new(self.named) },
         }
     }
 
@@ -127,15 +138,13 @@ impl Upgrade {
 
     fn ask_if_due(&mut self, actions: &mut Actions) {
         if let Phase::Due(fabric) = self.phase {
-            let (shm, rdma) = (fabric == Transport::Shm, fabric == Transport::Rdma);
-            let question = Request::Upgrade { shm, rdma, notices: true };
-            actions.push_back(Action::Send(Record::control(question.write(control::UPGRADE_XID))));
+            actions.push_back(Action::Ask(fabric));
             self.phase = Phase::Asked(fabric);
         }
     }
 
     fn try_fabric(&mut self, fabric: Transport, now: Time, actions: &mut Actions) {
-        match self.ends.allow(fabric, self.named) {
+        match check_named(fabric, self.named).and_then(|()| self.ends.allow(fabric, self.waiver)) {
             Ok(()) => self.phase = Phase::Due(fabric),
             Err(reason) => self.give_up(fabric, reason, now, actions),
         }
@@ -169,23 +178,33 @@ impl Upgrade {
         self.is_under_way() || matches!(self.phase, Phase::Young(_))
     }
 
-    /// `None` is the answer of a server that is not rdmarpc.
-    pub fn take_answer(&mut self, offer: Option<Offer>, now: Time, actions: &mut Actions) {
+    pub fn take_answer(
+        &mut self,
+        answer: Result<Answer, Unable>,
+        now: Time,
+        actions: &mut Actions,
+    ) {
         let Phase::Asked(fabric) = self.phase else { return };
-        let Some(offer) = offer.map(Box::new) else {
-            self.reasons = vec![NOT_RDMARPC.into()];
-            return self.settle(now, actions);
-        };
-        let refusal = match fabric {
-            Transport::Shm => offer.shm.as_ref().err(),
-            _ => offer.rdma_refusal(),
-        };
-        match refusal.map(|reason| format!("at the server, {}", log::printable(reason))) {
-            Some(reason) => self.not_begun(fabric, reason, now, actions),
-            None => {
-                actions.push_back(Action::Connect(fabric, offer.clone()));
+        match answer.map(|answer| self.judge(fabric, answer)) {
+            Err(unable) => {
+                self.reasons = vec![why_unable(unable)];
+                self.settle(now, actions);
+            }
+            Ok(Err(reason)) => self.not_begun(fabric, reason, now, actions),
+            Ok(Ok(offer)) => {
+                actions.push_back(Action::Connect(offer.clone()));
                 self.phase = Phase::Connecting { fabric, offer, deadline: now + CONNECT_TIMEOUT };
             }
+        }
+    }
+
+    /// The offer of `fabric` that may be taken up, or why there is none.
+    pub fn judge(&self, fabric: Transport, answer: Answer) -> Result<Box<Offer>, String> {
+        match (&self.doubt, answer.offer) {
+            (Some(doubt), _) if self.waiver < Waiver::Any => Err(doubt.clone()),
+            (_, Err(reason)) => Err(format!("at the server, {}", log::printable(&reason))),
+            (_, Ok(offer)) if offer.listener.fabric() == fabric => Ok(offer.into()),
+            _ => Err("the server offers another transport".into()),
         }
     }
 

@@ -16,8 +16,7 @@ pub fn room(destination: &[Span]) -> usize {
 
 /// Whether `destination` is to be offered as a Write chunk with `call`.
 pub fn can_offer(memory: &dyn Memory, terms: &Terms, call: &Message, destination: &[Span]) -> bool {
-    terms.takes_write_chunks
-        && (terms.extended || Binding::of(call).is_some())
+    (terms.extended || Binding::of(call).is_some())
         && destination.len() <= MAX_SEGMENTS
         && (INLINE_SIZE..=terms.max_message).contains(&room(destination))
         && destination.iter().all(|span| memory.admit_sink(span))

@@ -55,8 +55,6 @@ pub struct Terms {
     pub most_credits: usize,
     /// The most pieces of one message that the requester has in flight.
     pub most_pieces: usize,
-    /// Whether the responder can be offered a Write chunk. The first release's cannot.
-    pub takes_write_chunks: bool,
 }
 
 impl Terms {
@@ -73,7 +71,6 @@ impl Terms {
             most_credits: MAX_RECEIVES,
             // One travels while each end copies another.
             most_pieces: 3,
-            takes_write_chunks: true,
         }
     }
 

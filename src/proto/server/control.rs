@@ -1,12 +1,13 @@
 //! The control program: making a connection's link, and ending it without losing a call.
 
-use super::{Action, Call, Client, Life, ServerSession};
+use super::{Action, Call, Life, ServerSession};
 use crate::fabric::Link;
 use crate::message::Message;
 use crate::proto::rpcrdma::{Responder, Terms};
 use crate::proto::{LinkSlot, Pace, Record};
 use crate::wire::Malformed;
-use crate::wire::control::{CallNumber, LinkId, Mark, Notice, Request};
+use crate::wire::control::{self, CallNumber, LinkId, Notice, Request};
+use crate::wire::mark::Mark;
 use crate::wire::rpc::{self, Xid};
 use std::io;
 
@@ -22,22 +23,23 @@ impl ServerSession {
         if self.callbacks.is_some() && record.word(4) == Some(rpc::REPLY) {
             return self.take_callback_reply(link, record);
         }
-        self.stranded.clear();
-        record.xid().into_iter().for_each(|xid| self.look_for_mark(xid));
-        match Request::read(record.head()) {
-            None => {}
-            Some((xid, Request::Upgrade { shm, rdma, notices }, _)) => {
-                // A client of the first release overlaps its calls, and does not say so.
-                self.overlaps |= !notices;
-                self.client =
-                    if notices { Client::Told(self.takes_overlap()) } else { Client::Unknown };
+        let request = Request::read(record.head());
+        if !matches!(request, Some((_, Request::KeepAlive, _))) {
+            self.stranded.clear();
+        }
+        match request {
+            None => self.look_for_mark(record.xid().unwrap_or_default()),
+            Some((_, Request::KeepAlive, _)) => return,
+            Some((xid, Request::Upgrade(question), _)) => {
+                self.note_told();
                 self.unconfirmed.clear();
                 self.links_offered = self.links_offered.wrapping_add(1);
                 let link = LinkId(self.links_offered);
-                return self.actions.push_back(Action::Offer { xid, link, asked: [shm, rdma] });
+                return self.actions.push_back(Action::Offer { xid, link, question });
             }
-            Some((xid, Request::Rsocket, _)) => {
-                return self.actions.push_back(Action::OfferRsocket(xid));
+            Some((xid, Request::OtherVersion(version), _)) => {
+                self.actions.push_back(Action::OtherVersion(version));
+                return self.send(Record::control(control::version_mismatch(xid)));
             }
             Some((xid, Request::Fence, _)) => {
                 return self.send(Record::control(rpc::accepted(xid, 0)));
@@ -71,26 +73,17 @@ impl ServerSession {
         self.ready.push_back(Call { message: record, ticket: None, noticed: None });
     }
 
-    /// A stranger has one try. So that counting does not meet a mark by chance, no later xid is
-    /// one if it follows the last.
+    #[inline]
     fn look_for_mark(&mut self, xid: Xid) {
-        let follows = std::mem::replace(&mut self.last_xid, xid).0.wrapping_add(1) == xid.0;
-        let mark = match self.client {
-            Client::Unheard => {
-                self.client = Client::Unknown;
-                Mark::of(xid)
-            }
-            Client::Silent | Client::Told(_) if !follows => Mark::of(xid),
-            _ => None,
-        };
-        match mark {
-            Some(Mark::OneWay) if self.client == Client::Unknown => self.client = Client::Silent,
-            Some(Mark::OneWay) | None => {}
-            Some(mark) => {
-                self.overlaps |= mark == Mark::Overlaps;
-                self.tell_of_workers();
-            }
+        if let Some(mark) = self.marks.examine(xid) {
+            self.overlaps |= mark == Mark::Overlaps;
+            self.tell_of_workers();
         }
+    }
+
+    /// The client is rdmarpc, and has been told in some other way whether calls may overlap.
+    pub fn note_told(&mut self) {
+        self.told = Some(self.takes_overlap());
     }
 
     pub(super) fn send(&mut self, record: Record) {
@@ -103,7 +96,7 @@ impl ServerSession {
     #[cold]
     pub(super) fn tell_of_workers(&mut self) {
         let overlap = self.takes_overlap();
-        (self.client, self.holds_notice) = (Client::Told(overlap), !overlap);
+        (self.told, self.holds_notice) = (Some(overlap), !overlap);
         let pace = if overlap { Pace::Now } else { Pace::Held };
         self.send(Record { pace, ..Record::control(Notice::Workers(overlap).write()) });
     }
@@ -117,13 +110,12 @@ impl ServerSession {
     /// Whether a call may keep its credit until the program answers it. The client must have
     /// another, since the answer may depend on a later call. Else it is to be [deferred](Self::defer).
     pub fn may_keep_open(&mut self, link: &mut LinkSlot, ticket: &super::Ticket) -> bool {
-        let (has_stream, takes_notices) =
-            (self.backlog.is_some(), matches!(self.client, Client::Told(_)));
+        let has_stream = self.backlog.is_some();
         let Some((responder, link)) = self.responder_of(link, ticket.link) else { return false };
         if !has_stream || responder.has_announced_spare() {
             return true;
         }
-        let granted = takes_notices && responder.grant_spare(link);
+        let granted = responder.grant_spare(link);
         if granted {
             self.tell_of_credits();
         }

@@ -3,8 +3,12 @@
 
 mod callbacks;
 mod control;
+mod directness;
+mod marks;
 mod on_demand;
 
+pub use directness::{Comparison, Guesses};
+pub use marks::MarkDetector;
 pub use on_demand::{OnDemand, Resent};
 
 use super::rpcrdma::{Arrived, Delivery, Responder, Staging, Terms};
@@ -16,6 +20,7 @@ use crate::sys::Time;
 use crate::wire::Malformed;
 use crate::wire::control::{CallNumber, LinkId, Request};
 use crate::wire::rpc::Xid;
+use crate::wire::upgrade::Question;
 use callbacks::Callbacks;
 use std::collections::VecDeque;
 use std::io;
@@ -46,13 +51,14 @@ pub enum Action {
     Send(Record),
     /// Write what is held.
     Flush,
-    /// Answer `xid` with an offer for `link`, of shared memory and of RDMA as far as `asked`.
+    /// Answer `xid` with an offer for `link`, or with why there is none.
     Offer {
         xid: Xid,
         link: LinkId,
-        asked: [bool; 2],
+        question: Box<Question>,
     },
-    OfferRsocket(Xid),
+    /// The client has this other version of the protocol.
+    OtherVersion(u32),
     /// It has been ended; with the cause, unless that is an ordinary one.
     Close(Box<dyn Link>, Option<String>),
     /// The connection is over, for a cause that is the client's fault or this host's.
@@ -102,18 +108,6 @@ enum Life {
     Dead,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Client {
-    /// Its first record may have a mark.
-    Unheard,
-    /// It is sent nothing that it has not asked for.
-    Unknown,
-    /// It is rdmarpc, and has made only one-way calls.
-    Silent,
-    /// It takes notices, and was last told whether calls may overlap.
-    Told(bool),
-}
-
 pub struct ServerSession {
     pub actions: VecDeque<Action>,
     /// Whether handlers run side by side.
@@ -123,9 +117,10 @@ pub struct ServerSession {
     /// The client has kept a handler waiting for a reply to be fetched, and will not again.
     pub is_slow_to_fetch: bool,
     life: Life,
-    client: Client,
-    /// That of the stream's latest record.
-    last_xid: Xid,
+    marks: MarkDetector,
+    /// Whether calls may overlap, as the client was last told. Until it has shown that it is rdmarpc,
+    /// it is sent nothing that it has not asked for.
+    told: Option<bool>,
     /// Whether an earlier call may still be wanted when another comes.
     overlaps: bool,
     /// A notice waits to go with the first reply.
@@ -165,8 +160,8 @@ impl ServerSession {
             consents: false,
             is_slow_to_fetch: false,
             life: Life::Open,
-            client: Client::Unheard,
-            last_xid: Xid(0),
+            marks: MarkDetector::default(),
+            told: None,
             overlaps: false,
             holds_notice: false,
             backlog: Some(0),
@@ -189,7 +184,6 @@ impl ServerSession {
     pub fn standard(link: &mut dyn Link, terms: Terms) -> Self {
         Self {
             responder: Some((Responder::new(link, terms), LinkId(0))),
-            client: Client::Unknown,
             overlaps: true,
             callback_link: Some(LinkId(0)),
             backlog: None,
@@ -339,7 +333,7 @@ impl ServerSession {
             self.fail(link, &Malformed("a call is longer than the server's limit").into());
             return None;
         }
-        if self.client == Client::Told(!self.takes_overlap()) {
+        if self.told == Some(!self.takes_overlap()) {
             self.tell_of_workers();
         }
         self.running += 1;

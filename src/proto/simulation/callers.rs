@@ -13,7 +13,6 @@ use crate::pool::Span;
 use crate::proto::client::{Call, Expect, Location};
 use crate::proto::{Pace, Record};
 use crate::sys::Time;
-use crate::wire::control::Mark;
 use crate::wire::rpc::{CallHeader, Procedure, Xid};
 use std::time::Duration;
 
@@ -27,6 +26,8 @@ pub struct CallState {
     pub position: Option<usize>,
     /// The client could have told the server by then that its calls overlap.
     pub could_announce: bool,
+    /// It has said in its mark that others may be made beside it.
+    pub may_be_overlapped: bool,
     /// When its timeout should count from.
     pub timed_from: Time,
     pub watched: bool,
@@ -50,7 +51,7 @@ pub struct Callers {
     /// The call whose thread has the turn.
     turn: Option<usize>,
     next_call_at: Time,
-    first_xid: u32,
+    last_xid: Xid,
     submitted: usize,
     /// In the order submitted.
     pub unanswered: Vec<usize>,
@@ -67,7 +68,7 @@ impl Callers {
             under_way,
             turn,
             next_call_at: Time::ZERO + scenario.plans[0].pause,
-            first_xid: 1,
+            last_xid: Xid(0),
             submitted,
             unanswered,
             has_requested_overlap: false,
@@ -95,7 +96,7 @@ impl Callers {
 
 impl World {
     pub fn index_of(&self, xid: Xid) -> usize {
-        xid.0.wrapping_sub(self.callers.first_xid) as usize
+        self.calls.iter().rposition(|state| state.call.header.xid == xid).expect("it was made")
     }
 
     pub fn request_overlap(&mut self) {
@@ -109,7 +110,15 @@ impl World {
         if callers.under_way.len() >= self.scenario.threads || self.now < callers.next_call_at {
             return false;
         }
-        let allowed = self.client.session.overlap.is_allowed();
+        let session = &mut self.client.session;
+        session.overlap.has_own_xids = !self.scenario.marks;
+        let is_marking = self.scenario.terms.extended && session.overlap.is_marking();
+        if is_marking
+            && callers.under_way.iter().any(|(_, step)| !matches!(step, Step::AwaitingReply))
+        {
+            return false;
+        }
+        let allowed = session.overlap.is_allowed();
         if !plan.asynchronous && !allowed {
             if callers.turn.is_some() {
                 self.reached.note(Path::WaitedForTurn);
@@ -119,13 +128,11 @@ impl World {
         }
         let pause = self.scenario.plans.get(index + 1).map_or(Duration::ZERO, |next| next.pause);
         callers.next_call_at = self.now + pause;
-        if index == 0 && self.scenario.marks && matches!(plan.expect, Expect::Reply(_)) {
-            let mark = if plan.asynchronous || allowed { Mark::Overlaps } else { Mark::TakesTurns };
-            callers.first_xid = mark.xid(self.random.u16(..)).0;
-        }
+        let one_way = !matches!(plan.expect, Expect::Reply(_));
+        let mark = session.next_mark(one_way, plan.asynchronous).filter(|_| is_marking);
+        callers.last_xid = mark.map_or(Xid(callers.last_xid.0.wrapping_add(1)), |(_, xid)| xid);
         let procedure = Procedure { program: 0x2000_0001, version: 1, number: index as u32 % 3 };
-        let header =
-            CallHeader { xid: Xid(callers.first_xid.wrapping_add(index as u32)), procedure };
+        let header = CallHeader { xid: callers.last_xid, procedure };
         let Plan { expect, asynchronous, .. } = plan;
         let call = Call { asynchronous, ..Call::new(header, expect) };
         self.calls.push(CallState {
@@ -133,6 +140,7 @@ impl World {
             call,
             position: None,
             could_announce: false,
+            may_be_overlapped: mark.is_some() && (asynchronous || allowed),
             timed_from: self.now,
             watched: false,
             timed_out: false,

@@ -10,7 +10,6 @@ use crate::message::Message;
 use crate::proto::MAX_BACKLOG;
 use crate::proto::client::Expect;
 use crate::proto::server::Status;
-use crate::wire::control::Mark;
 
 impl World {
     /// A timeout counts from the call, or from when it would have had its turn: the answer to an
@@ -44,8 +43,7 @@ impl World {
     /// Callers stop taking turns with consent, and only then.
     pub fn check_consent(&self) {
         let (heard, [serial, workers]) = (self.client.has_heard, self.server.modes);
-        let given = self.callers.has_requested_overlap
-            || heard && (self.scenario.peer == Peer::FirstRelease || !serial);
+        let given = self.callers.has_requested_overlap || heard && !serial;
         match self.client.session.overlap.is_allowed() {
             true => assert!(given || heard && workers, "calls may overlap without consent"),
             false => assert!(!given, "calls take turns in spite of consent"),
@@ -56,29 +54,23 @@ impl World {
     pub fn note_overlap(&mut self) {
         if !self.callers.unanswered.is_empty() {
             self.callers.have_overlapped = true;
-            self.reached.note(match self.scenario.peer {
-                _ if self.callers.has_requested_overlap => Path::OverlapByRequest,
-                Peer::FirstRelease => Path::OverlapByFirstRelease,
-                _ => Path::OverlapByWorkers,
+            self.reached.note(match self.callers.has_requested_overlap {
+                true => Path::OverlapByRequest,
+                false => Path::OverlapByWorkers,
             });
         }
     }
 
     /// The handler of a call is about to run.
-    pub fn check_start(&mut self, index: usize, message: &Message, on_link: bool) {
+    pub fn check_start(&mut self, index: usize, message: &Message) {
         let state = &mut self.calls[index];
         let intact = message.to_vec() == content::call(state.call.header, state.plan.len);
         assert!(intact, "call {index} is damaged");
         assert!(!std::mem::replace(&mut state.has_run, true), "call {index} runs twice");
         self.reached.note_if(state.timed_out, Path::RanAfterTimeout);
 
-        // The first release has no fence, so calls that overlap keep their order only on links.
-        let unfenced = self.scenario.peer == Peer::FirstRelease && self.callers.have_overlapped;
-        let latest = &mut self.handlers.latest;
-        let before =
-            if unfenced { latest[1].filter(|_| on_link) } else { latest[0].max(latest[1]) };
-        assert!(before < state.position, "call {index} runs after a later one");
-        latest[on_link as usize] = state.position;
+        let latest = self.handlers.latest.replace(state.position.unwrap());
+        assert!(latest < state.position, "call {index} runs after a later one");
 
         let running = self.handlers.running();
         assert!(running == 0 || self.server.session.workers, "handlers overlap without workers");
@@ -91,15 +83,15 @@ impl World {
     /// the earlier ones. A client that does not know its server to be rdmarpc has only the mark.
     fn check_announcement(&mut self, index: usize) {
         let told = self.server.session.client_overlaps();
-        let marked = self.client.first_mark == Some(Some(Mark::Overlaps));
         match self.scenario.peer {
             Peer::Standard => return assert!(told),
-            Peer::Stock => return,
-            Peer::FirstRelease => return assert!(told || !marked),
+            Peer::Stock | Peer::OtherVersion => return,
             Peer::Current => {}
         }
         for earlier in self.handlers.unreplied().map(|earlier| &self.calls[earlier]) {
-            if !earlier.call.is_one_way() && (marked || self.calls[index].could_announce) {
+            if !earlier.call.is_one_way()
+                && (self.scenario.marks || self.calls[index].could_announce)
+            {
                 assert!(told, "call {index} starts beside another, unannounced");
                 self.reached.note(match earlier.timed_out {
                     true => Path::StartedBesideTimedOut,
@@ -107,12 +99,8 @@ impl World {
                 });
             }
         }
-        // An xid that was reached by counting may be a mark by chance.
-        let mut made = self.calls.iter().filter(|state| state.position.is_some());
         let cause = self.callers.have_overlapped
-            || made.any(|state| {
-                state.timed_out || Mark::of(state.call.header.xid) == Some(Mark::Overlaps)
-            });
+            || self.calls.iter().any(|state| state.timed_out || state.may_be_overlapped);
         assert!(!told || cause, "a client that takes turns is thought to overlap");
     }
 

@@ -11,7 +11,10 @@ use crate::message::Message;
 use crate::proto::client::{Action, Call, ClientSession};
 use crate::proto::{Ends, LinkSlot, MAX_BACKLOG, Pace, Record};
 use crate::sys::Time;
-use crate::wire::control::{self, Mark, Notice, Offer, Request};
+use crate::wire::control::{self, Notice, Request};
+use crate::wire::mark::Mark;
+use crate::wire::rpc::Xid;
+use crate::wire::upgrade::{Answer, Question};
 use parking_lot::Mutex;
 use std::sync::Arc;
 
@@ -20,8 +23,8 @@ pub struct Client {
     pub link: LinkSlot,
     /// That of its latest link.
     pub wire: Option<Arc<Mutex<Wire>>>,
-    /// The mark of its first record, once there has been one.
-    pub first_mark: Option<Option<Mark>>,
+    /// That of the program's last call on the stream.
+    last_xid: Option<Xid>,
     /// It has read a notice or an offer.
     pub has_heard: bool,
     pub has_called_since_hearing: bool,
@@ -31,16 +34,8 @@ pub struct Client {
 impl Client {
     pub fn new(session: ClientSession, link: Option<LinkOnWire>) -> Self {
         let (link, wire) = link.unzip();
-        let (first_mark, has_heard, has_called_since_hearing, failed_over_at) = Default::default();
-        Self {
-            session,
-            link,
-            wire,
-            first_mark,
-            has_heard,
-            has_called_since_hearing,
-            failed_over_at,
-        }
+        let (last_xid, has_heard, has_called_since_hearing, failed_over_at) = Default::default();
+        Self { session, link, wire, last_xid, has_heard, has_called_since_hearing, failed_over_at }
     }
 }
 
@@ -55,7 +50,8 @@ impl World {
         while let Some(action) = self.client.session.actions.pop_front() {
             match action {
                 Action::Send(record) => self.write_client_record(record),
-                Action::Connect(fabric, offer) => self.begin_attempt(fabric, &offer),
+                Action::Ask(fabric) => self.ask(fabric),
+                Action::Connect(offer) => self.begin_attempt(&offer),
                 Action::Close(link) => drop(link),
                 Action::Describe | Action::Report => {
                     assert!(!self.client.session.upgrade.reason().is_empty(), "no reason is given")
@@ -88,22 +84,31 @@ impl World {
         self.client_event(|session, _| session.prepare(call, || ends))
     }
 
+    fn ask(&mut self, fabric: Transport) {
+        self.check_question_is_due();
+        let upgrade = &self.client.session.upgrade;
+        let (addresses, waiver) = (upgrade.ends.addresses(), upgrade.waiver);
+        let request = Request::Upgrade(Question { fabric, addresses, waiver, doubt: None }.into());
+        self.write_client_record(Record::control(request.write(control::UPGRADE_XID)));
+    }
+
     pub fn write_client_record(&mut self, Record { prefix, message, pace }: Record) {
         assert!(self.scenario.terms.extended, "a standard connection has no stream");
         let (bytes, backlog) =
             ([prefix.bytes(), &message.to_vec()].concat(), self.streams[CLIENT].backlog());
         match Request::read(&bytes) {
-            Some((_, Request::Upgrade { .. }, _)) => self.check_question_is_due(),
             Some((_, Request::Fence, _)) => self.reached.note(Path::FenceRaised),
             Some(_) => {}
             None => {
                 assert!(backlog <= MAX_BACKLOG + BATCH, "a call was added to a full backlog");
                 self.reached.note_if(self.client.link.is_some(), Path::StreamBesideLink);
                 self.reached.note_if(pace == Pace::Held, Path::HeldOnStream);
+                let xid = message.xid().unwrap();
+                let mark = self.client.last_xid.replace(xid).and_then(|it| Mark::between(it, xid));
+                self.reached.note_if(mark == Some(Mark::TakesTurns), Path::MarkedTakesTurns);
+                self.reached.note_if(mark == Some(Mark::Overlaps), Path::MarkedOverlaps);
             }
         }
-        let xid = message.xid().filter(|_| prefix.bytes().is_empty());
-        self.client.first_mark.get_or_insert(xid.and_then(Mark::of));
         self.streams[CLIENT].send(bytes, pace);
         let backlog = self.streams[CLIENT].backlog();
         self.reached.note_if(backlog > MAX_BACKLOG, Path::ClientBacklogFull);
@@ -150,11 +155,10 @@ impl World {
                 self.reached.note_if(workers, Path::NoticeOfWorkers);
                 self.reached.note_if(!workers, Path::NoticeOfNoWorkers);
             }
+            (Some(Notice::OtherVersion(_)), _) => {}
             (Some(Notice::LinkEnded(_)), _) => self.reached.note(Path::LinkEndedNotice),
             (Some(Notice::Credits(_)), _) => self.reached.note(Path::CreditsByNotice),
-            (None, control::UPGRADE_XID) => {
-                self.client.has_heard |= Offer::read(bytes).unwrap().is_some()
-            }
+            (None, control::UPGRADE_XID) => self.client.has_heard |= Answer::read(bytes).is_ok(),
             (None, control::FENCE_XID) => {}
             (None, xid) => {
                 let late = self.calls[self.index_of(xid)].timed_out;

@@ -7,8 +7,9 @@ use super::world::World;
 use crate::config::Transport;
 use crate::proto::client::Expect;
 use crate::sys::Time;
-use crate::wire::control::{LinkId, Offer};
-use crate::wire::private_data::PrivateData;
+use crate::wire::control::{LinkId, Token};
+use crate::wire::private_data::{Greeting, PrivateData};
+use crate::wire::upgrade::Offer;
 use std::time::Duration;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -33,14 +34,12 @@ pub enum Attempt {
 }
 
 impl World {
-    pub fn begin_attempt(&mut self, fabric: Transport, offer: &Offer) {
+    pub fn begin_attempt(&mut self, offer: &Offer) {
         use Fate::*;
-        let offered = match fabric {
-            Transport::Shm => offer.shm.is_ok() && self.scenario.same_host,
-            _ => offer.rdma.is_ok(),
-        };
+        let fabric = offer.listener.fabric();
+        let is_near = fabric != Transport::Shm || self.scenario.same_host;
         let allowed = self.scenario.named.is_none_or(|named| named == fabric);
-        assert!(offered && allowed, "it connects by {fabric}");
+        assert!(is_near && allowed, "it connects by {fabric}");
         assert!(self.attempt.is_none() && self.client.link.is_none(), "it connects twice");
         let fates = [Works, Works, NotBegun, Rejected, Ignored, FailsAtClient, FailsAtServer];
         let fate = if self.scenario.flaky { pick(&mut self.random, &fates) } else { Works };
@@ -91,12 +90,11 @@ impl World {
             None => return false,
             Some(Attempt::Over(Some((made, wire)))) => {
                 self.client.wire = Some(wire);
-                // As on shared memory, as a server of the first release, or as one with many links.
+                // As on shared memory, or as a server with many links.
                 let receive_size = self.scenario.terms.send_inline;
-                let told = PrivateData { credits: Some(1), receive_size, ..Default::default() };
-                let kinds = [None, Some(PrivateData::default()), Some(told)];
-                let known = if self.scenario.peer == Peer::Current { 3 } else { 2 };
-                let said = pick(&mut self.random, &kinds[..known]);
+                let upgrade = Some(Greeting { secret: Token([0; 16]), credits: 1 });
+                let told = PrivateData { upgrade, receive_size, ..Default::default() };
+                let said = pick(&mut self.random, &[None, Some(told)]);
                 self.client_event(|session, link| session.connected(link, made, said));
             }
             Some(attempt) => {
@@ -126,7 +124,7 @@ impl World {
     pub fn check_question_is_due(&self) {
         assert!(self.scenario.named != Some(Transport::Tcp), "it asks though told to use TCP");
         if self.scenario.named.is_none() {
-            assert!(self.scenario.peer == Peer::Current, "a server that sent no notice is asked");
+            assert!(self.scenario.peer != Peer::Stock, "a server that sent no notice is asked");
             assert!(self.calls_with_replies() > 2, "a call or two paid for an upgrade");
             let rested = |failed| self.now - failed >= Duration::from_millis(500);
             assert!(self.client.failed_over_at.is_none_or(rested), "it asks again without a pause");
@@ -136,7 +134,11 @@ impl World {
     /// The calls are over, and the client has read everything.
     pub fn check_transport(&self) {
         let (scenario, transport) = (&self.scenario, self.client.session.upgrade.transport());
-        if !matches!(scenario.peer, Peer::Current | Peer::FirstRelease) {
+        if self.reached.has(Path::VersionRefusal) {
+            let reason = self.client.session.upgrade.reason();
+            assert!(reason.contains("version") || scenario.named.is_some(), "{reason}");
+        }
+        if scenario.peer != Peer::Current {
             return;
         }
         assert_eq!(self.client.link.is_some(), transport != Transport::Tcp);
@@ -146,7 +148,6 @@ impl World {
             Some(Transport::Shm) if shm => Transport::Shm,
             Some(Transport::Rdma) if rdma => Transport::Rdma,
             None if self.calls_with_replies() <= 2 => Transport::Tcp,
-            None if scenario.peer == Peer::FirstRelease => Transport::Tcp,
             // The question waits for a call after the notice, and there may have been none.
             None if !self.client.has_called_since_hearing => return,
             None if shm => Transport::Shm,

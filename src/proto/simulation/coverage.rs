@@ -17,7 +17,7 @@ paths! {
 
     FenceRaised StreamBesideLink HeldOnStream OneWayOnLink BatchedOnLink Streamed
 
-    WaitedForTurn OverlapByWorkers OverlapByRequest OverlapByFirstRelease StockRefusal
+    WaitedForTurn OverlapByWorkers OverlapByRequest StockRefusal VersionRefusal
     MarkedTakesTurns MarkedOverlaps NoticeOfWorkers NoticeOfNoWorkers
     AnnouncedOnStream AnnouncedOnLink AnnouncementResent
     RanSideBySide StartedBesideWanted StartedBesideTimedOut

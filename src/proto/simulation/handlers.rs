@@ -40,8 +40,8 @@ pub struct Handlers {
     threads: Vec<Thread>,
     /// In the order deferred.
     deferred: Vec<(usize, Option<Ticket>)>,
-    /// The position of the latest call to start that came by the stream, and by a link.
-    pub latest: [Option<usize>; 2],
+    /// The position of the latest call to start.
+    pub latest: Option<usize>,
 }
 
 impl Handlers {
@@ -81,7 +81,7 @@ impl World {
         let Call { message, ticket, .. } =
             self.server_event(|session, link| session.start_call(link)).expect("it was ready");
         let index = self.index_of(message.xid().unwrap());
-        self.check_start(index, &message, ticket.is_some());
+        self.check_start(index, &message);
         self.handlers.threads.push(Thread { index, step: Step::Running(ticket), in_handler: true });
         true
     }

@@ -13,8 +13,8 @@ pub const LARGEST_REPLY: usize = 24 << 10;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Peer {
     Current,
-    /// It offers links, but knows nothing of consent or fences.
-    FirstRelease,
+    /// It has another version of the protocol, and says so.
+    OtherVersion,
     /// It knows no control call.
     Stock,
     /// It has a link, and no stream.
@@ -57,7 +57,7 @@ pub struct Scenario {
     pub workers: bool,
     /// Whether the program asks for overlap before its first call.
     pub requests_overlap: bool,
-    /// Whether the program leaves the first xid to the library.
+    /// Whether the program leaves the xids to the library.
     pub marks: bool,
     pub threads: usize,
     /// Whether the program sends from its own buffers.
@@ -81,7 +81,7 @@ impl Scenario {
     pub fn new(random: &mut Rng) -> Self {
         let peer = match random.u8(..10) {
             0 => Peer::Stock,
-            1 => Peer::FirstRelease,
+            1 => Peer::OtherVersion,
             2 => Peer::Standard,
             _ => Peer::Current,
         };
@@ -103,7 +103,7 @@ impl Scenario {
             same_host: random.u8(..3) > 0,
             fabrics: [(); 2].map(|()| random.u8(..8) > 0),
             flaky: random.u8(..4) == 0,
-            workers: random.u8(..3) == 0 && peer != Peer::Stock,
+            workers: random.u8(..3) == 0 && matches!(peer, Peer::Current | Peer::Standard),
             requests_overlap: random.u8(..5) == 0,
             marks: random.u8(..8) > 0,
             threads: pick(random, &[1, 2, 4, 10]),

@@ -1,23 +1,26 @@
 //! The runtime's part at the server: performing the session's actions, and bringing it events.
 //!
-//! A stock server and one of the first release are the same session, behind a filter that leaves
+//! A stock server and one of another version are the same session, behind a filter that leaves
 //! out what they would not say, and fails at what they must not be sent.
 
 use super::coverage::Path;
 use super::scenario::{Peer, Scenario};
 use super::wire::{CLIENT, LinkOnWire, SERVER, Wire};
 use super::world::World;
+use crate::config::Transport;
 use crate::message::Message;
 use crate::proto::server::{Action, ServerSession, Status};
 use crate::proto::{LinkSlot, MAX_BACKLOG, Pace, Record};
-use crate::wire::control::{LinkId, Mark, Notice, Offer, Request, Token};
+use crate::wire::control::{self, LinkId, Notice, Request, Token};
 use crate::wire::rpc::{self, Xid};
+use crate::wire::upgrade::{Answer, Listener, Offer};
 use parking_lot::Mutex;
 use std::sync::Arc;
 
 /// The most records that one read of the stream brings.
 pub const RECORDS_PER_READ: usize = 3;
 const PROG_UNAVAIL: u32 = 1;
+const NEXT_VERSION: u32 = control::VERSION + 1;
 
 pub struct Server {
     pub session: ServerSession,
@@ -53,16 +56,18 @@ impl World {
                 Action::Send(Record { prefix, message, pace }) => {
                     self.reached.note_if(message.len() > 0, Path::ReplyResent);
                     let notice = matches!(Notice::read(prefix.bytes()), Some(Notice::Workers(_)));
-                    if !notice || self.scenario.peer == Peer::Current {
-                        self.write_server_record(
-                            [prefix.bytes(), &message.to_vec()].concat(),
-                            pace,
-                        );
-                    }
+                    let bytes = match self.scenario.peer {
+                        Peer::Stock if notice => continue,
+                        Peer::OtherVersion if notice => {
+                            Notice::OtherVersion(NEXT_VERSION).write().bytes().into()
+                        }
+                        _ => [prefix.bytes(), &message.to_vec()].concat(),
+                    };
+                    self.write_server_record(bytes, pace);
                 }
                 Action::Flush => self.flush_server(),
-                Action::Offer { xid, link, asked } => self.offer(xid, link, asked),
-                Action::OfferRsocket(_) => panic!("nobody asked for an rsocket"),
+                Action::Offer { xid, link, question } => self.offer(xid, link, question.fabric),
+                Action::OtherVersion(_) => panic!("the client is of this version"),
                 Action::Answered => panic!("nobody has called the client"),
                 Action::Close(link, _) => drop(link),
                 Action::Dropped(cause) => {
@@ -99,21 +104,23 @@ impl World {
         writable
     }
 
-    fn offer(&mut self, xid: Xid, link: LinkId, asked: [bool; 2]) {
-        let Scenario { fabrics, terms, peer, .. } = self.scenario;
-        let [shm, rdma] = [0, 1].map(|fabric| asked[fabric] && fabrics[fabric]);
-        self.reached.note_if(!shm && !rdma, Path::OfferRefused);
-        let offer = Offer {
-            link,
-            token: Token([0; 16]),
-            largest_chunk: terms.largest_chunk as u32,
-            credits: terms.first_credits as u32,
-            shm: shm.then(|| "name".into()).ok_or_else(|| "there is none".into()),
-            rdma: rdma.then_some(1).ok_or_else(|| "there is none".into()),
-            workers: (peer == Peer::Current).then_some(self.server.session.workers),
-            network: None,
+    fn offer(&mut self, xid: Xid, link: LinkId, fabric: Transport) {
+        let (Scenario { fabrics, terms, .. }, token) = (&self.scenario, Token([0; 16]));
+        let listener = match fabric {
+            Transport::Shm => fabrics[0].then(|| Listener::Shm("name".into())),
+            _ => fabrics[1].then(|| Listener::Rdma {
+                proof: token,
+                port: Some(1),
+                addresses: Vec::new(),
+            }),
         };
-        self.write_server_record(offer.write(xid).bytes().into(), Pace::Now);
+        self.reached.note_if(listener.is_none(), Path::OfferRefused);
+        let (largest_chunk, credits) = (terms.largest_chunk as u32, terms.first_credits as u32);
+        let offer =
+            listener.map(|listener| Offer { link, token, largest_chunk, credits, listener });
+        let offer = offer.ok_or_else(|| "there is none".into());
+        let answer = Answer { workers: self.server.session.workers, offer };
+        self.write_server_record(answer.write(xid).bytes().into(), Pace::Now);
     }
 
     pub fn read_server_stream(&mut self) -> bool {
@@ -134,12 +141,7 @@ impl World {
     fn take_client_record(&mut self, bytes: &[u8]) {
         let (record, mut resent) = (Message::copy_of(bytes).unwrap(), false);
         match (Request::read(bytes), self.scenario.peer) {
-            (None, _) => {
-                let mark = record.xid().and_then(Mark::of);
-                self.reached.note_if(mark == Some(Mark::TakesTurns), Path::MarkedTakesTurns);
-                self.reached.note_if(mark == Some(Mark::Overlaps), Path::MarkedOverlaps);
-            }
-            (Some((xid, Request::Upgrade { .. }, _)), Peer::Stock) => {
+            (Some((xid, Request::Upgrade(_), _)), Peer::Stock) => {
                 assert!(
                     self.scenario.named.is_some() || !self.reached.has(Path::StockRefusal),
                     "a stock server is asked again"
@@ -148,8 +150,15 @@ impl World {
                 let refusal = rpc::accepted(xid, PROG_UNAVAIL);
                 return self.write_server_record(refusal.bytes().into(), Pace::Now);
             }
-            (Some((_, request, _)), Peer::Stock)
-            | (Some((_, request @ (Request::Overlap | Request::Fence), _)), Peer::FirstRelease) => {
+            (Some((xid, Request::Upgrade(_), _)), Peer::OtherVersion) => {
+                self.reached.note(Path::VersionRefusal);
+                let mut refusal = rpc::accepted(xid, rpc::PROG_MISMATCH);
+                return self.write_server_record(
+                    refusal.words([NEXT_VERSION; 2]).bytes().into(),
+                    Pace::Now,
+                );
+            }
+            (Some((_, request, _)), Peer::Stock | Peer::OtherVersion) => {
                 panic!("{request:?} was sent to a server that does not know it")
             }
             (Some((_, Request::Overlap, _)), _) => self.reached.note(Path::AnnouncedOnStream),

@@ -4,7 +4,7 @@ use super::reconnect::{self, Target};
 use super::transports::Transports;
 use super::turns::Turns;
 use super::waiters::{Guard, Waiters};
-use super::{Calls, Channel, Encode, destination, unencodable};
+use super::{Calls, Channel, Encode, Marking, destination, unencodable};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTSEND, RPC_TIMEDOUT};
 use crate::config::config;
@@ -141,13 +141,24 @@ impl SharedConnection {
         !shared.source.session.is_disconnected()
     }
 
-    /// The stream is relayed between these.
-    pub fn set_ends(&self, ends: Ends) {
-        self.connection.waiters.lock().source.session.upgrade.ends = ends;
+    /// The stream is relayed between these, to a server that has said whether it has `workers`.
+    pub fn set_relayed(&self, ends: Ends, workers: bool) {
+        let mut shared = self.connection.waiters.lock();
+        shared.source.session.upgrade.ends = ends;
+        shared.source.session.overlap.hear(Ok(workers));
+        self.connection.waiters.publish(&mut shared);
     }
 }
 
 impl Channel for SharedConnection {
+    fn next_mark(&self, one_way: bool, asynchronous: bool) -> Option<Marking<'_>> {
+        let Connection { outbox: Some(_), waiters, .. } = &*self.connection else { return None };
+        let turn = waiters.marking.take();
+        let session = &waiters.lock().source.session;
+        let mark = session.next_mark(one_way, asynchronous);
+        session.overlap.is_marking().then_some(Marking { mark, turn })
+    }
+
     #[inline]
     fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
         let connection = &*self.connection;
@@ -214,6 +225,7 @@ impl Connection {
         if shared.source.is_time_to_check_descriptors() {
             shared.unlocked(give_links_back_if_needed);
         }
+        shared.source.keep_alive();
         if shared.source.link.is_none() && !prepared {
             self.prepare(&mut shared, call)?;
         }

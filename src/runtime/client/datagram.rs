@@ -3,16 +3,17 @@
 mod window;
 
 use super::waiters::{Interests, Source, Waiters};
-use super::{Calls, Channel, Encode, unencodable};
+use super::{Calls, Channel, Encode, Marking, unencodable};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
 use crate::message::{Encoder, HeapOnly, Message};
 use crate::pool::Heap;
-use crate::proto::client::{self, Call, Location, Outcome, Overlap, PendingCalls};
+use crate::proto::client::{self, Call, Location, Marks, Occasion, Outcome, Overlap, PendingCalls};
 use crate::sys::socket::Borrowed;
 use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
 use crate::sys::{self, Time, datagram, inherited_mutex};
 use crate::wire::control::Notice;
+use crate::wire::mark::Mark;
 use crate::wire::rpc::Xid;
 use libc::pollfd;
 use rustc_hash::FxHashMap;
@@ -26,6 +27,8 @@ use std::time::Duration;
 use window::Window;
 
 const DEFAULT_RETRY: Duration = Duration::from_secs(15);
+/// A socket that calls more servers than this begins its marks anew.
+const MOST_SERVERS: usize = 64;
 
 /// What the program has set on a handle. A call keeps those that it was made with.
 #[derive(Clone)]
@@ -43,6 +46,15 @@ struct Kept {
     settings: Arc<Settings>,
     /// When it is sent again; `None` until it has been sent.
     due: Option<Time>,
+    mark: Option<Mark>,
+}
+
+/// What one server has been shown. No control call goes by UDP, so marks are all that it learns.
+#[derive(Default)]
+struct Shown {
+    marks: Marks,
+    /// A call has timed out, and its reply may yet be made.
+    is_overdue: bool,
 }
 
 #[derive(Default)]
@@ -63,11 +75,13 @@ impl Outgoing {
         self.calls.insert(xid, call);
     }
 
-    fn remove(&mut self, xid: Xid) {
+    fn remove(&mut self, xid: Xid) -> Option<Kept> {
         self.window.remove(xid);
-        if let Some(Kept { due: Some(due), .. }) = self.calls.remove(&xid) {
+        let call = self.calls.remove(&xid)?;
+        if let Some(due) = call.due {
             self.schedule.remove(&(due, xid));
         }
+        Some(call)
     }
 
     /// When there will be something to send.
@@ -87,6 +101,7 @@ struct Exchange {
     peer: Option<SockAddr>,
     calls: PendingCalls,
     overlap: Overlap,
+    shown: FxHashMap<SockAddr, Shown>,
     outgoing: Outgoing,
 }
 
@@ -138,6 +153,7 @@ impl Datagram {
                 peer: None,
                 calls: PendingCalls::default(),
                 overlap: Overlap::default(),
+                shown: FxHashMap::default(),
                 outgoing: Outgoing::default(),
             }))
         });
@@ -150,7 +166,7 @@ impl Datagram {
         let mut shared = self.waiters.lock();
         if shared.source.sole_server.as_ref() != Some(&server) {
             shared.source.sole_server = (Arc::strong_count(&self.waiters) == 1).then_some(server);
-            shared.source.overlap.take_notice(false);
+            shared.source.overlap.hear(Ok(false));
             drop(shared);
             // This has the next call wait for its turn.
             self.waiters.overlap(None);
@@ -192,6 +208,13 @@ impl Drop for Exchange {
 }
 
 impl Exchange {
+    fn shown_to(&mut self, server: &SockAddr) -> &mut Shown {
+        if self.shown.len() >= MOST_SERVERS && !self.shown.contains_key(server) {
+            self.shown.clear();
+        }
+        self.shown.entry(server.clone()).or_default()
+    }
+
     /// Sends a new call, or has it wait for the window. Nothing would take a one-way call out of
     /// that, so it leaves at once.
     fn submit(&mut self, call: &Call, kept: Kept) -> io::Result<()> {
@@ -288,9 +311,14 @@ impl Exchange {
         let reply = Message::from(reply);
         match (Notice::read(reply.head()), reply.xid()) {
             (Some(Notice::Workers(workers)), _) => {
-                self.overlap.take_notice(workers && self.sole_server.is_some())
+                self.overlap.hear(Ok(workers && self.sole_server.is_some()))
             }
             (_, Some(xid)) => {
+                if let Some(Kept { mark: Some(mark), settings, .. }) = self.outgoing.calls.get(&xid)
+                    && let Some(shown) = self.shown.get_mut(&settings.server)
+                {
+                    shown.marks.confirm(*mark);
+                }
                 self.outgoing.window.note_reply(xid, reply.len());
                 self.calls.deliver(xid, Ok(reply));
                 self.send_waiting();
@@ -315,6 +343,9 @@ impl Inherit for Exchange {
     fn inherit(&mut self, intact: bool) {
         replace_inherited(&mut self.calls, PendingCalls::default(), intact);
         replace_inherited(&mut self.outgoing, Outgoing::default(), intact);
+        if !intact {
+            replace_inherited(&mut self.shown, FxHashMap::default(), intact);
+        }
     }
 }
 
@@ -351,8 +382,8 @@ impl Source for Exchange {
             && due <= self.calls.now
         {
             self.outgoing.schedule.pop_first();
-            if let Some(call) = self.outgoing.calls.remove(&xid)
-                && self.calls.deadline(xid).is_some_and(|deadline| self.calls.now < deadline)
+            if self.calls.deadline(xid).is_some_and(|deadline| self.calls.now < deadline)
+                && let Some(call) = self.outgoing.calls.remove(&xid)
             {
                 self.send_or_fail(xid, call);
             }
@@ -362,8 +393,14 @@ impl Source for Exchange {
     }
 
     fn finish(&mut self, xid: Xid) -> Option<Outcome> {
-        self.outgoing.remove(xid);
-        let removed = self.calls.remove(xid);
+        let (kept, removed) = (self.outgoing.remove(xid), self.calls.remove(xid));
+        if let Some(kept) =
+            kept.filter(|_| removed.as_ref().is_some_and(|it| it.abandoned.is_some()))
+        {
+            let shown = self.shown_to(&kept.settings.server);
+            shown.is_overdue = true;
+            shown.marks.begin_again();
+        }
         self.send_waiting();
         removed.map(|removed| removed.outcome)
     }
@@ -374,6 +411,20 @@ impl Source for Exchange {
 }
 
 impl Channel for Datagram {
+    fn next_mark(&self, one_way: bool, asynchronous: bool) -> Option<Marking<'_>> {
+        let (turn, settings) = (self.waiters.marking.take(), self.settings.lock().clone());
+        let Exchange { calls, overlap, shown, .. } = &self.waiters.lock().source;
+        let mark = shown.get(&settings.server).and_then(|shown| {
+            let occasion = Occasion {
+                one_way,
+                follows_unanswered: shown.is_overdue || calls.any_unanswered(),
+                may_be_overlapped: asynchronous || overlap.is_allowed(),
+            };
+            shown.marks.next(None, occasion)
+        });
+        (!overlap.has_own_xids).then_some(Marking { mark, turn })
+    }
+
     fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
         let message =
             Encoder::run(&HeapOnly, self.send_size, encode).map_err(|_| unencodable(None))?;
@@ -382,7 +433,8 @@ impl Channel for Datagram {
         if !shared.source.calls.add(call, Location::OnSocket) {
             return Err(client::duplicate_xid());
         }
-        let kept = Kept { bytes: message.to_vec(), settings, due: None };
+        let mark = shared.source.shown_to(&settings.server).marks.note_sent(xid);
+        let kept = Kept { bytes: message.to_vec(), settings, due: None, mark };
         if let Err(error) = shared.source.submit(call, kept) {
             shared.source.finish(xid);
             return Err(RpcError::io(RPC_CANTSEND, &error));

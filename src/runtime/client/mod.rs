@@ -16,6 +16,7 @@ mod reconnect;
 mod rsocket;
 mod transports;
 mod turns;
+mod upgrade;
 mod waiters;
 
 pub use backchannel::Backchannel;
@@ -30,6 +31,7 @@ pub use turns::{Turn, Turns};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTENCODEARGS, Xdr};
 use crate::proto::client::{Call, Outcome};
+use crate::wire::mark::Mark;
 use crate::wire::rpc::Xid;
 use std::ffi::CStr;
 use std::io;
@@ -38,7 +40,18 @@ use std::os::fd::RawFd;
 /// Writes a whole call. It runs the program's routines, so no lock may be held around it.
 pub type Encode<'a> = &'a mut dyn FnMut(*mut Xdr) -> bool;
 
+/// A mark depends on the xid before it, so calls start one at a time while there may be one.
+pub struct Marking<'a> {
+    pub mark: Option<(Mark, Xid)>,
+    pub turn: Option<Turn<'a>>,
+}
+
 pub trait Channel: Send + Sync {
+    /// Must come before each call, until it returns `None`.
+    fn next_mark(&self, _one_way: bool, _asynchronous: bool) -> Option<Marking<'_>> {
+        None
+    }
+
     /// Encodes and sends a call. If it expects a reply, the channel's calls then include it.
     fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError>;
 
@@ -66,6 +79,9 @@ pub trait Calls {
 
     /// Sets whether the program wants calls to overlap, if it says, and tells whether they do.
     fn overlap(&self, requested: Option<bool>) -> bool;
+
+    /// The program chooses xids from now on.
+    fn stop_marking(&self);
 
     /// Awaits a reply to a call that was sent earlier.
     fn expect(&self, call: &Call) -> Result<(), RpcError>;

@@ -1,18 +1,21 @@
 //! `RDMARPC_TRANSPORT=rsocket`: a stream's records go over an rsocket, which its first call asks for.
 
-use super::{Calls, Channel, Encode, SharedConnection};
+use super::{Calls, Channel, Encode, SharedConnection, upgrade};
 use crate::abi::RPC_CANTSEND;
 use crate::abi::error::RpcError;
-use crate::fabric::rsocket::{self, Relay};
+use crate::config::{Transport, config};
+use crate::direct::Protection;
+use crate::fabric::rsocket::{self, Beside, Relay};
 use crate::message::Message;
 use crate::proto::Pace;
-use crate::proto::client::{Call, Expect};
-use crate::runtime::ends_of;
+use crate::proto::client::{Call, Expect, Upgrade, why_unable};
 use crate::runtime::stream::{Inbox, Outbox};
+use crate::runtime::{KEEPALIVE_INTERVAL, ends_of};
 use crate::sys::sync::Mutex;
 use crate::sys::{self, Process};
-use crate::wire::control::{Request, RsocketOffer};
+use crate::wire::control::{Notice, Request, UPGRADE_XID};
 use crate::wire::rpc::Xid;
+use crate::wire::upgrade::{Answer, Listener};
 use crate::{log, stats};
 use socket2::Socket;
 use std::io;
@@ -51,6 +54,10 @@ impl Drop for FarEnd {
     }
 }
 
+fn send(outbox: &Outbox, request: &Request, xid: Xid) -> io::Result<()> {
+    outbox.send(request.write(xid).bytes(), &Message::default(), Pace::Now)
+}
+
 impl OverRsocket {
     /// The arguments are those of [`SharedConnection::on_stream`].
     pub fn new(fd: RawFd, send_size: usize) -> io::Result<Self> {
@@ -59,43 +66,61 @@ impl OverRsocket {
         Ok(Self { stream, _near: near, far_end: FarEnd { far, relay: OnceLock::new() }, fd })
     }
 
-    fn ask(&self, deadline: Instant) -> io::Result<RsocketOffer> {
-        let xid = Xid(sys::fresh_number());
-        Outbox::new(self.fd).send(
-            Request::Rsocket.write(xid).bytes(),
-            &Message::default(),
-            Pace::Now,
-        )?;
-        let (mut inbox, mut answer) = (Inbox::new(crate::config::config().max_message), None);
+    fn ask(&self, request: &Request, deadline: Instant) -> io::Result<Answer> {
+        send(&Outbox::new(self.fd), request, UPGRADE_XID)?;
+        let (mut inbox, mut answer) = (Inbox::new(config().max_message), None);
         loop {
             if !sys::wait_for(self.fd, libc::POLLIN, Some(deadline))? {
                 return Err(io::ErrorKind::TimedOut.into());
             }
             inbox.read(self.fd, |record| {
-                answer = answer.take().or((record.xid() == Some(xid)).then_some(record))
+                answer = answer.take().or((record.xid() == Some(UPGRADE_XID)).then_some(record))
             })?;
             if let Some(answer) = &answer {
-                let offer = RsocketOffer::read(&answer.to_vec())?;
-                return offer.ok_or_else(|| io::Error::other("the server does not run rdmarpc"));
+                return Answer::read(&answer.to_vec())
+                    .map_err(|it| io::Error::other(why_unable(it)));
             }
         }
     }
 
+    /// An rsocket has no fall-back, so it ends if the connection's path changes.
+    fn beside(&self) -> io::Result<Beside> {
+        let is_checked = upgrade::confirm_direct(self.fd)?.is_some();
+        let tcp = sys::socket::Borrowed::new(self.fd).try_clone()?;
+        let (fd, mut due) = (tcp.as_raw_fd(), Instant::now() + KEEPALIVE_INTERVAL);
+        let (outbox, earlier) = (Outbox::new(fd), Protection::of(fd));
+        let on_traffic = Box::new(move || {
+            let now = Instant::now();
+            if due <= now {
+                send(&outbox, &Request::KeepAlive, Notice::XID)?;
+                if is_checked && Protection::of(fd).differs_from(&earlier) {
+                    return Err(io::Error::other("the connection's path has changed"));
+                }
+                due = now + KEEPALIVE_INTERVAL;
+            }
+            Ok(())
+        });
+        Ok(Beside { tcp, on_traffic })
+    }
+
     fn connect(&self, expect: Expect) -> io::Result<Relay> {
-        let ends = ends_of(self.fd);
-        let mut peer =
-            ends.peer.ok_or_else(|| io::Error::other("a local socket has no RDMA address"))?;
+        let (ends, mut upgrade) = (ends_of(self.fd), Upgrade::new(None));
+        (upgrade.ends, upgrade.waiver) = (ends, config().waiver);
+        ends.allow(Transport::Rsocket, upgrade.waiver).map_err(io::Error::other)?;
         crate::fabric::verbs::check_host()?;
         let timeout = if let Expect::Reply(timeout) = expect { timeout } else { OFFER_TIMEOUT };
-        let RsocketOffer(offer) = self.ask(Instant::now() + timeout)?;
-        let (port, token) = offer.map_err(|reason| {
-            io::Error::other(format!("at the server, {}", log::printable(&reason)))
-        })?;
-        peer.set_port(port);
-        let tcp = sys::socket::Borrowed::new(self.fd).try_clone()?;
-        let relay = rsocket::connect(peer, token, self.far_end.far.clone(), tcp)?;
+        let request = upgrade::request(self.fd, Transport::Rsocket, &mut upgrade);
+        let answer = self.ask(&request, Instant::now() + timeout)?;
+        let workers = answer.workers;
+        let offer = upgrade.judge(Transport::Rsocket, answer).map_err(io::Error::other)?;
+        let (Listener::Rsocket(port), Some(mut peer)) = (&offer.listener, ends.peer) else {
+            unreachable!("the offer is of an rsocket, which is allowed only with an address");
+        };
+        peer.set_port(*port);
+        let beside = self.beside()?;
+        let relay = rsocket::connect(peer, offer.token, self.far_end.far.clone(), beside)?;
         stats::UPGRADES.add(1);
-        self.stream.set_ends(ends);
+        self.stream.set_relayed(ends, workers);
         log::info!("client of {}: rsocket (RDMARPC_TRANSPORT=rsocket)", ends.peer_name());
         Ok(relay)
     }

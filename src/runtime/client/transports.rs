@@ -2,22 +2,24 @@
 
 use super::connection::{ENCODING_NAP, note_new_socket};
 use super::reconnect::{self, Attempt, Connected, Target};
+use super::upgrade::{self, Connecting};
 use super::waiters::{Interests, Source};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
-use crate::config::{Polling, Transport, config};
-use crate::fabric::{shm, verbs};
+use crate::config::{Polling, Transport, Waiver, config};
+use crate::direct::Protection;
+use crate::fabric::verbs;
 use crate::proto::client::{Action, Call, ClientSession, Outcome, Overlap, PendingCalls};
 use crate::proto::rpcrdma::Terms;
 use crate::proto::{LinkSlot, Record};
-use crate::runtime::ends_of;
 use crate::runtime::stream::{Inbox, Outbox};
+use crate::runtime::{KEEPALIVE_INTERVAL, ends_of};
 use crate::stats::{self, Row};
 use crate::sys::Time;
-use crate::sys::limits::Descriptors;
 use crate::sys::sync::{Event, Inherit, replace_inherited};
-use crate::wire::control::Offer;
+use crate::wire::control::{self, Notice, Request};
 use crate::wire::rpc::Xid;
+use crate::wire::upgrade::Offer;
 use crate::{log, sys};
 use libc::{POLLIN, POLLOUT, pollfd};
 use smallvec::SmallVec;
@@ -43,8 +45,7 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 const PROBE_PATIENCE: u32 = 6;
 
 enum Connector {
-    Shm(shm::Connector),
-    Verbs(verbs::Connector),
+    Link(Connecting),
     Anew(Attempt),
 }
 
@@ -56,6 +57,9 @@ struct Stream {
     inbox: Inbox,
     next_read: Time,
     next_probe: Time,
+    next_keepalive: Time,
+    /// As of the latest upgrade.
+    protection: Protection,
     next_descriptors_check: Time,
 }
 
@@ -83,7 +87,9 @@ pub struct Transports {
 
 #[inline(never)]
 fn new_session() -> Box<ClientSession> {
-    ClientSession::new(config().transport, Terms::extended(0)).into()
+    let mut session = Box::new(ClientSession::new(config().transport, Terms::extended(0)));
+    session.upgrade.waiver = config().waiver;
+    session
 }
 
 impl Transports {
@@ -93,6 +99,8 @@ impl Transports {
             inbox: Inbox::new(config().max_message),
             next_read: Time::ZERO,
             next_probe: Time::ZERO,
+            next_keepalive: Time::ZERO,
+            protection: Protection::default(),
             next_descriptors_check: Time::ZERO,
         };
         Self { stream: Some(stream), ..Self::on_link(new_session(), None) }
@@ -155,10 +163,8 @@ impl Transports {
         while let Some(action) = self.session.actions.pop_front() {
             match action {
                 Action::Send(record) => self.send(record),
-                Action::Connect(fabric, offer) => match self.connect(fabric, &offer) {
-                    Ok(connector) => self.connector = Some(connector.into()),
-                    Err(error) => self.session.connect_failed(error.to_string(), false),
-                },
+                Action::Ask(fabric) => self.ask(fabric),
+                Action::Connect(offer) => self.connect(&offer),
                 Action::Close(link) => {
                     self.closed.push(Box::new(link));
                     // If the server has gone, there is nothing to send again, or to report.
@@ -170,6 +176,9 @@ impl Transports {
                 Action::Report => self.report(),
                 Action::Upgraded => {
                     self.had_link = true;
+                    if let Some(stream) = &mut self.stream {
+                        stream.next_keepalive = self.session.calls.now + KEEPALIVE_INTERVAL;
+                    }
                     stats::UPGRADES.add(1);
                 }
                 Action::FailedOver => stats::FAILOVERS.add(1),
@@ -327,21 +336,54 @@ impl Transports {
         read
     }
 
-    fn connect(&self, fabric: Transport, offer: &Offer) -> io::Result<Connector> {
-        if config().transport.is_none() {
-            Descriptors::FiveEighths.check()?;
+    fn ask(&mut self, fabric: Transport) {
+        let Some(stream) = &self.stream else { return };
+        let request = upgrade::request(stream.outbox.fd(), fabric, &mut self.session.upgrade);
+        self.send(Record::control(request.write(control::UPGRADE_XID)));
+    }
+
+    fn connect(&mut self, offer: &Offer) {
+        let Some(stream) = &mut self.stream else { return };
+        let (fd, ends) = (stream.outbox.fd(), self.session.upgrade.ends);
+        stream.protection = Protection::of(fd);
+        match Connecting::start(fd, ends, offer, self.last_path) {
+            Ok(connecting) => self.connector = Some(Connector::Link(connecting).into()),
+            Err(error) => self.session.connect_failed(error.to_string(), false),
         }
-        if let (Transport::Shm, Ok(name)) = (fabric, &offer.shm) {
-            return shm::Connector::start(name, offer.token).map(Connector::Shm);
+    }
+
+    /// Must come before each call, and after each message from the link.
+    #[inline]
+    pub fn keep_alive(&mut self) {
+        let now = self.session.calls.now;
+        if self.link.is_some() && self.stream.as_ref().is_some_and(|it| it.next_keepalive <= now) {
+            self.send_keepalive();
         }
-        let mut peers = offer.network.as_ref().map_or(Vec::new(), |all| all.addresses.clone());
-        if let (Ok(port), Some(mut peer)) = (&offer.rdma, self.session.upgrade.ends.peer) {
-            peer.set_port(*port);
-            peers.extend(Some(peer).filter(|peer| !peers.contains(peer)));
+    }
+
+    /// Also ends the link if the connection may have been given protection since it was made.
+    #[cold]
+    fn send_keepalive(&mut self) {
+        let Some(stream) = &mut self.stream else { return };
+        stream.next_keepalive = self.session.calls.now + KEEPALIVE_INTERVAL;
+        let (fd, earlier) = (stream.outbox.fd(), stream.protection);
+        if self.backlog() == 0 {
+            self.send(Record::control(Request::KeepAlive.write(Notice::XID)));
         }
-        let proof = offer.network.as_ref().map(|network| network.proof);
-        verbs::Connector::to_any(&peers, self.last_path, Some(offer.token), proof)
-            .map(Connector::Verbs)
+        if config().waiver < Waiver::Any && Protection::of(fd).differs_from(&earlier) {
+            self.session.fail_over(&mut self.link, "the connection's path has changed");
+        }
+        self.perform();
+    }
+
+    /// Handles the link's next message; false if there is none.
+    #[inline]
+    fn poll_link(&mut self) -> bool {
+        let found = self.session.poll_link(&mut self.link);
+        if found && self.session.actions.is_empty() {
+            self.keep_alive();
+        }
+        found
     }
 
     fn advance_connector(&mut self) {
@@ -351,8 +393,10 @@ impl Transports {
             Connector::Anew(attempt) => {
                 return attempt.outcome().into_iter().for_each(|it| self.finish_reconnecting(it));
             }
-            Connector::Shm(connector) => connector.advance().map(|it| it.map(|link| (link, None))),
-            Connector::Verbs(connector) => {
+            Connector::Link(Connecting::Shm(connector)) => {
+                connector.advance().map(|it| it.map(|link| (link, None)))
+            }
+            Connector::Link(Connecting::Verbs(connector)) => {
                 self.closed.push(Box::new(Replaced));
                 let made = connector.advance();
                 one_way_path = connector.one_way_path();
@@ -374,7 +418,10 @@ impl Transports {
             }
             Ok(None) if session.upgrade.deadline() > Some(session.calls.now) => return,
             Ok(None) => session.connect_failed("the connection attempt timed out".into(), true),
-            Err(error) => session.connect_failed(error.to_string(), true),
+            Err(error) => {
+                let may_pass = error.kind() != io::ErrorKind::PermissionDenied;
+                session.connect_failed(error.to_string(), may_pass)
+            }
         }
         self.closed.extend(self.connector.take().map(|connector| connector as _));
         self.perform();
@@ -451,8 +498,8 @@ impl Source for Transports {
 
     #[inline]
     fn poll(&mut self) -> bool {
-        let mut found = self.session.poll_link(&mut self.link)
-            || self.link.as_ref().is_some_and(|link| link.is_receiving());
+        let mut found =
+            self.poll_link() || self.link.as_ref().is_some_and(|link| link.is_receiving());
         let calls = &self.session.calls;
         let is_due = |stream: &Stream| match calls.awaits_socket() {
             true => stream.next_read <= calls.now,
@@ -486,8 +533,10 @@ impl Source for Transports {
             self.event(|session, link| session.fail_over(link, &error.to_string()));
         }
         let (connecting, timer) = match self.connector.as_deref() {
-            Some(Connector::Shm(connector)) => (vec![connector.descriptor()], None),
-            Some(Connector::Verbs(connector)) => {
+            Some(Connector::Link(Connecting::Shm(connector))) => {
+                (vec![connector.descriptor()], None)
+            }
+            Some(Connector::Link(Connecting::Verbs(connector))) => {
                 (connector.descriptors().collect(), connector.timer())
             }
             Some(Connector::Anew(attempt)) => (vec![attempt.descriptor()], None),
@@ -514,7 +563,7 @@ impl Source for Transports {
         {
             self.closed.push(Box::new(Replaced));
         }
-        self.session.poll_link(&mut self.link);
+        self.poll_link();
         if fds[0].revents != 0 {
             self.read_stream();
             self.flush();

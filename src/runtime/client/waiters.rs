@@ -118,6 +118,8 @@ pub type Guard<'a, S> = ProcessGuard<'a, Shared<S>>;
 pub struct Waiters<S> {
     shared: ProcessMutex<Shared<S>>,
     turns: Turns,
+    /// See [`Marking`](super::Marking).
+    pub marking: Turns,
 }
 
 impl<S: Source> Waiters<S> {
@@ -128,7 +130,7 @@ impl<S: Source> Waiters<S> {
         let (event_fd, completions) = (None, None);
         let shared =
             Shared { source, has_leader: false, followers, spinner, event_fd, completions };
-        Self { shared: ProcessMutex::new(shared), turns }
+        Self { shared: ProcessMutex::new(shared), turns, marking: Turns::new() }
     }
 
     #[inline]
@@ -313,6 +315,10 @@ impl<S: Source> Calls for Waiters<S> {
         requested.into_iter().for_each(|requested| shared.source.overlap().requested = requested);
         self.publish(&mut shared);
         self.turns.is_open()
+    }
+
+    fn stop_marking(&self) {
+        self.lock().source.overlap().has_own_xids = true;
     }
 
     fn expect(&self, call: &Call) -> Result<(), RpcError> {

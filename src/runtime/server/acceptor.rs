@@ -5,19 +5,22 @@ use super::groups::{self, Accepted};
 use super::ports::Ports;
 use super::{Description, Endpoint, Source};
 use crate::config::{Transport, config};
+use crate::direct::Egress;
+use crate::direct::peer_socket::Inode;
 use crate::fabric::verbs::{self, Client};
 use crate::fabric::{FIRST_RECEIVES, MAX_RECEIVES, shm};
-use crate::proto::Ends;
 use crate::sys::limits::Descriptors;
 use crate::sys::sync::Mutex;
 use crate::sys::{self, PerProcess};
-use crate::wire::control::{LinkId, Network, Offer, Token};
+use crate::wire::control::{LinkId, Token};
 use crate::wire::private_data::PrivateData;
+use crate::wire::upgrade::{Listener, Offer};
 use crate::{log, pool};
 use rustix::event::epoll::EventFlags;
 use std::any::Any;
 use std::collections::{HashMap, VecDeque};
 use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};
 
@@ -27,9 +30,15 @@ const MAX_STRANGERS: usize = 64;
 struct Offered {
     by: Weak<Endpoint>,
     link: LinkId,
-    /// Whether of shared memory, and of RDMA.
-    fabrics: [bool; 2],
-    proof: Option<Token>,
+    condition: Condition,
+}
+
+/// What it takes, beside the token, to take an offer up.
+enum Condition {
+    /// The socket that the client must hold, unless that is waived.
+    Shm(Option<Inode>),
+    /// The local addresses that it may connect to.
+    Rdma { addresses: Vec<IpAddr>, proof: Token },
 }
 
 #[derive(Default)]
@@ -94,44 +103,30 @@ fn check_resources(fabric: Transport) -> io::Result<()> {
     if config().transport.is_none() { Descriptors::NearlyAll.check() } else { Ok(()) }
 }
 
-/// Offers the fabrics that the client has asked for, as far as this host has them.
+/// Offers shared memory or RDMA beside a connection that has the address `local`. There is no
+/// `egress` if the checks for a direct connection are waived.
 pub fn offer(
     endpoint: &Arc<Endpoint>,
-    ends: Ends,
-    [shm, rdma]: [bool; 2],
-    link: LinkId,
-) -> (Offer, Option<OpenOffer>) {
-    let (acceptor, secrets) =
-        (self::endpoint(), sys::random().and_then(|it| Ok([it, sys::random()?])));
-    let [token, proof] = secrets.as_ref().copied().unwrap_or_default().map(Token);
+    (fabric, link): (Transport, LinkId),
+    local: Option<SocketAddr>,
+    egress: Option<Egress>,
+) -> io::Result<(Offer, OpenOffer)> {
+    check_resources(fabric).and_then(|()| endpoint.hold())?;
+    let (acceptor, token) = (self::endpoint(), Token(sys::random()?));
     let mut state = state(acceptor).lock();
-    let allowed = |asked: bool, fabric| {
-        ends.allow(fabric, config().transport)?;
-        asked.then_some(()).ok_or("it was not asked for")?;
-        secrets.as_ref().map_err(ToString::to_string)?;
-        check_resources(fabric).and_then(|()| endpoint.hold()).map_err(|error| error.to_string())
+    let (listener, condition, largest_chunk) = match local.filter(|_| fabric == Transport::Rdma) {
+        Some(local) => {
+            let (listener, condition) = state.rdma_listener(acceptor, local, egress)?;
+            (listener, condition, pool::largest_chunk())
+        }
+        None => {
+            let holds = egress.map(|_| Inode::of_peer(endpoint.fd)).transpose()?;
+            (Listener::Shm(state.shm_name(acceptor)?), Condition::Shm(holds), shm::LARGEST_CHUNK)
+        }
     };
-    let shm = allowed(shm, Transport::Shm)
-        .and_then(|()| state.shm_name(acceptor).map_err(|error| error.to_string()));
-    let mut network = None;
-    let rdma = allowed(rdma, Transport::Rdma).and_then(|()| {
-        let addresses = state.ports.all(acceptor);
-        network = (!addresses.is_empty()).then_some(Network { proof, addresses });
-        let local = ends.local.expect("RDMA is allowed only with an address");
-        state.ports.at(acceptor, local).map_err(|error| error.to_string())
-    });
-    let proof = network.as_ref().map(|network| network.proof);
-    let fabrics = [shm.is_ok(), rdma.is_ok() || network.is_some()];
-    let open = fabrics.contains(&true).then(|| {
-        state.offers.insert(token, Offered { by: Arc::downgrade(endpoint), link, fabrics, proof });
-        OpenOffer(token)
-    });
-    let (fabric, largest_chunk) = match shm {
-        Ok(_) => (Transport::Shm, shm::LARGEST_CHUNK as u32),
-        Err(_) => (Transport::Rdma, pool::largest_chunk() as u32),
-    };
-    let (credits, workers) = (first_credits(fabric) as u32, Some(endpoint.takes_overlap()));
-    (Offer { link, token, largest_chunk, credits, shm, rdma, workers, network }, open)
+    state.offers.insert(token, Offered { by: Arc::downgrade(endpoint), link, condition });
+    let (largest_chunk, credits) = (largest_chunk as u32, first_credits(fabric) as u32);
+    Ok((Offer { link, token, largest_chunk, credits, listener }, OpenOffer(token)))
 }
 
 /// A link, or why it was not made, for the connection that offered it.
@@ -151,16 +146,37 @@ impl State {
         Ok(self.shm.as_ref().and_then(shm::Listener::name).unwrap_or_default().into())
     }
 
-    /// A token works once, and only on a fabric that was offered with it.
-    fn redeem(&mut self, token: Token, fabric: Transport) -> Option<(Arc<Endpoint>, Offered)> {
-        let offer = self
-            .offers
-            .remove(&token)
-            .filter(|offered| offered.fabrics[(fabric == Transport::Rdma) as usize]);
-        if offer.is_none() {
-            log::error!("refused a {fabric} link whose token is not valid");
+    fn rdma_listener(
+        &mut self,
+        acceptor: &Arc<Endpoint>,
+        local: SocketAddr,
+        egress: Option<Egress>,
+    ) -> io::Result<(Listener, Condition)> {
+        let others = egress.map_or(Ok(()), |egress| egress.check_other_addresses());
+        let addresses = if others.is_ok() { self.ports.all(acceptor) } else { Vec::new() };
+        let port = match self.ports.at(acceptor, local) {
+            Err(error) if addresses.is_empty() => {
+                return Err(verbs::check_host().and(others).err().unwrap_or(error));
+            }
+            port => port.ok(),
+        };
+        let proof = Token(sys::random()?);
+        let ips = addresses.iter().chain([&local]).map(SocketAddr::ip).collect();
+        Ok((Listener::Rdma { proof, port, addresses }, Condition::Rdma { addresses: ips, proof }))
+    }
+
+    /// A token works once, and only on what was offered with it: `accept` finds nothing in any other.
+    fn redeem(
+        &mut self,
+        token: Option<Token>,
+        accept: impl FnOnce(Condition) -> Option<io::Result<Accepted>>,
+    ) -> Option<Taken> {
+        let offered = self.offers.remove(&token?);
+        let taken = offered.and_then(|it| Some((it.by.upgrade()?, accept(it.condition)?, it.link)));
+        if taken.is_none() {
+            log::error!("refused a link whose token is not valid");
         }
-        offer.and_then(|offered| Some((offered.by.upgrade()?, offered)))
+        taken
     }
 
     fn hear(&mut self, mut request: shm::Request, acceptor: &Arc<Endpoint>) -> Option<Taken> {
@@ -172,8 +188,10 @@ impl State {
             }
             return None;
         };
-        let (by, offered) = self.redeem(token, Transport::Shm)?;
-        Some((by, request.accept().map(|link| Accepted { link, group: None }), offered.link))
+        self.redeem(Some(token), |condition| {
+            let Condition::Shm(holds) = condition else { return None };
+            Some(request.accept(holds).map(|link| Accepted { link, group: None }))
+        })
     }
 }
 
@@ -203,12 +221,12 @@ impl Source for Acceptor {
             }
         }
         while let Some(request) = state.ports.next(acceptor, fd) {
-            let offer = PrivateData::read(request.private_data())
-                .token
-                .and_then(|token| state.redeem(token, Transport::Rdma));
-            taken.extend(offer.map(|(by, offered)| {
-                let (credits, proof) = (first_credits(Transport::Rdma), offered.proof);
-                (by, groups::accept(request, Client::Upgrading { credits, proof }), offered.link)
+            let token = PrivateData::read(request.private_data()).upgrade.map(|it| it.secret);
+            taken.extend(state.redeem(token, |condition| {
+                let Condition::Rdma { addresses, proof } = condition else { return None };
+                let client = Client::Upgrading { credits: first_credits(Transport::Rdma), proof };
+                let is_offered = addresses.contains(&request.local().ip().to_canonical());
+                is_offered.then(|| groups::accept(request, client))
             }));
         }
         drop(state);

@@ -1,16 +1,19 @@
 //! Clients that misbehave on a link, against the server that ctest/support/bad-links.sh starts.
 //! It runs one handler at a time, and must go on serving others.
 
-use crate::config::{Transport, config};
+use crate::config::{Transport, Waiver, config};
+use crate::direct::peer_socket;
 use crate::fabric::tests::{End, deadline, next};
 use crate::fabric::{Access, shm, verbs};
 use crate::sys::{interest, poll};
-use crate::wire::control::{Notice, Offer, Request, Token};
+use crate::wire::control::{Notice, Request, Token};
 use crate::wire::rpc::{self, CallHeader, Procedure, Xid};
 use crate::wire::rpcrdma::{Header, Kind, ReadSegment, Segment};
+use crate::wire::upgrade::{Answer, Listener, Offer, Question};
 use crate::wire::{Reader, Writer};
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net;
 use std::time::Duration;
@@ -73,12 +76,19 @@ impl Stream {
     }
 
     fn is_served(&mut self) -> bool {
-        rpc::succeeded(&mut Reader::new(&self.ask(&call(1, NULL, 0)))).unwrap()
+        rpc::accept_status(&mut Reader::new(&self.ask(&call(1, NULL, 0)))) == Ok(Some(rpc::SUCCESS))
+    }
+
+    /// Asks for a link, as a client that sees itself at `client`.
+    fn ask_as(&mut self, client: SocketAddr) -> Result<Offer, String> {
+        let (fabric, waiver) = (config().transport.unwrap(), Waiver::Any);
+        let addresses = Some([client, self.0.peer_addr().unwrap()]);
+        let request = Request::Upgrade(Question { fabric, addresses, waiver, doubt: None }.into());
+        Answer::read(&self.ask(&request.write(Xid(1)))).unwrap().offer
     }
 
     fn offer(&mut self) -> Offer {
-        let request = Request::Upgrade { shm: on_shm(), rdma: !on_shm(), notices: true };
-        Offer::read(&self.ask(&request.write(Xid(1)))).unwrap().unwrap()
+        self.ask_as(self.0.local_addr().unwrap()).unwrap()
     }
 
     fn await_ended(&mut self) {
@@ -86,15 +96,21 @@ impl Stream {
     }
 }
 
-fn take_up(offer: &Offer) -> io::Result<End> {
+fn take_up(stream: &Stream, offer: &Offer) -> io::Result<End> {
     let wait = |fd| assert!(poll(&mut [interest(fd, libc::POLLIN)], deadline()).unwrap() > 0);
-    if let Ok(name) = &offer.shm {
-        let mut connector = shm::Connector::start(name, offer.token)?;
-        wait(connector.descriptor());
-        return connector.advance().map(Option::unwrap);
-    }
-    let peer = (setting::<SocketAddr>("SERVER").ip(), offer.rdma.clone().unwrap()).into();
-    let mut connector = verbs::Connector::to_any(&[peer], None, Some(offer.token), None)?;
+    let (proof, port) = match &offer.listener {
+        Listener::Rdma { proof, port, .. } => (*proof, port.unwrap()),
+        Listener::Shm(name) => {
+            let socket = peer_socket::name(stream.0.as_raw_fd())?;
+            let mut connector = shm::Connector::start(name, offer.token, Some(socket.as_fd()))?;
+            wait(connector.descriptor());
+            return connector.advance().map(Option::unwrap);
+        }
+        Listener::Rsocket(_) => unreachable!(),
+    };
+    let peer = (setting::<SocketAddr>("SERVER").ip(), port).into();
+    let secrets = verbs::Secrets { token: offer.token, proof };
+    let mut connector = verbs::Connector::to_any(&[peer], None, Some(secrets), None)?;
     loop {
         if connector.timer().is_none() {
             wait(connector.descriptors().next().unwrap());
@@ -107,7 +123,8 @@ fn take_up(offer: &Offer) -> io::Result<End> {
 
 fn upgraded() -> (Stream, End) {
     let mut stream = Stream::new();
-    let link = take_up(&stream.offer()).unwrap();
+    let offer = stream.offer();
+    let link = take_up(&stream, &offer).unwrap();
     (stream, link)
 }
 
@@ -166,18 +183,18 @@ fn a_malformed_send_costs_the_link_alone() {
 fn a_token_works_once_and_only_while_its_offer_stands() {
     let mut stream = Stream::new();
     let offer = stream.offer();
-    assert!(take_up(&Offer { token: Token([0; 16]), ..offer.clone() }).is_err());
-    let mut link = take_up(&offer).unwrap();
-    assert!(take_up(&offer).is_err());
+    assert!(take_up(&stream, &Offer { token: Token([0; 16]), ..offer.clone() }).is_err());
+    let mut link = take_up(&stream, &offer).unwrap();
+    assert!(take_up(&stream, &offer).is_err());
     let ping = framed(header(1, Kind::Msg), &call(1, NULL, 0));
     assert_eq!(exchange(&mut link, &ping).unwrap(), Kind::Msg);
 
     let (superseded, orphaned) = (stream.offer(), stream.offer());
-    assert!(take_up(&superseded).is_err());
-    drop(stream);
+    assert!(take_up(&stream, &superseded).is_err());
+    stream.0.shutdown(std::net::Shutdown::Both).unwrap();
     assert!(next(&mut link).is_err());
     assert!(Stream::new().is_served());
-    assert!(take_up(&orphaned).is_err());
+    assert!(take_up(&stream, &orphaned).is_err());
 }
 
 #[test]
@@ -185,11 +202,42 @@ fn a_token_works_once_and_only_while_its_offer_stands() {
 fn strangers_that_show_no_token_keep_nobody_out() {
     let mut stream = Stream::new();
     let offer = stream.offer();
-    let address = net::SocketAddr::from_abstract_name(offer.shm.as_ref().unwrap()).unwrap();
+    let Listener::Shm(name) = &offer.listener else { panic!("this is for shared memory") };
+    let address = net::SocketAddr::from_abstract_name(name).unwrap();
     let _strangers = [(); 300].map(|()| net::UnixStream::connect_addr(&address).unwrap());
-    let _link = take_up(&offer).unwrap();
+    let _link = take_up(&stream, &offer).unwrap();
     let descriptors = std::fs::read_dir(format!("/proc/{}/fd", setting::<u32>("SERVER_PID")));
     assert!(descriptors.unwrap().count() < 100);
+}
+
+/// As a client behind a gateway, which has learnt the gateway's port.
+#[test]
+#[ignore = "needs a server"]
+fn strangers_that_have_the_token_but_not_the_socket_get_no_shared_memory() {
+    let (mut gateway, own) = (Stream::new(), Stream::new());
+    let refusal = take_up(&own, &gateway.offer()).err().unwrap().to_string();
+    assert!(refusal.contains("does not hold the socket's other end"), "{refusal}");
+    let Offer { token, listener: Listener::Shm(name), .. } = gateway.offer() else { panic!() };
+    let mut connector = shm::Connector::start(&name, token, None).unwrap();
+    assert!(poll(&mut [interest(connector.descriptor(), libc::POLLIN)], deadline()).unwrap() > 0);
+    assert!(connector.advance().is_err() && gateway.is_served());
+}
+
+/// Its name sorts last, since it costs this host its RDMA links to the server.
+#[test]
+#[ignore = "needs a server"]
+fn wrong_ports_are_refused_for_good_and_then_penalised() {
+    let (mut earlier, _link) = upgraded();
+    for _ in 0..3 {
+        let mut stream = Stream::new();
+        let right = stream.0.local_addr().unwrap();
+        let refusal = stream.ask_as((right.ip(), right.port() ^ 1).into()).unwrap_err();
+        assert!(refusal.contains("other addresses") && !refusal.contains(char::is_numeric));
+        assert!(stream.ask_as(right) == Err(refusal) && stream.is_served());
+    }
+    let mut later = Stream::new();
+    assert_eq!(later.ask_as(later.0.local_addr().unwrap()).is_ok(), on_shm());
+    earlier.offer();
 }
 
 #[test]

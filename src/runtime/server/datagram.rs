@@ -2,6 +2,7 @@
 
 use super::admission::Admission;
 use super::cache::{Cache, Key, Seen};
+use super::datagram_clients::Clients;
 use super::request::{Reply, Route, Unsent};
 use super::{Claim, Company, Description, Endpoint, Incoming, NewService, Next, Request, Source};
 use crate::message::{Encoder, HeapOnly, Message};
@@ -9,37 +10,13 @@ use crate::pool::Heap;
 use crate::sys::socket::{Borrowed, address_bytes};
 use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
 use crate::sys::{View, datagram};
-use crate::wire::control::{Mark, Notice};
+use crate::wire::control::Notice;
 use rustix::event::epoll::EventFlags;
 use socket2::SockAddr;
-use std::collections::HashSet;
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
-
-/// A client that overlaps its calls is remembered until at least this many others have called.
-const REMEMBERED: usize = 4096;
-
-/// The addresses of those clients: the recent ones, and the ones before.
-#[derive(Default)]
-struct Overlapping([HashSet<Vec<u8>>; 2]);
-
-impl Overlapping {
-    fn add(&mut self, client: &SockAddr) {
-        if self.0[0].len() >= REMEMBERED {
-            self.0[1] = std::mem::take(&mut self.0[0]);
-        }
-        self.0[0].insert(address_bytes(client).to_vec());
-    }
-
-    fn has(&mut self, client: &SockAddr) -> bool {
-        if self.0[1].remove(address_bytes(client)) {
-            self.add(client);
-        }
-        self.0[0].contains(address_bytes(client))
-    }
-}
 
 pub struct Sender {
     pub address: SockAddr,
@@ -47,11 +24,13 @@ pub struct Sender {
     control: Vec<u8>,
     /// While the cache counts the call as running, or could keep its reply.
     key: Option<Key>,
+    /// Whether its earlier calls may still be wanted.
+    overlaps: bool,
 }
 
 impl From<SockAddr> for Sender {
     fn from(address: SockAddr) -> Self {
-        Self { address, control: Vec::new(), key: None }
+        Self { address, control: Vec::new(), key: None, overlaps: false }
     }
 }
 
@@ -73,7 +52,7 @@ struct State {
     running: usize,
     paused: bool,
     cache: Option<Cache>,
-    overlapping: Overlapping,
+    clients: Clients,
     closing: Option<OwnedFd>,
 }
 
@@ -116,12 +95,12 @@ impl DatagramSocket {
         unsafe { bytes.set_len(received.len) };
         let (header, message) = (*bytes.first_chunk()?, Message::from(bytes));
         let control = control.map(u64::to_ne_bytes).as_flattened()[..received.control_len].to_vec();
-        let mut sender = Box::new(Sender { address: received.from, control, key: None });
-        let mark = message.xid().and_then(Mark::of).filter(|&mark| mark != Mark::OneWay);
-        if mark == Some(Mark::Overlaps) {
-            state.overlapping.add(&sender.address);
-        }
-        if mark.is_some() && endpoint.takes_overlap() {
+        let mut sender =
+            Box::new(Sender { address: received.from, control, key: None, overlaps: false });
+        let (xid, now) = (message.xid().unwrap_or_default(), super::reactor::round());
+        let is_marked;
+        (is_marked, sender.overlaps) = state.clients.note_call(&sender.address, xid, now);
+        if is_marked && endpoint.takes_overlap() {
             let _ = sender.send(endpoint.fd, &[Notice::Workers(true).write().bytes().into()]);
         }
         if let Some(cache) = &mut state.cache {
@@ -168,7 +147,7 @@ impl Source for DatagramSocket {
         // Without workers, a second call runs if a handler has an event loop of its own.
         let company = match workers || state.running > 1 {
             true => Company::Running,
-            false if state.overlapping.has(&sender.address) => Company::Deferred,
+            false if sender.overlaps => Company::Deferred,
             false => Company::Alone,
         };
         if std::mem::take(&mut state.paused) {

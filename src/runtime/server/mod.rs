@@ -12,6 +12,7 @@ mod bad_links;
 mod cache;
 mod connection;
 mod datagram;
+mod datagram_clients;
 mod endpoint;
 pub mod endpoints;
 pub mod event_loop;

@@ -1,10 +1,11 @@
 //! The listeners where clients take up offers of RDMA: one for each address on an RDMA port.
 
 use super::Endpoint;
+use crate::config::{Waiver, config};
 use crate::fabric::verbs;
-use crate::log;
 use crate::sys::Time;
-use crate::wire::control::Network;
+use crate::wire::upgrade::Listener;
+use crate::{direct, log};
 use rustix::event::epoll::EventFlags;
 use std::collections::HashMap;
 use std::io;
@@ -41,7 +42,7 @@ impl Ports {
         Ok(self.listeners.entry(local).or_insert(listener).port())
     }
 
-    /// Every listener for other hosts. Each offer begins at the next interface, so that links spread.
+    /// Every listener on a plain interface. Each offer begins at the next interface, so that links spread.
     pub fn all(&mut self, acceptor: &Arc<Endpoint>) -> Vec<SocketAddr> {
         if self.next_survey <= Time::now() {
             self.next_survey = Time::now() + SURVEY_INTERVAL;
@@ -66,8 +67,10 @@ impl Ports {
         own.sort_by_key(|own| own.interface.clone());
         let mut listed = Vec::new();
         for own in own.into_iter().filter(|own| own.is_global()) {
-            if listed.len() < Network::MAX_ADDRESSES
+            if listed.len() < Listener::MAX_ADDRESSES
                 && let Ok(port) = self.at(acceptor, own.address)
+                && (config().waiver == Waiver::Any
+                    || direct::check_interface(&own.interface).is_ok())
             {
                 listed.push((own.interface, SocketAddr::new(own.address.ip(), port)));
             }

@@ -13,7 +13,7 @@ use crate::fabric::verbs::sends::Sends;
 use crate::fabric::verbs::work::Work;
 use crate::fabric::{CALL_INLINE, FIRST_RECEIVES, INLINE_SIZE, Link, Serial};
 use crate::wire::control::Token;
-use crate::wire::private_data::{PrivateData, ProbeTarget};
+use crate::wire::private_data::{Greeting, PrivateData, ProbeTarget};
 use rdma_sys::ibv_access_flags;
 use std::io;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ pub enum Client {
     /// An rdmarpc client, which has been offered `credits` and expects the `proof`.
     Upgrading {
         credits: usize,
-        proof: Option<Token>,
+        proof: Token,
     },
 }
 
@@ -105,7 +105,7 @@ impl VerbsLink {
         let data = PrivateData {
             // A registration cannot be invalidated, and standing buffers must not be.
             remote_invalidation: token.is_none() && link.domain.device.windows,
-            ..link.private_data(token, token.is_some())
+            ..link.private_data(token)
         };
         link.id.connect(attempt, link.parameters(data, token.is_some())?)?;
         Ok(link)
@@ -121,42 +121,42 @@ impl VerbsLink {
     ) -> io::Result<Box<Self>> {
         let said = PrivateData::read(&peer.private_data);
         let is_upgrade = matches!(client, Client::Upgrading { .. });
-        // Such a client also retries a Send that finds no receive, as all rdmarpc clients do.
-        let is_told = is_upgrade && said.credits.is_some();
         let make = || {
-            // Only there does a sink have to be open to the peer.
-            let allowance = Allowance::new(is_upgrade && shared.device.iwarp)?;
-            let domain = if allowance.is_private { Domain::private(shared)? } else { shared };
+            // On iWARP the destination of a Read is open to every connection of its domain.
+            let is_iwarp = shared.device.iwarp;
+            let allowance = Allowance::new(is_upgrade && is_iwarp)?;
+            let domain = if is_iwarp { Domain::private(shared)? } else { shared };
             let capacity = match allowance.is_full {
                 true => Capacity::full(&domain.device),
                 false => Capacity::lean(&domain.device),
             };
-            let (member, queues) = Member::new(group, capacity, is_told)?;
-            let is_full = allowance.is_full;
+            // An rdmarpc client retries a Send that finds no receive, so it can share them.
+            let (member, queues) = Member::new(group, capacity, is_upgrade)?;
+            let Allowance { is_full, has_standing, .. } = allowance;
             let side = Side::Accepting(member, allowance);
             // SAFETY: the member's group has the queues.
-            Ok((unsafe { Parts::new(&id, domain, side, (queues, capacity))? }, is_full))
+            Ok((
+                unsafe { Parts::new(&id, domain, side, (queues, capacity))? },
+                is_full,
+                has_standing,
+            ))
         };
-        let (parts, is_full) = make().inspect_err(|error| refuse(&id, error))?;
-        let mut link = parts.into_link(id, if is_told { CALL_INLINE } else { INLINE_SIZE });
-        let first = if is_told && !is_full { 1 } else { FIRST_RECEIVES };
+        let (parts, is_full, has_standing) = make().inspect_err(|error| refuse(&id, error))?;
+        let mut link = parts.into_link(id, if is_upgrade { CALL_INLINE } else { INLINE_SIZE });
+        let first = if is_upgrade && !is_full { 1 } else { FIRST_RECEIVES };
         link.add_receives(first).inspect_err(|error| refuse(&link.id, error))?;
         let data = match client {
             Client::Standard => {
                 let invalidates = link.domain.device.invalidates;
                 link.invalidates_remotely = invalidates && said.remote_invalidation;
-                PrivateData { remote_invalidation: invalidates, ..link.private_data(None, false) }
+                PrivateData { remote_invalidation: invalidates, ..link.private_data(None) }
             }
             Client::Upgrading { credits, proof } => {
-                match is_told {
-                    true => _ = link.ensure_receives(if is_full { credits } else { first }),
-                    // It may spend them all at once.
-                    false => _ = link.add_receives(credits),
-                }
-                link.private_data(proof, is_told)
+                link.ensure_receives(if is_full { credits } else { first });
+                link.private_data(Some(proof))
             }
         };
-        if link.domain.is_private() {
+        if has_standing {
             link.leases.keep_standing(&link.domain, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE);
         }
         link.sends.awaits_first_send = link.domain.device.iwarp;
@@ -173,10 +173,10 @@ impl VerbsLink {
         &self.id
     }
 
-    fn private_data(&self, token: Option<Token>, tells_credits: bool) -> PrivateData {
+    fn private_data(&self, secret: Option<Token>) -> PrivateData {
         let (send_size, receive_size) = (INLINE_SIZE, self.receive_len);
-        let credits = tells_credits.then_some(self.credits as u32);
-        PrivateData { send_size, receive_size, remote_invalidation: false, token, credits }
+        let upgrade = secret.map(|secret| Greeting { secret, credits: self.credits as u32 });
+        PrivateData { send_size, receive_size, remote_invalidation: false, upgrade }
     }
 
     /// Our half of the handshake.

@@ -19,13 +19,13 @@ use super::reactor;
 use super::request::{Reply, Route, Unsent};
 use super::{Claim, Company, Endpoint, Incoming, Next, OVERLAP_CONSENT, Request, Source};
 use crate::config::Transport;
-use crate::proto::server::{Action, Call, ServerSession, Status};
+use crate::proto::server::{Action, Call, Comparison, ServerSession, Status};
 use crate::proto::{Ends, LinkSlot, Record};
 use crate::runtime::spin;
 use crate::runtime::stream::{Inbox, Outbox, STALL};
 use crate::stats::{self, Row};
 use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
-use crate::wire::Malformed;
+use crate::wire::{Malformed, control};
 use crate::{fabric, log};
 use rustix::event::epoll::EventFlags;
 use smallvec::SmallVec;
@@ -61,6 +61,7 @@ struct State {
     flushing: Flushing,
     /// A timer is set to try again.
     awaits_memory: bool,
+    comparison: Comparison,
     offer: Option<OpenOffer>,
     /// The end of its latest rsocket.
     rsocket: Weak<socket2::Socket>,
@@ -125,8 +126,13 @@ impl Connection {
             match action {
                 Action::Send(record) => self.send(endpoint, state, record),
                 Action::Flush => self.flush(endpoint, state),
-                Action::Offer { xid, link, asked } => self.offer(endpoint, state, xid, link, asked),
-                Action::OfferRsocket(xid) => self.offer_rsocket(endpoint, state, xid),
+                Action::Offer { xid, link, question } => {
+                    self.answer(endpoint, state, (xid, link), &question)
+                }
+                Action::OtherVersion(version) => {
+                    let reason = control::other_version("client", version);
+                    self.report(state, Transport::Tcp, format_args!("{reason}"));
+                }
                 Action::Close(link, cause) => {
                     link.descriptors().into_iter().for_each(|fd| endpoint.unwatch(fd));
                     endpoint.set_group(None);

@@ -12,7 +12,7 @@ use crate::runtime::server::{Description, Endpoint, MAX_RECORD, NewService, work
 use crate::runtime::stream::{Inbox, Outbox};
 use crate::sys::socket::Borrowed;
 use crate::sys::sync::ProcessMutex;
-use crate::wire::control;
+use crate::wire::control::Request;
 use crate::wire::private_data::PrivateData;
 use socket2::{Domain, Socket, Type};
 use std::io;
@@ -23,7 +23,7 @@ use std::sync::atomic::Ordering::Relaxed;
 impl State {
     pub(super) fn new(session: ServerSession, link: LinkSlot, reading: bool) -> Self {
         let (admission, offer, rsocket, closing, logged, row) = Default::default();
-        let inbox = Inbox::new(session.max_call() + control::Request::MAX_LEN);
+        let inbox = Inbox::new(Request::MAX_LEN.max(session.max_call() + Request::RESEND_LEN));
         let flushing = Flushing::No;
         Self {
             session,
@@ -33,6 +33,7 @@ impl State {
             reading,
             flushing,
             awaits_memory: false,
+            comparison: Default::default(),
             offer,
             rsocket,
             closing,

@@ -1,43 +1,25 @@
 //! A connection's rsocket, which is served as a second stream from the same caller.
 
 use super::{Connection, State, open};
-use crate::config::{Transport, config};
+use crate::config::Transport;
 use crate::fabric::rsocket;
-use crate::proto::Record;
 use crate::runtime::server::{Description, Endpoint};
 use crate::sys;
-use crate::wire::control::{RsocketOffer, Token};
-use crate::wire::rpc::Xid;
+use crate::wire::control::{LinkId, Token};
+use crate::wire::upgrade::{Listener, Offer};
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::IntoRawFd;
 use std::sync::Arc;
 
 impl Connection {
-    pub(super) fn offer_rsocket(&self, endpoint: &Arc<Endpoint>, state: &mut State, xid: Xid) {
-        let offer = self.open_rsocket(endpoint, state).map_err(|error| error.to_string());
-        match &offer {
-            Ok(_) => {
-                self.report(state, Transport::Rsocket, format_args!("the client asked for it"));
-                self.describe(
-                    state,
-                    Transport::Tcp,
-                    format_args!("its calls have moved to an rsocket"),
-                );
-            }
-            Err(reason) => self.report(state, Transport::Tcp, format_args!("no rsocket: {reason}")),
-        }
-        self.send(endpoint, state, Record::control(RsocketOffer(offer).write(xid)));
-    }
-
-    fn open_rsocket(
+    pub(super) fn offer_rsocket(
         &self,
         endpoint: &Arc<Endpoint>,
         state: &mut State,
-    ) -> io::Result<(u16, Token)> {
-        self.ends.allow(Transport::Rsocket, config().transport).map_err(io::Error::other)?;
-        let local = self.ends.local.filter(|_| self.stream_transport == Transport::Tcp);
-        let local = local.ok_or_else(|| io::Error::other("the stream is not TCP"))?;
+        link: LinkId,
+    ) -> io::Result<Offer> {
+        let local = self.ends.local.expect("an rsocket is allowed only with an address");
         // Each has a thread, so a connection gets one at a time.
         if let Some(last) = state.rsocket.upgrade() {
             last.shutdown(Shutdown::Both)?;
@@ -51,6 +33,8 @@ impl Connection {
                 Self::on_stream(&description, state.session.max_call(), Transport::Rsocket);
             let mut state = second.state.lock();
             state.logged = true;
+            state.session.consents = endpoint.takes_overlap();
+            state.session.note_told();
             second.describe(
                 &mut state,
                 Transport::Rsocket,
@@ -62,6 +46,8 @@ impl Connection {
         second.register();
         // This may be a worker, while the program waits on a copy of its lists.
         second.notify();
-        Ok((port, token))
+        self.report(state, Transport::Rsocket, format_args!("the client asked for it"));
+        self.describe(state, Transport::Tcp, format_args!("its calls have moved to an rsocket"));
+        Ok(Offer { link, token, largest_chunk: 0, credits: 0, listener: Listener::Rsocket(port) })
     }
 }

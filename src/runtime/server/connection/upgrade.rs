@@ -1,35 +1,86 @@
 //! Offering a connection a link, taking it on, and watching it.
 
 use super::{Connection, State};
-use crate::config::{Transport, config};
-use crate::proto::Record;
+use crate::config::{Transport, Waiver, config};
+use crate::direct::Egress;
 use crate::proto::rpcrdma::Terms;
+use crate::proto::server::Guesses;
+use crate::proto::{Record, check_named};
 use crate::runtime::server::groups::Accepted;
 use crate::runtime::server::{Endpoint, acceptor, upkeep};
-use crate::stats;
+use crate::sys::{Time, inherited_mutex};
 use crate::wire::control::LinkId;
 use crate::wire::rpc::Xid;
+use crate::wire::upgrade::{Answer, Offer, Question};
+use crate::{log, stats};
 use rustix::event::epoll::EventFlags;
 use std::io;
 use std::sync::Arc;
 
+inherited_mutex! {
+    fn guesses() -> Guesses = Guesses::new();
+}
+
 impl Connection {
-    pub(super) fn offer(
+    pub(super) fn answer(
         &self,
         endpoint: &Arc<Endpoint>,
         state: &mut State,
-        xid: Xid,
-        link: LinkId,
-        asked: [bool; 2],
+        (xid, link): (Xid, LinkId),
+        question: &Question,
     ) {
-        let (offer, open) = acceptor::offer(endpoint, self.ends, asked, link);
-        state.offer = open;
-        if let (Err(shm), Some(rdma)) = (&offer.shm, offer.rdma_refusal()) {
-            let (fabric, reason) =
-                if asked[0] { (Transport::Shm, shm) } else { (Transport::Rdma, rdma) };
-            self.report(state, Transport::Tcp, format_args!("no {fabric}: {reason}"));
+        state.offer = None;
+        let offer = self.offer(endpoint, state, link, question);
+        if let Err(reason) = &offer {
+            self.report(state, Transport::Tcp, format_args!("no {}: {reason}", question.fabric));
         }
-        self.send(endpoint, state, Record::control(offer.write(xid)));
+        let answer = Answer { workers: endpoint.takes_overlap(), offer };
+        self.send(endpoint, state, Record::control(answer.write(xid)));
+    }
+
+    fn offer(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        state: &mut State,
+        link: LinkId,
+        question: &Question,
+    ) -> Result<Offer, String> {
+        let fabric = question.fabric;
+        check_named(fabric, config().transport)?;
+        if self.stream_transport != Transport::Tcp {
+            return Err("the stream is not TCP".into());
+        }
+        let egress = self.check_direct(endpoint, state, question)?;
+        let offer = match fabric {
+            Transport::Rsocket => self.offer_rsocket(endpoint, state, link),
+            _ => acceptor::offer(endpoint, (fabric, link), self.ends.local, egress).map(
+                |(offer, open)| {
+                    state.offer = Some(open);
+                    offer
+                },
+            ),
+        };
+        offer.map_err(|error| error.to_string())
+    }
+
+    /// Fails unless both ends find the connection direct. `None` if both waive every check.
+    fn check_direct(
+        &self,
+        endpoint: &Endpoint,
+        state: &mut State,
+        question: &Question,
+    ) -> Result<Option<Egress>, String> {
+        let (waiver, now) = (config().waiver.min(question.waiver), Time::now());
+        state.comparison.check(&self.ends, question, waiver, (&mut guesses(), now))?;
+        self.ends.allow(question.fabric, waiver)?;
+        if waiver == Waiver::Any {
+            return Ok(None);
+        }
+        match (Egress::of(endpoint.fd), &question.doubt) {
+            (Egress::Indirect(cause), _) => Err(cause),
+            (_, Some(doubt)) => Err(format!("the client finds that {}", log::printable(doubt))),
+            (egress, None) => Ok(Some(egress)),
+        }
     }
 
     /// Has the reactor poll a new link, and wake for it or for its `group`.
