@@ -44,7 +44,7 @@ chmod 755 %{buildroot}%{_libdir}/librdmarpc.so.%{version}
 
 %files
 %license LICENSE
-%doc README.md docs
+%doc README.md CHANGELOG.md docs
 %{_bindir}/rdmarpc
 %{_libdir}/librdmarpc.so.*
 %dir %{_libdir}/rdmarpc
