@@ -128,6 +128,7 @@ leave_pod() {
 echo "The client is in a pod with a second network"
 in_pod 2
 gets '^tcp: .*leaves by pod .* RDMARPC_INTERFACES' 203.0.113.1 7000 text
+RDMARPC_INDIRECT=any gets '^tcp: .*leaves by pod' 203.0.113.1 7000 text
 RDMARPC_INTERFACES=lab0 gets_rdma 203.0.113.1 7000 text
 leave_pod 2
 

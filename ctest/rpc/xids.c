@@ -181,9 +181,55 @@ static void a_later_handle_on_a_socket_is_recognised(void)
 	stop_service(service);
 }
 
+static void a_fork_after_one_call_costs_nobody_the_upgrade(void)
+{
+	CLIENT *client = connect_to(service = start_service(standard_dispatch, svc_run));
+
+	ping(client);
+	for (int turn = 0; turn < 2; turn++) {
+		pid_t child = spawn();
+
+		if (child == 0) {
+			finish_with(upgraded(client));
+			exit(0);
+		}
+		await_success(child);
+	}
+	clnt_destroy(upgraded(client));
+	stop_service(service);
+}
+
+/* A lost datagram takes the mark of the next with it. */
+static void datagrams_are_marked_until_a_whole_mark_has_arrived(void)
+{
+	int fd = bound_socket(SOCK_DGRAM, &service.address);
+	CLIENT *client = udp_client_of(service);
+	uint32_t last = 0;
+
+	for (int call = 0; call < 5; call++) {
+		rdmarpc_call *made = rdmarpc_submit(client, 0, XDRPROC(xdr_void), NULL, XDRPROC(xdr_void), NULL, patient);
+		struct sockaddr_in from;
+		uint32_t words[32], xid;
+
+		CHECK(made && recvfrom(fd, words, sizeof words, 0, &from, &(socklen_t){ sizeof from }) == 40);
+		CHECK(connect(fd, (struct sockaddr *)&from, sizeof from) == 0);
+		xid = ntohl(words[0]);
+		CHECK(call == 0 || xid == (call < 3 ? mark_after(last, 2) : last + 1));
+		last = xid;
+		if (call == 0) {
+			rdmarpc_cancel(made);
+			continue;
+		}
+		send_words(fd, WORDS(xid, REPLY, 0, 0, 0, SUCCESS));
+		CHECK(rdmarpc_wait(made) == RPC_SUCCESS);
+	}
+	clnt_destroy(client);
+}
+
 int main(void)
 {
 	return RUN_CASES(CASE(new_handles_do_not_meet_cached_replies), CASE(other_clients_get_only_their_replies),
 			 CASE(a_mark_is_answered_with_the_version), CASE(another_version_is_named_as_the_reason),
-			 CASE(a_later_handle_on_a_socket_is_recognised));
+			 CASE(a_later_handle_on_a_socket_is_recognised), CASE(a_fork_after_one_call_costs_nobody_the_upgrade),
+			 SERIAL_CASE(datagrams_are_marked_until_a_whole_mark_has_arrived));
 }

@@ -4,6 +4,9 @@
 . ctest/support/file-example.sh
 PATH=${LIBRDMARPC%/*}:$PATH
 cd "$TMPDIR"
+# A connection over loopback gets no RDMA, whatever the devices.
+TEST_HOST=192.0.2.1
+ip address add $TEST_HOST dev lo
 start_server preloaded
 look() { rdmarpc run "$@" "$BIN/examples/stock/file-client" "$TEST_HOST" stat . >/dev/null 2>out; }
 one_line() {

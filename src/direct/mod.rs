@@ -54,7 +54,7 @@ impl Egress {
 }
 
 /// The two signs of protection that take only a system call each.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Protection {
     has_ulp: bool,
     mtu: Option<u32>,

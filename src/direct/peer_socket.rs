@@ -33,7 +33,7 @@ pub struct Inode {
 /// The client's proof.
 pub fn name(fd: RawFd) -> io::Result<OwnedFd> {
     let path = format!("/proc/thread-self/fd/{fd}");
-    fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(|error| {
+    fs::openat(fs::CWD, &path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(|error| {
         io::Error::other(format!("cannot show the server who holds the socket: {path}: {error}"))
     })
 }

@@ -33,14 +33,14 @@ impl Question {
     }
 
     pub(super) fn read(from: &mut Reader) -> Result<Self, Malformed> {
-        let unknown = Malformed("an upgrade has an unknown fabric or waiver");
+        let unknown = Malformed("an upgrade has an unknown fabric");
         Ok(Self {
             fabric: fabric_of(from.u32()?).ok_or(unknown)?,
             addresses: match from.bool()? {
                 true => Some([read_address(from)?, read_address(from)?]),
                 false => None,
             },
-            waiver: *WAIVERS.get(from.u32()? as usize).ok_or(unknown)?,
+            waiver: read_waiver(from)?,
             doubt: Some(read_text(from)?).filter(|doubt| !doubt.is_empty()),
         })
     }
@@ -112,6 +112,8 @@ pub struct Offer {
     pub largest_chunk: u32,
     /// The most credits that the link starts with.
     pub credits: u32,
+    /// The server's own.
+    pub waiver: Waiver,
     pub listener: Listener,
 }
 
@@ -136,9 +138,9 @@ impl Answer {
         let mut reply = rpc::accepted(xid, rpc::SUCCESS);
         reply.words([self.workers.into()]);
         match &self.offer {
-            Ok(Offer { link, token, largest_chunk, credits, listener }) => {
+            Ok(Offer { link, token, largest_chunk, credits, waiver, listener }) => {
                 reply.words([fabric_number(listener.fabric()), link.0]).raw(&token.0);
-                listener.write(reply.words([*largest_chunk, *credits]));
+                listener.write(reply.words([*largest_chunk, *credits, *waiver as u32]));
             }
             Err(reason) => _ = reply.words([REFUSED]).opaque(reason.as_bytes()),
         }
@@ -165,6 +167,7 @@ impl Answer {
                 token: Token(from.array()?),
                 largest_chunk: from.u32()?,
                 credits: from.u32()?,
+                waiver: read_waiver(from)?,
                 listener: Listener::read(fabric, from)?,
             }),
         };
@@ -194,6 +197,10 @@ fn read_address(from: &mut Reader) -> Result<SocketAddr, Malformed> {
 
 fn read_port(from: &mut Reader) -> Result<u16, Malformed> {
     from.u32()?.try_into().map_err(|_| Malformed("a port is out of range"))
+}
+
+fn read_waiver(from: &mut Reader) -> Result<Waiver, Malformed> {
+    WAIVERS.get(from.u32()? as usize).copied().ok_or(Malformed("a waiver is unknown"))
 }
 
 fn read_text(from: &mut Reader) -> Result<String, Malformed> {
@@ -232,8 +239,14 @@ mod tests {
             Listener::Rsocket(7),
         ];
         let (link, token, largest_chunk, credits) = (LinkId(1), Token([5; 16]), 1 << 20, 4);
-        let offers =
-            listeners.map(|listener| Offer { link, token, largest_chunk, credits, listener });
+        let offers = listeners.map(|listener| Offer {
+            link,
+            token,
+            largest_chunk,
+            credits,
+            waiver: Waiver::Any,
+            listener,
+        });
         for offer in offers.map(Ok).into_iter().chain([Err("no device".into())]) {
             let answer = Answer { workers: true, offer };
             assert_eq!(Answer::read(answer.write(Xid(1)).bytes()), Ok(answer));

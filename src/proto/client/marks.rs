@@ -3,7 +3,7 @@
 use crate::wire::mark::Mark;
 use crate::wire::rpc::Xid;
 
-/// So many are sent while none is known to have arrived.
+/// Of so many marks in a row, one is taken to have been seen.
 const MOST_UNCONFIRMED: u8 = 16;
 
 /// What bears on the mark of a call that is about to be made.
@@ -26,7 +26,7 @@ pub struct Marks {
 impl Marks {
     /// Whether the server has been shown all that a mark can say.
     pub fn are_over(&self) -> bool {
-        self.confirmed == Some(Mark::Overlaps) || self.unconfirmed >= MOST_UNCONFIRMED
+        self.confirmed == Some(Mark::Overlaps)
     }
 
     /// The mark and the xid of the next call, if it is to have one. It will follow the call that is
@@ -40,22 +40,31 @@ impl Marks {
             _ => Mark::TakesTurns,
         };
         let previous = queued.or(self.last)?;
-        (!self.are_over() && self.confirmed < Some(mark)).then(|| (mark, mark.after(previous)))
+        (self.confirmed < Some(mark)).then(|| (mark, mark.after(previous)))
     }
 
-    /// Returns the mark that the server will see in the call.
+    /// Returns the call's mark, and the xid that the server must have had just before to see it.
     #[inline]
-    pub fn note_sent(&mut self, xid: Xid) -> Option<Mark> {
-        let mark = Mark::between(self.last.replace(xid)?, xid)?;
-        self.unconfirmed = self.unconfirmed.saturating_add(1);
-        Some(mark)
+    pub fn note_sent(&mut self, xid: Xid) -> Option<(Mark, Xid)> {
+        let previous = self.last.replace(xid)?;
+        let mark = Mark::between(previous, xid)?;
+        self.unconfirmed += 1;
+        if self.unconfirmed == MOST_UNCONFIRMED {
+            self.confirm(mark);
+        }
+        Some((mark, previous))
+    }
+
+    /// Another process may have made calls since the last.
+    pub fn forget_last(&mut self) {
+        self.last = None;
     }
 
     pub fn is_last(&self, xid: Xid) -> bool {
         self.last == Some(xid)
     }
 
-    /// A call with this mark has arrived, or is on a stream.
+    /// The server has seen this mark, or will.
     pub fn confirm(&mut self, mark: Mark) {
         if self.confirmed < Some(mark) {
             self.confirmed = Some(mark);

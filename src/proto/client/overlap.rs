@@ -93,11 +93,18 @@ impl Overlap {
         self.marks.next(queued, occasion).filter(|_| !self.has_own_xids)
     }
 
+    /// The stream is shared with another process, whose calls may come before the next.
+    pub fn note_fork(&mut self) {
+        if self.told == Told::OneAtATime {
+            self.marks.forget_last();
+        }
+    }
+
     /// A call of the program's has been given to the stream.
     #[inline]
     pub fn note_streamed(&mut self, xid: Xid) {
         if self.is_marking()
-            && let Some(mark) = self.marks.note_sent(xid)
+            && let Some((mark, _)) = self.marks.note_sent(xid)
         {
             self.marks.confirm(mark);
             self.first_mark.get_or_insert(xid);

@@ -46,36 +46,21 @@ impl Guesses {
     }
 }
 
-/// What became of a connection's one try to state its addresses.
+/// What has become of a connection's statements of its addresses.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Comparison {
     #[default]
     NotMade,
     Same,
-    /// They may be right by a guess, which does not matter for shared memory.
-    SameUnderPenalty,
+    /// It first asked during a penalty. It is not told whether it was right, unless it is on this host
+    /// and asks for shared memory, which no guess can get.
+    Penalised,
     Different,
 }
 
 impl Comparison {
-    fn make(ends: &Ends, question: &Question, guesses: &mut Guesses, now: Time) -> Self {
-        let seen = ends.addresses().map(|[server, client]| [client, server]);
-        let (Some(seen), Some(stated)) = (seen, question.addresses) else {
-            return if seen == question.addresses { Self::Same } else { Self::Different };
-        };
-        let client = seen[0].ip();
-        match (seen == stated, guesses.is_penalised(client, now)) {
-            (true, false) => return Self::Same,
-            (true, true) => return Self::SameUnderPenalty,
-            (false, false) if seen.map(|it| it.ip()) == stated.map(|it| it.ip()) => {
-                guesses.note(client, now)
-            }
-            (false, _) => {}
-        }
-        Self::Different
-    }
-
-    /// Fails unless the client sees the connection as the server does, or both `waive` that.
+    /// Fails unless the client sees the connection as the server does, or both waive that. After one
+    /// failure it always does.
     pub fn check(
         &mut self,
         ends: &Ends,
@@ -86,14 +71,30 @@ impl Comparison {
         if waiver >= Waiver::Nat {
             return Ok(());
         }
-        if *self == Self::NotMade {
-            *self = Self::make(ends, question, guesses, now);
+        let seen = ends.addresses().map(|[server, client]| [client, server]);
+        let is_same = seen == question.addresses;
+        if let (Self::NotMade | Self::Same, Some(seen), Some(stated)) =
+            (*self, seen, question.addresses)
+        {
+            if *self == Self::NotMade && guesses.is_penalised(seen[0].ip(), now) {
+                *self = Self::Penalised;
+            }
+            if !is_same && seen.map(|it| it.ip()) == stated.map(|it| it.ip()) {
+                guesses.note(seen[0].ip(), now);
+            }
         }
-        match self {
-            Self::Different => Err(MISMATCH.into()),
-            Self::SameUnderPenalty if question.fabric != Transport::Shm => Err(PENALISED.into()),
-            _ => Ok(()),
+        let may_share =
+            question.fabric == Transport::Shm && ends.allow(Transport::Shm, waiver).is_ok();
+        match *self {
+            Self::Penalised if !may_share => return Err(PENALISED.into()),
+            Self::Penalised if is_same => {}
+            Self::NotMade | Self::Same if is_same => *self = Self::Same,
+            _ => {
+                *self = Self::Different;
+                return Err(MISMATCH.into());
+            }
         }
+        Ok(())
     }
 }
 
@@ -142,6 +143,16 @@ mod tests {
             assert_eq!(ask(comparison, (guesses, 0), wrong, Waiver::Nat), Ok(()));
             assert_eq!(first_try(guesses, 0, CLIENT), Ok(()));
         }
+    }
+
+    #[test]
+    fn each_upgrade_is_compared_and_a_penalty_hides_the_outcome() {
+        let (comparison, guesses) = (&mut Comparison::default(), &mut Guesses::new());
+        assert_eq!(ask(comparison, (guesses, 0), CLIENT, Waiver::Nothing), Ok(()));
+        assert!(ask(comparison, (guesses, 0), "192.0.2.3:700", Waiver::Nothing).is_err());
+        (0..FEW_GUESSES).for_each(|_| drop(first_try(guesses, 0, "192.0.2.2:701")));
+        assert_eq!(first_try(guesses, 0, "192.0.2.2:701"), first_try(guesses, 0, CLIENT));
+        assert_eq!(first_try(guesses, 119, CLIENT).unwrap_err(), PENALISED);
     }
 
     #[test]

@@ -259,6 +259,10 @@ impl ServerSession {
         self.workers || self.consents
     }
 
+    pub fn has_offered_a_link(&self) -> bool {
+        self.links_offered > 0
+    }
+
     pub fn max_call(&self) -> usize {
         self.max_call
     }

@@ -116,8 +116,14 @@ impl World {
         };
         self.reached.note_if(listener.is_none(), Path::OfferRefused);
         let (largest_chunk, credits) = (terms.largest_chunk as u32, terms.first_credits as u32);
-        let offer =
-            listener.map(|listener| Offer { link, token, largest_chunk, credits, listener });
+        let offer = listener.map(|listener| Offer {
+            link,
+            token,
+            largest_chunk,
+            credits,
+            waiver: Default::default(),
+            listener,
+        });
         let offer = offer.ok_or_else(|| "there is none".into());
         let answer = Answer { workers: self.server.session.workers, offer };
         self.write_server_record(answer.write(xid).bytes().into(), Pace::Now);

@@ -17,7 +17,7 @@ use crate::runtime::spin;
 use crate::runtime::stream::{Outbox, RecordWriter, STALL};
 use crate::stats;
 use crate::sys::limits::Descriptors;
-use crate::sys::{Time, View, inherited_mutex, socket::Borrowed};
+use crate::sys::{self, Time, View, inherited_mutex, socket::Borrowed};
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 use std::io;
@@ -154,7 +154,11 @@ impl Channel for SharedConnection {
     fn next_mark(&self, one_way: bool, asynchronous: bool) -> Option<Marking<'_>> {
         let Connection { outbox: Some(_), waiters, .. } = &*self.connection else { return None };
         let turn = waiters.marking.take();
-        let session = &waiters.lock().source.session;
+        let Transports { session, forks, .. } = &mut waiters.lock().source;
+        if std::mem::replace(forks, sys::forks_made()) != *forks && !session.calls.any_unanswered()
+        {
+            session.overlap.note_fork();
+        }
         let mark = session.next_mark(one_way, asynchronous);
         session.overlap.is_marking().then_some(Marking { mark, turn })
     }

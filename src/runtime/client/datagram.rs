@@ -46,7 +46,8 @@ struct Kept {
     settings: Arc<Settings>,
     /// When it is sent again; `None` until it has been sent.
     due: Option<Time>,
-    mark: Option<Mark>,
+    /// With the xid before it.
+    mark: Option<(Mark, Xid)>,
 }
 
 /// What one server has been shown. No control call goes by UDP, so marks are all that it learns.
@@ -55,6 +56,7 @@ struct Shown {
     marks: Marks,
     /// A call has timed out, and its reply may yet be made.
     is_overdue: bool,
+    last_answered: Option<Xid>,
 }
 
 #[derive(Default)]
@@ -314,10 +316,13 @@ impl Exchange {
                 self.overlap.hear(Ok(workers && self.sole_server.is_some()))
             }
             (_, Some(xid)) => {
-                if let Some(Kept { mark: Some(mark), settings, .. }) = self.outgoing.calls.get(&xid)
+                // Either datagram of a mark may be lost or overtaken, unless both are answered in turn.
+                if let Some(Kept { mark, settings, .. }) = self.outgoing.calls.get(&xid)
                     && let Some(shown) = self.shown.get_mut(&settings.server)
+                    && let Some(answered) = shown.last_answered.replace(xid)
+                    && let Some((mark, _)) = mark.filter(|(_, previous)| *previous == answered)
                 {
-                    shown.marks.confirm(*mark);
+                    shown.marks.confirm(mark);
                 }
                 self.outgoing.window.note_reply(xid, reply.len());
                 self.calls.deliver(xid, Ok(reply));

@@ -15,7 +15,7 @@ use crate::sys::sync::Mutex;
 use crate::sys::{self, Process};
 use crate::wire::control::{Notice, Request, UPGRADE_XID};
 use crate::wire::rpc::Xid;
-use crate::wire::upgrade::{Answer, Listener};
+use crate::wire::upgrade::{Answer, Listener, Offer};
 use crate::{log, stats};
 use socket2::Socket;
 use std::io;
@@ -84,8 +84,8 @@ impl OverRsocket {
     }
 
     /// An rsocket has no fall-back, so it ends if the connection's path changes.
-    fn beside(&self) -> io::Result<Beside> {
-        let is_checked = upgrade::confirm_direct(self.fd)?.is_some();
+    fn beside(&self, offer: &Offer) -> io::Result<Beside> {
+        let is_checked = upgrade::confirm_direct(self.fd, offer)?.is_some();
         let tcp = sys::socket::Borrowed::new(self.fd).try_clone()?;
         let (fd, mut due) = (tcp.as_raw_fd(), Instant::now() + KEEPALIVE_INTERVAL);
         let (outbox, earlier) = (Outbox::new(fd), Protection::of(fd));
@@ -117,7 +117,7 @@ impl OverRsocket {
             unreachable!("the offer is of an rsocket, which is allowed only with an address");
         };
         peer.set_port(*port);
-        let beside = self.beside()?;
+        let beside = self.beside(&offer)?;
         let relay = rsocket::connect(peer, offer.token, self.far_end.far.clone(), beside)?;
         stats::UPGRADES.add(1);
         self.stream.set_relayed(ends, workers);

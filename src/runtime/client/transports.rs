@@ -6,7 +6,7 @@ use super::upgrade::{self, Connecting};
 use super::waiters::{Interests, Source};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
-use crate::config::{Polling, Transport, Waiver, config};
+use crate::config::{Polling, Transport, config};
 use crate::direct::Protection;
 use crate::fabric::verbs;
 use crate::proto::client::{Action, Call, ClientSession, Outcome, Overlap, PendingCalls};
@@ -58,8 +58,8 @@ struct Stream {
     next_read: Time,
     next_probe: Time,
     next_keepalive: Time,
-    /// As of the latest upgrade.
-    protection: Protection,
+    /// As of the latest upgrade, unless both ends waive every check.
+    protection: Option<Protection>,
     next_descriptors_check: Time,
 }
 
@@ -77,6 +77,8 @@ pub struct Transports {
     row: Row,
     /// The stream may hold the parent's unsent calls.
     pub inherited: bool,
+    /// The process's count of them, when a mark was last chosen.
+    pub forks: u32,
     /// The server to reconnect to, and when the connection was last checked.
     target: Option<Box<(Target, Time)>>,
     /// Tells a connection from those that it has replaced.
@@ -100,7 +102,7 @@ impl Transports {
             next_read: Time::ZERO,
             next_probe: Time::ZERO,
             next_keepalive: Time::ZERO,
-            protection: Protection::default(),
+            protection: None,
             next_descriptors_check: Time::ZERO,
         };
         Self { stream: Some(stream), ..Self::on_link(new_session(), None) }
@@ -119,6 +121,7 @@ impl Transports {
             last_path,
             row,
             inherited,
+            forks: 0,
             target,
             generation,
             listeners,
@@ -345,7 +348,7 @@ impl Transports {
     fn connect(&mut self, offer: &Offer) {
         let Some(stream) = &mut self.stream else { return };
         let (fd, ends) = (stream.outbox.fd(), self.session.upgrade.ends);
-        stream.protection = Protection::of(fd);
+        stream.protection = upgrade::is_checked(offer).then(|| Protection::of(fd));
         match Connecting::start(fd, ends, offer, self.last_path) {
             Ok(connecting) => self.connector = Some(Connector::Link(connecting).into()),
             Err(error) => self.session.connect_failed(error.to_string(), false),
@@ -370,7 +373,7 @@ impl Transports {
         if self.backlog() == 0 {
             self.send(Record::control(Request::KeepAlive.write(Notice::XID)));
         }
-        if config().waiver < Waiver::Any && Protection::of(fd).differs_from(&earlier) {
+        if earlier.is_some_and(|earlier| Protection::of(fd).differs_from(&earlier)) {
             self.session.fail_over(&mut self.link, "the connection's path has changed");
         }
         self.perform();

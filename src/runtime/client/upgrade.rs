@@ -19,10 +19,15 @@ pub fn request(fd: RawFd, fabric: Transport, upgrade: &mut Upgrade) -> Request {
     Request::Upgrade(Question { fabric, addresses, waiver: upgrade.waiver, doubt }.into())
 }
 
+/// False if both ends waive every check.
+pub fn is_checked(offer: &Offer) -> bool {
+    config().waiver.min(offer.waiver) < Waiver::Any
+}
+
 /// Must come before an offer is taken up: a socket learns of a new IPsec policy only when it sends,
 /// which it has now done. `None` if no check counts.
-pub fn confirm_direct(fd: RawFd) -> io::Result<Option<Egress>> {
-    match (config().waiver < Waiver::Any).then(|| Egress::of(fd)) {
+pub fn confirm_direct(fd: RawFd, offer: &Offer) -> io::Result<Option<Egress>> {
+    match is_checked(offer).then(|| Egress::of(fd)) {
         Some(Egress::Indirect(cause)) => Err(io::Error::other(cause)),
         egress => Ok(egress),
     }
@@ -44,7 +49,7 @@ impl Connecting {
         if config().transport.is_none() {
             Descriptors::FiveEighths.check()?;
         }
-        let egress = confirm_direct(fd)?;
+        let egress = confirm_direct(fd, offer)?;
         match (&offer.listener, ends.local.zip(ends.peer)) {
             (Listener::Shm(name), _) => {
                 let socket = match peer_socket::name(fd) {

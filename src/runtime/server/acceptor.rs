@@ -126,7 +126,10 @@ pub fn offer(
     };
     state.offers.insert(token, Offered { by: Arc::downgrade(endpoint), link, condition });
     let (largest_chunk, credits) = (largest_chunk as u32, first_credits(fabric) as u32);
-    Ok((Offer { link, token, largest_chunk, credits, listener }, OpenOffer(token)))
+    Ok((
+        Offer { link, token, largest_chunk, credits, waiver: config().waiver, listener },
+        OpenOffer(token),
+    ))
 }
 
 /// A link, or why it was not made, for the connection that offered it.

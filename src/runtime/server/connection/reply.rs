@@ -283,15 +283,15 @@ impl Connection {
             return;
         }
         let super::State { session, link, .. } = &mut *state;
-        let has_moved_replies = !session.has_left(link, Leaving::All);
+        let had_link = session.has_offered_a_link();
         session.secure_replies(link);
         self.perform(endpoint, &mut state);
         drop(state);
         match &self.outbox {
             Some(outbox) => {
                 let is_written = outbox.backlog() == 0 || outbox.flush_all(LINGER).is_ok();
-                // The client answers the end of its link with records that will not be read.
-                if is_written && has_moved_replies {
+                // Keepalives, and the client's answer to the end of its link, will not be read.
+                if is_written && had_link {
                     sys::stream::await_sent(outbox.fd(), LINGER);
                 }
             }

@@ -1,7 +1,7 @@
 //! A connection's rsocket, which is served as a second stream from the same caller.
 
 use super::{Connection, State, open};
-use crate::config::Transport;
+use crate::config::{Transport, config};
 use crate::fabric::rsocket;
 use crate::runtime::server::{Description, Endpoint};
 use crate::sys;
@@ -48,6 +48,13 @@ impl Connection {
         second.notify();
         self.report(state, Transport::Rsocket, format_args!("the client asked for it"));
         self.describe(state, Transport::Tcp, format_args!("its calls have moved to an rsocket"));
-        Ok(Offer { link, token, largest_chunk: 0, credits: 0, listener: Listener::Rsocket(port) })
+        Ok(Offer {
+            link,
+            token,
+            largest_chunk: 0,
+            credits: 0,
+            waiver: config().waiver,
+            listener: Listener::Rsocket(port),
+        })
     }
 }
