@@ -68,13 +68,10 @@ static void check_no_link(CLIENT *client, const char *cause)
 	clnt_destroy(client);
 }
 
-/* There is nothing to go around on TCP, so that run is made in `auto`. */
 static void begin(const char *server_waives, const char *client_waives, dispatch_t dispatch)
 {
 	fabric = runs_on("rdma") ? "rdma" : "shm";
 	relayed = shared_memory(sizeof *relayed);
-	if (runs_on("tcp"))
-		unsetenv("RDMARPC_TRANSPORT");
 	setenv("RDMARPC_INDIRECT", server_waives, 1);
 	service = start_service(dispatch, svc_run);
 	setenv("RDMARPC_INDIRECT", client_waives, 1);
@@ -221,7 +218,10 @@ static void a_busy_link_shows_on_the_stream_and_an_idle_one_does_not(void)
 
 int main(void)
 {
+	/* There is nothing to go around on TCP, so that run is made in `auto`. */
+	if (runs_on("tcp"))
+		unsetenv("RDMARPC_TRANSPORT");
 	return RUN_CASES(CASE(a_relay_is_not_bypassed), SERIAL_CASE(only_both_ends_together_can_waive_that),
-			 CASE(a_relay_of_local_sockets_is_not_bypassed),
+			 SERIAL_CASE(a_relay_of_local_sockets_is_not_bypassed),
 			 CASE(a_busy_link_shows_on_the_stream_and_an_idle_one_does_not));
 }

@@ -154,12 +154,10 @@ static void another_version_is_named_as_the_reason(void)
 {
 	int is_named = getenv("RDMARPC_TRANSPORT") && !runs_on("tcp");
 
-	if (!is_named)
-		unsetenv("RDMARPC_TRANSPORT");
 	CLIENT *client = connect_to(service = start_own(play_version_3));
 	for (int call = 0; call < 5; call++)
 		CHECK(CALL_WITHIN(patient, client, 0, xdr_void, NULL, xdr_void, NULL) == (is_named ? RPC_CANTSEND : RPC_SUCCESS));
-	CHECK(strstr(rdmarpc_clnt_reason(client), "the server has version 3"));
+	CHECK(strstr(rdmarpc_clnt_reason(client), runs_on("tcp") ? "RDMARPC_TRANSPORT=tcp" : "the server has version 3"));
 	clnt_destroy(client);
 	stop_service(service);
 }
