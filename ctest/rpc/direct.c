@@ -211,7 +211,13 @@ static void a_busy_link_shows_on_the_stream_and_an_idle_one_does_not(void)
 	CHECK(!strcmp(rdmarpc_clnt_transport(client), fabric) && info_of(client).tcpi_bytes_sent == sent);
 
 	CHECK(rdmarpc_clnt_register(client, BACK_PROGRAM, 1, answer_callback) == 0);
-	CHECK_CALL(client, CALL_BACK, xdr_void, NULL, xdr_void, NULL);
+	struct rdmarpc_call *call =
+		rdmarpc_submit(client, CALL_BACK, XDRPROC(xdr_void), NULL, XDRPROC(xdr_void), NULL, patient);
+	enum clnt_stat status;
+
+	while ((status = rdmarpc_poll(call)) == RPC_INPROGRESS)
+		CHECK(rdmarpc_clnt_serve(client, (struct timeval){ 0, 10000 }) >= 0);
+	CHECK(status == RPC_SUCCESS);
 	finish_with(client);
 	stop_service(service);
 }

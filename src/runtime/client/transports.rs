@@ -185,7 +185,10 @@ impl Transports {
                     stats::UPGRADES.add(1);
                 }
                 Action::FailedOver => stats::FAILOVERS.add(1),
-                Action::CalledBack => self.listeners.drain(..).for_each(|woken| woken.signal()),
+                Action::CalledBack => {
+                    self.listeners.drain(..).for_each(|woken| woken.signal());
+                    self.keep_alive();
+                }
                 Action::Disconnected => self.disconnect(),
                 Action::Reconnect => self.reconnect(),
             }
