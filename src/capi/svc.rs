@@ -13,6 +13,7 @@ use crate::config::MAX_THREADS;
 use crate::rpcbind::Service;
 use crate::rpcbind::socket::Kind;
 use crate::runtime::server::{self, DatagramSocket, Endpoint, endpoints, event_loop, workers};
+use crate::sys::guard_handlers;
 use crate::sys::socket::Borrowed;
 use crate::{log, sys};
 use libc::{c_int, c_uint, c_ulong, c_void, fd_set, pollfd};
@@ -33,7 +34,7 @@ fn create(name: &str, open: impl FnOnce() -> io::Result<Arc<Endpoint>>) -> *mut 
 }
 
 fn serve_descriptors(ready: impl Iterator<Item = c_int>) {
-    ready.for_each(event_loop::serve_descriptor);
+    guard_handlers(|| ready.for_each(event_loop::serve_descriptor));
 }
 
 /// `svc_getreq_poll`, for the entries that have events.
@@ -180,35 +181,9 @@ export! { "TIRPC_0.3.0":
         dispatch::deny(xprt, AUTH_TOOWEAK);
     }
 
-    fn svc_run() {
-        if let Err(error) = run() && !sys::cancelled() {
-            log::error!("svc_run: {error}");
-        }
-    }
-
     fn svc_exit() {
         fdset::exit();
         event_loop::exit();
-    }
-
-    fn svc_getreq_common(fd: c_int) {
-        serve_descriptors([fd].into_iter());
-    }
-
-    fn svc_getreq(ready: c_int) {
-        serve_descriptors((0..c_int::BITS as c_int).filter(|fd| ready >> fd & 1 != 0));
-    }
-
-    fn svc_getreqset(ready: *mut fd_set) {
-        // A copy, because programs pass `svc_fdset` itself.
-        let ready = *ready;
-        serve_descriptors((0..libc::FD_SETSIZE as c_int).filter(|&fd| libc::FD_ISSET(fd, &ready)));
-    }
-
-    fn svc_getreq_poll(fds: *mut pollfd, count: c_int) {
-        let ready = (0..fdset::slots_used()).map(|slot| *fds.add(slot)).filter(|slot| slot.fd >= 0 && slot.revents != 0);
-        let ready: smallvec::SmallVec<[pollfd; 16]> = ready.take(count.max(0) as usize).collect();
-        serve_polled(&ready);
     }
 
     fn rpc_control(request: c_int, info: *mut c_void) -> Bool, or FALSE, {
@@ -243,5 +218,37 @@ export! { "TIRPC_PRIVATE":
     /// Closes nothing, as in Debian's libtirpc.
     fn __svc_clean_idle(_fds: *mut fd_set, _timeout: c_int, _blocking: Bool) -> Bool, or FALSE, {
         FALSE
+    }
+}
+
+export! { "TIRPC_0.3.0":
+    unguarded fn svc_run() {
+        guard_handlers(|| {
+            if let Err(error) = run() && !sys::cancelled() {
+                log::error!("svc_run: {error}");
+            }
+        });
+    }
+
+    unguarded fn svc_getreq_common(fd: c_int) {
+        serve_descriptors([fd].into_iter());
+    }
+
+    unguarded fn svc_getreq(ready: c_int) {
+        serve_descriptors((0..c_int::BITS as c_int).filter(|fd| ready >> fd & 1 != 0));
+    }
+
+    unguarded fn svc_getreqset(ready: *mut fd_set) {
+        // A copy, because programs pass `svc_fdset` itself.
+        let ready = *ready;
+        serve_descriptors((0..libc::FD_SETSIZE as c_int).filter(|&fd| libc::FD_ISSET(fd, &ready)));
+    }
+
+    unguarded fn svc_getreq_poll(fds: *mut pollfd, count: c_int) {
+        guard_handlers(|| {
+            let ready = (0..fdset::slots_used()).map(|slot| *fds.add(slot)).filter(|slot| slot.fd >= 0 && slot.revents != 0);
+            let ready: smallvec::SmallVec<[pollfd; 16]> = ready.take(count.max(0) as usize).collect();
+            serve_polled(&ready);
+        });
     }
 }

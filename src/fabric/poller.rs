@@ -178,16 +178,23 @@ impl<T> Poller<T> {
     /// Ends the present wait or the next. Safe in a signal handler.
     pub fn wake(&self) {
         if !self.woken.swap(true, SeqCst) {
+            self.signal();
+        }
+    }
+
+    /// The same, and an edge-triggered wait on its descriptor sees it even if it was readable.
+    pub fn wake_again(&self) {
+        self.woken.store(true, SeqCst);
+        self.signal();
+    }
+
+    fn signal(&self) {
+        match self.wake_up.is_intact() {
             // It fails only if the counter is full, and so readable already.
-            match self.wake_up.is_intact() {
-                true => {
-                    _ = rustix::io::write(
-                        &*Borrowed::new(self.wake_up.number()),
-                        &1u64.to_ne_bytes(),
-                    )
-                }
-                false => self.fail(),
+            true => {
+                _ = rustix::io::write(&*Borrowed::new(self.wake_up.number()), &1u64.to_ne_bytes())
             }
+            false => self.fail(),
         }
     }
 

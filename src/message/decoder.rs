@@ -3,7 +3,6 @@
 //! It is windowed (see [`crate::abi::xdr`]), and keeps its state behind `x_base`. The operations
 //! need a stream that [`Decoder::run`] made.
 
-use super::encoder::inline;
 use super::{ITEM_TAIL, Message, Part, count_copy};
 use crate::abi::xdr::{self, Adoption, window_getlong, window_putlong};
 use crate::abi::{Bool, FALSE, XDR_DECODE, Xdr, XdrOps};
@@ -23,6 +22,8 @@ pub struct Decoder {
     later: usize,
     /// Bytes before this position may have been given away.
     floor: usize,
+    /// The program has been given pointers into the message.
+    is_inlined: bool,
 }
 
 static OPS: XdrOps = XdrOps {
@@ -50,7 +51,7 @@ impl Decoder {
     #[inline]
     pub fn new(message: Message, lend: bool) -> Self {
         let (offset, later) = (message.skipped, message.len - message.first_len());
-        Self { message, lend, index: 0, offset, later, floor: 0 }
+        Self { message, lend, index: 0, offset, later, floor: 0, is_inlined: false }
     }
 
     /// Has `decode` read on from where the last run stopped.
@@ -72,13 +73,62 @@ impl Decoder {
         &self.message
     }
 
+    /// Whether the program can have no more use for it.
+    #[inline]
     pub fn is_finished(&self) -> bool {
+        !self.is_inlined && self.is_read()
+    }
+
+    #[inline]
+    pub fn is_read(&self) -> bool {
         self.later == 0 && self.offset == self.part().len() && self.message.direct.is_none()
+    }
+
+    /// What must stay for the pointers that `XDR_INLINE` has returned.
+    #[inline]
+    pub fn into_inlined(mut self) -> Option<Message> {
+        self.is_inlined.then(|| {
+            self.drop_spans();
+            self.message
+        })
+    }
+
+    /// The peer may reuse its memory from now on. If more was to be read there, nothing more can be.
+    #[inline]
+    pub fn forfeit(&mut self) {
+        if self.message.in_one_piece().is_none() || self.message.direct.is_some() {
+            self.forfeit_parts();
+        }
+    }
+
+    #[inline(never)]
+    fn forfeit_parts(&mut self) {
+        let is_shared = |part: &Part| part.span().is_some_and(pool::Span::is_shared);
+        if self.message.direct.is_some() || self.message.parts.iter().any(is_shared) {
+            self.drop_spans();
+        }
+    }
+
+    /// Leaves the cursor at the end.
+    fn drop_spans(&mut self) {
+        self.message.parts.retain(|part| matches!(part, Part::Heap(_)));
+        (self.index, self.offset, self.later) = (self.message.parts.len(), 0, 0);
+        (self.floor, self.message.direct) = (usize::MAX, None);
     }
 
     /// Copies what is still to be read out of the peer's memory.
     pub fn make_private(&mut self) -> io::Result<()> {
-        self.fetch(&[])?;
+        self.fetch(&[]).and_then(|()| self.unshare())
+    }
+
+    /// The same for what has arrived.
+    pub fn unshare(&mut self) -> io::Result<()> {
+        if self.is_read() {
+            self.forfeit();
+        }
+        // The program may go back, but not into what is left shared.
+        let unread = self.later + self.part().len();
+        self.floor = self.floor.max(self.message.len.saturating_sub(unread));
         self.message.parts.iter_mut().skip(self.index).try_for_each(Part::make_private)
     }
 
@@ -119,7 +169,7 @@ impl Decoder {
 
     /// For a long wait. See [`Message::compacted`].
     pub fn compact(&mut self) {
-        if self.message.in_one_piece().is_some() {
+        if self.message.in_one_piece().is_some() && !self.is_inlined && self.index == 0 {
             let skipped = self.message.skipped;
             self.message = std::mem::take(&mut self.message).compacted();
             self.offset -= skipped - self.message.skipped;
@@ -255,6 +305,17 @@ unsafe extern "C-unwind" fn get_long_placed(xdrs: *mut Xdr, value: *mut c_long) 
         *value = u32::from_be_bytes(word) as c_long;
     }
     got
+}
+
+/// Only in ordinary memory, which stays as it is for as long as the message is kept.
+unsafe extern "C-unwind" fn inline(xdrs: *mut Xdr, len: c_uint) -> *mut i32 {
+    let decoder = decoder(xdrs);
+    if !matches!(decoder.message.parts.get(decoder.index), Some(Part::Heap(_))) {
+        return std::ptr::null_mut();
+    }
+    let words = super::encoder::inline(xdrs, len);
+    decoder.is_inlined |= !words.is_null();
+    words
 }
 
 unsafe extern "C-unwind" fn no_inline(_: *mut Xdr, _: c_uint) -> *mut i32 {

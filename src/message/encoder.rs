@@ -405,7 +405,7 @@ unsafe extern "C-unwind" fn control(xdrs: *mut Xdr, request: c_int, argument: *m
     (request == CONTROL_ITEM).into()
 }
 
-/// Either stream's `x_inline`: words of the window, if it has them and is aligned.
+/// Words of the window, if it has them and is aligned.
 pub(super) unsafe extern "C-unwind" fn inline(xdrs: *mut Xdr, len: c_uint) -> *mut i32 {
     if !(*xdrs).x_private.cast::<i32>().is_aligned() {
         return std::ptr::null_mut();

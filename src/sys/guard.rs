@@ -11,6 +11,7 @@ const PTHREAD_CANCELED: *mut c_void = usize::MAX as _;
 
 unsafe extern "C-unwind" {
     fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+    fn pthread_testcancel();
     fn pthread_exit(result: *mut c_void) -> !;
 }
 
@@ -39,6 +40,22 @@ pub fn guard<T>(failure: impl FnOnce() -> T, body: impl FnOnce() -> T) -> T {
         leave(state);
     }
     result.unwrap_or_else(failure)
+}
+
+/// A [`guard`] for an event loop, which a handler may leave by `longjmp`.
+pub fn guard_handlers(body: impl FnOnce()) {
+    let outer = enter();
+    let leave = || outer.map_or((), leave);
+    super::on_longjmp(leave, || guard(|| (), body));
+    leave();
+}
+
+/// Ends a thread that has been cancelled, as the first system call of libtirpc's would. It must come
+/// before any guard of the caller's.
+#[inline]
+pub fn test_cancel() {
+    // SAFETY: inside a guard, cancellation is disabled. Outside, there is nothing of ours to release.
+    unsafe { pthread_testcancel() };
 }
 
 /// Returns the program's cancellation state, if this is the outermost guard.

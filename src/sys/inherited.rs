@@ -13,7 +13,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 /// A lock that can be held across a fork.
 pub(super) struct ForkLock {
-    /// The standard library's, which unlike `parking_lot`'s can be unlocked in a forked child.
     mutex: Mutex<()>,
     /// Kept here so that a fork, which may come from a signal handler, allocates nothing.
     kept: UnsafeCell<Option<Held>>,

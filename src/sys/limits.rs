@@ -17,6 +17,11 @@ pub fn file_size() -> u64 {
     limit(libc::RLIMIT_FSIZE).unwrap_or(u64::MAX)
 }
 
+/// `ulimit -v`
+pub fn address_space() -> usize {
+    limit(libc::RLIMIT_AS).map_or(usize::MAX, |limit| limit as usize)
+}
+
 /// Fails if mapping `len` more bytes would take the process past half of `ulimit -v`.
 pub fn check_address_space(len: usize) -> io::Result<()> {
     let Some(limit) = limit(libc::RLIMIT_AS) else { return Ok(()) };

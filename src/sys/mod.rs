@@ -3,11 +3,13 @@
 mod copy;
 pub mod datagram;
 mod descriptor;
+mod futex;
 mod guard;
 pub mod identity;
 mod inherited;
 pub mod library;
 pub mod limits;
+mod longjmp;
 mod mapping;
 #[cfg(test)]
 pub mod model;
@@ -28,9 +30,10 @@ mod view;
 
 pub use copy::{copy_payload, prepare_to_read, prepare_to_write};
 pub use descriptor::Descriptor;
-pub use guard::{cancelled, guard};
+pub use guard::{cancelled, guard, guard_handlers, test_cancel};
 pub(crate) use inherited::inherited_mutex;
 pub use inherited::{InheritedGuard, InheritedMutex};
+pub use longjmp::on_longjmp;
 pub use mapping::{Mapping, lockable_memory, physical_memory, pinned_memory, prefer_huge_pages};
 pub use poll::{epoll_wait, interest, poll, poll_once, set_timer, wait_for};
 pub use process::{BEFORE_FORK, IN_CHILD, PerProcess, Process, forks_made};

@@ -98,6 +98,16 @@ pub fn await_sent(fd: RawFd, patience: Duration) {
     {}
 }
 
+/// Has an edge-triggered wait report a TCP socket again, if it has bytes to read. Linux looks for those
+/// whenever this option is set, so it is given the value that it has.
+pub fn signal_unread(fd: RawFd) {
+    let (level, name) = (libc::SOL_SOCKET, libc::SO_RCVLOWAT);
+    if let Ok(value) = super::socket::option::<4>(&Borrowed::new(fd), level, name) {
+        // SAFETY: the kernel reads the four bytes.
+        unsafe { libc::setsockopt(fd, level, name, value.as_ptr().cast(), 4) };
+    }
+}
+
 /// Whether the peer has closed the stream, or it has failed.
 pub fn has_ended(fd: RawFd) -> bool {
     is_ready(fd, libc::POLLRDHUP)

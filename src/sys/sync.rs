@@ -3,7 +3,7 @@
 #[cfg(test)]
 use super::model;
 use super::semaphore::Semaphore;
-use super::{Process, Time, sanitizer};
+use super::{Process, Time, futex, sanitizer};
 use parking_lot::lock_api::{self, RawMutex as _};
 use std::cell::{Cell, UnsafeCell};
 use std::convert::Infallible;
@@ -24,11 +24,11 @@ pub use std::sync::atomic;
 pub type Mutex<T> = lock_api::Mutex<RawMutex, T>;
 pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, RawMutex, T>;
 
-pub struct RawMutex(parking_lot::RawMutex);
+pub struct RawMutex(futex::Lock);
 
 // SAFETY: every method is that of a mutex.
 unsafe impl lock_api::RawMutex for RawMutex {
-    const INIT: Self = Self(parking_lot::RawMutex::INIT);
+    const INIT: Self = Self(futex::Lock::new());
     type GuardMarker = lock_api::GuardNoSend;
 
     #[inline]

@@ -46,6 +46,9 @@ pub struct Handle {
     pub reconnection: Reconnection,
     /// `CLSET_ASYNC`: calls keep their xid, and one with no arguments only awaits the reply.
     pub split: AtomicBool,
+    /// The last reply, while `has_inlined`: its routine may have kept pointers from `XDR_INLINE`.
+    inlined: Mutex<Message>,
+    has_inlined: AtomicBool,
     /// The last call's error, if `failed`.
     error: Mutex<RpcError>,
     failed: AtomicBool,
@@ -78,6 +81,8 @@ impl Handle {
             places: false.into(),
             reconnection: Reconnection::default(),
             split: false.into(),
+            inlined: Mutex::default(),
+            has_inlined: false.into(),
             error: Mutex::default(),
             failed: false.into(),
             gss_turn: Turns::new(),
@@ -239,7 +244,8 @@ impl Handle {
         let mut verifier = OpaqueAuth { oa_base: body.as_mut_ptr().cast(), ..auth::NO_AUTH };
         let ops = (*auth).ah_ops;
         sanitizer::acquire(&sanitizer::REPLIES);
-        Decoder::new(reply, self.lend.load(Relaxed)).run(|xdrs| {
+        let mut decoder = Decoder::new(reply, self.lend.load(Relaxed));
+        let decoded = decoder.run(|xdrs| {
             if !rpc_msg::take_success(xdrs) {
                 read_header(xdrs, auth, &mut verifier, refreshed)?;
             }
@@ -252,7 +258,13 @@ impl Handle {
             } else {
                 Ok(())
             }
-        })
+        });
+        let inlined = decoder.into_inlined();
+        if inlined.is_some() || self.has_inlined.load(Relaxed) {
+            self.has_inlined.store(inlined.is_some(), Relaxed);
+            *self.inlined.lock() = inlined.unwrap_or_default();
+        }
+        decoded
     }
 
     /// `clnt_call`

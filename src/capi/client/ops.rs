@@ -11,7 +11,7 @@ use crate::capi::ext::{
 };
 use crate::sys::socket::address_from;
 use crate::sys::sync::{Mutex, Users};
-use crate::sys::{cancelled, guard};
+use crate::sys::{cancelled, guard, test_cancel};
 use libc::{c_char, c_int, c_uint, c_void, timeval};
 use std::ffi::CString;
 use std::sync::OnceLock;
@@ -142,6 +142,7 @@ unsafe extern "C-unwind" fn call(
     results: *mut c_void,
     timeout: timeval,
 ) -> ClntStat {
+    test_cancel();
     let Private { handle, callers, .. } = private(client);
     guard(
         || {

@@ -22,6 +22,8 @@ const SLAB: usize = 256 << 10;
 const VIEWS: usize = 64;
 /// Retired pages are used again, oldest first, once they span this much: some 6 million calls.
 const RETIRED_SPAN: usize = 1 << 30;
+/// Under `ulimit -v` they span at most this part of it.
+const SHARE_OF_LIMIT: usize = 64;
 
 /// At the end of each page.
 #[repr(C)]
@@ -45,6 +47,10 @@ struct Arena {
 
 inherited_mutex! {
     fn arena() -> Arena = Arena { unused: Vec::new(), retired: VecDeque::new(), kept: 0 };
+}
+
+fn retired_span() -> usize {
+    RETIRED_SPAN.min(sys::limits::address_space() / SHARE_OF_LIMIT).max(SLAB)
 }
 
 fn per_page() -> usize {
@@ -81,7 +87,7 @@ impl Arena {
             }
             std::slice::from_raw_parts(image.start(), SLAB)
         })?;
-        for _ in 0..VIEWS {
+        for _ in 0..VIEWS.min(retired_span() / SLAB) {
             self.unused
                 .extend(pages(&ManuallyDrop::new(Mapping::copy_on_write(file.as_fd(), SLAB)?)));
         }
@@ -89,7 +95,7 @@ impl Arena {
     }
 
     fn take_page(&mut self) -> io::Result<Place> {
-        if self.unused.is_empty() && self.retired.len() * sys::page_size() < RETIRED_SPAN {
+        if self.unused.is_empty() && self.retired.len() * sys::page_size() < retired_span() {
             // Plain memory serves too, but is not given back.
             if self.kept < SLAB || self.map_views().is_err() && self.retired.is_empty() {
                 self.unused.extend(pages(&ManuallyDrop::new(Mapping::private(SLAB)?)));

@@ -11,8 +11,9 @@ use crate::auth::server::{set_verifier, svc_auth};
 /// Moves the call of the handler that this thread is in from `from` to a handle of its own.
 pub unsafe fn defer(from: *mut SvcXprt) -> Option<*mut SvcXprt> {
     let call = SlotRef::is_ours(from).then(|| SlotRef::of(from))??.take_call()?;
-    let (place, parts) = pool::take_deferred();
-    let handle = Handle::copied(place, parts, from, Xprt::of(&call.endpoint)?.serial());
+    let xprt = Xprt::of(&call.endpoint)?;
+    let (place, parts) = pool::take_deferred(&xprt.places);
+    let handle = Handle::copied(place, parts, from, xprt.serial());
     let (to, slot) = (handle.c(), handle.slot());
     (*to).xp_p1 = slot.open(&call.endpoint, false);
     set_verifier(to, (*from).xp_verf.oa_flavor, body(&(*from).xp_verf));

@@ -6,12 +6,13 @@ use super::serial::Serial;
 use super::slot::Slot;
 use crate::abi::c_memory::{netbuf_bytes, new_string, set_netbuf, text};
 use crate::abi::*;
-use crate::runtime::server::Description;
+use crate::runtime::server::{Description, Endpoint};
 use crate::sys::socket::address_bytes;
 use libc::c_char;
 use socket2::SockAddr;
 use std::ffi::CStr;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 /// What is kept from one use to the next. It is never freed.
 pub struct Parts {
@@ -40,6 +41,15 @@ pub struct Handle {
     pub serial: Serial,
 }
 
+/// What is left of a handle.
+pub struct Closed {
+    pub place: Place,
+    pub parts: Box<Parts>,
+    /// The program may still think that it owes a reply. If not, the structure names its transport.
+    pub is_owed: bool,
+    pub endpoint: Option<Arc<Endpoint>>,
+}
+
 // SAFETY: the structure is used by the one thread that has its call, as libtirpc's are.
 unsafe impl Sync for Handle {}
 
@@ -61,6 +71,15 @@ unsafe fn set_address(to: &mut Netbuf, address: Option<&[u8]>) {
         Some(address) => set_netbuf(to, address),
         None => libc::free(std::mem::take(to).buf),
     }
+}
+
+/// Sets both forms of the caller's address. No other thread may be using the structure.
+pub unsafe fn set_caller(c: *mut SvcXprt, address: &SockAddr) {
+    let bytes = address_bytes(address);
+    set_netbuf(&raw mut (*c).xp_rtaddr, bytes);
+    let len = bytes.len().min(size_of::<libc::sockaddr_in6>());
+    (&raw mut (*c).xp_raddr).cast::<u8>().copy_from(bytes.as_ptr(), len);
+    (*c).xp_addrlen = len as _;
 }
 
 impl Handle {
@@ -121,7 +140,9 @@ impl Handle {
             parts.addresses.iter_mut().for_each(|address| set_address(address, None));
             set_address(&mut parts.addresses[0], description.local.map(address_bytes));
             let handle = Self::new(place, parts, Serial::next(), like, description.datagram_size);
-            description.peer.into_iter().for_each(|peer| handle.set_caller(peer));
+            if let Some(peer) = description.peer {
+                set_caller(handle.c(), peer);
+            }
             handle
         }
     }
@@ -156,27 +177,22 @@ impl Handle {
         self.parts.slot
     }
 
-    /// Sets both forms of the caller's address. No other thread may be using the structure.
-    pub unsafe fn set_caller(&self, address: &SockAddr) {
-        let (c, bytes) = (self.c(), address_bytes(address));
-        set_netbuf(&raw mut (*c).xp_rtaddr, bytes);
-        let len = bytes.len().min(size_of::<libc::sockaddr_in6>());
-        (&raw mut (*c).xp_raddr).cast::<u8>().copy_from(bytes.as_ptr(), len);
-        (*c).xp_addrlen = len as _;
+    #[inline]
+    pub fn view(&self) -> (*mut SvcXprt, &'static Slot) {
+        (self.c(), self.slot())
     }
 
-    /// From now on every operation on its call fails. Tells whether the program may yet try one;
-    /// if not, the structure goes on naming its transport.
+    /// From now on every operation on its call fails.
     #[inline]
-    pub fn close(self) -> (Place, Box<Parts>, bool) {
+    pub fn close(self) -> Closed {
         let Self { place, mut parts, serial } = self;
         // SAFETY: the structure is live.
         unsafe { (&raw mut (*place.0).xp_p1).write_volatile(serial.to_p1()) };
-        let owed = parts.slot.close();
-        let xp_p1 = if owed { null_mut() } else { serial.to_p1() };
+        let (is_owed, endpoint) = parts.slot.close();
+        let xp_p1 = if is_owed { null_mut() } else { serial.to_p1() };
         // SAFETY: the structure is live, and its buffers are null or `malloc` memory.
         let c = unsafe { place.0.replace(SvcXprt { xp_p1, ..ops::dead() }) };
         (parts.names, parts.addresses) = ([c.xp_netid, c.xp_tp], [c.xp_ltaddr, c.xp_rtaddr]);
-        (place, parts, owed)
+        Closed { place, parts, is_owed, endpoint }
     }
 }

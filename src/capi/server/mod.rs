@@ -6,6 +6,7 @@ pub mod dispatch;
 pub mod fdset;
 mod handle;
 mod ops;
+mod places;
 mod pool;
 mod serial;
 pub mod services;

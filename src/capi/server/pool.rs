@@ -1,16 +1,16 @@
 //! The handles of single calls, and what is kept for those that have had no reply.
 
 use super::arena::{self, Place};
-use super::handle::{Handle, Parts};
+use super::handle::{Closed, Handle, Parts};
+use super::places::Places;
 use super::slot::Standing;
+use super::{Xprt, ops};
 use crate::sys::inherited_mutex;
 use rustc_hash::FxHashMap;
 use std::cell::Cell;
 use std::collections::VecDeque;
 
-/// The address of an answered call's handle is kept from this many later calls of its thread,
-const QUARANTINE: usize = 8192;
-/// and that of a destroyed transport from this many later transports.
+/// The address of a destroyed transport is kept from this many later transports.
 const OWN_QUARANTINE: usize = 256;
 /// A thread keeps this many unanswered calls, and this many bytes of their unread arguments. A
 /// one-way call cannot be told from a deferred one, so the procedure that has most gives way.
@@ -31,6 +31,7 @@ struct Unanswered {
 #[derive(Default)]
 pub struct HandlePool {
     unused: Vec<Place>,
+    /// Those of destroyed transports.
     quarantine: VecDeque<Place>,
     #[expect(clippy::vec_box, reason = "each moves into a handle and back for every call")]
     parts: Vec<Box<Parts>>,
@@ -81,56 +82,65 @@ inherited_mutex! {
     fn deferred() -> Option<HandlePool> = None;
 }
 
-pub fn take_deferred() -> (Place, Box<Parts>) {
-    deferred().get_or_insert_default().take()
+pub fn take_deferred(places: &Places) -> (Place, Box<Parts>) {
+    let place = places.reuse();
+    deferred().get_or_insert_default().take(place)
 }
 
 pub fn release_deferred(handle: Handle) {
-    let closed = handle.close();
-    deferred().get_or_insert_default().keep(closed);
+    let parts = close(handle);
+    deferred().get_or_insert_default().parts.push(parts);
 }
 
 pub fn take_own() -> (Place, Box<Parts>) {
-    shared().get_or_insert_default().take_after(OWN_QUARANTINE)
+    let mut pool = shared();
+    let pool = pool.get_or_insert_default();
+    let place = (pool.quarantine.len() > OWN_QUARANTINE).then(|| pool.quarantine.pop_front());
+    pool.take(place.flatten())
 }
 
 pub fn release_own(handle: Handle) {
-    let closed = handle.close();
-    shared().get_or_insert_default().keep(closed);
+    let Closed { place, parts, is_owed, .. } = handle.close();
+    let mut pool = shared();
+    let pool = pool.get_or_insert_default();
+    pool.parts.push(parts);
+    match is_owed {
+        // SAFETY: the handle has been closed.
+        true => unsafe { arena::retire(place) },
+        false => pool.quarantine.push_back(place),
+    }
+}
+
+/// Closes the handle of a single call. Its address stays with its transport, unless the program may
+/// yet reply there.
+#[inline]
+fn close(handle: Handle) -> Box<Parts> {
+    let Closed { place, parts, is_owed, endpoint } = handle.close();
+    match endpoint.as_deref().and_then(Xprt::of) {
+        Some(xprt) if !is_owed => xprt.places.keep(place),
+        // SAFETY: the handle has been closed.
+        _ => unsafe {
+            place.0.write(ops::dead());
+            arena::retire(place)
+        },
+    }
+    parts
 }
 
 impl HandlePool {
+    /// With a new address, unless there is one to be `reused`.
     #[inline]
-    pub fn take(&mut self) -> (Place, Box<Parts>) {
-        self.take_after(QUARANTINE)
-    }
-
-    #[inline]
-    fn take_after(&mut self, quarantine: usize) -> (Place, Box<Parts>) {
-        let place = if self.quarantine.len() > quarantine {
-            self.quarantine.pop_front()
-        } else {
-            if self.unused.is_empty() {
-                self.unused.extend(arena::take());
-            }
-            self.unused.pop()
-        };
-        (place.expect("there is one"), self.parts.pop().unwrap_or_else(Parts::new))
+    pub fn take(&mut self, reused: Option<Place>) -> (Place, Box<Parts>) {
+        if reused.is_none() && self.unused.is_empty() {
+            self.unused.extend(arena::take());
+        }
+        let place = reused.or_else(|| self.unused.pop()).expect("there is one");
+        (place, self.parts.pop().unwrap_or_else(Parts::new))
     }
 
     #[inline]
     pub fn release(&mut self, handle: Handle) {
-        self.keep(handle.close());
-    }
-
-    #[inline]
-    fn keep(&mut self, (place, parts, owed): (Place, Box<Parts>, bool)) {
-        self.parts.push(parts);
-        match owed {
-            // SAFETY: the handle has been closed.
-            true => unsafe { arena::retire(place) },
-            false => self.quarantine.push_back(place),
-        }
+        self.parts.push(close(handle));
     }
 
     /// Keeps the handle of a call of `len` bytes, whose handler has returned without a reply.

@@ -108,16 +108,16 @@ impl Slot {
         std::ptr::from_ref(self).map_addr(|address| address | tag).cast_mut().cast()
     }
 
-    /// Ends its use, and tells whether the program may still think that it owes a reply.
+    /// Ends its use. Returns whether the program may still think that it owes a reply, and its endpoint.
     #[inline]
-    pub fn close(&self) -> bool {
+    pub fn close(&self) -> (bool, Option<Arc<Endpoint>>) {
         let mut state = self.state.lock();
         let next = State { generation: state.generation.wrapping_add(1), ..State::default() };
         let mut last = std::mem::replace(&mut *state, next);
         drop(state);
         let owed = last.request.is_some() || last.is_own && last.was_deferred;
         give_up(last.request.take(), last.reader.take());
-        owed
+        (owed, last.endpoint.take())
     }
 
     /// The transport is being destroyed; false if it had been.
@@ -175,8 +175,10 @@ impl Slot {
     ) {
         let last = Some((request.xid(), Process::current()));
         let on_link = request.may_keep_open();
-        // Off the link, the client may reuse the memory that the arguments are in.
-        arguments.take_if(|it| it.is_finished() || !on_link && it.make_private().is_err());
+        // The client may reuse the arguments' memory once the call is off the link. Even before that,
+        // it may be released while a forked child has yet to read them.
+        let copy = if on_link { Decoder::unshare } else { Decoder::make_private };
+        arguments.take_if(|it| it.is_finished() || copy(it).is_err());
         if !on_link {
             arguments.iter_mut().for_each(Decoder::compact);
             request.defer();
@@ -223,7 +225,7 @@ impl Slot {
         // The client may now reuse the memory that the arguments are in.
         state
             .arguments
-            .take_if(|arguments| arguments.is_finished() || arguments.make_private().is_err());
+            .take_if(|arguments| arguments.is_read() || arguments.make_private().is_err());
         state.arguments.iter_mut().filter(|_| !state.is_own).for_each(Decoder::compact);
         state.defer_if_unused();
         state.was_deferred = true;
@@ -349,6 +351,9 @@ impl SlotRef {
             && let Some(mut state) = self.lock().filter(|state| state.last == last)
             && (state.in_handler || arguments.make_private().is_ok())
         {
+            if state.request.is_none() {
+                arguments.forfeit();
+            }
             state.arguments.get_or_insert(arguments);
         }
         if let Some(reader) = reader {
@@ -380,6 +385,9 @@ impl SlotRef {
             return false;
         };
         self.slot.replying.store(true, Ordering::Relaxed);
+        if let Some(arguments) = &mut state.arguments {
+            arguments.forfeit();
+        }
         let (meter, mut len) = (state.meter.take(), 0);
         drop(state);
         let encode = &mut |xdrs, xid| {

@@ -1,15 +1,17 @@
 //! A transport as the program knows it, and which `SVCXPRT` each of its calls is given.
 
-use super::handle::Handle;
+use super::handle::{Handle, set_caller};
 use super::ops::OPS;
+use super::places::Places;
 use super::serial::Serial;
 use super::services::Programs;
 use super::slot::{Slot, Standing};
 use super::{dispatch, fdset, pool};
 use crate::abi::*;
 use crate::runtime::server::*;
-use crate::sys::{BEFORE_FORK, guard};
+use crate::sys::{BEFORE_FORK, guard, on_longjmp};
 use std::any::Any;
+use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
@@ -21,6 +23,7 @@ pub static LEND_ALL: AtomicBool = AtomicBool::new(false);
 /// One of our transports. It lives until `svc_destroy`, since its own slot holds its endpoint.
 pub struct Xprt {
     own: ManuallyDrop<Handle>,
+    pub(super) places: Places,
     pub lend: AtomicBool,
     /// Its own handle has a call that came through `SVC_RECV`.
     received: AtomicBool,
@@ -46,6 +49,7 @@ impl Xprt {
         let (place, parts) = pool::take_own();
         Self {
             own: ManuallyDrop::new(Handle::described(place, parts, description)),
+            places: Places::new(),
             lend: lend.into(),
             received: false.into(),
             overlapped: false.into(),
@@ -72,64 +76,74 @@ impl Xprt {
         self.lend.load(Relaxed) || LEND_ALL.load(Relaxed)
     }
 
-    /// Gives a call to `handle`, which no other thread may be using, and decodes its header.
+    /// Gives a call to a handle, which no other thread may be using, and decodes its header.
     #[inline]
     unsafe fn begin(
-        handle: &Handle,
+        (c, slot): (*mut SvcXprt, &'static Slot),
         endpoint: &Arc<Endpoint>,
         call: Incoming,
         header: *mut RpcMsg,
     ) -> bool {
         if let Some(sender) = call.request.sender() {
-            handle.set_caller(sender);
-            (*(*handle.c()).xp_p2.cast::<SvcDgData>()).su_xid = call.request.xid().0;
+            set_caller(c, sender);
+            (*(*c).xp_p2.cast::<SvcDgData>()).su_xid = call.request.xid().0;
         }
-        let decoded =
-            handle.slot().begin(handle.c(), (call.message, call.request, call.noticed), header);
+        let decoded = slot.begin(c, (call.message, call.request, call.noticed), header);
         if !decoded {
             endpoint.source.reject(endpoint);
         }
         decoded
     }
 
-    /// Runs a call on `handle`. Returns its procedure, unless it is done with.
-    #[inline]
+    /// Runs a call on a handle. Then `after` is given its procedure, unless it is done with.
+    #[inline(always)]
     fn run_on(
         &self,
-        handle: &Handle,
+        (c, slot): (*mut SvcXprt, &'static Slot),
         endpoint: &Arc<Endpoint>,
         call: Incoming,
-    ) -> Option<[u32; 3]> {
-        let (mut procedure, outer) = ([0; 3], Slot::set_handling(Some(handle.slot())));
+        after: impl Fn(Option<[u32; 3]>),
+    ) {
+        let (procedure, outer) = (Cell::new([0; 3]), Slot::set_handling(Some(slot)));
+        let finish = || {
+            Slot::set_handling(outer);
+            let finished = slot.finish();
+            endpoint.source.finish(endpoint);
+            after((!finished).then(|| procedure.get()));
+        };
+        // The loop that would have gone on to its other calls is left too.
+        let left_by_jump = || {
+            finish();
+            endpoint.notify();
+        };
         // SAFETY: the handle is live, and the endpoint starts no other call on it meanwhile.
-        guard(
-            || (),
-            || unsafe {
-                dispatch::run_call(handle.c(), self.programs.as_deref(), |header| {
-                    let decoded = Self::begin(handle, endpoint, call, header);
-                    let CallBody { cb_prog, cb_vers, cb_proc, .. } = (*header).ru.RM_cmb;
-                    procedure = [cb_prog, cb_vers, cb_proc];
-                    decoded
-                })
-            },
-        );
-        Slot::set_handling(outer);
-        let finished = handle.slot().finish();
-        endpoint.source.finish(endpoint);
-        (!finished).then_some(procedure)
+        let run = || unsafe {
+            dispatch::run_call(c, self.programs.as_deref(), |header| {
+                let decoded = Self::begin((c, slot), endpoint, call, header);
+                let CallBody { cb_prog, cb_vers, cb_proc, .. } = (*header).ru.RM_cmb;
+                procedure.set([cb_prog, cb_vers, cb_proc]);
+                decoded
+            })
+        };
+        on_longjmp(left_by_jump, || guard(|| (), run));
+        finish();
     }
 
     fn run_apart(&self, endpoint: &Arc<Endpoint>, call: Incoming) {
-        let ((place, parts), len) =
-            (pool::with_local(|pool| pool.take()), call.message.whole_len());
+        let (reused, len) = (self.places.reuse(), call.message.whole_len());
+        let (place, parts) = pool::with_local(|pool| pool.take(reused));
         // SAFETY: the transport's own structure lives as long as `self`.
         let handle = unsafe { Handle::copied(place, parts, self.own.c(), self.own.serial) };
         // SAFETY: the program has not been given the structure yet.
         unsafe { (*handle.c()).xp_p1 = handle.slot().open(endpoint, false) };
-        match self.run_on(&handle, endpoint, call) {
-            Some(procedure) => pool::with_local(|pool| pool.defer(handle, procedure, len)),
-            None => pool::with_local(|pool| pool.release(handle)),
-        }
+        let (view, handle) = (handle.view(), Cell::new(Some(handle)));
+        self.run_on(view, endpoint, call, |unanswered| {
+            let handle = handle.take().expect("a call ends once");
+            pool::with_local(|pool| match unanswered {
+                Some(procedure) => pool.defer(handle, procedure, len),
+                None => pool.release(handle),
+            })
+        });
     }
 
     fn finish_own(&self, endpoint: &Arc<Endpoint>) {
@@ -156,7 +170,7 @@ impl Xprt {
         let Next::Call(call) = next else { return false };
         self.received.store(true, Relaxed);
         Slot::set_handling(Some(self.own.slot()));
-        Self::begin(&self.own, endpoint, call, header)
+        Self::begin(self.own.view(), endpoint, call, header)
     }
 
     /// `SVC_STAT`
@@ -210,7 +224,7 @@ impl Service for Xprt {
             self.run_apart(endpoint, call);
         } else {
             self.overlapped.store(matches!(call.company, Company::Deferred), Relaxed);
-            self.run_on(&self.own, endpoint, call);
+            self.run_on(self.own.view(), endpoint, call, |_| ());
         }
     }
 

@@ -296,8 +296,30 @@ impl ServerSession {
     /// Handles the link's next message and its finished Reads; false if no message had come.
     #[inline]
     pub fn poll_link(&mut self, link: &mut LinkSlot) -> bool {
+        self.receive(link).unwrap_or_else(|error| {
+            self.end_link(link, Some(&error));
+            true
+        })
+    }
+
+    /// Ends a link that works. The calls that it holds are accepted first: a client counts a one-way
+    /// call there as sent, and may never learn that it should send it again.
+    pub fn give_link_up(&mut self, link: &mut LinkSlot, cause: &io::Error) {
+        if let Some(open) = link {
+            open.abort();
+        }
+        for _ in 0..MAX_RECEIVES {
+            if !self.receive(link).unwrap_or(false) {
+                break;
+            }
+        }
+        self.end_link(link, Some(cause));
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, link: &mut LinkSlot) -> io::Result<bool> {
         let (Some((responder, id)), Some(open)) = (&mut self.responder, link.as_deref_mut()) else {
-            return false;
+            return Ok(false);
         };
         let (id, before) = (*id, self.ready.len());
         let polled = responder.poll(open, |Arrived { number, message, reply_place, unread }| {
@@ -311,10 +333,7 @@ impl ServerSession {
         if self.callbacks.is_some() {
             self.advance_callbacks(link);
         }
-        polled.unwrap_or_else(|error| {
-            self.end_link(link, Some(&error));
-            true
-        })
+        polled
     }
 
     /// Looks among the link's calls from `start` on for the one control call that comes that way.

@@ -23,7 +23,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -45,6 +45,8 @@ pub(super) struct Connection {
     pub waiters: Waiters<Transports>,
     /// One-way calls leave one at a time, so that none waits for a later one.
     one_way: Turns,
+    /// Other threads may hold it for longer than its handles do. Changed under the table's lock.
+    handles: AtomicUsize,
 }
 
 inherited_mutex! {
@@ -102,8 +104,14 @@ impl SharedConnection {
         let connection = known.and_then(|(_, shared)| shared.upgrade()).unwrap_or_else(|| {
             let outbox = Arc::new(Outbox::new(fd));
             let waiters = Waiters::new(Transports::on_stream(outbox.clone()));
-            Arc::new(Connection { outbox: Some(outbox), waiters, one_way: Turns::new() })
+            Arc::new(Connection {
+                outbox: Some(outbox),
+                waiters,
+                one_way: Turns::new(),
+                handles: 0.into(),
+            })
         });
+        connection.handles.fetch_add(1, Relaxed);
         connections.insert(fd, (inode, Arc::downgrade(&connection)));
         Ok(Self { connection, send_size })
     }
@@ -121,7 +129,8 @@ impl SharedConnection {
         let ends = Ends { local: None, peer: Some(server) };
         let session = ClientSession::standard(&mut *link, terms, ends, largest_reply);
         let waiters = Waiters::new(Transports::on_link(session.into(), Some(link)));
-        let connection = Connection { outbox: None, waiters, one_way: Turns::new() };
+        let connection =
+            Connection { outbox: None, waiters, one_way: Turns::new(), handles: 1.into() };
         Ok(Self { connection: connection.into(), send_size: 0 })
     }
 
@@ -207,7 +216,7 @@ impl Channel for SharedConnection {
     /// Whatever is sent next would be read as the rest of a call that timed out half written.
     fn leave_socket(&self) {
         if let Some(outbox) = self.connection.outbox.as_ref().filter(|outbox| outbox.backlog() > 0)
-            && Arc::strong_count(&self.connection) == 1
+            && self.connection.handles.load(Relaxed) == 1
             && !self.connection.waiters.lock().source.inherited
             && outbox.flush_all(STALL).is_err()
         {
@@ -335,22 +344,28 @@ impl Connection {
     }
 }
 
-impl Drop for Connection {
-    /// Leaves the socket a valid RPC stream, with every one-way call on its way.
+impl Drop for SharedConnection {
+    /// The last leaves the socket a valid RPC stream, with every one-way call on its way. From then on
+    /// nothing touches its descriptor, whose number the program may give to another file.
     fn drop(&mut self) {
-        if let Some(fd) = self.outbox.as_deref().map(Outbox::fd) {
-            let mut connections = connections();
-            if connections.get(&fd).is_some_and(|(_, shared)| shared.strong_count() == 0) {
-                connections.remove(&fd);
-            }
+        let (connection, mut connections) = (&*self.connection, connections());
+        if connection.handles.fetch_sub(1, Relaxed) > 1 {
+            return;
         }
-        let mut shared = self.waiters.lock();
+        if let Some(fd) = self.fd()
+            && connections.get(&fd).is_some_and(|(_, known)| known.as_ptr() == connection)
+        {
+            connections.remove(&fd);
+        }
+        drop(connections);
+        let mut shared = connection.waiters.lock();
         if !shared.source.inherited {
             shared.source.report_last();
             // Nobody is left to tell of a failure.
-            let _ = self.await_handover(&mut shared, false);
-            let _ = self.outbox.as_ref().map(|outbox| outbox.flush_all(LINGER));
+            let _ = connection.await_handover(&mut shared, false);
+            let _ = connection.outbox.as_ref().map(|outbox| outbox.flush_all(LINGER));
         }
+        shared.source.abandon();
     }
 }
 

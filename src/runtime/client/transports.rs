@@ -222,6 +222,14 @@ impl Transports {
         self.event(|_, _| ());
     }
 
+    /// The last handle has gone. A thread that still has the connection can no longer reach its socket.
+    pub fn abandon(&mut self) {
+        if let Some(stream) = self.stream.take() {
+            stream.outbox.close();
+        }
+        self.generation += 1;
+    }
+
     fn disconnect(&mut self) {
         log::info!("client of {}: disconnected", self.session.upgrade.ends.peer_name());
         (self.generation, self.had_link) = (self.generation + 1, false);

@@ -57,7 +57,11 @@ impl Admission {
     /// A call has started, and `ready` are left.
     #[inline]
     pub fn started(&mut self, claim: Claim, ready: usize) {
-        self.offered = self.offered.saturating_sub((claim == Claim::Offered).into()).min(ready);
+        self.offered = match claim {
+            // The workers that had the offers have gone.
+            Claim::Any => 0,
+            _ => self.offered.saturating_sub((claim == Claim::Offered).into()).min(ready),
+        };
         self.blocked = false;
     }
 

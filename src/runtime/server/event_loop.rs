@@ -29,6 +29,11 @@ pub(super) fn is_looping() -> bool {
     SERVING.get() || RUNNING.get().is_some_and(|threads| threads.load(SeqCst) > 0)
 }
 
+/// Whether this thread is in a loop of the program's.
+pub(super) fn is_in_own_loop() -> bool {
+    SERVING.get()
+}
+
 struct Program {
     exits: usize,
     process: Process,
@@ -132,10 +137,15 @@ pub fn run(exits: usize) -> io::Result<bool> {
     }
     let running = RUNNING.get_or(AtomicUsize::default);
     running.fetch_add(1, SeqCst);
-    let ended = Driver::new(main, Program { exits, ..Program::new(Some(running)) }).run();
-    running.fetch_sub(1, SeqCst);
-    // The next thread may have slept through the exit, or have links to poll.
-    wake();
+    let leave = || {
+        running.fetch_sub(1, SeqCst);
+        reactor::set_round(Time::ZERO);
+        // The next thread may have slept through the exit, or have links to poll.
+        wake();
+    };
+    let role = Program { exits, ..Program::new(Some(running)) };
+    let ended = sys::on_longjmp(leave, || Driver::new(main, role).run());
+    leave();
     match ended {
         Err(_) if !sys::cancelled() && !main.poller.is_sound() => Ok(true),
         ended => ended.map(|()| true).inspect_err(|_| workers::dismiss()),
@@ -165,8 +175,21 @@ pub fn note_closed(fd: RawFd) {
 /// `svc_getreq_common`
 pub fn serve_descriptor(fd: RawFd) {
     adopt_endpoints();
-    let (outer, role) = (SERVING.replace(true), &mut Program::new(None));
-    let endpoint = endpoints::find(fd);
+    let outer = SERVING.replace(true);
+    let left_by_jump = || {
+        SERVING.set(outer);
+        reactor::set_round(Time::ZERO);
+        wake();
+    };
+    sys::on_longjmp(left_by_jump, || serve_listed(fd));
+    SERVING.set(outer);
+    if !outer {
+        replace_failed_reactor();
+    }
+}
+
+fn serve_listed(fd: RawFd) {
+    let (endpoint, role) = (endpoints::find(fd), &mut Program::new(None));
     if let Some(main) = Reactor::existing_main().filter(|main| main.poller.descriptor() == fd) {
         // A transport has its number if the program has closed it.
         if endpoint.is_some() { main.poller.fail() } else { serve_reactor(main) }
@@ -180,14 +203,11 @@ pub fn serve_descriptor(fd: RawFd) {
             endpoint.notify();
         }
     }
-    SERVING.set(outer);
-    if !outer {
-        replace_failed_reactor();
-    }
 }
 
 /// Polls until there have been calls, or it is time for the program to sleep. While links are
-/// polled the descriptor stays readable, so the program's next wait returns at once.
+/// polled, or anything else is left, the descriptor becomes readable anew. So the program's next wait
+/// returns at once, even if it is edge-triggered.
 fn serve_reactor(main: &'static Reactor) {
     thread_local! {
         static KEPT: Cell<Option<(Spinner, Schedule)>> = const { Cell::new(None) };
@@ -201,8 +221,11 @@ fn serve_reactor(main: &'static Reactor) {
         || driver.polls_any()
             && spinner.spin(now, Some(now + LONGEST_POLL), true, |now| driver.look(now));
     // In a new child the reactor is the parent's.
-    if driver.role.process.is_current() && (busy && driver.polls_any() || !driver.arm_all()) {
-        main.poller.wake();
+    if driver.role.process.is_current()
+        && (busy && driver.polls_any() || !driver.arm_all() || driver.check(Some(Duration::ZERO)))
+        && driver.role.process.is_current()
+    {
+        main.poller.wake_again();
     }
     KEPT.set(Some((spinner, driver.schedule)));
     reactor::set_round(Time::ZERO);

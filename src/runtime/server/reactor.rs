@@ -449,7 +449,6 @@ impl<'a, R: Role> Driver<'a, R> {
                 self.poll();
             }
         }
-        set_round(Time::ZERO);
         self.failure.take().map_or(Ok(()), Err)
     }
 }

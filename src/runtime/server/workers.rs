@@ -110,9 +110,15 @@ pub(super) fn dismiss() {
     drop((dismissed, threads));
     let on_offer = pool.queue.close();
     endpoints::all().iter().chain(&groups::all()).for_each(|endpoint| endpoint.move_to(None));
-    on_offer.iter().for_each(Endpoint::notify);
+    on_offer.iter().for_each(withdraw_offers);
     pool.workers().for_each(|worker| worker.reactor.poller.wake());
     pool.standby.get().into_iter().for_each(Standby::wake);
+}
+
+/// No worker will take the endpoint's calls, so its reactor must not count on that.
+fn withdraw_offers(endpoint: &Arc<Endpoint>) {
+    endpoint.source.next(endpoint, Claim::Peek);
+    endpoint.notify();
 }
 
 /// For a thread that has lost its descriptors. A handler may still be closing or replacing them, and is
@@ -269,7 +275,7 @@ impl WorkerPool {
             self.find_threads(own);
         } else {
             endpoint.move_to(None);
-            endpoint.notify();
+            withdraw_offers(endpoint);
         }
     }
 

@@ -17,6 +17,8 @@ const SCRATCH: usize = 12 << 10;
 const TURN: usize = 4 << 20;
 
 pub struct Inbox {
+    /// The last read may have left bytes in the socket.
+    pub may_have_more: bool,
     limit: usize,
     /// The part of a fragment's header that has come.
     header: [u8; 4],
@@ -38,6 +40,7 @@ impl Inbox {
         let (record, proven) = (Message::default(), Heap::MEDIUM);
         Self {
             limit,
+            may_have_more: false,
             header: [0; 4],
             header_len: 0,
             missing: 0,
@@ -62,7 +65,10 @@ impl Inbox {
             let room = if direct { self.room()? } else { &mut *scratch };
             let wanted = if direct { room.len().min(missing) } else { room.len() };
             let bytes = match sys::stream::read(fd, &mut room[..wanted])? {
-                None => return Ok(total > 0),
+                None => {
+                    self.may_have_more = false;
+                    return Ok(total > 0);
+                }
                 Some([]) => return Err(io::Error::from_raw_os_error(libc::ECONNRESET)),
                 Some(bytes) => bytes,
             };
@@ -80,6 +86,7 @@ impl Inbox {
                 self.feed(bytes, &mut deliver)?;
             }
             // Only one record is read on and on, so that small ones cannot pile up.
+            self.may_have_more = len == wanted;
             if len < wanted || total >= TURN || !(direct || self.large) {
                 return Ok(true);
             }

@@ -15,9 +15,9 @@ pub use upgrade::{attach_link, end_link, probe, trim};
 
 use super::acceptor::OpenOffer;
 use super::admission::Admission;
-use super::reactor;
 use super::request::{Reply, Route, Unsent};
 use super::{Claim, Company, Endpoint, Incoming, Next, OVERLAP_CONSENT, Request, Source};
+use super::{event_loop, reactor};
 use crate::config::Transport;
 use crate::proto::server::{Action, Call, Comparison, ServerSession, Status};
 use crate::proto::{Ends, LinkSlot, Record};
@@ -26,7 +26,7 @@ use crate::runtime::stream::{Inbox, Outbox, STALL};
 use crate::stats::{self, Row};
 use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
 use crate::wire::{Malformed, control};
-use crate::{fabric, log};
+use crate::{fabric, log, sys};
 use rustix::event::epoll::EventFlags;
 use smallvec::SmallVec;
 use std::any::Any;
@@ -233,6 +233,9 @@ impl Connection {
         (session.workers, session.consents) =
             (endpoint.has_workers(), OVERLAP_CONSENT.load(Relaxed));
         records.into_iter().for_each(|record| session.take_record(link, record));
+        if inbox.may_have_more {
+            signal_unread(endpoint);
+        }
         match read {
             Ok(_) => {}
             Err(error) if error.raw_os_error() == Some(libc::ECONNRESET) => {
@@ -339,6 +342,13 @@ impl Connection {
     }
 }
 
+/// A loop of the program's may wait only for edges.
+fn signal_unread(endpoint: &Endpoint) {
+    if event_loop::is_in_own_loop() {
+        sys::stream::signal_unread(endpoint.fd);
+    }
+}
+
 impl Source for Connection {
     fn event(&self, endpoint: &Arc<Endpoint>, fd: RawFd, events: EventFlags) -> bool {
         let state = &mut *self.state.lock();
@@ -356,6 +366,8 @@ impl Source for Connection {
             // The socket would stay readable. The program's loop must see that it is read again.
             state.reading = endpoint.hold().is_err();
             endpoint.set_reading(state.reading);
+        } else {
+            signal_unread(endpoint);
         }
         self.perform(endpoint, state);
         false
@@ -388,6 +400,7 @@ impl Source for Connection {
         if !state.reading && state.session.wants_records() {
             state.reading = true;
             endpoint.set_reading(true);
+            signal_unread(endpoint);
         }
         // The handler may block, and then another thread must find the calls that are left.
         if state.session.workers && matches!(next, Next::Call(_)) && Self::has_work(state) {

@@ -129,7 +129,8 @@ pub fn trim(endpoint: &Endpoint) -> Option<bool> {
 
 /// Has a connection go on over its stream.
 pub fn end_link(endpoint: &Arc<Endpoint>, cause: &io::Error) {
-    Connection::of(endpoint).outside(endpoint, |session, link| session.end_link(link, Some(cause)));
+    Connection::of(endpoint).outside(endpoint, |session, link| session.give_link_up(link, cause));
+    endpoint.notify();
 }
 
 /// The client has taken up the offer of the link `id`, which has been `made` or not.
