@@ -13,6 +13,7 @@
 # make planted-faults  show that the simulation notices faults in the sessions (ARGS=AREA for some)
 # make soak         10 million calls on 10,000 connections (ARGS='CALLS CONNECTIONS')
 # make bench        the benchmark (ARGS='--help' for its options)
+# make instructions  those of each kind of call, against their budgets (ARGS='--help')
 # make install      also uninstall; with PREFIX, BINDIR, LIBDIR, INCLUDEDIR, MANDIR and DESTDIR
 # make deb          a Debian package, in target/release; make rpm leaves RPM packages there
 # make header       bring include/rdmarpc.h up to date
@@ -107,6 +108,12 @@ bench:
 	@scripts/install-packages build sandbox bench
 	@$(MAKE) -s library $(BENCHMARKS)
 	@bench/run $(ARGS)
+
+.PHONY: instructions
+instructions:
+	@scripts/install-packages build sandbox bench
+	@$(MAKE) -s library $(COUNTERS)
+	@set -f; bench/instructions $(ARGS)
 
 include build/install.mk
 

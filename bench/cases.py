@@ -15,6 +15,8 @@ Metrics = dict[str, float]
 STOCK = "libtirpc"
 KIB, MIB = 1 << 10, 1 << 20
 PATIENCE = 300
+OWN_ADDRESS = "192.0.2.1"
+"""The sandbox is given this, since a connection over loopback gets no RDMA."""
 FAR_NS = 300
 """Two processors are far apart if a polled cache line takes longer than this there and back."""
 

@@ -19,6 +19,7 @@
 	"                       [window=CALLS_IN_FLIGHT | threads=ON_ONE_HANDLE | pace=CALLS_A_SECOND]\n" \
 	"       rpcbench idle address=IP port=N connections=N [expect=] [seconds=]\n" \
 	"       rpcbench cost address=IP port=N work=null|read|write calls=N [size=] [window=] [links=]\n" \
+	"       rpcbench count address=IP port=N work=null|getattr|read|write calls=N [size=] [expect=]\n" \
 	"       rpcbench links address=IP port=N links=AT_MOST expect=TRANSPORT [patience=SECONDS]\n" \
 	"       rpcbench busy processes=N\n" \
 	"       rpcbench xdr work=integers|listing [seconds=]\n" \
@@ -114,7 +115,7 @@ int main(int argc, char **argv)
 	} commands[] = {
 		{ "server", run_server }, { "client", run_client }, { "idle", run_idle },
 		{ "xdr", run_xdr },       { "limit", run_limit },   { "busy", run_busy },
-		{ "cost", run_cost },     { "links", run_links },
+		{ "cost", run_cost },     { "links", run_links },   { "count", run_count },
 	};
 	struct rlimit files;
 

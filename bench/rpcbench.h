@@ -21,7 +21,24 @@ enum {
 	BENCH_COST,   /* -> struct cost */
 	BENCH_DEFER,  /* as BENCH_NULL, through rdmarpc_svc_defer */
 	BENCH_DISK,   /* as BENCH_READ, after a wait of 200 µs, for which the call is deferred if it can be */
+	BENCH_GETATTR, /* struct file_handle -> struct attributes, under AUTH_SYS */
+	BENCH_STAGE,   /* enum stage of turns.h -> nothing */
 };
+
+/* As in NFS version 3. */
+struct file_handle {
+	u_int length;
+	char bytes[64];
+};
+
+struct attributes {
+	enum_t status, type;
+	u_int mode_links_owners[4], device[2], times[6];
+	uint64_t sizes[2], file_system, file;
+};
+
+bool_t xdr_file_handle(XDR *, struct file_handle *);
+bool_t xdr_attributes(XDR *, struct attributes *);
 
 struct block {
 	u_int size, stamp;
@@ -67,6 +84,6 @@ char *new_payload(size_t size);
 void *extension(const char *name);
 
 void run_server(void), run_client(void), run_idle(void), run_xdr(void), run_limit(void),
-	run_busy(void), run_cost(void), run_links(void);
+	run_busy(void), run_cost(void), run_links(void), run_count(void);
 
 #endif

@@ -1,5 +1,6 @@
 /* rpcbench server: prints its port, then serves with svc_run. */
 #include "rpcbench.h"
+#include "turns.h"
 
 #include <arpa/inet.h>
 #include <dlfcn.h>
@@ -56,6 +57,29 @@ static void serve_write(SVCXPRT *transport)
 	reply(transport, (xdrproc_t)xdr_void, NULL);
 	if (buffers != REUSED && buffers != OWN && !svc_freeargs(transport, (xdrproc_t)xdr_block, (char *)&block))
 		errx(1, "svc_freeargs failed");
+}
+
+static void serve_getattr(struct svc_req *request, SVCXPRT *transport)
+{
+	const struct authunix_parms *caller = (void *)request->rq_clntcred;
+	struct file_handle handle;
+
+	if (request->rq_cred.oa_flavor != AUTH_SYS || !svc_getargs(transport, (xdrproc_t)xdr_file_handle, (char *)&handle))
+		errx(1, "bad credentials or arguments");
+	struct attributes attributes = {
+		.type = 1, .mode_links_owners = { 0644, 1, caller->aup_uid, caller->aup_gid }, .file = handle.bytes[0]
+	};
+	reply(transport, (xdrproc_t)xdr_attributes, &attributes);
+}
+
+static void change_stage(SVCXPRT *transport)
+{
+	enum_t stage;
+
+	if (!svc_getargs(transport, (xdrproc_t)xdr_enum, (char *)&stage))
+		errx(1, "bad arguments");
+	((typeof(&turns_advance))extension("turns_advance"))(stage);
+	reply(transport, (xdrproc_t)xdr_void, NULL);
 }
 
 /* The reads that a disk has under way, oldest first. */
@@ -143,6 +167,12 @@ static void dispatch(struct svc_req *request, SVCXPRT *transport)
 		break;
 	case BENCH_WRITE:
 		serve_write(transport);
+		break;
+	case BENCH_GETATTR:
+		serve_getattr(request, transport);
+		break;
+	case BENCH_STAGE:
+		change_stage(transport);
 		break;
 	case BENCH_USAGE:
 		usage = own_usage();

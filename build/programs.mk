@@ -60,10 +60,16 @@ $(BIN)/obj/bench/%.o: bench/%.c
 	@mkdir -p $(@D)
 	$(COMPILE) $(WARNINGS) -c -o $@ $<
 
-BENCHMARKS := $(BIN)/bench/rpcbench $(BIN)/bench/verbsbench $(BIN)/bench/ucxbench $(BIN)/bench/sends $(SIMULATED) $(ADAPTERS)
-$(BIN)/bench/rpcbench: $(patsubst %,$(BIN)/obj/bench/%.o,rpcbench server client handles cost tally xdr limit common)
+COUNTERS := $(BIN)/bench/rpcbench $(BIN)/bench/turns.so $(SIMULATED)
+BENCHMARKS := $(COUNTERS) $(BIN)/bench/verbsbench $(BIN)/bench/ucxbench $(BIN)/bench/sends $(ADAPTERS)
+$(BIN)/bench/rpcbench: $(patsubst %,$(BIN)/obj/bench/%.o,rpcbench server client handles cost count tally xdr limit common)
 	@mkdir -p $(@D)
 	$(LINK) -ltirpc -ldl
+
+$(BIN)/obj/bench/turns.o: COMPILE += -fPIC -ftls-model=initial-exec
+$(BIN)/bench/turns.so: $(BIN)/obj/bench/turns.o
+	@mkdir -p $(@D)
+	$(LINK) -shared -ldl
 
 $(BIN)/bench/verbsbench: $(patsubst %,$(BIN)/obj/bench/%.o,verbsbench common)
 	@mkdir -p $(@D)
