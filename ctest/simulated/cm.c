@@ -142,15 +142,20 @@ static void destroy(struct identifier *id, int fd)
 }
 
 /* The kernel ends what a process leaves. */
+void end_host(struct host *host)
+{
+	for (unsigned handle = 1; handle <= fabric->identifier_count; handle++)
+		if (fabric->identifiers[handle] && fabric->identifiers[handle]->host == host)
+			destroy(fabric->identifiers[handle], -1);
+	host->is_asleep = host->has_ended = true;
+}
+
 __attribute__((destructor)) static void end_process(void)
 {
 	if (!self)
 		return;
 	enter(false);
-	for (unsigned handle = 1; handle <= fabric->identifier_count; handle++)
-		if (fabric->identifiers[handle] && fabric->identifiers[handle]->host == self)
-			destroy(fabric->identifiers[handle], -1);
-	self->is_asleep = true;
+	end_host(self);
 	leave();
 }
 

@@ -3,6 +3,7 @@
 
 #include "../adapters/profile.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #undef ibv_reg_mr
@@ -90,15 +91,19 @@ static int dealloc_mw(struct ibv_mw *window)
 
 EXPORTED struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t len, uint64_t iova, unsigned access)
 {
+	size_t offset = (uintptr_t)start % getpagesize();
+
 	enter(false);
+	/* Pinned pages are resident, and must allow the access. */
+	if (madvise((char *)start - offset, offset + len, access & IBV_ACCESS_LOCAL_WRITE ? MADV_POPULATE_WRITE : MADV_POPULATE_READ)) {
+		leave();
+		return errno = EFAULT, NULL;
+	}
 	struct ibv_mr *mr = local_zeroes(sizeof *mr);
 	*mr = (struct ibv_mr){ .context = pd->context, .pd = pd, .addr = start, .length = len };
 	mr->lkey = mr->rkey =
 		new_key((struct key){ .pd = pd, .start = iova, .len = len, .access = access, .is_valid = true });
 	charge_registration(len);
-	/* Pinned pages are resident. */
-	for (volatile char *at = start; at < (char *)start + len; at += 4096 - (uintptr_t)at % 4096)
-		__atomic_fetch_add(at, 0, __ATOMIC_RELAXED);
 	leave();
 	return mr;
 }

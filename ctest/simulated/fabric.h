@@ -65,7 +65,7 @@ struct host {
 	instant clock, link_free;
 	/* The polls in a row that have found nothing, and the completions in all its queues. */
 	unsigned empty_polls, pending;
-	bool is_asleep;
+	bool is_asleep, has_ended;
 };
 
 struct completions {
@@ -115,6 +115,11 @@ struct identifier {
 	bool has_device, is_connected;
 };
 
+struct place {
+	pid_t pid;
+	uint64_t address;
+};
+
 /* The shared file, which every process maps at one address. */
 extern struct fabric {
 	pthread_mutex_t lock;
@@ -124,6 +129,13 @@ extern struct fabric {
 	struct key *free_keys;
 	struct identifier *listeners;
 	unsigned host_count, pair_count, key_count, identifier_count, ports_given;
+	/* What a process asks kernel.c to copy, when it may not reach its peer itself. */
+	bool has_kernel;
+	struct {
+		_Atomic unsigned state;
+		struct place from, to;
+		size_t len;
+	} copy;
 	struct host hosts[MOST_HOSTS];
 	struct pair *pairs[MOST_OBJECTS];
 	struct identifier *identifiers[MOST_OBJECTS];
@@ -180,7 +192,11 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr
 int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *request, struct ibv_recv_wr **bad);
 int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *request, struct ibv_recv_wr **bad);
 
+/* kernel.c */
+bool copy(const struct host *peer, struct ibv_sge local, uint64_t address, bool is_read);
+
 /* cm.c */
+void end_host(struct host *host);
 int run_command(struct channel *channel, int fd, const struct rdma_ucm_cmd_hdr *header);
 
 /* files.c */

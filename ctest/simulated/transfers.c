@@ -2,8 +2,6 @@
  * that finds no receive is not retried. */
 #include "fabric.h"
 
-#include <sys/uio.h>
-
 static int post_receives(struct list *list, unsigned most, const struct pair *pair, struct ibv_recv_wr *request,
 			 struct ibv_recv_wr **bad)
 {
@@ -46,13 +44,6 @@ static bool allows(const struct pair *pair, uint32_t value, uint64_t start, uint
 	return !len || (key->is_valid && key->value == value && key->host == pair->host && key->pd == pair->pd &&
 			(!key->is_window || key->pair == pair) && !(access & ~key->access) && start >= key->start &&
 			len <= key->len && start - key->start <= key->len - len);
-}
-
-static bool copy(const struct pair *peer, struct ibv_sge local, uint64_t address, bool is_read)
-{
-	struct iovec here = { (void *)local.addr, local.length }, there = { (void *)address, local.length };
-
-	return (is_read ? process_vm_readv : process_vm_writev)(peer->host->pid, &here, 1, &there, 1, 0) == local.length;
 }
 
 static bool invalidate(const struct pair *pair, uint32_t value)
@@ -101,7 +92,7 @@ static enum ibv_wc_status deliver(struct pair *peer, const struct ibv_send_wr *r
 		completion.status = IBV_WC_LOC_LEN_ERR;
 	else if (completion.wc_flags && !invalidate(peer, request->invalidate_rkey))
 		completion.status = IBV_WC_LOC_ACCESS_ERR;
-	else if (!is_short && !copy(peer, from, to.addr, false))
+	else if (!is_short && !copy(peer->host, from, to.addr, false))
 		completion.status = IBV_WC_LOC_PROT_ERR;
 	entry = complete(peer->receive_cq, completion, arrival);
 	if (completion.status)
@@ -137,7 +128,7 @@ static enum ibv_wc_status perform(struct pair *pair, const struct ibv_send_wr *r
 	if (!allows(peer, request->wr.rdma.rkey, request->wr.rdma.remote_addr, local.length,
 		    is_read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE))
 		return fail_pair(peer), IBV_WC_REM_ACCESS_ERR;
-	return copy(peer, local, request->wr.rdma.remote_addr, is_read) ? IBV_WC_SUCCESS : IBV_WC_RETRY_EXC_ERR;
+	return copy(peer->host, local, request->wr.rdma.remote_addr, is_read) ? IBV_WC_SUCCESS : IBV_WC_RETRY_EXC_ERR;
 }
 
 int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr **bad)

@@ -57,8 +57,9 @@ static inline void run_in_setup(const struct test_case *test)
 	test->run();
 }
 
-/* On one host `auto` ends in shm, so it is run with that. The lab takes the setups in turn, and
- * valgrind has time for one on each transport. TEST_CASE and TEST_SETUP pick one of each by name. */
+/* On one host `auto` ends in shm, so it is run with that. The lab takes the setups in turn, which
+ * the simulated device need not, and valgrind has time for one on each transport. TEST_CASE and
+ * TEST_SETUP pick one of each by name. */
 static inline int is_wanted(const struct test_case *test, unsigned index)
 {
 	const char *only = getenv("TEST_CASE"), *only_setup = getenv("TEST_SETUP");
@@ -69,7 +70,7 @@ static inline int is_wanted(const struct test_case *test, unsigned index)
 		return !strcmp(only_setup, setup_names[setup]);
 	if (getenv("TEST_VALGRIND"))
 		return setup == (runs_on("tcp") && test->suits_workers ? WORKERS : PLAIN);
-	if (is_slow() && !only)
+	if (is_slow() && !only && !getenv("TEST_FABRIC"))
 		return setup == (test->suits_workers ? index % 3 : index % 2 * SLEEPING);
 	if (setup == PLAIN)
 		return !test->needs_workers;
