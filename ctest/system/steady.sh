@@ -1,3 +1,7 @@
 # shellcheck shell=bash
-# Small calls over shared memory cost no allocation and no system call.
-RDMARPC_TRANSPORT=shm RDMARPC_POLL=always LD_PRELOAD=$LIBRDMARPC exec "$BIN/tools/steady"
+# Small calls over shared memory cost no allocation and no system call, in auto and by name.
+. ctest/support/lib.sh
+
+export RDMARPC_POLL=always
+LD_PRELOAD=$LIBRDMARPC "$BIN/tools/steady"
+RDMARPC_TRANSPORT=shm LD_PRELOAD=$LIBRDMARPC "$BIN/tools/steady"
