@@ -40,13 +40,18 @@ class Site:
         given = [f"{key}={value}" for key, value in settings.items()]
         return [f"{self.build}/c/bench/{name}", command, f"seconds={self.seconds}", *given]
 
-    def library(self, transport: str) -> list[str]:
+    def library(self, transport: str, last_release: bool = False) -> list[str]:
         """What goes before a command to run it on libtirpc, or on a transport of librdmarpc."""
         if transport == STOCK:
             return ["env"]
         # Shared memory is measured as an unmodified program gets it, by the upgrade.
         setting = "auto" if transport == "shm" else transport
-        return ["env", f"LD_PRELOAD={self.build}/librdmarpc.so", f"RDMARPC_TRANSPORT={setting}"]
+        released = self.build.parent / "last-release/target" / self.build.name
+        library = (released if last_release else self.build) / "librdmarpc.so"
+        # The loader only warns of a library that is missing.
+        if not library.exists():
+            raise Failure(f"{library} is missing")
+        return ["env", f"LD_PRELOAD={library}", f"RDMARPC_TRANSPORT={setting}"]
 
     @contextmanager
     def serving(self, command: list[str]) -> Iterator[IO[str]]:
@@ -152,6 +157,8 @@ class Rpc(Case):
     """How many other processes spin, for each core."""
     stats: bool = True
     """Whether the library counts calls by procedure."""
+    last_release: bool = False
+    """Whether the library is the one that scripts/last-release builds."""
 
     def is_placed(self) -> bool:
         return self.cores != 1
@@ -161,7 +168,7 @@ class Rpc(Case):
         return 1 if self.size > 256 * MIB else min(wanted, 3) if self.size > 16 * MIB else wanted
 
     def measure(self, site: Site) -> Metrics:
-        return self.measure_with(site, site.library(self.transport))
+        return self.measure_with(site, site.library(self.transport, self.last_release))
 
     def measure_with(self, site: Site, start: list[str]) -> Metrics:
         if not self.stats:

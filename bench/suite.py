@@ -1,5 +1,6 @@
 """What the benchmark compares: the rows of its table, with their targets, and its plots."""
 
+import re
 from dataclasses import dataclass, replace
 
 from cases import KIB, MIB, STOCK, Alone, Case, Perftest, Rpc, Ucx, Verbs
@@ -248,14 +249,33 @@ def simulated_rows() -> list[Row]:
     return [replace(r, name=f"simulated-{r.name}", title=f"Simulated, {r.title}") for r in rows]
 
 
+def with_last_release(items: list[Row | Plot]) -> list[Row | Plot]:
+    """After the first row that has a case's rate, adds one that compares it with the release's."""
+    extended: list[Row | Plot] = []
+    seen = set()
+    for item in items:
+        extended.append(item)
+        if isinstance(item, Plot) or item.metric != "rate" or item.worst_of:
+            continue
+        if isinstance(case := item.subject, Rpc) and case not in seen:
+            seen.add(case)
+            work = re.sub(r",? against [^:]*", "", item.title)
+            name, title = f"release-{item.name}", f"{work}, against the last release"
+            released = replace(case, last_release=True)
+            extended.append(replace(item, name=name, title=title, reference=released, at_least=1))
+    return extended
+
+
 def native() -> list[Row | Plot]:
     """One host, with no RDMA device."""
     null, idle = Rpc("shm", "null"), Rpc("shm", "null", idle=1000)
-    return [
+    items: list[Row | Plot] = [
         against_stock("null", "Null call", null, 25),
         against_no_workers(
             "workers-null", "Null call, 8 workers against none", replace(null, workers=8), 0.8
         ),
+        against_stock("read-4k", "4 KiB read", Rpc("shm", "read", 4 * KIB), 15),
+        *bulk_rows("shm", 5, 8),
         Row(
             "stats",
             "Null call, against RDMARPC_STATS=off",
@@ -279,8 +299,6 @@ def native() -> list[Row | Plot]:
             null,
             Alone(STOCK, "limit", "roundtrip"),
         ),
-        against_stock("read-4k", "4 KiB read", Rpc("shm", "read", 4 * KIB), 15),
-        *bulk_rows("shm", 5, 8),
         Row(
             "limit-copy",
             "1 MiB read, against one memcpy",
@@ -386,6 +404,7 @@ def native() -> list[Row | Plot]:
         ),
         *sweeps("shm", SIZES, [1, 2, 4, 8, 16]),
     ]
+    return with_last_release(items)
 
 
 def verbs() -> list[Row | Plot]:
