@@ -297,7 +297,9 @@ static void unanswered_calls_of_closed_connections(void)
 
 static void time_out(CLIENT *client, struct blob *blob)
 {
-	CHECK(CALL_WITHIN(((struct timeval){ 0, 500 }), client, PUT, xdr_blob, blob, xdr_void, NULL) == RPC_TIMEDOUT);
+	struct timeval timeout = { 0, 500 };
+
+	CHECK(rdmarpc_wait(SUBMIT_WITHIN(timeout, client, PUT, xdr_blob, blob, xdr_void, NULL)) == RPC_TIMEDOUT);
 }
 
 static void cancel(CLIENT *client, struct blob *blob)
@@ -401,7 +403,8 @@ static void read_bulk_late(rpcproc_t procedure, _Atomic unsigned *progress)
 {
 	int fd = call_by_hand(procedure);
 
-	EVENTUALLY(*progress > 0);
+	/* Another client's calls end the reply's wait. */
+	EVENTUALLY((ping(control), *progress > 0));
 	usleep(50000);
 	skip_record(fd, 24 + xdr_sizeof(XDRPROC(xdr_blob), &bulk));
 	send_words(fd, WORDS(1, CALL, 2, TEST_PROGRAM, TEST_VERSION, MEDIUM, 0, 0, 0, 0));

@@ -140,7 +140,7 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 	EVENTUALLY(!server->gate_is_shut);
 }
 
-/* The client reads nothing until svc_sendreply has returned, and the handler goes on until it has all. */
+/* The client reads nothing for a while, and the handler goes on until it has all. */
 static void long_reply_does_not_wait_for_its_handler(void)
 {
 	begin_with(dispatch, svc_run);
@@ -156,10 +156,10 @@ static void long_reply_does_not_wait_for_its_handler(void)
 
 	EVENTUALLY(is_pending(echo) && server->gated == 2);
 	tally->flag = 1;
-	EVENTUALLY(server->silent == 2);
+	usleep(5 * NAP);
+	CHECK(workers || status_field(service.pid, "Threads:") == 1);
 	finish_echo(echo);
 	server->gate_is_shut = 0;
-	EVENTUALLY(workers || status_field(service.pid, "Threads:") == 1);
 	finish_with(client);
 	end();
 }

@@ -108,6 +108,10 @@ pub fn signal_unread(fd: RawFd) {
     }
 }
 
+pub fn is_readable(fd: RawFd) -> bool {
+    is_ready(fd, libc::POLLIN)
+}
+
 /// Whether the peer has closed the stream, or it has failed.
 pub fn has_ended(fd: RawFd) -> bool {
     is_ready(fd, libc::POLLRDHUP)

@@ -1,11 +1,7 @@
 //! Threads and their signal masks. The library's own leave signals to the program's.
 
-use libc::c_void;
 use std::io;
 use std::mem::MaybeUninit;
-
-/// Room for the program's thread-local variables too, which glibc takes from it.
-const SMALL_STACK: usize = 512 << 10;
 
 /// Threads that start meanwhile inherit the mask.
 fn without_signals<T>(start: impl FnOnce() -> T) -> T {
@@ -64,26 +60,4 @@ pub fn without_sigpipe<T>(action: impl FnOnce() -> T) -> T {
 
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     without_signals(|| std::thread::Builder::new().name(name.into()).spawn(body)).map(drop)
-}
-
-/// Unlike a thread of Rust's, this one calls `malloc` or `free` only if `body` does.
-pub fn spawn_without_heap(body: fn()) -> io::Result<()> {
-    extern "C" fn start(body: *mut c_void) -> *mut c_void {
-        // SAFETY: it was cast from this type below.
-        let _ = std::panic::catch_unwind(unsafe { std::mem::transmute::<*mut c_void, fn()>(body) });
-        std::ptr::null_mut()
-    }
-    let (mut thread, mut attributes) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: the attributes are initialised before their use, and destroyed after it.
-    let errno = without_signals(|| unsafe {
-        let attributes = attributes.as_mut_ptr();
-        libc::pthread_attr_init(attributes);
-        libc::pthread_attr_setstacksize(attributes, SMALL_STACK);
-        libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
-        let errno =
-            libc::pthread_create(thread.as_mut_ptr(), attributes, start, body as *mut c_void);
-        libc::pthread_attr_destroy(attributes);
-        errno
-    });
-    if errno == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(errno)) }
 }

@@ -1,6 +1,6 @@
 //! Giving up: a call, the link, or the whole connection.
 
-use super::{Action, ClientSession, Fence, Location, file};
+use super::{Action, ClientSession, Fence, Location, Way, file};
 use crate::abi::RPC_CANTRECV;
 use crate::abi::error::RpcError;
 use crate::proto::rpcrdma::Unfinished;
@@ -13,9 +13,39 @@ use crate::wire::rpc::Xid;
 const MAX_ABANDONED: usize = 64 << 20;
 
 impl ClientSession {
-    /// The caller has left without an outcome.
+    /// A call has timed out. If it is synchronous and the link cannot be left with it, it takes the stream,
+    /// after those before it. Tells whether it is still queued; `None` if it is not for the stream to write.
     #[cold]
-    pub(super) fn abandon(&mut self, link: &mut LinkSlot, xid: Xid, location: Location) {
+    pub fn move_overdue(&mut self, link: &mut LinkSlot, xid: Xid) -> Option<bool> {
+        if self.backlog.is_none() || self.is_disconnected() || self.calls.is_asynchronous(xid) {
+            return None;
+        }
+        let must_move = match (self.calls.location(xid)?, &self.requester) {
+            (Location::Queued(_), _) => self.way() == Way::Link,
+            (Location::OnLink, Some((requester, _))) => {
+                requester.is_partly_sent(xid) || requester.abandoned_bytes(xid) > MAX_ABANDONED
+            }
+            _ => false,
+        };
+        if must_move {
+            self.fail_over(link, "calls timed out before the server had taken them");
+        }
+        match self.calls.location(xid)? {
+            Location::Queued(_) => Some(true),
+            Location::OnSocket => Some(false),
+            Location::OnLink | Location::Taken(_) => None,
+        }
+    }
+
+    /// The caller has left without an outcome. Unless it is `asynchronous`, the call counts as sent.
+    #[cold]
+    pub(super) fn abandon(
+        &mut self,
+        link: &mut LinkSlot,
+        xid: Xid,
+        location: Location,
+        asynchronous: bool,
+    ) {
         match location {
             Location::Queued(number) => return drop(self.queue.remove(number)),
             Location::Taken(_) => {}
@@ -29,12 +59,13 @@ impl ClientSession {
                 if let (Some((requester, _)), Some(open)) =
                     (&mut self.requester, link.as_deref_mut())
                 {
-                    match requester.abandon(open, xid) {
+                    let holds_too_much = requester.abandoned_bytes(xid) > MAX_ABANDONED;
+                    match requester.abandon(open, xid, !asynchronous) {
                         Err(error) => self.fail_over(link, &error.to_string()),
-                        Ok(kept) if kept > MAX_ABANDONED && self.backlog.is_some() => {
+                        Ok(()) if holds_too_much && self.backlog.is_some() => {
                             self.fail_over(link, "calls that timed out held too much memory")
                         }
-                        Ok(_) => {}
+                        Ok(()) => {}
                     }
                 }
             }
@@ -64,11 +95,19 @@ impl ClientSession {
         if self.fence == Fence::Raised {
             self.fence = Fence::Unsure;
         }
-        for Unfinished { number, xid, message, one_way } in unfinished {
+        for Unfinished { number, xid, message, one_way, has_timed_out } in unfinished {
+            // Its reply would be taken for that of the call which has its xid now.
+            if has_timed_out && self.calls.contains(xid) {
+                continue;
+            }
             let prefix = Request::Resend { link: id, number }.write(xid);
-            self.send_on_stream(xid, one_way, Record { prefix, ..Record::of(message) });
+            self.send_on_stream(
+                xid,
+                one_way || has_timed_out,
+                Record { prefix, ..Record::of(message) },
+            );
         }
-        // A call that has timed out may still be on the link, and must not run after later ones.
+        // A call that was cancelled may still be on the link, and must not run after later ones.
         let end = Request::Resend { link: id, number: CallNumber(u64::MAX) }.write(Notice::XID);
         self.actions.push_back(Action::Send(Record::control(end)));
         self.send_queued(link);

@@ -577,7 +577,7 @@ impl ClientSession {
         }
         match (&removed.outcome, removed.abandoned) {
             (Ok(reply), _) => self.estimates.learn(&removed.procedure, reply.len()),
-            (_, Some(location)) => self.abandon(link, xid, location),
+            (_, Some(location)) => self.abandon(link, xid, location, removed.asynchronous),
             _ => {}
         }
         Some(removed.outcome)

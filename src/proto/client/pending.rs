@@ -53,6 +53,7 @@ pub struct Removed {
     pub outcome: Outcome,
     /// Where it was, if it has timed out.
     pub abandoned: Option<Location>,
+    pub asynchronous: bool,
 }
 
 #[derive(Default)]
@@ -190,6 +191,17 @@ impl PendingCalls {
         self.entries.get_mut(xid).into_iter().for_each(|entry| entry.watched = true);
     }
 
+    pub fn is_asynchronous(&self, xid: Xid) -> bool {
+        self.entries.get(xid).is_some_and(|entry| entry.asynchronous)
+    }
+
+    /// Its timeout starts now.
+    pub fn restart(&mut self, xid: Xid) {
+        if let Some(entry) = self.entries.get_mut(xid) {
+            entry.began = self.now;
+        }
+    }
+
     /// Sees that a call which has timed out stays so, even if an earlier one is answered.
     pub fn expire(&mut self, xid: Xid) {
         self.entries.get_mut(xid).into_iter().for_each(|entry| entry.timeout = Duration::ZERO);
@@ -302,6 +314,6 @@ impl PendingCalls {
             }
         };
         self.uncollected -= (asynchronous && abandoned.is_none()) as usize;
-        Some(Removed { procedure, outcome, abandoned })
+        Some(Removed { procedure, outcome, abandoned, asynchronous })
     }
 }

@@ -38,12 +38,15 @@ pub struct Unfinished {
     pub xid: Xid,
     pub message: Message,
     pub one_way: bool,
+    pub has_timed_out: bool,
 }
 
 pub(super) struct Call {
     pub submission: Submission,
     /// Whether the caller still waits.
     pub wanted: bool,
+    /// Whether it is to be sent again if the link ends.
+    must_arrive: bool,
     number: CallNumber,
     credit: Credit,
     /// The bytes of the call that have been sent, and the Send that did it last.
@@ -179,7 +182,17 @@ impl Requester {
             Some(Ok(serial)) => (message.len(), serial),
             _ => Default::default(),
         };
-        self.calls.push_back(Call { submission, wanted, number, credit, sent, serial, chunks });
+        let must_arrive = true;
+        self.calls.push_back(Call {
+            submission,
+            wanted,
+            must_arrive,
+            number,
+            credit,
+            sent,
+            serial,
+            chunks,
+        });
         match plain {
             Some(sent) => sent.map(drop),
             None => {
@@ -245,13 +258,26 @@ impl Requester {
         Ok(())
     }
 
+    /// Whether the call has pieces that only later polls would send.
+    pub fn is_partly_sent(&self, xid: Xid) -> bool {
+        self.is_sending_pieces() && self.calls.back().is_some_and(|it| it.submission.xid == xid)
+    }
+
+    /// The memory of the calls that have been abandoned, and of this one.
+    pub fn abandoned_bytes(&self, xid: Xid) -> usize {
+        let counts =
+            |call: &&Call| call.submission.xid == xid || !call.wanted && !call.submission.one_way;
+        self.calls.iter().filter(counts).map(Call::bytes).sum()
+    }
+
     /// The caller is leaving. The call keeps its credit and the library's memory until it is
-    /// answered; returns the bytes that all such calls keep. Fails if the responder may yet reach the
+    /// answered. Fails if the responder may yet reach the
     /// program's memory: only ending the link keeps it from running the call with bytes that the
     /// program has changed since, or from writing over them.
-    pub fn abandon(&mut self, link: &mut dyn Link, xid: Xid) -> io::Result<usize> {
+    pub fn abandon(&mut self, link: &mut dyn Link, xid: Xid, must_arrive: bool) -> io::Result<()> {
         if let Some(call) = self.give_up(xid) {
             let fetching = call.chunks.as_ref().is_some_and(|chunks| chunks.is_fetching());
+            call.must_arrive = must_arrive && !fetching;
             let writable = call.chunks.as_mut().map(|chunks| chunks.withdraw_destination(link));
             if call.submission.message.borrows() && !fetching
                 || writable.is_some_and(|leases| !leases.is_empty())
@@ -261,8 +287,7 @@ impl Requester {
                 ));
             }
         }
-        let abandoned = self.calls.iter().filter(|call| !call.wanted && !call.submission.one_way);
-        Ok(abandoned.map(Call::bytes).sum())
+        Ok(())
     }
 
     /// The call has been answered over TCP, so the server has read and written all that it will.
@@ -277,7 +302,7 @@ impl Requester {
 
     fn give_up(&mut self, xid: Xid) -> Option<&mut Call> {
         let call = self.calls.iter_mut().find(|call| call.submission.xid == xid && call.wanted)?;
-        (call.wanted, self.any_unwanted) = (false, true);
+        (call.wanted, call.must_arrive, self.any_unwanted) = (false, false, true);
         Some(call)
     }
 
@@ -292,9 +317,10 @@ impl Requester {
         for _ in 0..self.calls.len() * self.terms.most_pieces + REVERSE_CREDITS {
             let _ = self.poll(link, &mut deliver);
         }
-        let sent = self.calls.drain(..).filter(|call| call.wanted || call.submission.one_way);
-        sent.map(|Call { number, submission: Submission { xid, message, one_way, .. }, .. }| {
-            Unfinished { number, xid, message, one_way }
+        let sent = self.calls.drain(..).filter(|call| call.must_arrive);
+        sent.map(|Call { number, wanted, submission, .. }| {
+            let Submission { xid, message, one_way, .. } = submission;
+            Unfinished { number, xid, message, one_way, has_timed_out: !wanted && !one_way }
         })
         .collect()
     }

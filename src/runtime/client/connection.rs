@@ -1,5 +1,6 @@
 //! Making a call on a connection: encoding it towards the way that it will take, and sending it.
 
+use super::departure::Departure;
 use super::reconnect::{self, Target};
 use super::transports::Transports;
 use super::turns::Turns;
@@ -264,6 +265,7 @@ impl Connection {
         let sent = rest.as_ref().map_or(Ok(()), |rest| record.finish(rest));
         drop(record);
         let mut shared = self.waiters.lock_now();
+        shared.source.note_streamed(call.header.xid);
         shared.source.note_written(sent);
         shared.source.event(|session, link| session.finish_streamed(link));
         shared.source.count(call);
@@ -323,18 +325,10 @@ impl Connection {
         shared: &mut Guard<Transports>,
         expect: Expect,
     ) -> Result<(), RpcError> {
-        // Like libtirpc's write, this waits for the server as long as it takes.
-        let end = OnceCell::new();
+        let departure = Departure::default();
         let stuck = |source: &mut Transports| {
-            let unwritten = |outbox: &Outbox| {
-                let (written, accepted) = outbox.progress();
-                written < *end.get_or_init(|| accepted)
-            };
-            let waits = source.session.has_queued_one_way()
-                || source.backlog() > 0 && self.outbox.as_deref().is_some_and(unwritten);
-            // Nothing wakes this thread when another's encoding ends.
-            let nap = if source.session.calls.is_held() { ENCODING_NAP } else { LINGER };
-            (waits && !source.session.has_failed()).then(|| Time::now() + nap)
+            let is_queued = source.session.has_queued_one_way();
+            departure.next_look(source, is_queued)
         };
         self.await_handover(shared, expect == Expect::Batched)
             .and_then(|()| self.waiters.wait_until(shared, stuck))

@@ -9,6 +9,7 @@ mod completions;
 mod connection;
 mod datagram;
 mod deadlines;
+mod departure;
 pub mod destination;
 mod event_fd;
 mod raw;

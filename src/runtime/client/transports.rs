@@ -1,9 +1,10 @@
 //! A client connection's stream and link: it performs its session's actions, and brings it events.
 
 use super::connection::{ENCODING_NAP, note_new_socket};
+use super::departure::Departure;
 use super::reconnect::{self, Attempt, Connected, Target};
 use super::upgrade::{self, Connecting};
-use super::waiters::{Interests, Source};
+use super::waiters::{Guard, Interests, Source, Waiters};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
 use crate::config::{Polling, Transport, config};
@@ -23,6 +24,7 @@ use crate::wire::upgrade::Offer;
 use crate::{log, sys};
 use libc::{POLLIN, POLLOUT, pollfd};
 use smallvec::SmallVec;
+use std::collections::VecDeque;
 use std::ffi::CStr;
 use std::io;
 use std::net::Shutdown;
@@ -44,6 +46,7 @@ const DESCRIPTORS_INTERVAL: Duration = Duration::from_millis(2);
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 const PROBE_PATIENCE: u32 = 6;
 
+#[expect(clippy::large_enum_variant, reason = "it is kept in a box")]
 enum Connector {
     Link(Connecting),
     Anew(Attempt),
@@ -55,6 +58,8 @@ struct Replaced;
 struct Stream {
     outbox: Arc<Outbox>,
     inbox: Inbox,
+    /// Calls that the socket did not take whole, each with the [progress](Outbox::progress) that ends it.
+    unwritten: VecDeque<(Xid, u64)>,
     next_read: Time,
     next_probe: Time,
     next_keepalive: Time,
@@ -99,6 +104,7 @@ impl Transports {
         let stream = Stream {
             outbox,
             inbox: Inbox::new(config().max_message),
+            unwritten: VecDeque::new(),
             next_read: Time::ZERO,
             next_probe: Time::ZERO,
             next_keepalive: Time::ZERO,
@@ -236,6 +242,7 @@ impl Transports {
         self.closed.extend(self.connector.take().map(|connector| connector as _));
         if let Some(stream) = &mut self.stream {
             stream.outbox.close();
+            stream.unwritten.clear();
             stream.inbox = Inbox::new(config().max_message);
             // That wakes a leader.
             let _ = sys::socket::Borrowed::new(stream.outbox.fd()).shutdown(Shutdown::Both);
@@ -291,7 +298,27 @@ impl Transports {
             stream.outbox.disable_nagle();
         }
         let sent = stream.outbox.send(prefix.bytes(), &message, pace);
+        if let Some(xid) = message.xid() {
+            self.note_streamed(xid);
+        }
         self.note_written(sent);
+    }
+
+    /// The last byte of a call has been given to the stream.
+    pub fn note_streamed(&mut self, xid: Xid) {
+        let Some(Stream { outbox, unwritten, .. }) = &mut self.stream else { return };
+        if outbox.backlog() == 0 {
+            return unwritten.clear();
+        }
+        let (written, accepted) = outbox.progress();
+        unwritten.drain(..unwritten.partition_point(|(_, end)| *end <= written));
+        unwritten.push_back((xid, accepted));
+    }
+
+    /// The progress that the stream will have made when it has written the call.
+    fn end_of(&self, xid: Xid) -> u64 {
+        let unwritten = self.stream.iter().flat_map(|stream| &stream.unwritten);
+        unwritten.rev().find(|(other, _)| *other == xid).map_or(0, |(_, end)| *end)
     }
 
     /// Must follow every write to the stream.
@@ -310,6 +337,10 @@ impl Transports {
                 self.session.fail(&mut self.link, error);
             }
         }
+    }
+
+    pub fn outbox(&self) -> Option<&Outbox> {
+        self.stream.as_ref().map(|stream| &*stream.outbox)
     }
 
     pub fn backlog(&self) -> usize {
@@ -595,6 +626,23 @@ impl Source for Transports {
         self.flush();
         self.event(|_, _| ());
         (self.backlog() > 0).then(|| self.session.calls.now + FLUSH_INTERVAL)
+    }
+
+    #[cold]
+    fn send_overdue(
+        waiters: &Waiters<Self>,
+        shared: &mut Guard<Self>,
+        xid: Xid,
+    ) -> io::Result<bool> {
+        let departure = Departure::default();
+        waiters.wait_until(shared, |source| {
+            let is_queued = source.event(|session, link| session.move_overdue(link, xid))?;
+            if !is_queued {
+                departure.set_end(|| source.end_of(xid));
+            }
+            departure.next_look(source, is_queued)
+        })?;
+        Ok(departure.was_delayed())
     }
 
     #[inline]

@@ -33,7 +33,7 @@ pub struct Interests {
 
 /// Where a channel's replies come from. No method but `sleep` blocks, and each takes the time from
 /// the calls.
-pub trait Source: Inherit + Send {
+pub trait Source: Inherit + Send + Sized {
     fn calls(&mut self) -> &mut PendingCalls;
 
     fn overlap(&mut self) -> &mut Overlap;
@@ -60,6 +60,12 @@ pub trait Source: Inherit + Send {
     /// there was anything, so followers and the program's event loop do this too.
     fn write(&mut self) -> Option<Time> {
         None
+    }
+
+    /// A call has timed out while its caller waited, and must reach the server all the same. True if
+    /// that has been held up, so that the timeout is to start again.
+    fn send_overdue(_: &Waiters<Self>, _: &mut Guard<Self>, _xid: Xid) -> io::Result<bool> {
+        Ok(false)
     }
 
     /// Ends a call, with whatever outcome it has by now.
@@ -285,11 +291,19 @@ impl<S: Source> Waiters<S> {
     /// An error has ended the call.
     #[inline(never)]
     fn await_outcome(&self, shared: &mut Guard<S>, xid: Xid) -> Result<(), RpcError> {
-        let waited = self.wait(shared, Awaited::Reply(xid), |source| source.calls().deadline(xid));
-        waited.map(drop).map_err(|error| {
-            let _ = self.collect(shared, xid);
-            RpcError::io(RPC_CANTRECV, &error)
-        })
+        loop {
+            let is_over = self
+                .wait(shared, Awaited::Reply(xid), |source| source.calls().deadline(xid))
+                .and_then(|answered| Ok(answered || !S::send_overdue(self, shared, xid)?));
+            match is_over {
+                Ok(true) => return Ok(()),
+                Ok(false) => shared.source.calls().restart(xid),
+                Err(error) => {
+                    let _ = self.collect(shared, xid);
+                    return Err(RpcError::io(RPC_CANTRECV, &error));
+                }
+            }
+        }
     }
 
     #[inline(always)]

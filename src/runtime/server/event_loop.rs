@@ -22,6 +22,12 @@ static RUNNING: PerProcess<AtomicUsize> = PerProcess::new();
 thread_local! {
     /// This thread is serving a descriptor for a loop of the program's.
     static SERVING: Cell<bool> = const { Cell::new(false) };
+    static IN_SVC_RUN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether the program's reactor waits for this thread.
+pub(super) fn is_this_thread_looping() -> bool {
+    SERVING.get() || IN_SVC_RUN.get()
 }
 
 /// Whether some event loop is sure to look at the program's reactor soon.
@@ -137,7 +143,9 @@ pub fn run(exits: usize) -> io::Result<bool> {
     }
     let running = RUNNING.get_or(AtomicUsize::default);
     running.fetch_add(1, SeqCst);
+    let outer = IN_SVC_RUN.replace(true);
     let leave = || {
+        IN_SVC_RUN.set(outer);
         running.fetch_sub(1, SeqCst);
         reactor::set_round(Time::ZERO);
         // The next thread may have slept through the exit, or have links to poll.

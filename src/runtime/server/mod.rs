@@ -28,6 +28,7 @@ mod reactor;
 mod request;
 pub mod reverse;
 mod run_queue;
+mod slow_client;
 pub mod standard;
 mod standby;
 mod upkeep;

@@ -11,6 +11,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
 use std::cell::Cell;
 use std::io;
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::Duration;
@@ -123,6 +124,40 @@ impl Reactor {
             endpoint.start_polling();
         }
         !has_work
+    }
+
+    /// For its thread, while that is in a handler of `own`. Timers can wait.
+    pub fn has_work_besides(&self, own: &Arc<Endpoint>) -> bool {
+        let (mut polled, is_other) = (Snapshot::default(), |it: &Arc<_>| !Arc::ptr_eq(it, own));
+        self.poller.refresh(&mut polled);
+        let Ok(Ready { descriptors, .. }) = self.poller.wait(Some(Duration::ZERO)) else {
+            return true;
+        };
+        let has_work = |(fd, events): (RawFd, EventFlags)| match self.poller.watcher(fd) {
+            // A group's news may be all of `own`.
+            Some(group) if own.group().is_some_and(|it| Arc::ptr_eq(&it, &group)) => {
+                group.source.event(&group, fd, events) && !self.arm_for(&group, own)
+            }
+            watcher => watcher.is_some_and(|it| is_other(&it)),
+        };
+        descriptors.into_iter().any(has_work)
+            || polled.items.iter().any(|it| is_other(it) && !self.arm_for(it, own))
+    }
+
+    /// Like [`arm`](Self::arm), but a group's news of `own` is no work.
+    fn arm_for(&self, endpoint: &Arc<Endpoint>, own: &Arc<Endpoint>) -> bool {
+        while !self.arm(endpoint) {
+            match endpoint.is_internal().then(|| endpoint.source.next(endpoint, Claim::Peek)) {
+                Some(Next::Member { member, .. }) => {
+                    member.start_polling();
+                    if !Arc::ptr_eq(&member, own) && !self.arm(&member) {
+                        return false;
+                    }
+                }
+                _ => return self.arm(endpoint),
+            }
+        }
+        true
     }
 
     pub fn after(&self, delay: Duration, endpoint: Arc<Endpoint>, action: fn(&Arc<Endpoint>)) {

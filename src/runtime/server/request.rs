@@ -8,6 +8,30 @@ use crate::sys::Process;
 use crate::wire::rpc::Xid;
 use socket2::SockAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+static DEFERRED: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether some call has had no reply although its handler has returned.
+pub(super) fn any_deferred() -> bool {
+    DEFERRED.load(Relaxed) > 0
+}
+
+/// Counts a call in [`DEFERRED`].
+struct Deferral(());
+
+impl Deferral {
+    fn new() -> Self {
+        DEFERRED.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Deferral {
+    fn drop(&mut self) {
+        DEFERRED.fetch_sub(1, Relaxed);
+    }
+}
 
 /// The way back to a caller.
 #[derive(Default)]
@@ -45,17 +69,18 @@ pub struct Request {
     xid: Xid,
     route: Route,
     process: Process,
+    deferral: Option<Deferral>,
 }
 
 impl Request {
     #[inline]
     pub(super) fn new(endpoint: &Arc<Endpoint>, xid: Xid, route: Route) -> Self {
-        Self { endpoint: endpoint.clone(), xid, route, process: Process::current() }
+        Self { endpoint: endpoint.clone(), xid, route, process: Process::current(), deferral: None }
     }
 
     /// For another reply to a call that `process` received. libtirpc sends one if asked.
     pub fn again(endpoint: &Arc<Endpoint>, xid: Xid, process: Process) -> Self {
-        Self { endpoint: endpoint.clone(), xid, route: Route::Stream, process }
+        Self { endpoint: endpoint.clone(), xid, route: Route::Stream, process, deferral: None }
     }
 
     #[inline]
@@ -87,6 +112,7 @@ impl Request {
     #[inline]
     pub fn reply(mut self, in_handler: bool, encode: Encode) -> Result<(), Option<Self>> {
         let (xid, forked) = (self.xid, !self.process.is_current());
+        self.deferral = None;
         let reply = Reply { xid, route: &mut self.route, forked, in_handler, encode };
         match self.endpoint.source.reply(&self.endpoint, reply) {
             Ok(()) => Ok(()),
@@ -96,12 +122,14 @@ impl Request {
     }
 
     /// Whether its link can wait for a reply that the program has promised.
-    pub fn may_keep_open(&self) -> bool {
+    pub fn may_keep_open(&mut self) -> bool {
+        self.deferral.get_or_insert_with(Deferral::new);
         self.process.is_current() && self.endpoint.source.may_keep_open(&self.endpoint, &self.route)
     }
 
     /// The handler has returned, and the reply may come at any time, or never.
     pub fn defer(&mut self) {
+        self.deferral.get_or_insert_with(Deferral::new);
         if self.process.is_current() {
             self.endpoint.source.defer(&self.endpoint, &mut self.route);
         }

@@ -97,6 +97,12 @@ pub(super) fn place(endpoint: &Arc<Endpoint>, to: Arc<Reactor>) {
     }
 }
 
+/// Whether calls wait because every worker is in a handler.
+pub(super) fn has_unclaimed_calls() -> bool {
+    let has_any = |pool: &Arc<WorkerPool>| pool.queue.unclaimed() > 0;
+    POOLS.get().is_some_and(|pools| pools.current.lock().as_ref().is_some_and(has_any))
+}
+
 /// Gives every endpoint back to the program's reactor. The workers end as they fall idle.
 pub(super) fn dismiss() {
     let Some(pools) = POOLS.get() else { return };

@@ -9,8 +9,7 @@ use std::os::fd::RawFd;
 #[derive(Default)]
 pub struct Backlog {
     buffers: VecDeque<Heap>,
-    /// How many buffers have been written, and how many bytes of the next.
-    spent: usize,
+    /// How many bytes of the first buffer have been written.
     start: usize,
     len: usize,
     written: u64,
@@ -52,23 +51,15 @@ impl Backlog {
     /// Writes what the socket takes.
     #[inline]
     pub fn write(&mut self, fd: RawFd) -> io::Result<()> {
-        if self.buffers.is_empty() {
-            return Ok(());
-        }
-        let written = self.write_without_freeing(fd);
-        self.buffers.drain(..std::mem::take(&mut self.spent));
-        written
-    }
-
-    pub fn write_without_freeing(&mut self, fd: RawFd) -> io::Result<()> {
-        while let Some(first) = self.buffers.get(self.spent) {
+        while let Some(first) = self.buffers.front() {
             let len = sys::stream::write(fd, &[View::from(&first[self.start..])])?;
             (self.start, self.len) = (self.start + len, self.len - len);
             self.written += len as u64;
             if self.start < first.len() {
                 break;
             }
-            (self.spent, self.start) = (self.spent + 1, 0);
+            self.buffers.pop_front();
+            self.start = 0;
         }
         Ok(())
     }

@@ -1,12 +1,10 @@
 //! Records on a byte stream (RFC 5531, section 11). Nothing here changes the descriptor's flags.
 
 mod backlog;
-mod flusher;
 mod inbox;
 mod outbox;
 mod record;
 
-pub use flusher::flush_in_background;
 pub use inbox::Inbox;
 pub use outbox::Outbox;
 pub use record::RecordWriter;

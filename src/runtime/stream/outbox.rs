@@ -72,14 +72,6 @@ impl Inherit for State {
     }
 }
 
-pub(super) enum Progress {
-    Done,
-    /// Another thread or process is writing.
-    Busy,
-    /// So many bytes have ever left the backlog, and the rest wait for room.
-    Written(u64),
-}
-
 pub struct Outbox {
     fd: RawFd,
     sharing: Sharing,
@@ -160,24 +152,6 @@ impl Outbox {
         self.with(|state| self.write_backlog(state))
     }
 
-    /// Like [`flush`](Self::flush), but leaves freeing and errors to that, and never sleeps on the
-    /// lock, which would allocate.
-    pub(super) fn flush_without_heap(&self) -> Progress {
-        let Some(mut state) = self.state.try_lock_briefly() else { return Progress::Busy };
-        let progress = self.with_locked(&mut state, |state| {
-            Ok(match state.backlog.len() {
-                1.. if !self.may_write(state, false) => Progress::Busy,
-                1.. if state.backlog.write_without_freeing(self.fd).is_ok()
-                    && state.backlog.len() > 0 =>
-                {
-                    Progress::Written(state.backlog.written())
-                }
-                _ => Progress::Done,
-            })
-        });
-        progress.unwrap_or(Progress::Done)
-    }
-
     /// Flushes until nothing is left, or the reader has taken nothing for `stall`.
     pub fn flush_all(&self, stall: Duration) -> io::Result<()> {
         self.flush_until(stall, |state| state.backlog.len() == 0)
@@ -230,15 +204,7 @@ impl Outbox {
         &self,
         action: impl FnOnce(&mut State) -> io::Result<T>,
     ) -> io::Result<T> {
-        self.with_locked(&mut self.state.lock(), action)
-    }
-
-    #[inline]
-    fn with_locked<T>(
-        &self,
-        state: &mut State,
-        action: impl FnOnce(&mut State) -> io::Result<T>,
-    ) -> io::Result<T> {
+        let state = &mut *self.state.lock();
         if let Some(errno) = state.failure {
             return Err(io::Error::from_raw_os_error(errno));
         }

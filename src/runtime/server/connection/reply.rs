@@ -8,19 +8,20 @@ use crate::pool::{self, Span};
 use crate::proto::rpcrdma::Staging;
 use crate::proto::server::{Leaving, Replied, Status, Ticket};
 use crate::runtime::server::request::{Reply, Route, Unsent};
-use crate::runtime::server::{Endpoint, event_loop};
+use crate::runtime::server::{Endpoint, event_loop, slow_client};
 use crate::runtime::spin::{self, Look, Spinner};
-use crate::runtime::stream::{Outbox, RecordWriter, STALL, flush_in_background};
+use crate::runtime::stream::{Outbox, RecordWriter, STALL};
 use crate::sys::{self, Time, View};
 use std::cell::{Cell, LazyCell, OnceCell};
+use std::io;
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 /// How long a handler waits to get its buffer back, before the link is ended to free it. A dead
 /// path is noticed sooner; this is for a peer that posts no receives.
 pub const LOAN_PATIENCE: Duration = Duration::from_secs(4);
-/// How long a handler waits for each 4 MiB of a reply that leaves in steps. The handler may go
-/// on to other work, and the client should not have to wait for that.
+/// How long a handler waits for each 4 MiB of a reply that leaves in steps, even if others have work.
 const FETCH_PATIENCE: Duration = Duration::from_millis(100);
 /// How long a closing connection waits for a client that takes none of its last bytes, and for the
 /// last replies to leave a link that has no stream beside it.
@@ -143,7 +144,7 @@ impl Connection {
         }
         match replied {
             Replied::Sent => Ok(()),
-            Replied::Leaving(leaving) => self.await_reply(endpoint, leaving, len),
+            Replied::Leaving(leaving) => self.await_reply(endpoint, leaving, len, reply.in_handler),
             Replied::Diverted(message) => self.reply_on_stream(endpoint, reply, Some(message)),
             Replied::Lost => {
                 let caller = self.ends.peer_name();
@@ -194,8 +195,8 @@ impl Connection {
         {
             sent = sent.and_then(|()| outbox.flush_all(STALL));
         }
-        if outbox.backlog() > 0 && !endpoint.has_workers() {
-            flush_in_background(outbox);
+        if outbox.backlog() > 0 {
+            sent = sent.and_then(|()| self.await_reader(endpoint, outbox, in_handler));
         }
         let failed = sent.is_err();
         if failed || had_stream || before != Some(0) || outbox.unwritten() > 0 {
@@ -207,27 +208,92 @@ impl Connection {
         rest.and(if failed { Err(Unsent::Failed) } else { Ok(()) })
     }
 
+    /// Writes the backlog for as long as a [slow client](slow_client) is waited for.
+    #[cold]
+    fn await_reader(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        outbox: &Outbox,
+        in_handler: bool,
+    ) -> io::Result<()> {
+        let mut wait = slow_client::Wait::new(endpoint, in_handler);
+        let (mut written, end) = outbox.progress();
+        while written < end && outbox.backlog() > 0 && !outbox.is_locked_out() {
+            let Some(until) = wait.next_look().filter(|_| !self.has_later_call(endpoint)) else {
+                break;
+            };
+            // A cancellation ends the next look.
+            let _ = sys::wait_for(outbox.fd(), libc::POLLOUT, Some(until.instant()));
+            outbox.flush()?;
+            if std::mem::replace(&mut written, outbox.progress().0) != written {
+                wait.note_progress();
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the client itself has more for this thread. It may read nothing until that is taken.
+    fn has_later_call(&self, endpoint: &Arc<Endpoint>) -> bool {
+        if !event_loop::is_this_thread_looping() {
+            return false;
+        }
+        let state = &mut *self.state.lock();
+        let is_unread = if state.session.wants_records() && !endpoint.service.is_wrapped() {
+            self.read_stream(endpoint, state);
+            false
+        } else {
+            state.session.is_open() && sys::stream::is_readable(endpoint.fd)
+        };
+        state.session.poll_link(&mut state.link);
+        self.perform(endpoint, state);
+        let has_call = !state.session.ready().is_empty();
+        if has_call || !state.session.is_open() {
+            endpoint.notify();
+        }
+        has_call || is_unread
+    }
+
     #[inline(never)]
     fn await_reply(
         &self,
         endpoint: &Arc<Endpoint>,
         reply: Leaving,
         len: usize,
+        in_handler: bool,
     ) -> Result<(), Unsent> {
+        let is_kept = matches!(reply, Leaving::Outgrown(..) | Leaving::Backlogged(..));
         let patience = match reply {
-            Leaving::Outgrown(..) if self.state.lock().session.is_slow_to_fetch => return Ok(()),
-            Leaving::Outgrown(..) | Leaving::Backlogged(..) => {
-                FETCH_PATIENCE * (1 + (len >> 22) as u32)
-            }
+            Leaving::Outgrown(..) if self.state.lock().session.is_slow_to_fetch => Duration::ZERO,
+            _ if is_kept => FETCH_PATIENCE * (1 + (len >> 22) as u32),
             _ => LOAN_PATIENCE,
         };
-        let left = self.poll_until_left(endpoint, reply, patience);
+        let mut left = self.poll_until_left(endpoint, reply, patience);
+        if is_kept && !left {
+            let mut wait = slow_client::Wait::new(endpoint, in_handler);
+            while !left
+                && !self.has_later_call(endpoint)
+                && let Some(until) = wait.next_look()
+            {
+                left = self.sleep_until_left(endpoint, reply, until);
+            }
+            endpoint.notify();
+        }
         self.outside(endpoint, |session, link| {
             session.stop_waiting(link, reply);
             // With a stream, the reply has a second way.
             let goes_on = self.outbox.is_some() || matches!(reply, Leaving::Backlogged(..));
             if left || goes_on { Ok(()) } else { Err(Unsent::Failed) }
-        })
+        })?;
+        // The link may have ended, and left the reply to the stream.
+        let Some(outbox) = self.outbox.as_ref().filter(|it| it.backlog() > 0) else {
+            return Ok(());
+        };
+        let written = self.await_reader(endpoint, outbox, in_handler);
+        let (state, failed) = (&mut *self.state.lock(), written.is_err());
+        self.note_written(endpoint, state, written);
+        self.perform(endpoint, state);
+        self.notify_if_needed(endpoint, state);
+        if failed { Err(Unsent::Failed) } else { Ok(()) }
     }
 
     /// Polls the link until a reply has left; false if that outlasts `patience`. Progress earns no
@@ -238,41 +304,55 @@ impl Connection {
         reply: Leaving,
         patience: Duration,
     ) -> bool {
-        let look = |sleepy: bool| {
-            let state = &mut *self.state.lock();
-            if sleepy {
-                self.acknowledge(endpoint, state);
-                // If it fails, so does the poll.
-                let _ = state.link.as_mut().map(|link| link.arm());
-            }
-            let moved = state.session.poll_link(&mut state.link);
-            self.perform(endpoint, state);
-            let fds = state.link.as_ref().map_or([-1; 3], |link| link.descriptors());
-            match moved {
-                _ if state.session.has_left(&state.link, reply) => (Look::Done, fds),
-                true => (Look::Progress, fds),
-                false => (Look::Nothing, fds),
-            }
-        };
         let now = Time::now();
-        let deadline = now + patience;
-        let mut left = Spinner::new().spin(now, Some(deadline), true, |_| look(false).0);
-        while !left && Time::now() < deadline {
-            let (found, fds) = look(true);
-            left = found == Look::Done;
-            // Briefly, because the reactor may take the wake-up. The program's memory is in use,
-            // so not even a cancelled thread can leave.
-            let (mut fds, tick) =
-                (fds.map(|fd| sys::interest(fd, libc::POLLIN)), Duration::from_millis(1));
-            if found == Look::Nothing
-                && sys::poll(&mut fds, Some((Time::now() + tick).instant())).is_err()
-            {
-                sys::sleep(tick);
-            }
-        }
+        let (deadline, look) = (now + patience, |_| self.look_at_link(endpoint, reply, false).0);
+        let left = Spinner::new().spin(now, Some(deadline), true, look)
+            || self.sleep_until_left(endpoint, reply, deadline);
         // Calls may have come meanwhile, and we may have taken their wake-up.
         endpoint.notify();
         left
+    }
+
+    fn sleep_until_left(&self, endpoint: &Arc<Endpoint>, reply: Leaving, deadline: Time) -> bool {
+        // Brief, because the reactor may take the wake-up.
+        const TICK: Duration = Duration::from_millis(1);
+        while Time::now() < deadline {
+            match self.look_at_link(endpoint, reply, true) {
+                (Look::Done, _) => return true,
+                (Look::Progress, _) => {}
+                (Look::Nothing, fds) => {
+                    let mut fds = fds.map(|fd| sys::interest(fd, libc::POLLIN));
+                    // The program's memory may be in use, so not even a cancelled thread can leave.
+                    if sys::poll(&mut fds, Some((Time::now() + TICK).instant())).is_err() {
+                        sys::sleep(TICK);
+                    }
+                }
+            }
+        }
+        false
+    }
+
+    /// Also returns the descriptors to sleep on, if it `arms` the link.
+    fn look_at_link(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        reply: Leaving,
+        arms: bool,
+    ) -> (Look, [RawFd; 3]) {
+        let state = &mut *self.state.lock();
+        if arms {
+            self.acknowledge(endpoint, state);
+            // If it fails, so does the poll.
+            let _ = state.link.as_mut().map(|link| link.arm());
+        }
+        let moved = state.session.poll_link(&mut state.link);
+        self.perform(endpoint, state);
+        let fds = state.link.as_ref().map_or([-1; 3], |link| link.descriptors());
+        match moved {
+            _ if state.session.has_left(&state.link, reply) => (Look::Done, fds),
+            true => (Look::Progress, fds),
+            false => (Look::Nothing, fds),
+        }
     }
 
     /// The process may end, or the connection is about to be closed.

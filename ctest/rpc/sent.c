@@ -1,0 +1,162 @@
+/* What has been sent arrives, whether its sender then exits, destroys the handle or forks. */
+#include "../support/callers.h"
+#include "../support/waiting.h"
+
+enum { REPLY_AND_EXIT = FIRST_OWN_PROCEDURE, NOTE };
+
+#define INSTANT ((struct timeval){ 0, 1000 })
+
+static void dispatch(struct svc_req *request, SVCXPRT *xprt)
+{
+	struct blob blob = { 0 };
+
+	switch (request->rq_proc) {
+	case REPLY_AND_EXIT:
+		VALGRIND_CLO_CHANGE("--leak-check=no");
+		blob = new_blob(VAST, 1);
+		/* Small, so that no reply fits in the socket. */
+		CHECK(setsockopt(xprt->xp_fd, SOL_SOCKET, SO_SNDBUF, &(int){ 1 << 16 }, sizeof(int)) == 0);
+		_exit(!svc_sendreply(xprt, XDRPROC(xdr_blob), &blob));
+	case NOTE:
+		CHECK(svc_getargs(xprt, XDRPROC(xdr_blob), &blob) && is_intact(&blob));
+		CHECK(blob.seed == tally->counted++ || workers);
+		free(blob.bytes);
+		svc_sendreply(xprt, XDRPROC(xdr_void), NULL);
+		return;
+	default:
+		waiting_dispatch(request, xprt);
+	}
+}
+
+/* A named transport is waited for, and a call that times out meanwhile has not been sent. */
+static void begin(void)
+{
+	if (runs_on("shm"))
+		unsetenv("RDMARPC_TRANSPORT");
+	begin_with(dispatch, svc_run);
+}
+
+static enum clnt_stat note(CLIENT *client, u_int len, u_int seed, struct timeval timeout)
+{
+	struct blob blob = new_blob(len, seed);
+	enum clnt_stat status = CALL_WITHIN(timeout, client, NOTE, xdr_blob, &blob, xdr_void, NULL);
+
+	free(blob.bytes);
+	return status;
+}
+
+static void calls_that_time_out_all_run(void)
+{
+	begin();
+	for (int exits = 0; exits < 2; exits++) {
+		pid_t child = spawn();
+
+		if (child == 0) {
+			CLIENT *client = link_to(service);
+			u_int last = tally->flag + 200;
+
+			CHECK(kill(service.pid, SIGSTOP) == 0);
+			while (tally->flag < last && (!runs_on("rdma") || rdmarpc_counter("failovers") == 0)) {
+				enum clnt_stat status = note(client, SHORT, tally->flag++, INSTANT);
+
+				CHECK(status == RPC_TIMEDOUT || status == RPC_SUCCESS);
+			}
+			if (!exits)
+				clnt_destroy(client);
+			VALGRIND_CLO_CHANGE("--leak-check=no");
+			_exit(0);
+		}
+		await_success(child);
+		resume_server();
+		EVENTUALLY(tally->counted == tally->flag);
+	}
+	end();
+}
+
+static void *resume_later(void *unused)
+{
+	usleep(500000);
+	resume_server();
+	return unused;
+}
+
+static CLIENT *with_small_buffer(CLIENT *client, struct timeval patience)
+{
+	int fd;
+
+	CHECK(clnt_control(client, CLGET_FD, (char *)&fd));
+	CHECK(setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){ 1 << 16 }, sizeof(int)) == 0);
+	CHECK(setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience) == 0);
+	return client;
+}
+
+static void no_call_is_left_half_written_for_a_child(void)
+{
+	setenv("RDMARPC_TRANSPORT", "tcp", 1);
+	begin();
+	CLIENT *client = with_small_buffer(link_to(service), at_once);
+	struct threads threads = { 0 };
+
+	suspend_server();
+	add_threads(&threads, 1, resume_later, NULL);
+	enum clnt_stat status = note(client, VAST, 0, INSTANT);
+
+	CHECK(status == RPC_TIMEDOUT || status == RPC_SUCCESS);
+	join_threads(&threads);
+	pid_t child = spawn();
+
+	if (child == 0) {
+		CHECK(note(client, SHORT, 1, patient) == RPC_SUCCESS);
+		VALGRIND_CLO_CHANGE("--leak-check=no");
+		_exit(0);
+	}
+	await_success(child);
+	CHECK(note(client, SHORT, 2, patient) == RPC_SUCCESS);
+	EVENTUALLY(tally->counted == 3);
+	finish_with(client);
+	end();
+}
+
+static void the_send_timeout_ends_a_wait_and_the_connection(void)
+{
+	setenv("RDMARPC_TRANSPORT", "tcp", 1);
+	begin();
+	for (int is_one_way = 0; is_one_way < 2; is_one_way++) {
+		CLIENT *client = with_small_buffer(link_to(service), (struct timeval){ 0, 100000 });
+		struct rpc_err error;
+
+		suspend_server();
+		CHECK(note(client, 4 * VAST, 0, is_one_way ? at_once : INSTANT) == RPC_CANTSEND);
+		clnt_geterr(client, &error);
+		CHECK(error.re_errno == EAGAIN);
+		resume_server();
+		CHECK(note(client, SHORT, 0, patient) == RPC_CANTSEND);
+		clnt_destroy(client);
+	}
+	ping(control);
+	CHECK(tally->counted == 0);
+	end();
+}
+
+static void a_slow_client_gets_the_reply_of_a_handler_that_exits(void)
+{
+	for (int own = 0; own < 2; own++) {
+		struct service service = start_service(dispatch, own ? own_loop : svc_run);
+		CLIENT *client = link_to(service);
+		struct blob blob = { 0 };
+		rdmarpc_call *call = SUBMIT(client, REPLY_AND_EXIT, xdr_void, NULL, xdr_blob, &blob);
+
+		usleep(is_slow() ? 1500000 : 600000);
+		CHECK(rdmarpc_wait(call) == RPC_SUCCESS && blob.len == VAST && is_intact(&blob));
+		await_success(service.pid);
+		free(blob.bytes);
+		clnt_destroy(client);
+	}
+}
+
+int main(void)
+{
+	return RUN_CASES(CASE(calls_that_time_out_all_run), CASE(no_call_is_left_half_written_for_a_child),
+			 CASE(the_send_timeout_ends_a_wait_and_the_connection),
+			 CASE(a_slow_client_gets_the_reply_of_a_handler_that_exits));
+}

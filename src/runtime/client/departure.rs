@@ -1,0 +1,80 @@
+//! Waiting until a call would survive the end of its process, as it has when libtirpc's `write` returns.
+
+use super::connection::ENCODING_NAP;
+use super::transports::Transports;
+use crate::abi::RPC_CANTSEND;
+use crate::abi::error::RpcError;
+use crate::runtime::stream::Outbox;
+use crate::sys::Time;
+use crate::sys::socket::Borrowed;
+use std::cell::{Cell, OnceCell};
+use std::net::Shutdown;
+use std::time::Duration;
+
+const NAP: Duration = Duration::from_secs(2);
+
+/// It waits for the server as long as that takes, unless the socket has `SO_SNDTIMEO`.
+#[derive(Default)]
+pub struct Departure {
+    /// The bytes that had entered the stream's backlog once the call had.
+    end: OnceCell<u64>,
+    /// How many had left it at the last look, and since when.
+    progress: Cell<Option<(u64, Time)>>,
+    patience: OnceCell<Option<Duration>>,
+}
+
+impl Departure {
+    /// Otherwise it waits for all that the stream has been given.
+    pub fn set_end(&self, end: impl FnOnce() -> u64) {
+        self.end.get_or_init(end);
+    }
+
+    /// Whether the socket was ever found full.
+    pub fn was_delayed(&self) -> bool {
+        self.progress.get().is_some()
+    }
+
+    /// When to look again, or `None` if the call has left or the connection has failed.
+    pub fn next_look(&self, source: &mut Transports, is_queued: bool) -> Option<Time> {
+        let now = Time::now();
+        // Nothing wakes this thread when another's encoding ends.
+        let mut next = now + if source.session.calls.is_held() { ENCODING_NAP } else { NAP };
+        let Some(outbox) = source.outbox().filter(|outbox| outbox.backlog() > 0) else {
+            return (is_queued && !source.session.has_failed()).then_some(next);
+        };
+        let (written, accepted) = outbox.progress();
+        if source.session.has_failed()
+            || !is_queued && written >= *self.end.get_or_init(|| accepted)
+        {
+            return None;
+        }
+        if let Some(deadline) = self.deadline(outbox, written, now) {
+            if deadline <= now {
+                give_up(source);
+                return None;
+            }
+            next = next.min(deadline);
+        }
+        Some(next)
+    }
+
+    fn deadline(&self, outbox: &Outbox, written: u64, now: Time) -> Option<Time> {
+        let unchanged = self.progress.get().filter(|(before, _)| *before == written);
+        let (_, since) = unchanged.unwrap_or((written, now));
+        self.progress.set(Some((written, since)));
+        let patience =
+            self.patience.get_or_init(|| Borrowed::new(outbox.fd()).write_timeout().ok()?);
+        Some(since + (*patience)?)
+    }
+}
+
+/// A record may be half written, so nothing can follow it.
+#[cold]
+fn give_up(source: &mut Transports) {
+    if let Some(outbox) = source.outbox() {
+        outbox.close();
+        let _ = Borrowed::new(outbox.fd()).shutdown(Shutdown::Write);
+    }
+    let error = RpcError::with(RPC_CANTSEND, libc::EAGAIN);
+    source.event(|session, link| session.fail(link, error));
+}
