@@ -154,7 +154,8 @@ impl Responder {
         self.arriving.front().is_some_and(|next| next.pull.is_none()) || link.is_short_of_memory()
     }
 
-    /// Handles the next Send and finished Reads, and delivers whole calls. False if no Send came.
+    /// Handles the next Send and finished Reads, and delivers whole calls. False if no Send came and
+    /// no call was delivered.
     #[inline]
     pub fn poll(
         &mut self,
@@ -183,7 +184,9 @@ impl Responder {
             self.unconfirmed.confirm(link.finished());
         }
         if !self.arriving.is_empty() {
+            let before = self.accepted;
             self.accept_arrivals(link, received, &mut deliver)?;
+            return Ok(received || before < self.accepted);
         }
         Ok(received)
     }

@@ -293,7 +293,7 @@ impl ServerSession {
         }
     }
 
-    /// Handles the link's next message and its finished Reads; false if no message had come.
+    /// Handles the link's next message and its finished Reads; false if they brought nothing.
     #[inline]
     pub fn poll_link(&mut self, link: &mut LinkSlot) -> bool {
         self.receive(link).unwrap_or_else(|error| {
