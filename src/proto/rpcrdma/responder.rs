@@ -321,21 +321,21 @@ impl Responder {
         Ok(())
     }
 
-    /// Starts on the chunks of an open call. `None` if it has been closed, or the link has failed.
+    /// Starts on the chunks of an open call. `None` if it has been closed.
     pub fn pull(
         &mut self,
         link: &mut dyn Link,
         number: CallNumber,
         unread: &Unread,
         mut destination: Vec<Span>,
-    ) -> Option<Pull> {
+    ) -> Option<io::Result<Pull>> {
         self.open.iter().find(|open| open.number == number)?;
         if !destination.iter().all(|span| self.memory.admit_sink(span)) {
             destination.clear();
         }
         let pull =
             Pull::start(link, &*self.memory, &unread.reads, true, &Message::lent(destination));
-        pull.map_err(|error| self.fail(link, error)).ok()
+        Some(pull.map_err(|error| self.failure.take().unwrap_or(error)))
     }
 
     /// A standard peer is told. An rdmarpc peer makes no such mistakes, and loses its link.

@@ -74,11 +74,8 @@ impl ServerSession {
         destination: Vec<Span>,
     ) -> Option<(Pull, Leaving)> {
         let (responder, open) = self.responder_of(link, call.link)?;
-        let Some(pull) = responder.pull(open, call.number, &call.unread, destination) else {
-            // That ends the link if it has failed.
-            self.poll_link(link);
-            return None;
-        };
+        let pull = responder.pull(open, call.number, &call.unread, destination)?;
+        let pull = pull.map_err(|error| self.end_link(link, Some(&error))).ok()?;
         let leaving = Leaving::Borrowed(call.link, pull.serial);
         Some((pull, leaving))
     }
