@@ -241,7 +241,8 @@ impl ClientSession {
     /// The mark and the xid of a call that is about to be submitted, if it is to have one.
     pub fn next_mark(&self, one_way: bool, asynchronous: bool) -> Option<(Mark, Xid)> {
         let (queued, beside) = (self.queue.last_xid(), self.calls.any_unanswered());
-        self.overlap.next_mark(queued, one_way, asynchronous, beside)
+        let mark = self.overlap.next_mark(queued, one_way, asynchronous, beside);
+        mark.filter(|&(_, xid)| !self.is_mark_spent(xid))
     }
 
     #[inline]

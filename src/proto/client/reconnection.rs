@@ -10,8 +10,9 @@ use crate::proto::rpcrdma::{Requester, Terms};
 use crate::proto::{LinkSlot, Record};
 use crate::sys::Time;
 use crate::wire::control::{self, LinkId, Request};
+use crate::wire::mark::Mark;
 use crate::wire::rpc::Xid;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::time::Duration;
 
 /// The pause between attempts doubles from the first of these to the second, until a call succeeds.
@@ -36,6 +37,8 @@ struct Outage {
 pub struct Reconnection {
     /// The idempotent calls.
     kept: FxHashMap<Xid, Kept>,
+    /// The marks that follow from the calls that are sent again. Their first successors may have had them.
+    spent_marks: FxHashSet<Xid>,
     outage: Option<Outage>,
     pause: Duration,
 }
@@ -51,6 +54,12 @@ impl Reconnection {
         let kept = self.kept.get_mut(&xid).filter(|kept| kept.resends < MOST_RESENDS)?;
         kept.resends += 1;
         Some((kept.call, kept.message.slice(0..kept.message.len()).ok()?))
+    }
+
+    fn note_spent_marks(&mut self) {
+        let resent = self.kept.iter().filter(|(_, kept)| kept.resends > 0);
+        let marks = |(&xid, _)| [Mark::TakesTurns, Mark::Overlaps].map(|mark| mark.after(xid));
+        self.spent_marks = resent.flat_map(marks).collect();
     }
 
     /// A call that has found no connection in its time has not run, and says so.
@@ -90,6 +99,11 @@ impl ClientSession {
         self.outage().is_some()
     }
 
+    /// Whether an earlier call may have had this marked xid.
+    pub(super) fn is_mark_spent(&self, xid: Xid) -> bool {
+        self.reconnection.as_ref().is_some_and(|it| it.spent_marks.contains(&xid))
+    }
+
     /// Without the memory for a copy, the call is treated as any other.
     #[inline(never)]
     pub(super) fn keep_for_resending(&mut self, call: &Call, message: &Message) {
@@ -118,6 +132,7 @@ impl ClientSession {
                 }
             }
         }
+        self.reconnection.get_or_insert_default().note_spent_marks();
         while let Some((call, message)) = unsent.pop() {
             self.queue_call(&call, message);
         }
