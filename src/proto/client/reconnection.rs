@@ -157,6 +157,14 @@ impl ClientSession {
     pub fn reconnect_failed(&mut self, cause: RpcError) {
         self.reconnection.iter_mut().for_each(|it| it.pause_after(cause.clone(), self.calls.now));
         self.queue.drop_one_way();
+        // An announcement of overlap may have been among them.
+        self.overlap.renew(false);
+    }
+
+    /// Whether a call waits behind one that expects a reply. Every unanswered call must be queued.
+    fn is_overlap_queued(&self) -> bool {
+        let last_is_one_way = self.queue.last_xid().is_some_and(|xid| !self.calls.is_queued(xid));
+        self.calls.unanswered() + last_is_one_way as usize > 1
     }
 
     /// There is a new stream, or the link that has been `made` to a standard server.
@@ -166,7 +174,7 @@ impl ClientSession {
         if let Some((made, terms)) = made {
             self.requester = Some((Requester::new(&mut **link.insert(made), terms), LinkId(0)));
             self.attend_to_reverse(link);
-        } else if self.calls.unanswered() > 1 && self.overlap.must_announce_first() {
+        } else if self.is_overlap_queued() && self.overlap.must_announce_first() {
             let overlap = Request::Overlap.write(control::OVERLAP_XID);
             self.actions.push_back(Action::Send(Record::control(overlap)));
         }
