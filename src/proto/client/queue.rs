@@ -2,6 +2,7 @@
 
 use super::{Call, FEW};
 use crate::message::Message;
+use crate::wire::control::OVERLAP_XID;
 use crate::wire::rpc::Xid;
 use std::collections::BTreeMap;
 
@@ -23,8 +24,9 @@ impl SendQueue {
         self.calls.first_key_value().map(|(_, (call, _))| call.header.xid)
     }
 
+    /// That of the program's last call.
     pub fn last_xid(&self) -> Option<Xid> {
-        self.calls.last_key_value().map(|(_, (call, _))| call.header.xid)
+        self.calls.values().map(|(call, _)| call.header.xid).rfind(|&xid| xid != OVERLAP_XID)
     }
 
     pub fn has_one_way(&self) -> bool {
