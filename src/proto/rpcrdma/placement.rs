@@ -1,7 +1,7 @@
 //! Dividing a reply between its Send and the chunks that its call offered.
 
 use super::binding::Binding;
-use super::push::push;
+use super::push::{Writes, push};
 use super::{Terms, encoded, send};
 use crate::fabric::{Link, Memory, Serial};
 use crate::message::Message;
@@ -67,9 +67,11 @@ impl Offered {
             return Ok(None);
         }
         if header.reply.is_some() || !header.writes.is_empty() {
+            let mut writes = Writes::default();
             for (index, chunk) in header.writes.iter_mut().enumerate() {
                 push(
                     link,
+                    &mut writes,
                     memory,
                     message,
                     eligible.get(index..=index).unwrap_or_default(),
@@ -77,8 +79,9 @@ impl Offered {
                 )?;
             }
             if let Some(chunk) = &mut header.reply {
-                push(link, memory, message, if inline { &[] } else { &rest }, chunk)?;
+                push(link, &mut writes, memory, message, if inline { &[] } else { &rest }, chunk)?;
             }
+            writes.post(link)?;
             if !inline {
                 header.kind = Kind::NoMsg;
                 rest.clear();

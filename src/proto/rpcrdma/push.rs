@@ -2,14 +2,29 @@
 
 use crate::fabric::{Link, Memory};
 use crate::message::{Message, count_copy};
+use crate::pool::Span;
 use crate::wire::rpcrdma::Segment;
+use smallvec::SmallVec;
 use std::io;
 use std::ops::Range;
 
-/// Writes `ranges` of `message` into `chunk`, which must have room, and leaves each of its segments
-/// with the length used. The Writes go out with the link's next Send.
+/// The RDMA Writes of one answer. None is posted until there is memory for all: a reply that takes
+/// the stream instead could overtake them, and the requester would revoke their chunk.
+#[derive(Default)]
+pub struct Writes(SmallVec<[(Span, Segment); 4]>);
+
+impl Writes {
+    /// They go out with the link's next Send.
+    pub fn post(self, link: &mut dyn Link) -> io::Result<()> {
+        self.0.into_iter().try_for_each(|(from, to)| link.write(from, to))
+    }
+}
+
+/// Adds the `writes` that put `ranges` of `message` into `chunk`, which must have room, and leaves
+/// each of its segments with the length used. A chunk that is mapped is written at once.
 pub fn push(
     link: &mut dyn Link,
+    Writes(writes): &mut Writes,
     memory: &dyn Memory,
     message: &Message,
     ranges: &[Range<usize>],
@@ -25,8 +40,11 @@ pub fn push(
             let now = range.start..range.start + len;
             let bytes = part.view().slice(now.clone());
             match (&mapped, part.span()) {
-                (_, Some(span)) if memory.admit(span) => {
+                (Some(_), Some(span)) if memory.admit(span) => {
                     link.write(span.slice(now), segment.slice(used, len))?
+                }
+                (None, Some(span)) if memory.admit(span) => {
+                    writes.push((span.slice(now), segment.slice(used, len)))
                 }
                 (Some(remote), _) => {
                     count_copy(len);
@@ -36,7 +54,7 @@ pub fn push(
                     let staged = memory.stage_unexposed(len)?;
                     count_copy(len);
                     staged.write(0, bytes);
-                    link.write(staged, segment.slice(used, len))?;
+                    writes.push((staged, segment.slice(used, len)));
                 }
             }
             used += len;

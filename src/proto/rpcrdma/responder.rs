@@ -3,7 +3,7 @@
 use super::binding::{self, Binding};
 use super::placement::Offered;
 use super::pull::{self, Pull, Unread};
-use super::push::push;
+use super::push::{Writes, push};
 use super::unconfirmed::Unconfirmed;
 use super::{REVERSE_CREDITS, ReverseRequester, Staging, Terms, encoded, send_plain};
 use crate::fabric::{Link, Memory, Serial};
@@ -500,7 +500,9 @@ impl Responder {
             .min(held.message.len() - held.fetched)
             .min(self.memory.largest_chunk());
         let range = held.fetched..held.fetched + len;
-        push(link, &*self.memory, &held.message, &[range], &mut chunk)?;
+        let mut writes = Writes::default();
+        push(link, &mut writes, &*self.memory, &held.message, &[range], &mut chunk)?;
+        writes.post(link)?;
         let header = Header {
             reply: Some(chunk),
             ..Header::new(request.xid, self.credits as u32, Kind::NoMsg)
