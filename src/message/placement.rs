@@ -36,6 +36,12 @@ impl Message {
         (!item.is_empty() && item.end <= self.len()).then_some(item)
     }
 
+    /// As the encoder does, for tests that may not use `unsafe`.
+    #[cfg(test)]
+    pub fn set_item(&mut self, item: Range<usize>) {
+        self.item = item.start as u32..item.end as u32;
+    }
+
     pub fn set_destination(&mut self, spans: Vec<Span>) {
         self.direct = (!spans.is_empty()).then(|| Direct::Destination(spans).into());
     }

@@ -1,19 +1,20 @@
 //! The client program: threads that share a handle, and make the planned calls as `clnt_call` does.
 
 use super::connect::Attempt;
-use super::content;
 use super::coverage::Path;
 use super::departure::{HANDOVER_TIMEOUT, Stage};
-use super::scenario::{LARGEST_REPLY, Plan, Scenario};
+use super::scenario::{Plan, Scenario};
 use super::wire::{self, CLIENT};
 use super::world::World;
+use super::{content, destinations};
 use crate::abi::RPC_TIMEDOUT;
+use crate::abi::error::RpcError;
 use crate::message::Message;
 use crate::pool::Span;
 use crate::proto::client::{Call, Expect, Location};
 use crate::proto::{Pace, Record};
 use crate::sys::Time;
-use crate::wire::rpc::{CallHeader, Procedure, Xid};
+use crate::wire::rpc::{CallHeader, Xid};
 use std::time::Duration;
 
 /// How long a call with no timeout waits for a named transport.
@@ -32,7 +33,19 @@ pub struct CallState {
     pub timed_from: Time,
     pub watched: bool,
     pub timed_out: bool,
-    pub has_run: bool,
+    /// The client's generation when it was submitted.
+    pub generation: usize,
+    /// The losses so far then, unless the server had gone.
+    pub losses: Option<usize>,
+    /// How often it has run, and in which generation last.
+    pub runs: usize,
+    pub ran_in: Option<usize>,
+    /// Its caller has been told that it has not run.
+    pub is_withdrawn: bool,
+    /// The program's memory for its reply's item.
+    pub destination: Vec<Span>,
+    /// The link has taken a reply whose item fits there.
+    pub must_be_placed: bool,
     /// The program's own buffers that it is sent from.
     lent: Vec<Span>,
 }
@@ -50,6 +63,8 @@ pub struct Callers {
     under_way: Vec<(usize, Step)>,
     /// The call whose thread has the turn.
     turn: Option<usize>,
+    /// How many of the scenario's calls have been begun.
+    begun: usize,
     next_call_at: Time,
     last_xid: Xid,
     submitted: usize,
@@ -67,6 +82,7 @@ impl Callers {
             stage: Stage::Calling,
             under_way,
             turn,
+            begun: 0,
             next_call_at: Time::ZERO + scenario.plans[0].pause,
             last_xid: Xid(0),
             submitted,
@@ -79,6 +95,10 @@ impl Callers {
     pub fn is_waiting(&self) -> bool {
         matches!(self.stage, Stage::Closing(_) | Stage::Draining)
             || self.under_way.iter().any(|(_, step)| !matches!(step, Step::Encoded(_)))
+    }
+
+    pub fn is_under_way(&self, call: usize) -> bool {
+        self.under_way.iter().any(|(index, _)| *index == call)
     }
 
     pub fn are_idle(&self) -> bool {
@@ -104,12 +124,35 @@ impl World {
     }
 
     pub fn begin_call(&mut self) -> bool {
-        let index = self.calls.len();
-        let Some(&plan) = self.scenario.plans.get(index) else { return self.close() };
-        let callers = &mut self.callers;
-        if callers.under_way.len() >= self.scenario.threads || self.now < callers.next_call_at {
+        if self.callback_handlers.is_about_to_call() {
+            let (index, plan) =
+                (self.calls.len(), self.scenario.plan_inside_callback(&mut self.random));
+            let begun = self.begin(plan);
+            if begun {
+                self.callback_handlers.note_call(index);
+                self.note_call_inside_callback();
+            }
+            return begun;
+        }
+        let Callers { begun, next_call_at, ref under_way, .. } = self.callers;
+        let Some(&plan) = self.scenario.plans.get(begun) else { return self.close() };
+        if under_way.len() >= self.scenario.threads || self.now < next_call_at {
             return false;
         }
+        if plan.callbacks > 0 {
+            self.accept_callbacks();
+        }
+        if !self.begin(plan) {
+            return false;
+        }
+        let pause = self.scenario.plans.get(begun + 1).map_or(Duration::ZERO, |next| next.pause);
+        (self.callers.begun, self.callers.next_call_at) = (begun + 1, self.now + pause);
+        true
+    }
+
+    /// False if the thread must wait for another.
+    fn begin(&mut self, plan: Plan) -> bool {
+        let (index, callers) = (self.calls.len(), &mut self.callers);
         let session = &mut self.client.session;
         session.overlap.has_own_xids = !self.scenario.marks;
         let is_marking = self.scenario.terms.extended && session.overlap.is_marking();
@@ -126,15 +169,16 @@ impl World {
             }
             callers.turn = Some(index);
         }
-        let pause = self.scenario.plans.get(index + 1).map_or(Duration::ZERO, |next| next.pause);
-        callers.next_call_at = self.now + pause;
         let one_way = !matches!(plan.expect, Expect::Reply(_));
         let mark = session.next_mark(one_way, plan.asynchronous).filter(|_| is_marking);
         callers.last_xid = mark.map_or(Xid(callers.last_xid.0.wrapping_add(1)), |(_, xid)| xid);
-        let procedure = Procedure { program: 0x2000_0001, version: 1, number: index as u32 % 3 };
-        let header = CallHeader { xid: callers.last_xid, procedure };
-        let Plan { expect, asynchronous, .. } = plan;
-        let call = Call { asynchronous, ..Call::new(header, expect) };
+        let is_reused =
+            |state: &CallState| state.runs > 0 && state.call.header.xid == callers.last_xid;
+        assert!(!self.calls.iter().any(is_reused), "call {index} has the xid of one that has run");
+        let header = CallHeader { xid: callers.last_xid, procedure: plan.procedure(index) };
+        let Plan { expect, asynchronous, idempotent, .. } = plan;
+        let call =
+            Call { asynchronous, idempotent, places: plan.room > 0, ..Call::new(header, expect) };
         self.calls.push(CallState {
             plan,
             call,
@@ -144,7 +188,13 @@ impl World {
             timed_from: self.now,
             watched: false,
             timed_out: false,
-            has_run: false,
+            generation: 0,
+            losses: None,
+            runs: 0,
+            ran_in: None,
+            is_withdrawn: false,
+            destination: Vec::new(),
+            must_be_placed: false,
             lent: Vec::new(),
         });
         let timeout = if let Expect::Reply(timeout) = expect { timeout } else { PATIENCE };
@@ -161,7 +211,13 @@ impl World {
             Some(step) => self.callers.under_way.push((index, step)),
             None => {
                 self.callers.turn.take_if(|holder| *holder == index);
-                self.calls[index].lent.drain(..).for_each(|span| wire::spoil(&span));
+                let CallState { lent, destination, .. } = &mut self.calls[index];
+                let returned: Vec<_> = lent.drain(..).chain(destination.drain(..)).collect();
+                assert!(
+                    !self.is_leased(&returned),
+                    "call {index} leaves the program's memory exposed"
+                );
+                returned.iter().for_each(wire::spoil);
             }
         }
     }
@@ -171,11 +227,16 @@ impl World {
         let state = &mut self.calls[index];
         let bytes = content::call(state.call.header, state.plan.len);
         let lends = !state.call.is_one_way() && self.scenario.lends;
-        let message;
+        let mut message;
         (message, state.lent) = match self.client.session.staging() {
             Some(_) => content::scatter(&mut self.random, &self.memory[CLIENT], &bytes, lends),
             None => (Message::copy_of(&bytes).unwrap(), Vec::new()),
         };
+        if !state.call.is_one_way() {
+            state.destination =
+                destinations::allocate(&mut self.random, &self.memory[CLIENT], state.plan.room);
+            message.set_destination(state.destination.clone());
+        }
         let slow = self.random.u8(..4) < self.scenario.slow_to_encode;
         if slow { Some(Step::Encoded(message)) } else { self.submit(index, message) }
     }
@@ -190,7 +251,12 @@ impl World {
         self.note_overlap();
         let state = &mut self.calls[index];
         (state.position, state.timed_from) = (Some(self.callers.submitted), self.now);
-        state.could_announce = self.client.has_heard;
+        state.could_announce = self.client.has_heard || self.client.remembers_server;
+        state.generation = self.reconnection.generation;
+        let is_disconnected = self.client.session.is_disconnected();
+        let has_way = is_disconnected || !self.reconnection.is_server_gone;
+        state.losses = has_way.then_some(self.reconnection.losses);
+        self.reached.note_if(is_disconnected, Path::WaitedForConnection);
         self.callers.submitted += 1;
         self.callers.unanswered.extend((!call.is_one_way()).then_some(index));
         if streams {
@@ -234,7 +300,11 @@ impl World {
         let Some(place) = self.choose(self.callers.under_way.len(), is_due) else { return false };
         let (index, step) = self.callers.under_way.swap_remove(place);
         let next = match step {
-            Step::AwaitingTransport(_) if self.client.link.is_some() => self.encode(index),
+            Step::AwaitingTransport(_)
+                if self.client.link.is_some() || self.client.session.is_disconnected() =>
+            {
+                self.encode(index)
+            }
             Step::AwaitingTransport(_) => {
                 self.reached.note(Path::NamedTransportLacking);
                 None
@@ -265,21 +335,36 @@ impl World {
                 Location::Taken(_) => Path::TimedOutTaken,
             });
             // Only the end of the link takes the program's memory back.
-            self.disturbed |= matches!(location, Location::OnLink) && !state.lent.is_empty();
+            let on_link = matches!(location, Location::OnLink);
+            self.disturbed |= on_link && state.lent.len() + state.destination.len() > 0;
             state.timed_out = true;
             self.callers.unanswered.retain(|&other| other != index);
         }
-        let standard = !self.scenario.terms.extended;
+        let was_leased = self.is_leased(&self.calls[index].destination);
+        self.reached.note_if(was_leased, Path::DestinationTakenBack);
         match self.client_event(|session, link| session.finish(link, xid)).expect("it is pending") {
             Ok(reply) => {
                 assert!(reply.to_vec() == content::reply(xid, reply_len), "reply {index} is wrong");
-                self.reached.note_if(standard, Path::StandardReply);
+                self.reached.note_if(!self.scenario.terms.extended, Path::StandardReply);
+                self.check_placement(index, &reply);
+                self.reconnection.failures.0 = 0;
             }
-            Err(error) if self.calls[index].timed_out => assert_eq!(error.status, RPC_TIMEDOUT),
-            Err(_) if standard && reply_len > LARGEST_REPLY => {
-                self.reached.note(Path::StandardRefused)
-            }
-            Err(error) => assert!(standard && self.disturbed, "call {index} failed: {error:?}"),
+            Err(error) => self.check_failure(index, &error),
+        }
+    }
+
+    fn check_failure(&mut self, index: usize, error: &RpcError) {
+        let (standard, timed_out) = (!self.scenario.terms.extended, self.calls[index].timed_out);
+        if timed_out && error.status == RPC_TIMEDOUT {
+            return;
+        }
+        let may_be_refused = self.may_outgrow_chunks(index) || self.has_lacked_memory();
+        if standard && error.detail[0] == libc::EMSGSIZE && may_be_refused {
+            self.reached.note(Path::StandardRefused);
+        } else if self.scenario.reconnects {
+            self.check_interruption(index, error);
+        } else {
+            assert!(standard && self.disturbed && !timed_out, "call {index} failed: {error:?}");
         }
     }
 

@@ -2,6 +2,7 @@
 
 use super::content;
 use super::coverage::{Path, Reached};
+use super::reconnection::MOST_CONNECTIONS;
 use super::scenario::{Answer, Peer};
 use super::server::RECORDS_PER_READ;
 use super::wire::{CLIENT, SERVER};
@@ -9,7 +10,7 @@ use super::world::World;
 use crate::message::Message;
 use crate::proto::MAX_BACKLOG;
 use crate::proto::client::Expect;
-use crate::proto::server::Status;
+use crate::proto::server::{OnDemand, Status};
 
 impl World {
     /// A timeout counts from the call, or from when it would have had its turn: the answer to an
@@ -61,12 +62,23 @@ impl World {
         }
     }
 
-    /// The handler of a call is about to run.
-    pub fn check_start(&mut self, index: usize, message: &Message) {
+    /// The handler of a call is about to run. The `rest` of it may be read on demand.
+    pub fn check_start(&mut self, index: usize, message: &Message, rest: Option<&OnDemand>) {
         let state = &mut self.calls[index];
-        let intact = message.to_vec() == content::call(state.call.header, state.plan.len);
+        let whole = content::call(state.call.header, state.plan.len);
+        let unread = rest.map_or(whole.len()..whole.len(), |it| it.unread.start()..it.unread.end());
+        let intact = message.to_vec() == whole[..unread.start] && unread.end == whole.len();
         assert!(intact, "call {index} is damaged");
-        assert!(!std::mem::replace(&mut state.has_run, true), "call {index} runs twice");
+        assert!(rest.is_none() || state.plan.on_demand, "call {index} starts before it is whole");
+
+        let generation = self.reconnection.generation;
+        let is_new = state.ran_in.replace(generation) != Some(generation);
+        state.runs += 1;
+        let may_repeat = state.call.idempotent && !state.call.is_one_way();
+        assert!(is_new && (state.runs == 1 || may_repeat), "call {index} runs twice");
+        assert!(state.runs <= MOST_CONNECTIONS, "call {index} is sent again too often");
+        assert!(!state.is_withdrawn, "call {index} runs, though it is said not to have");
+        self.reached.note_if(state.runs > 1, Path::RanAgain);
         self.reached.note_if(state.timed_out, Path::RanAfterTimeout);
 
         let latest = self.handlers.latest.replace(state.position.unwrap());
@@ -88,10 +100,9 @@ impl World {
             Peer::Stock | Peer::OtherVersion => return,
             Peer::Current => {}
         }
+        let has_marks = self.scenario.marks && self.reconnection.generation == 0;
         for earlier in self.handlers.unreplied().map(|earlier| &self.calls[earlier]) {
-            if !earlier.call.is_one_way()
-                && (self.scenario.marks || self.calls[index].could_announce)
-            {
+            if !earlier.call.is_one_way() && (has_marks || self.calls[index].could_announce) {
                 assert!(told, "call {index} starts beside another, unannounced");
                 self.reached.note(match earlier.timed_out {
                     true => Path::StartedBesideTimedOut,
@@ -105,6 +116,9 @@ impl World {
     }
 
     pub fn check_server_queue(&self) {
+        if self.server.has_read_ahead {
+            return;
+        }
         let ready = self.server.session.ready();
         let streamed = ready.iter().filter(|call| call.ticket.is_none()).count();
         let credits = self.scenario.most_receives * self.wires.len();
@@ -115,15 +129,36 @@ impl World {
     /// Nothing will happen until a timer fires. So a wake-up has been lost, or one call is held up
     /// by another, if anybody waits but for a reply that the server program withholds.
     pub fn check_nobody_is_stuck(&self) {
-        // Without a stream, only a timeout tells of a dead path.
-        if self.scenario.peer == Peer::Standard && self.wires[0].lock().cut {
+        // Without a stream, only a timeout tells of a dead path. And all wait while the server is down.
+        if self.scenario.peer == Peer::Standard && self.wires.last().unwrap().lock().cut
+            || self.reconnection_timer().is_some()
+        {
+            return;
+        }
+        // A call inside a callback waits for the named transport, and others for that callback.
+        let awaits_transport = self.scenario.named.is_some() && self.attempt_timer().is_some();
+        // Or for memory, which the server hopes to get from the handler that waits for the callback.
+        let awaits_memory = self.server.session.is_short_of_memory(&self.server.link)
+            && self.handlers.running() > 0;
+        if (awaits_transport || awaits_memory) && self.callback_handlers.is_calling() {
             return;
         }
         for &index in &self.callers.unanswered {
             let call = &self.calls[index];
-            assert!(call.has_run && call.plan.answer == Answer::TooLate, "call {index} is stuck");
+            let has_run = call.ran_in == Some(self.reconnection.generation);
+            assert!(has_run && call.plan.answer == Answer::TooLate, "call {index} is stuck");
         }
         assert!(!self.is_a_caller_stuck(), "a caller is stuck");
+        let is_stuck = self.handlers.await_resend() && self.is_client_reading();
+        assert!(!is_stuck, "a handler is not told what has become of its arguments");
+        if self.callers.has_left() || self.client.session.has_failed() {
+            assert!(
+                self.callbacks.timer().is_none(),
+                "a callback waits for a client that has gone"
+            );
+        } else {
+            self.callbacks.check_none_is_stuck();
+        }
     }
 
     pub fn has_lacked_memory(&self) -> bool {
@@ -134,6 +169,7 @@ impl World {
     pub fn check_end(mut self) -> Reached {
         assert!(self.callers.are_done(), "a caller never returned");
         assert!(self.handlers.are_done(), "a handler never got its buffer back");
+        assert!(self.callback_handlers.are_done(), "a callback never returned");
         let standard = self.scenario.peer == Peer::Standard;
         let failed = self.client.session.has_failed();
         assert!(!failed || standard && self.disturbed, "the connection has failed");
@@ -141,12 +177,17 @@ impl World {
         let may_lose = standard && self.disturbed;
         for (index, call) in self.calls.iter().enumerate() {
             let due = call.position.is_some() && !call.timed_out && !may_lose;
-            assert!(call.has_run || !due, "call {index} was lost");
+            let may_have_been_dropped = call.losses != Some(self.reconnection.losses);
+            assert!(call.runs > 0 || !due || may_have_been_dropped, "call {index} was lost");
         }
         let failed_over = self.reached.has(Path::FailedOver);
         assert!(!failed_over || self.disturbed || self.has_lacked_memory(), "delays ended a link");
         if self.callers.has_left() {
-            assert_eq!(self.server.session.status(), Status::Closed);
+            let is_closed = self.server.session.status() == Status::Closed;
+            assert!(
+                is_closed || self.reconnection.is_server_gone,
+                "the server keeps the connection"
+            );
         } else if !may_lose {
             self.check_transport();
             self.check_idle();

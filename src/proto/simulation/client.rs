@@ -6,6 +6,7 @@ use super::coverage::Path;
 use super::stream::BATCH;
 use super::wire::{CLIENT, LinkOnWire, SERVER, Wire};
 use super::world::World;
+use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
 use crate::config::Transport;
 use crate::message::Message;
 use crate::proto::client::{Action, Call, ClientSession};
@@ -13,7 +14,7 @@ use crate::proto::{Ends, LinkSlot, MAX_BACKLOG, Pace, Record};
 use crate::sys::Time;
 use crate::wire::control::{self, Notice, Request};
 use crate::wire::mark::Mark;
-use crate::wire::rpc::Xid;
+use crate::wire::rpc::{self, Xid};
 use crate::wire::upgrade::{Answer, Question};
 use parking_lot::Mutex;
 use std::sync::Arc;
@@ -28,6 +29,8 @@ pub struct Client {
     /// It has read a notice or an offer.
     pub has_heard: bool,
     pub has_called_since_hearing: bool,
+    /// It takes the server to be rdmarpc, because that of its last connection was.
+    pub remembers_server: bool,
     pub failed_over_at: Option<Time>,
 }
 
@@ -35,11 +38,30 @@ impl Client {
     pub fn new(session: ClientSession, link: Option<LinkOnWire>) -> Self {
         let (link, wire) = link.unzip();
         let (last_xid, has_heard, has_called_since_hearing, failed_over_at) = Default::default();
-        Self { session, link, wire, last_xid, has_heard, has_called_since_hearing, failed_over_at }
+        Self {
+            session,
+            link,
+            wire,
+            last_xid,
+            has_heard,
+            has_called_since_hearing,
+            remembers_server: false,
+            failed_over_at,
+        }
+    }
+
+    pub fn forget_connection(&mut self) {
+        (self.last_xid, self.has_heard, self.failed_over_at) = Default::default();
+        self.remembers_server = self.session.overlap.server_is_rdmarpc();
     }
 }
 
 impl World {
+    /// Whether some thread waits, for a call of its own or for a callback.
+    pub fn is_client_reading(&self) -> bool {
+        self.callers.is_waiting() || self.callback_handlers.is_registered
+    }
+
     /// Brings the session an event, and performs what follows.
     pub fn client_event<T>(
         &mut self,
@@ -52,13 +74,18 @@ impl World {
                 Action::Send(record) => self.write_client_record(record),
                 Action::Ask(fabric) => self.ask(fabric),
                 Action::Connect(offer) => self.begin_attempt(&offer),
-                Action::Close(link) => drop(link),
+                Action::Close(link) => {
+                    drop(link);
+                    if self.streams[SERVER].has_end_arrived() && self.scenario.terms.extended {
+                        self.read_to_end_of_stream(RPC_CANTRECV);
+                    }
+                }
                 Action::Describe | Action::Report => {
                     assert!(!self.client.session.upgrade.reason().is_empty(), "no reason is given")
                 }
-                Action::CalledBack | Action::Disconnected | Action::Reconnect => {
-                    panic!("nobody asked for that")
-                }
+                Action::CalledBack => self.callback_handlers.is_woken = true,
+                Action::Disconnected => self.note_disconnected(),
+                Action::Reconnect => self.begin_reconnecting(),
                 Action::Upgraded => self.note_upgrade(),
                 Action::FailedOver => {
                     self.client.failed_over_at = Some(self.now);
@@ -94,11 +121,16 @@ impl World {
 
     pub fn write_client_record(&mut self, Record { prefix, message, pace }: Record) {
         assert!(self.scenario.terms.extended, "a standard connection has no stream");
+        assert!(!self.client.session.is_disconnected(), "it writes with no connection");
+        if self.is_write_refused() {
+            return self.read_to_end_of_stream(RPC_CANTSEND);
+        }
         let (bytes, backlog) =
             ([prefix.bytes(), &message.to_vec()].concat(), self.streams[CLIENT].backlog());
         match Request::read(&bytes) {
             Some((_, Request::Fence, _)) => self.reached.note(Path::FenceRaised),
             Some(_) => {}
+            None if message.word(4) == Some(rpc::REPLY) => {}
             None => {
                 assert!(backlog <= MAX_BACKLOG + BATCH, "a call was added to a full backlog");
                 self.reached.note_if(self.client.link.is_some(), Path::StreamBesideLink);
@@ -116,7 +148,7 @@ impl World {
     }
 
     pub fn flush_client_stream(&mut self) -> bool {
-        if !self.callers.is_waiting() || !self.streams[CLIENT].is_writable() {
+        if !self.is_client_reading() || !self.streams[CLIENT].is_writable() {
             return false;
         }
         self.streams[CLIENT].flush();
@@ -135,7 +167,14 @@ impl World {
         if self.callers.has_left() {
             return !self.streams[SERVER].read(usize::MAX).is_empty();
         }
-        let most = if self.callers.is_waiting() { self.random.usize(1..4) } else { 0 };
+        // Before a call, the runtime also looks whether the server has gone.
+        if self.streams[SERVER].has_end_arrived() && self.scenario.terms.extended {
+            self.client.session.calls.now = self.now;
+            self.read_to_end_of_stream(RPC_CANTRECV);
+            self.client_event(|_, _| ());
+            return true;
+        }
+        let most = if self.is_client_reading() { self.random.usize(1..4) } else { 0 };
         let records = self.streams[SERVER].read(most);
         if records.is_empty() {
             return false;
@@ -147,7 +186,7 @@ impl World {
         true
     }
 
-    fn note_server_record(&mut self, bytes: &[u8]) -> Message {
+    pub fn note_server_record(&mut self, bytes: &[u8]) -> Message {
         let record = Message::copy_of(bytes).unwrap();
         match (Notice::read(bytes), record.xid().unwrap()) {
             (Some(Notice::Workers(workers)), _) => {
@@ -158,6 +197,9 @@ impl World {
             (Some(Notice::OtherVersion(_)), _) => {}
             (Some(Notice::LinkEnded(_)), _) => self.reached.note(Path::LinkEndedNotice),
             (Some(Notice::Credits(_)), _) => self.reached.note(Path::CreditsByNotice),
+            (None, xid) if record.word(4) == Some(rpc::CALL) => {
+                self.note_streamed_callback(xid, bytes)
+            }
             (None, control::UPGRADE_XID) => self.client.has_heard |= Answer::read(bytes).is_ok(),
             (None, control::FENCE_XID) => {}
             (None, xid) => {
@@ -170,7 +212,7 @@ impl World {
 
     pub fn poll_client_link(&mut self) -> bool {
         let Client { link, wire, .. } = &self.client;
-        let polls = link.is_some() && self.callers.is_waiting();
+        let polls = link.is_some() && self.is_client_reading();
         let woken = polls && wire.as_ref().is_some_and(|wire| wire.lock().ends[CLIENT].wakes());
         if woken {
             self.client_event(|session, link| session.poll_link(link));

@@ -57,12 +57,13 @@ impl World {
                 self.attempt = Some(self.accept_attempt(id, fate));
                 true
             }
-            _ => self.callers.is_waiting() && self.finish_attempt(),
+            _ => self.is_client_reading() && self.finish_attempt(),
         }
     }
 
     fn accept_attempt(&mut self, id: LinkId, fate: Fate) -> Attempt {
         match fate {
+            _ if self.reconnection.is_server_gone => return Attempt::Over(None),
             Fate::Ignored => return Attempt::Ignored,
             Fate::Rejected => return Attempt::Over(None),
             _ => {}
@@ -107,13 +108,14 @@ impl World {
     }
 
     pub fn attempt_timer(&self) -> Option<Time> {
-        self.client.session.upgrade.deadline().filter(|_| self.callers.is_waiting())
+        self.client.session.upgrade.deadline().filter(|_| self.is_client_reading())
     }
 
     pub fn note_upgrade(&mut self) {
         let named = self.scenario.named.is_some();
         self.reached.note(if named { Path::UpgradedByName } else { Path::Upgraded });
         self.reached.note_if(!named && self.client.failed_over_at.is_some(), Path::UpgradedAgain);
+        self.reached.note_if(self.reconnection.generation > 0, Path::UpgradedAfterReconnection);
     }
 
     pub fn calls_with_replies(&self) -> usize {
@@ -134,7 +136,7 @@ impl World {
     /// The calls are over, and the client has read everything.
     pub fn check_transport(&self) {
         let (scenario, transport) = (&self.scenario, self.client.session.upgrade.transport());
-        if self.reached.has(Path::VersionRefusal) {
+        if self.reached.has(Path::VersionRefusal) && self.reconnection.generation == 0 {
             let reason = self.client.session.upgrade.reason();
             assert!(reason.contains("version") || scenario.named.is_some(), "{reason}");
         }

@@ -8,9 +8,12 @@ use crate::wire::Writer;
 use crate::wire::rpc::{self, CallHeader, Xid};
 use fastrand::Rng;
 use once_cell::sync::Lazy;
+use std::ops::Range;
 
 /// The shortest message, and the longest.
 pub const LENGTHS: [usize; 2] = [32, if cfg!(miri) { 48 << 10 } else { 400 << 10 }];
+/// After a reply's header and the item's length.
+const ITEM_START: usize = 28;
 
 /// `head`, and then bytes that differ from those of every other message.
 fn fill(head: &Writer, xid: Xid, len: usize) -> Vec<u8> {
@@ -24,8 +27,25 @@ pub fn call(header: CallHeader, len: usize) -> Vec<u8> {
     fill(Writer::default().words(header.words()), header.xid, len)
 }
 
+/// Where a reply of this length has its one opaque item, which padding and other results may follow.
+pub fn item(len: usize) -> Range<usize> {
+    let after = if len > 100 { [0, 4, 40][len / 4 % 3] } else { 0 };
+    ITEM_START..len - after - len / 4 % 4
+}
+
 pub fn reply(xid: Xid, len: usize) -> Vec<u8> {
-    fill(&rpc::accepted(xid, 0), xid, len)
+    let item = item(len);
+    let mut bytes = fill(rpc::accepted(xid, 0).words([item.len() as u32]), xid, len);
+    bytes[item.end..item.end.next_multiple_of(4)].fill(0);
+    bytes
+}
+
+/// Notes a reply's item as the encoder does, if it is large.
+pub fn note_item(reply: &mut Message) {
+    let item = item(reply.len());
+    if item.len() >= Heap::SMALL {
+        reply.set_item(item.start..item.end & !3);
+    }
 }
 
 /// `bytes` in parts of every kind, as an encoder might leave them, and the parts that are lent.

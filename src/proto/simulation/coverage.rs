@@ -34,6 +34,16 @@ paths! {
 
     ClientBacklogFull ServerBacklogFull ShortOfMemory CreditsCameBack CreditsByNotice
     LeftAtOnce StrandedCallKept
+
+    CallbackOnStream CallbackOnLink CallbackBesideLink StandardCallback CallbackDeferred
+    CallbackTimedOut CallbackRefused CallbackResent CallbackResendLeftOut CallbackOutlivedLink
+    CallbackOutlivedClient CallInsideCallback CallInsideAwaitedCallback
+
+    Reconnected StandardReconnected ReconnectFailed NoConnectionInTime WaitedForConnection
+    Interrupted RanAgain ResendsExhausted UpgradedAfterReconnection CallbackAfterReconnection
+
+    Placed PlacedInSegments StandardPlaced DestinationOutgrown DestinationTakenBack
+    ArgumentsRead ArgumentsPlaced ArgumentsLeftUnread ArgumentsResent ArgumentsWithdrawn
 }
 
 /// A path counts as reached if this many schedules take it.

@@ -27,7 +27,9 @@ impl World {
     }
 
     pub fn has_departed(&self, expect: Expect) -> bool {
-        !self.is_link_behind(expect) && self.streams[CLIENT].backlog() == 0
+        !self.is_link_behind(expect)
+            && !self.client.session.has_queued_one_way()
+            && self.streams[CLIENT].backlog() == 0
     }
 
     pub fn give_up_handover(&mut self) {
@@ -38,7 +40,9 @@ impl World {
     /// `clnt_destroy`, once the calls are over.
     pub fn close(&mut self) -> bool {
         match self.callers.stage {
-            Stage::Calling if self.callers.are_idle() => {
+            Stage::Calling
+                if self.callers.are_idle() && !self.callback_handlers.is_about_to_call() =>
+            {
                 self.callers.stage = Stage::Closing(self.now + HANDOVER_TIMEOUT);
             }
             Stage::Closing(deadline) if self.is_link_behind(Expect::Nothing) => {
@@ -52,6 +56,7 @@ impl World {
                 self.streams[CLIENT].close();
                 let session = ClientSession::new(None, self.scenario.terms);
                 (self.client.session, self.client.link, self.attempt) = (session, None, None);
+                (self.callback_handlers, self.reconnection.is_attempting) = Default::default();
                 self.callers.stage = Stage::Left;
             }
             Stage::Closing(_) => {

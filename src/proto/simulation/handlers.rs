@@ -1,8 +1,9 @@
 //! The server program: handlers that reply at once, from a child, later or never.
 
+use super::arguments::Arguments;
 use super::content;
 use super::coverage::Path;
-use super::scenario::{Answer, LARGEST_REPLY};
+use super::scenario::Answer;
 use super::wire::{self, SERVER};
 use super::world::World;
 use crate::message::Message;
@@ -13,10 +14,11 @@ use crate::sys::Time;
 use std::time::Duration;
 
 /// How long `svc_sendreply` waits to get its buffer back, and for a reply to be fetched.
-const LOAN_PATIENCE: Duration = Duration::from_secs(4);
+pub const LOAN_PATIENCE: Duration = Duration::from_secs(4);
 const FETCH_PATIENCE: Duration = Duration::from_millis(100);
 
 enum Step {
+    Decoding(Ticket, Box<Arguments>),
     Running(Option<Ticket>),
     /// `svc_sendreply` waits, with the program's buffers that the reply is sent from.
     Replying {
@@ -51,8 +53,26 @@ impl Handlers {
 
     /// The calls that have started, and whose replies the program has yet to make.
     pub fn unreplied(&self) -> impl Iterator<Item = usize> {
-        let running = self.threads.iter().filter(|thread| matches!(thread.step, Step::Running(_)));
+        let running = self
+            .threads
+            .iter()
+            .filter(|thread| matches!(thread.step, Step::Decoding(..) | Step::Running(_)));
         running.map(|thread| thread.index).chain(self.deferred.iter().map(|(index, _)| *index))
+    }
+
+    /// Whether one waits for arguments that are to come by the stream.
+    pub fn await_resend(&self) -> bool {
+        let awaits =
+            |thread: &Thread| matches!(&thread.step, Step::Decoding(_, it) if it.await_resend());
+        self.threads.iter().any(awaits)
+    }
+
+    pub fn note_stream_read(&mut self) {
+        for thread in &mut self.threads {
+            if let Step::Decoding(_, arguments) = &mut thread.step {
+                arguments.has_news = true;
+            }
+        }
     }
 
     pub fn are_done(&self) -> bool {
@@ -61,6 +81,7 @@ impl Handlers {
 
     pub fn timer(&self) -> Option<Time> {
         let until = |thread: &Thread| match thread.step {
+            Step::Decoding(_, ref arguments) => Some(arguments.until),
             Step::Replying { until, .. } => Some(until),
             _ => None,
         };
@@ -78,24 +99,51 @@ impl World {
             }
             _ => return false,
         }
-        let Call { message, ticket, .. } =
+        let Call { message, mut ticket, .. } =
             self.server_event(|session, link| session.start_call(link)).expect("it was ready");
         let index = self.index_of(message.xid().unwrap());
-        self.check_start(index, &message);
-        self.handlers.threads.push(Thread { index, step: Step::Running(ticket), in_handler: true });
+        let on_demand = ticket.as_mut().and_then(|ticket| ticket.on_demand.take());
+        self.check_start(index, &message, on_demand.as_deref());
+        self.plan_callbacks(index);
+        let step = match (ticket, on_demand) {
+            (Some(ticket), Some(call)) => Step::Decoding(ticket, Arguments::new(call, self.now)),
+            (ticket, _) => Step::Running(ticket),
+        };
+        self.handlers.threads.push(Thread { index, step, in_handler: true });
         true
     }
 
-    pub fn advance_handler(&mut self) -> bool {
-        let is_due = |world: &Self, place: usize| match world.handlers.threads[place].step {
-            Step::Replying { reply, until, .. } => {
-                until <= world.now || world.server.session.has_left(&world.server.link, reply)
+    fn is_handler_due(&self, place: usize) -> bool {
+        let Thread { index, ref step, .. } = self.handlers.threads[place];
+        match *step {
+            Step::Decoding(_, ref arguments) => self.are_arguments_due(arguments),
+            Step::Running(_) => {
+                !self.calls[index].plan.awaits_callbacks || self.callbacks.are_over_for(index)
             }
-            _ => true,
+            Step::Replying { reply, until, .. } => {
+                until <= self.now || self.server.session.has_left(&self.server.link, reply)
+            }
+            Step::Returning(_) => true,
+        }
+    }
+
+    pub fn advance_handler(&mut self) -> bool {
+        let Some(place) = self.choose(self.handlers.threads.len(), Self::is_handler_due) else {
+            return false;
         };
-        let Some(place) = self.choose(self.handlers.threads.len(), is_due) else { return false };
         let Thread { index, step, in_handler } = self.handlers.threads.swap_remove(place);
         let next = match (step, self.calls[index].plan.answer) {
+            (Step::Decoding(ticket, arguments), _) => {
+                match self.advance_arguments(index, arguments) {
+                    Some(arguments) => Some(Step::Decoding(ticket, arguments)),
+                    // Without its arguments it replies too, as with `svcerr_decode`.
+                    None => Some(Step::Running(Some(ticket))),
+                }
+            }
+            (Step::Running(_), Answer::Crash) => {
+                self.restart_server();
+                None
+            }
             (Step::Running(ticket), Answer::InHandler) => Some(self.reply(index, ticket)),
             (Step::Running(ticket), Answer::FromChild) => {
                 self.reached.note_if(ticket.is_some(), Path::RepliedBeforeDeclining);
@@ -161,11 +209,15 @@ impl World {
             self.write_server_record(bytes, Pace::Now);
             return Step::Returning(None);
         };
-        let (message, lent) = match self.server.session.staging(&ticket) {
+        let (mut message, lent) = match self.server.session.staging(&ticket) {
             Some(_) => content::scatter(&mut self.random, &self.memory[SERVER], &bytes, true),
             None => (Message::copy_of(&bytes).unwrap(), Vec::new()),
         };
-        match self.server_event(|session, link| session.reply(link, ticket, message)) {
+        content::note_item(&mut message);
+        let replied = self.server_event(|session, link| session.reply(link, ticket, message));
+        let is_written = matches!(replied, Replied::Sent | Replied::Leaving(Leaving::Borrowed(..)));
+        self.calls[index].must_be_placed = is_written && self.fits_destination(index);
+        match replied {
             Replied::Sent => {}
             Replied::Leaving(Leaving::Outgrown(..)) if self.server.session.is_slow_to_fetch => {}
             Replied::Leaving(reply @ Leaving::Outgrown(..)) => {
@@ -181,7 +233,7 @@ impl World {
                 self.write_server_record(message.to_vec(), Pace::Now);
             }
             Replied::Lost => assert!(
-                !self.scenario.terms.extended && (self.disturbed || bytes.len() > LARGEST_REPLY),
+                !self.scenario.terms.extended && (self.disturbed || self.may_outgrow_chunks(index)),
                 "reply {index} was lost"
             ),
         }

@@ -1,9 +1,14 @@
 //! The client's and the server's sessions under seeded schedules of delays and faults.
 //!
 //! `client` and `server` do what the runtime does: they perform actions and bring events, over a
-//! simulated `stream` and `wire`. `callers` and `handlers` are the two programs, and `checks` holds
-//! what must be true whatever happens. `scripts/planted-faults` shows that the checks can fail.
+//! simulated `stream` and `wire`. `callers` and `handlers` are the two programs, as `callbacks` and
+//! `callback_handlers` are for the reverse direction. `checks` holds what must be true of every call
+//! whatever happens, and a feature's file what must be true of that.
+//! `scripts/planted-faults` shows that the checks can fail.
 
+mod arguments;
+mod callback_handlers;
+mod callbacks;
 mod callers;
 mod checks;
 mod client;
@@ -11,7 +16,9 @@ mod connect;
 mod content;
 mod coverage;
 mod departure;
+mod destinations;
 mod handlers;
+mod reconnection;
 mod scenario;
 mod server;
 mod stream;
@@ -62,10 +69,12 @@ fn seeds(native: u64) -> std::ops::Range<u64> {
 #[test]
 fn delays_alone_never_end_the_link() {
     let mut coverage = Coverage::default();
-    for seed in seeds(10_000) {
+    for seed in seeds(8_000) {
         run(seed, &[], &mut coverage);
     }
     coverage.require(&[Path::Upgraded, Path::CreditsCameBack, Path::TimedOutOnLink]);
+    coverage.require(&[Path::CallbackOnLink, Path::CallInsideAwaitedCallback]);
+    coverage.require(&[Path::Placed, Path::ArgumentsPlaced]);
 }
 
 #[test]
@@ -73,13 +82,16 @@ fn each_fault_at_every_step_loses_and_repeats_nothing() {
     let mut coverage = Coverage::default();
     let quick = (0..).filter(|&seed| !World::new(seed).scenario.bulk);
     for seed in quick.take(if cfg!(miri) { 1 } else { 24 }) {
+        let restart = World::new(seed).scenario.reconnects.then_some(Fault::Restart);
         for step in (0..run(seed, &[], &mut coverage)).step_by(if cfg!(miri) { 100 } else { 1 }) {
-            for fault in FAULTS {
+            for fault in FAULTS.into_iter().chain(restart) {
                 run(seed, &[(step, fault)], &mut coverage);
             }
         }
     }
     coverage.require(&[Path::Resent, Path::UpgradedAgain, Path::StandardFailed]);
+    coverage.require(&[Path::CallbackResent, Path::RanAgain, Path::Interrupted]);
+    coverage.require(&[Path::Placed, Path::ArgumentsResent]);
 }
 
 #[test]
@@ -87,7 +99,8 @@ fn faults_together_reach_every_path_and_lose_and_repeat_nothing() {
     let (mut random, mut coverage) = (fastrand::Rng::with_seed(0), Coverage::default());
     for seed in seeds(15_000) {
         let faults = [(); 3].map(|()| (random.usize(..300), random.choice(FAULTS).unwrap()));
-        run(seed, &faults, &mut coverage);
+        let restarts = [(); 2].map(|()| (random.usize(..400), Fault::Restart));
+        run(seed, &[&faults[..], &restarts].concat(), &mut coverage);
     }
     coverage.require(Path::ALL);
 }

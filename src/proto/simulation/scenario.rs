@@ -3,12 +3,16 @@
 use super::{INLINE, content};
 use crate::config::Transport;
 use crate::proto::client::Expect;
-use crate::proto::rpcrdma::Terms;
+use crate::proto::rpcrdma::{Terms, binding};
+use crate::wire::rpc::Procedure;
 use fastrand::Rng;
+use once_cell::sync::Lazy;
 use std::time::Duration;
 
 /// What each call to a standard server offers for its reply.
 pub const LARGEST_REPLY: usize = 24 << 10;
+/// No other test may use it, since bindings are declared for the whole process.
+pub const PROGRAM: u32 = 0x2000_5100;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Peer {
@@ -32,6 +36,27 @@ pub enum Answer {
     TooLate,
     /// The call is one-way.
     Never,
+    /// The handler ends the server's process.
+    Crash,
+}
+
+/// How the server calls its client. A handler that waits for a callback that waits for a call would
+/// wait for ever without workers, or if such handlers held every credit.
+#[derive(Clone, Copy, PartialEq)]
+pub enum CallingBack {
+    Never,
+    /// Handlers leave it to other threads, and callbacks make calls.
+    InBackground,
+    /// Handlers may wait for their callbacks.
+    InHandlers,
+    /// One handler waits, on a worker, and callbacks make calls.
+    InOneWorker,
+}
+
+impl CallingBack {
+    pub fn make_calls(self) -> bool {
+        matches!(self, Self::InBackground | Self::InOneWorker)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -43,6 +68,29 @@ pub struct Plan {
     pub len: usize,
     pub reply_len: usize,
     pub answer: Answer,
+    pub idempotent: bool,
+    /// How long a destination it names, if any.
+    pub room: usize,
+    /// Whether its handler starts before its Read chunks have been read.
+    pub on_demand: bool,
+    /// How many its handler makes.
+    pub callbacks: usize,
+    pub awaits_callbacks: bool,
+}
+
+impl Plan {
+    pub fn procedure(&self, index: usize) -> Procedure {
+        const ON_DEMAND: u32 = 3;
+        fn procedure(number: u32) -> Procedure {
+            Procedure { program: PROGRAM, version: 1, number }
+        }
+        static DECLARED: Lazy<()> = Lazy::new(|| {
+            (0..=ON_DEMAND).for_each(|number| binding::declare(procedure(number), &[0]));
+            binding::read_on_demand(procedure(ON_DEMAND));
+        });
+        Lazy::force(&DECLARED);
+        procedure(if self.on_demand { ON_DEMAND } else { index as u32 % ON_DEMAND })
+    }
 }
 
 pub struct Scenario {
@@ -68,6 +116,13 @@ pub struct Scenario {
     pub leaves_at_once: bool,
     /// The messages are long enough to fill a stream's backlog.
     pub bulk: bool,
+    pub callbacks: CallingBack,
+    /// How many callbacks the client runs at once.
+    pub serving_threads: usize,
+    /// Whether the client makes a new connection when the last has ended.
+    pub reconnects: bool,
+    /// Whether the programs name their own memory for large items.
+    pub places: bool,
     pub terms: Terms,
     pub most_receives: usize,
     pub plans: Vec<Plan>,
@@ -111,6 +166,15 @@ impl Scenario {
             slow_to_encode: pick(random, &[0, 2, 4]),
             leaves_at_once: random.u8(..3) == 0 && !standard,
             bulk: random.u8(..40) == 0 && !standard && !cfg!(miri),
+            callbacks: match (random.u8(..10), peer) {
+                (0, Peer::Current | Peer::Standard) => CallingBack::InBackground,
+                (1, Peer::Current | Peer::Standard) => CallingBack::InHandlers,
+                (2, Peer::Current) => CallingBack::InOneWorker,
+                _ => CallingBack::Never,
+            },
+            serving_threads: pick(random, &[1, 8]),
+            reconnects: random.u8(..4) == 0,
+            places: random.u8(..3) == 0,
             terms,
             most_receives: pick(random, &[4, 6, 64]),
             plans: Vec::new(),
@@ -123,6 +187,7 @@ impl Scenario {
             let plan = scenario.plan(random, asynchronous, impatient);
             scenario.plans.push(plan);
         }
+        scenario.plan_callbacks(random);
         if let [.., long, last] = &mut scenario.plans[..]
             && scenario.leaves_at_once
             && random.bool()
@@ -133,6 +198,32 @@ impl Scenario {
             long.answer = Answer::InHandler;
         }
         scenario
+    }
+
+    fn plan_callbacks(&mut self, random: &mut Rng) {
+        if self.callbacks == CallingBack::Never {
+            return;
+        }
+        self.workers |= self.callbacks == CallingBack::InOneWorker;
+        let chosen = random.usize(..self.plans.len());
+        for (index, plan) in self.plans.iter_mut().enumerate() {
+            if index == chosen || random.u8(..6) == 0 {
+                plan.callbacks = pick(random, &[1, 1, 2, 7]);
+                plan.awaits_callbacks = match self.callbacks {
+                    CallingBack::InHandlers => random.u8(..4) > 0,
+                    CallingBack::InOneWorker => index == chosen,
+                    _ => false,
+                };
+            }
+        }
+    }
+
+    /// A call that a callback makes, and waits for.
+    pub fn plan_inside_callback(&self, random: &mut Rng) -> Plan {
+        let (expect, plan) =
+            (Expect::Reply(Duration::from_secs(100)), self.plan(random, false, false));
+        let answer = pick(random, &[Answer::InHandler, Answer::InHandler, Answer::Deferred]);
+        Plan { expect, answer, ..plan }
     }
 
     fn length(&self, random: &mut Rng) -> usize {
@@ -153,6 +244,7 @@ impl Scenario {
         let one_way = !matches!(expect, Expect::Reply(_));
         // A standard server returns a credit only with a reply.
         let answer = match random.u8(..12) {
+            _ if self.reconnects && random.u8(..30) == 0 => Answer::Crash,
             0..3 => Answer::Deferred,
             _ if self.peer == Peer::Standard => Answer::InHandler,
             3 => Answer::FromChild,
@@ -160,6 +252,8 @@ impl Scenario {
             5..10 if one_way => Answer::Never,
             _ => Answer::InHandler,
         };
+        let room =
+            if self.places { pick(random, &[0, 4 << 10, 9 << 10, 24 << 10, 48 << 10]) } else { 0 };
         Plan {
             pause: Duration::from_millis(if random.u8(..10) == 0 { 1500 } else { 0 }),
             expect,
@@ -167,6 +261,11 @@ impl Scenario {
             len: self.length(random),
             reply_len: self.length(random),
             answer,
+            idempotent: self.reconnects && random.bool(),
+            room,
+            on_demand: self.places && random.bool(),
+            callbacks: 0,
+            awaits_callbacks: false,
         }
     }
 }

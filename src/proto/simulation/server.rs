@@ -29,13 +29,27 @@ pub struct Server {
     pub wire: Option<Arc<Mutex<Wire>>>,
     /// Whether it has ever run without workers, and with them.
     pub modes: [bool; 2],
+    /// A handler has read the stream past calls that wait.
+    pub has_read_ahead: bool,
 }
 
 impl Server {
     pub fn new(mut session: ServerSession, link: Option<LinkOnWire>, scenario: &Scenario) -> Self {
         let (link, wire) = link.unzip();
         session.workers = scenario.workers;
-        Self { session, link, wire, modes: [!scenario.workers, scenario.workers] }
+        Self {
+            session,
+            link,
+            wire,
+            modes: [!scenario.workers, scenario.workers],
+            has_read_ahead: false,
+        }
+    }
+
+    /// For another connection.
+    pub fn replace(&mut self, mut session: ServerSession, link: Option<LinkOnWire>) {
+        session.workers = self.session.workers;
+        (self.session, (self.link, self.wire)) = (session, link.unzip());
     }
 
     pub fn toggle_workers(&mut self) {
@@ -54,7 +68,7 @@ impl World {
         while let Some(action) = self.server.session.actions.pop_front() {
             match action {
                 Action::Send(Record { prefix, message, pace }) => {
-                    self.reached.note_if(message.len() > 0, Path::ReplyResent);
+                    self.reached.note_if(message.word(4) == Some(rpc::REPLY), Path::ReplyResent);
                     let notice = matches!(Notice::read(prefix.bytes()), Some(Notice::Workers(_)));
                     let bytes = match self.scenario.peer {
                         Peer::Stock if notice => continue,
@@ -68,7 +82,7 @@ impl World {
                 Action::Flush => self.flush_server(),
                 Action::Offer { xid, link, question } => self.offer(xid, link, question.fabric),
                 Action::OtherVersion(_) => panic!("the client is of this version"),
-                Action::Answered => panic!("nobody has called the client"),
+                Action::Answered => self.callbacks.is_answered = true,
                 Action::Close(link, _) => drop(link),
                 Action::Dropped(cause) => {
                     assert!(!self.scenario.terms.extended && self.disturbed, "dropped: {cause}")
@@ -130,11 +144,19 @@ impl World {
     }
 
     pub fn read_server_stream(&mut self) -> bool {
+        if self.reconnection.is_server_gone {
+            return self.discard_client_stream();
+        }
         if !self.server.session.wants_records() {
-            return false;
+            let is_awaited = self.handlers.await_resend() || self.callbacks.timer().is_some();
+            if !is_awaited || !self.server.session.has_room_for_records() {
+                return false;
+            }
+            self.server.has_read_ahead = true;
         }
         if self.streams[CLIENT].has_ended() {
             self.server_event(|session, link| session.stream_ended(link));
+            self.handlers.note_stream_read();
             let stranded = self.server.session.ready().iter().any(|call| call.ticket.is_none());
             self.reached.note_if(stranded, Path::StrandedCallKept);
             return true;
@@ -177,6 +199,7 @@ impl World {
         }
         let before = self.server.session.ready().len();
         self.server_event(|session, link| session.take_record(link, record));
+        self.handlers.note_stream_read();
         let queued = self.server.session.ready().len() > before;
         self.reached.note_if(resent, if queued { Path::Resent } else { Path::ResendLeftOut });
     }
@@ -186,8 +209,13 @@ impl World {
         let polls = link.is_some() && session.status() != Status::Closed;
         let woken = polls && wire.as_ref().is_some_and(|wire| wire.lock().ends[SERVER].wakes());
         if woken {
-            let before = session.client_overlaps();
-            self.server_event(|session, link| session.poll_link(link));
+            let (before, ready) = (session.client_overlaps(), session.ready().len());
+            let found = self.server_event(|session, link| session.poll_link(link));
+            // A thread that polls for a callback's reply wakes the reactor only if it has found something.
+            assert!(
+                found || self.server.session.ready().len() == ready,
+                "a call is ready unnoticed"
+            );
             let announced = self.server.session.client_overlaps() != before;
             self.reached.note_if(announced, Path::AnnouncedOnLink);
         }

@@ -75,6 +75,23 @@ impl Stream {
         self.flush();
     }
 
+    /// The writer's process has ended. Of the records on their way, only `kept` still arrive.
+    pub fn abort(&mut self, kept: usize) {
+        self.unwritten.clear();
+        self.socket.truncate(self.arrived + kept);
+        self.closed = true;
+    }
+
+    /// For another connection.
+    pub fn clear(&mut self) {
+        *self = Self::new(self.capacity);
+    }
+
+    /// Whether only records that can be read now come before the end.
+    pub fn has_end_arrived(&self) -> bool {
+        self.closed && self.unwritten.is_empty() && self.arrived == self.socket.len()
+    }
+
     pub fn has_ended(&self) -> bool {
         self.closed && self.unwritten.is_empty() && self.socket.is_empty()
     }

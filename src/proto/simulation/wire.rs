@@ -77,6 +77,10 @@ impl Memory for Pinned {
         true
     }
 
+    fn admit_sink(&self, _: &Span) -> bool {
+        true
+    }
+
     fn largest_chunk(&self) -> usize {
         self.largest_chunk
     }

@@ -1,12 +1,15 @@
 //! A client, a server and what lies between them. Each step is one tick of a virtual clock, on
 //! which a seeded choice among the actors acts. When none can, the clock goes to the next timer.
 
+use super::callback_handlers::CallbackHandlers;
+use super::callbacks::Callbacks;
 use super::callers::{CallState, Callers};
 use super::client::Client;
 use super::connect::Attempt;
 use super::coverage::Reached;
 use super::handlers::Handlers;
-use super::scenario::{LARGEST_REPLY, Peer, Scenario, pick};
+use super::reconnection::Reconnection;
+use super::scenario::{CallingBack, LARGEST_REPLY, Peer, Scenario, pick};
 use super::server::Server;
 use super::stream::Stream;
 use super::wire::{self, CLIENT, Pinned, SERVER, Wire};
@@ -33,6 +36,8 @@ pub enum Fault {
     Famine(usize),
     /// The server starts its workers, or stops them.
     ToggleWorkers,
+    /// The server's process ends, and another takes its place, if the client reconnects.
+    Restart,
 }
 
 pub struct World {
@@ -43,7 +48,10 @@ pub struct World {
     pub callers: Callers,
     pub server: Server,
     pub handlers: Handlers,
-    /// The calls that have been begun, in the order planned.
+    pub callbacks: Callbacks,
+    pub callback_handlers: CallbackHandlers,
+    pub reconnection: Reconnection,
+    /// The calls that have been begun, in that order.
     pub calls: Vec<CallState>,
     /// By the side that writes.
     pub streams: [Stream; 2],
@@ -59,7 +67,7 @@ pub struct World {
 }
 
 /// Each returns false if it has nothing to do.
-const ACTORS: [fn(&mut World) -> bool; 18] = [
+const ACTORS: [fn(&mut World) -> bool; 24] = [
     World::begin_call,
     World::advance_caller,
     World::poll_client_link,
@@ -78,7 +86,15 @@ const ACTORS: [fn(&mut World) -> bool; 18] = [
     |world| world.wires.iter().any(|wire| wire.lock().execute(SERVER)),
     |world| world.wires.iter().any(|wire| wire.lock().acknowledge(CLIENT)),
     |world| world.wires.iter().any(|wire| wire.lock().acknowledge(SERVER)),
+    World::advance_reconnection,
+    World::make_callback,
+    World::finish_callbacks,
+    World::start_callback,
+    World::advance_callback,
+    World::send_deferred_callback_reply,
 ];
+/// So many of the last are for callbacks. Other schedules are quicker without them.
+const CALLBACK_ACTORS: usize = 5;
 
 impl World {
     pub fn new(seed: u64) -> Self {
@@ -106,6 +122,9 @@ impl World {
             callers: Callers::new(&scenario),
             server,
             handlers: Handlers::default(),
+            callbacks: Callbacks::default(),
+            callback_handlers: CallbackHandlers::default(),
+            reconnection: Reconnection::default(),
             calls: Vec::new(),
             streams: [(); 2].map(|()| Stream::new(pick(&mut random, &[1, 16 << 10, 256 << 10]))),
             attempt: None,
@@ -119,6 +138,15 @@ impl World {
         };
         if world.scenario.requests_overlap || standard {
             world.request_overlap();
+        }
+        if world.scenario.reconnects {
+            world.client.session.set_reconnecting(&mut world.client.link, true);
+        }
+        if world.scenario.callbacks == CallingBack::Never {
+            world.pace[ACTORS.len() - CALLBACK_ACTORS..].fill(0);
+        } else if standard || world.random.bool() {
+            // Otherwise it does so just in time, with calls in flight.
+            world.accept_callbacks();
         }
         world
     }
@@ -137,14 +165,20 @@ impl World {
             pace[actor] = 0;
         }
         self.check_nobody_is_stuck();
-        let timers = [self.callers_timer(), self.attempt_timer(), self.handlers.timer()];
+        let timers = [
+            self.callers_timer(),
+            self.attempt_timer(),
+            self.handlers.timer(),
+            self.callbacks.timer(),
+            self.reconnection_timer(),
+        ];
         let next = timers.into_iter().flatten().min();
         self.now = next.unwrap_or(self.now).max(self.now);
         next.is_some()
     }
 
     pub fn inject(&mut self, fault: Fault) {
-        self.disturbed |= !matches!(fault, Fault::ToggleWorkers);
+        self.disturbed |= !matches!(fault, Fault::ToggleWorkers | Fault::Restart);
         match (fault, self.wires.last()) {
             (Fault::Cut, Some(wire)) => wire.lock().cut = true,
             (Fault::Break(side), Some(wire)) => wire.lock().ends[side].die(),
@@ -152,7 +186,10 @@ impl World {
             (Fault::Famine(side), _) => self.memory[side].blocks.0.lock().budget = 0,
             (Fault::Timeout, _) => self.now = self.now + Duration::from_secs(1000),
             (Fault::ToggleWorkers, _) if self.scenario.peer == Peer::Stock => {}
+            (Fault::ToggleWorkers, _) if self.scenario.callbacks == CallingBack::InOneWorker => {}
             (Fault::ToggleWorkers, _) => self.server.toggle_workers(),
+            (Fault::Restart, _) if self.scenario.reconnects => self.restart_server(),
+            (Fault::Restart, _) => {}
         }
     }
 
