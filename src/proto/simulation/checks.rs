@@ -129,15 +129,14 @@ impl World {
     /// Nothing will happen until a timer fires. So a wake-up has been lost, or one call is held up
     /// by another, if anybody waits but for a reply that the server program withholds.
     pub fn check_nobody_is_stuck(&self) {
-        // Without a stream, only a timeout tells of a dead path. And all wait while the server is down.
-        if self.scenario.peer == Peer::Standard && self.wires.last().unwrap().lock().cut
-            || self.reconnection_timer().is_some()
-        {
+        // Without a stream, only a timeout tells of a dead path.
+        let is_cut = self.scenario.peer == Peer::Standard && self.wires.last().unwrap().lock().cut;
+        if is_cut || self.reconnection_timer().is_some() {
             return;
         }
-        // A call inside a callback waits for the named transport, and others for that callback.
+        // Others wait for a callback while the call inside it waits for the named transport, or
+        // for memory that the server hopes to get from the handler that made the callback.
         let awaits_transport = self.scenario.named.is_some() && self.attempt_timer().is_some();
-        // Or for memory, which the server hopes to get from the handler that waits for the callback.
         let awaits_memory = self.server.session.is_short_of_memory(&self.server.link)
             && self.handlers.running() > 0;
         if (awaits_transport || awaits_memory) && self.callback_handlers.is_calling() {

@@ -2,9 +2,9 @@
 //!
 //! `client` and `server` do what the runtime does: they perform actions and bring events, over a
 //! simulated `stream` and `wire`. `callers` and `handlers` are the two programs, as `callbacks` and
-//! `callback_handlers` are for the reverse direction. `checks` holds what must be true of every call
-//! whatever happens, and a feature's file what must be true of that.
-//! `scripts/planted-faults` shows that the checks can fail.
+//! `callback_handlers` are for the reverse direction. `checks` holds what must be true of every
+//! call, and each feature's file has its own checks. `scripts/planted-faults` shows that they
+//! can fail.
 
 mod arguments;
 mod callback_handlers;

@@ -134,7 +134,7 @@ impl World {
         !self.streams[CLIENT].read(usize::MAX).is_empty()
     }
 
-    /// A call on a handle that reconnects has failed, and the error must tell whether it may have run.
+    /// On a handle that reconnects, a call's error must tell whether it may have run.
     pub fn check_interruption(&mut self, index: usize, error: &RpcError) {
         let call = &mut self.calls[index];
         if error.status == RPC_CANTSEND {

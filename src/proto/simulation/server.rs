@@ -211,7 +211,7 @@ impl World {
         if woken {
             let (before, ready) = (session.client_overlaps(), session.ready().len());
             let found = self.server_event(|session, link| session.poll_link(link));
-            // A thread that polls for a callback's reply wakes the reactor only if it has found something.
+            // A thread that polls for a callback's reply wakes the reactor only if this is true.
             assert!(
                 found || self.server.session.ready().len() == ready,
                 "a call is ready unnoticed"
