@@ -415,6 +415,9 @@ static void read_bulk_late(rpcproc_t procedure, _Atomic unsigned *progress)
 
 static void child_leaves_the_backlog_to_its_parent(void)
 {
+	/* While another worker is free, the reply holds nobody up. */
+	if (workers)
+		set_workers(1);
 	begin();
 	read_bulk_late(BULK_THEN_FORK, &server->forked);
 }

@@ -2,6 +2,7 @@
 #include "../support/callers.h"
 #include "../support/waiting.h"
 
+/* NOTE has no reply: one to a client that has gone would reset the connection, and lose the later calls. */
 enum { REPLY_AND_EXIT = FIRST_OWN_PROCEDURE, NOTE };
 
 #define INSTANT ((struct timeval){ 0, 1000 })
@@ -21,18 +22,14 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 		CHECK(svc_getargs(xprt, XDRPROC(xdr_blob), &blob) && is_intact(&blob));
 		CHECK(blob.seed == tally->counted++ || workers);
 		free(blob.bytes);
-		svc_sendreply(xprt, XDRPROC(xdr_void), NULL);
 		return;
 	default:
 		waiting_dispatch(request, xprt);
 	}
 }
 
-/* A named transport is waited for, and a call that times out meanwhile has not been sent. */
 static void begin(void)
 {
-	if (runs_on("shm"))
-		unsetenv("RDMARPC_TRANSPORT");
 	begin_with(dispatch, svc_run);
 }
 
@@ -54,13 +51,12 @@ static void calls_that_time_out_all_run(void)
 		if (child == 0) {
 			CLIENT *client = link_to(service);
 			u_int last = tally->flag + 200;
+			/* A named transport is waited for, and a call that times out meanwhile is not sent. */
+			int is_named = getenv("RDMARPC_TRANSPORT") != NULL;
 
 			CHECK(kill(service.pid, SIGSTOP) == 0);
-			while (tally->flag < last && (!runs_on("rdma") || rdmarpc_counter("failovers") == 0)) {
-				enum clnt_stat status = note(client, SHORT, tally->flag++, INSTANT);
-
-				CHECK(status == RPC_TIMEDOUT || status == RPC_SUCCESS);
-			}
+			while (tally->flag < last && !(is_named && rdmarpc_counter("failovers") > 0))
+				CHECK(note(client, SHORT, tally->flag++, INSTANT) == RPC_TIMEDOUT);
 			if (!exits)
 				clnt_destroy(client);
 			VALGRIND_CLO_CHANGE("--leak-check=no");
@@ -99,20 +95,18 @@ static void no_call_is_left_half_written_for_a_child(void)
 
 	suspend_server();
 	add_threads(&threads, 1, resume_later, NULL);
-	enum clnt_stat status = note(client, VAST, 0, INSTANT);
-
-	CHECK(status == RPC_TIMEDOUT || status == RPC_SUCCESS);
+	CHECK(note(client, VAST, 0, INSTANT) == RPC_TIMEDOUT);
 	join_threads(&threads);
 	pid_t child = spawn();
 
 	if (child == 0) {
-		CHECK(note(client, SHORT, 1, patient) == RPC_SUCCESS);
+		check_echo_by(client, ECHO, SHORT);
 		VALGRIND_CLO_CHANGE("--leak-check=no");
 		_exit(0);
 	}
 	await_success(child);
-	CHECK(note(client, SHORT, 2, patient) == RPC_SUCCESS);
-	EVENTUALLY(tally->counted == 3);
+	check_echo_by(client, ECHO, SHORT);
+	EVENTUALLY(tally->counted == 1);
 	finish_with(client);
 	end();
 }
@@ -156,7 +150,7 @@ static void a_slow_client_gets_the_reply_of_a_handler_that_exits(void)
 
 int main(void)
 {
-	return RUN_CASES(CASE(calls_that_time_out_all_run), CASE(no_call_is_left_half_written_for_a_child),
-			 CASE(the_send_timeout_ends_a_wait_and_the_connection),
+	return RUN_CASES(CASE(calls_that_time_out_all_run), SERIAL_CASE(no_call_is_left_half_written_for_a_child),
+			 SERIAL_CASE(the_send_timeout_ends_a_wait_and_the_connection),
 			 CASE(a_slow_client_gets_the_reply_of_a_handler_that_exits));
 }

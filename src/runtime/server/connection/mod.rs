@@ -3,6 +3,7 @@
 //! An rdmarpc client has a stream, and may add a link. A standard client has only a link.
 
 mod arguments;
+mod notices;
 mod open;
 mod peer;
 mod reply;
@@ -20,7 +21,7 @@ use super::{Claim, Company, Endpoint, Incoming, Next, OVERLAP_CONSENT, Request, 
 use super::{event_loop, reactor};
 use crate::config::Transport;
 use crate::proto::server::{Action, Call, Comparison, ServerSession, Status};
-use crate::proto::{Ends, LinkSlot, Record};
+use crate::proto::{Ends, LinkSlot, Pace, Record};
 use crate::runtime::spin;
 use crate::runtime::stream::{Inbox, Outbox, STALL};
 use crate::stats::{self, Row};
@@ -59,6 +60,7 @@ struct State {
     /// Whether the stream is being read.
     reading: bool,
     flushing: Flushing,
+    notices: notices::Notices,
     /// A timer is set to try again.
     awaits_memory: bool,
     comparison: Comparison,
@@ -80,7 +82,7 @@ impl Inherit for State {
             self.session.close(&mut None);
         }
         self.session.forked();
-        (self.awaits_memory, self.callers) = Default::default();
+        (self.awaits_memory, self.notices, self.callers) = Default::default();
         (self.link, self.offer, self.admission) = (None, None, Admission::default());
         (self.flushing, self.logged, self.row) = (Flushing::No, true, Row::default());
     }
@@ -125,6 +127,7 @@ impl Connection {
         while let Some(action) = state.session.actions.pop_front() {
             match action {
                 Action::Send(record) => self.send(endpoint, state, record),
+                Action::Flush if state.notices != notices::Notices::Prompt => {}
                 Action::Flush => self.flush(endpoint, state),
                 Action::Offer { xid, link, question } => {
                     self.answer(endpoint, state, (xid, link), &question)
@@ -166,14 +169,18 @@ impl Connection {
 
     fn send(&self, endpoint: &Arc<Endpoint>, state: &mut State, record: Record) {
         if let Some(outbox) = &self.outbox {
-            let sent = outbox.send(record.prefix.bytes(), &record.message, record.pace);
+            let is_notice = record.message.len() == 0;
+            let is_held = is_notice && Self::holds_notice(endpoint, state);
+            let pace = if is_held { Pace::Held } else { record.pace };
+            let sent = outbox.send(record.prefix.bytes(), &record.message, pace);
+            let sent = if is_notice { notices::unless_gone(sent) } else { sent };
             self.note_written(endpoint, state, sent);
         }
     }
 
     fn flush(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
         if let Some(outbox) = &self.outbox {
-            self.note_written(endpoint, state, outbox.flush());
+            self.note_written(endpoint, state, notices::unless_gone(outbox.flush()));
         }
     }
 
@@ -227,7 +234,8 @@ impl Connection {
     }
 
     fn read_stream(&self, endpoint: &Endpoint, state: &mut State) {
-        let State { session, link, inbox, .. } = state;
+        let State { session, link, inbox, notices, .. } = state;
+        notices.note_read();
         let mut records = SmallVec::<[_; 2]>::new();
         let read = inbox.read(endpoint.fd, |record| records.push(record));
         (session.workers, session.consents) =

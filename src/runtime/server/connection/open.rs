@@ -32,6 +32,7 @@ impl State {
             admission,
             reading,
             flushing,
+            notices: Default::default(),
             awaits_memory: false,
             comparison: Default::default(),
             offer,
