@@ -165,14 +165,19 @@ impl<T> Poller<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn refresh(&self, snapshot: &mut Snapshot<T>) {
         if self.changes.load(Acquire) != snapshot.changes {
-            snapshot.items.clear();
-            let polled = self.polled.lock();
-            snapshot.changes = self.changes.load(Acquire);
-            snapshot.items.extend(polled.values().cloned());
+            self.copy_polled(snapshot);
         }
+    }
+
+    #[inline(never)]
+    fn copy_polled(&self, snapshot: &mut Snapshot<T>) {
+        snapshot.items.clear();
+        let polled = self.polled.lock();
+        snapshot.changes = self.changes.load(Acquire);
+        snapshot.items.extend(polled.values().cloned());
     }
 
     /// Ends the present wait or the next. Safe in a signal handler.

@@ -107,10 +107,16 @@ impl Drop for Message {
 }
 
 fn recycle(mut body: Box<Body>) {
-    match &mut *body.parts {
-        [Part::Heap(heap)] if heap.capacity() == Heap::SMALL => heap.clear(),
-        _ => body.parts = SmallVec::new(),
+    #[cold]
+    fn empty(body: &mut Body) {
+        *body = Body::EMPTY;
     }
-    (body.skipped, body.len, body.item, body.direct) = (0, 0, 0..0, None);
+    match &mut *body.parts {
+        [Part::Heap(heap)] if heap.capacity() == Heap::SMALL && body.direct.is_none() => {
+            heap.clear()
+        }
+        _ => empty(&mut body),
+    }
+    (body.skipped, body.len, body.item) = (0, 0, 0..0);
     Spares::keep(&SPARES, body);
 }

@@ -135,7 +135,7 @@ impl Message {
         (body.skipped, body.len) = (body.skipped + len, body.len - len);
     }
 
-    #[inline]
+    #[inline(always)]
     fn first_len(&self) -> usize {
         self.parts.first().map_or(0, |part| part.len() - self.skipped)
     }

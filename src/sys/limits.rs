@@ -1,8 +1,10 @@
 //! How near the process is to its resource limits. What is left of them is the program's.
 
-use super::page_size;
+use super::{Time, page_size};
 use std::io;
 use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
 
 /// The soft limit. One that cannot be read is taken to be none.
 fn limit(resource: libc::__rlimit_resource_t) -> Option<u64> {
@@ -34,6 +36,37 @@ pub fn check_address_space(len: usize) -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::OutOfMemory, cause))
 }
 
+/// How many calls pass between two checks of the descriptors. It follows their limit, so that a program
+/// would have to open 16 in each call to get from three quarters to all unseen.
+static SPACING: AtomicU32 = AtomicU32::new(0);
+const MOST_SPACING: u32 = 64;
+/// Checks are no closer than the first of these, and with any call at all, no further apart than the second.
+const INTERVAL: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(250)];
+
+/// When a stream of calls next checks the descriptors.
+#[derive(Clone, Copy, Default)]
+pub struct DescriptorChecks {
+    earliest: Time,
+    calls: u32,
+}
+
+impl DescriptorChecks {
+    #[inline]
+    pub fn note_call(&mut self) {
+        self.calls = self.calls.wrapping_add(1);
+    }
+
+    #[inline]
+    pub fn take_due(&mut self, now: Time) -> bool {
+        let is_due = self.earliest <= now
+            && (self.calls >= SPACING.load(Relaxed) || self.earliest + INTERVAL[1] <= now);
+        if is_due {
+            *self = Self { earliest: now + INTERVAL[0], calls: 0 };
+        }
+        is_due
+    }
+}
+
 /// How many of its descriptors the process uses.
 #[derive(Clone, Copy)]
 pub enum Descriptors {
@@ -54,6 +87,7 @@ impl Descriptors {
             Self::ThreeQuarters => limit / 4 * 3,
             Self::NearlyAll => limit - 32,
         };
+        SPACING.store((limit as u32 / 64).min(MOST_SPACING), Relaxed);
         // SAFETY: the call only asks.
         let is_open = |fd: &RawFd| unsafe { libc::fcntl(*fd, libc::F_GETFD) } >= 0;
         count < 4 || (count - 4..count).filter(is_open).nth(1).is_some()

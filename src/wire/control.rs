@@ -108,7 +108,7 @@ impl Request {
         Some((xid, request, record.len() - from.rest().len()))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_overlap(call: &[u8]) -> bool {
         call.starts_with(&OVERLAP_XID.0.to_be_bytes())
             && matches!(Self::read(call), Some((_, Self::Overlap, _)))

@@ -436,7 +436,7 @@ unsafe fn note_in_trace(c: *mut SvcXprt, is_sent: bool, head: &[u8], len: usize)
 }
 
 /// Drops a request, or leaves that to the thread that is decoding its arguments.
-#[inline]
+#[inline(always)]
 fn give_up(request: Option<Request>, reader: Option<Reader>) {
     if let Some(reader) = reader {
         *reader.lock() = request;

@@ -424,8 +424,15 @@ impl ClientSession {
         };
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_queued(&mut self, link: &mut LinkSlot) {
+        if !self.queue.is_empty() {
+            self.send_from_queue(link);
+        }
+    }
+
+    #[inline(never)]
+    fn send_from_queue(&mut self, link: &mut LinkSlot) {
         while let Some(xid) = self.queue.first_xid()
             && !self.must_wait_for_xid(link, xid)
             && self.has_room(link)

@@ -163,7 +163,7 @@ impl PendingCalls {
     }
 
     /// When a call times out, as things stand; `None` if it has its outcome.
-    #[inline]
+    #[inline(always)]
     pub fn deadline(&self, xid: Xid) -> Option<Time> {
         let entry = self.entries.get(xid).filter(|it| matches!(it.state, State::Unanswered(_)))?;
         let began = match self.held_from {

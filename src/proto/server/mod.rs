@@ -321,14 +321,17 @@ impl ServerSession {
         let (Some((responder, id)), Some(open)) = (&mut self.responder, link.as_deref_mut()) else {
             return Ok(false);
         };
-        let (id, before) = (*id, self.ready.len());
+        let (id, mut first_notice) = (*id, None);
         let polled = responder.poll(open, |Arrived { number, message, reply_place, unread }| {
+            if Request::is_overlap(message.head()) {
+                first_notice.get_or_insert(self.ready.len());
+            }
             let on_demand = unread.map(|unread| self.on_demand.add(id, number, *unread));
             let ticket = Some(Ticket { link: id, number, reply_place, on_demand });
             self.ready.push_back(Call { message, ticket, noticed: None });
         });
-        if self.ready.len() > before {
-            self.find_overlap_notice(link, before);
+        if let Some(index) = first_notice {
+            self.take_overlap_notice(link, index);
         }
         if self.callbacks.is_some() {
             self.advance_callbacks(link);
@@ -336,14 +339,12 @@ impl ServerSession {
         polled
     }
 
-    /// Looks among the link's calls from `start` on for the one control call that comes that way.
-    #[inline]
-    fn find_overlap_notice(&mut self, link: &mut LinkSlot, start: usize) {
-        let is_notice = |call: &Call| Request::is_overlap(call.message.head());
-        if let Some(index) = self.ready.range(start..).position(is_notice) {
-            self.overlaps = true;
-            let ticket = self.ready.remove(start + index).and_then(|call| call.ticket);
-            ticket.into_iter().for_each(|ticket| self.decline(link, &ticket));
+    /// It is the one control call that comes by the link.
+    #[cold]
+    fn take_overlap_notice(&mut self, link: &mut LinkSlot, index: usize) {
+        self.overlaps = true;
+        if let Some(ticket) = self.ready.remove(index).and_then(|call| call.ticket) {
+            self.decline(link, &ticket);
         }
     }
 

@@ -17,6 +17,7 @@ use crate::runtime::stream::{Inbox, Outbox};
 use crate::runtime::{KEEPALIVE_INTERVAL, ends_of};
 use crate::stats::{self, Row};
 use crate::sys::Time;
+use crate::sys::limits::DescriptorChecks;
 use crate::sys::sync::{Event, Inherit, replace_inherited};
 use crate::wire::control::{self, Notice, Request};
 use crate::wire::rpc::Xid;
@@ -40,8 +41,6 @@ const CALLBACK_INTERVAL: Duration = Duration::from_micros(500);
 const TRUSTED: Duration = Duration::from_micros(200);
 /// How often a thread that cannot sleep on the stream tries to write its backlog.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(1);
-/// How often calls look whether the program is short of descriptors.
-const DESCRIPTORS_INTERVAL: Duration = Duration::from_millis(2);
 /// These give up on a dead path about as soon as an InfiniBand device does.
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 const PROBE_PATIENCE: u32 = 6;
@@ -65,7 +64,6 @@ struct Stream {
     next_keepalive: Time,
     /// As of the latest upgrade, unless both ends waive every check.
     protection: Option<Protection>,
-    next_descriptors_check: Time,
 }
 
 pub struct Transports {
@@ -80,6 +78,7 @@ pub struct Transports {
     /// That of the latest link over verbs. If there is to be another, it has failed.
     last_path: Option<verbs::Path>,
     row: Row,
+    descriptor_checks: DescriptorChecks,
     /// The stream may hold the parent's unsent calls.
     pub inherited: bool,
     /// The process's count of them, when a mark was last chosen.
@@ -109,7 +108,6 @@ impl Transports {
             next_probe: Time::ZERO,
             next_keepalive: Time::ZERO,
             protection: None,
-            next_descriptors_check: Time::ZERO,
         };
         Self { stream: Some(stream), ..Self::on_link(new_session(), None) }
     }
@@ -126,6 +124,7 @@ impl Transports {
             had_link,
             last_path,
             row,
+            descriptor_checks: DescriptorChecks::default(),
             inherited,
             forks: 0,
             target,
@@ -157,9 +156,8 @@ impl Transports {
 
     #[inline]
     pub fn is_time_to_check_descriptors(&mut self) -> bool {
-        let now = self.session.calls.now;
-        let due = self.stream.as_mut().filter(|stream| stream.next_descriptors_check <= now);
-        due.map(|stream| stream.next_descriptors_check = now + DESCRIPTORS_INTERVAL).is_some()
+        self.descriptor_checks.note_call();
+        self.descriptor_checks.take_due(self.session.calls.now) && self.stream.is_some()
     }
 
     #[inline]

@@ -5,7 +5,7 @@
 //! case it does not come back, one of the waiters sleeps with a timer.
 
 use crate::sys::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use crate::sys::sync::{Event, Inherit, ProcessMutex, replace_inherited};
+use crate::sys::sync::{Event, Inherit, ProcessGuard, ProcessMutex, replace_inherited};
 use crate::sys::{Time, this_thread};
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -162,7 +162,15 @@ impl Drop for Turn<'_> {
     fn drop(&mut self) {
         let mut state = self.turns.state.lock();
         let holder = state.holder.take();
-        let Some(me) = holder.filter(|_| !state.queue.is_empty()) else { return };
+        if let Some(me) = holder.filter(|_| !state.queue.is_empty()) {
+            self.hand_over(state, me);
+        }
+    }
+}
+
+impl Turn<'_> {
+    #[inline(never)]
+    fn hand_over(&self, mut state: ProcessGuard<State>, me: usize) {
         let now = Time::now();
         (state.turns, state.penalty) =
             (state.turns.wrapping_add(1), state.penalty.saturating_sub(1));

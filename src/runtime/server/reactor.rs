@@ -5,6 +5,7 @@ use crate::config::{Polling, config};
 use crate::fabric::poller::{Poller, Ready, Snapshot};
 use crate::runtime::spin::{Look, Spinner};
 use crate::stats;
+use crate::sys::limits::DescriptorChecks;
 use crate::sys::sync::Mutex;
 use crate::sys::{self, Descriptor, PerProcess, Time};
 use rustix::event::epoll::EventFlags;
@@ -236,11 +237,13 @@ pub struct Schedule {
     interval: Duration,
     next_check: Time,
     next_sweep: Time,
+    descriptors: DescriptorChecks,
 }
 
 impl Default for Schedule {
     fn default() -> Self {
-        Self { interval: CHECK[0], next_check: Time::ZERO, next_sweep: Time::ZERO }
+        let (next_check, next_sweep, descriptors) = Default::default();
+        Self { interval: CHECK[0], next_check, next_sweep, descriptors }
     }
 }
 
@@ -391,6 +394,7 @@ impl<'a, R: Role> Driver<'a, R> {
                         endpoint.start_polling();
                     }
                     self.schedule.interval = CHECK[0];
+                    self.schedule.descriptors.note_call();
                 }
             }
         }
@@ -406,6 +410,7 @@ impl<'a, R: Role> Driver<'a, R> {
             let look = serve(&mut self.role, endpoint).found();
             if look != Look::Nothing {
                 endpoint.active.store(true, Relaxed);
+                self.schedule.descriptors.note_call();
                 found = found.max(look);
                 if self.role.is_over() {
                     break;
@@ -440,7 +445,9 @@ impl<'a, R: Role> Driver<'a, R> {
         // Told to poll always, a server arms its links only when it sleeps.
         if now >= schedule.next_sweep && config().polling != Polling::Always && !self.is_over() {
             self.schedule.next_sweep = now + SWEEP;
-            super::upkeep::check_descriptors();
+            if self.schedule.descriptors.take_due(now) {
+                super::upkeep::check_descriptors();
+            }
             self.arm(|endpoint| !endpoint.active.swap(false, Relaxed));
         }
         if any { Look::Done } else { Look::Nothing }
