@@ -40,7 +40,9 @@ fn serve_descriptors(ready: impl Iterator<Item = c_int>) {
 /// `svc_getreq_poll`, for the entries that have events.
 fn serve_polled(ready: &[pollfd]) {
     for closed in ready.iter().filter(|slot| slot.revents & libc::POLLNVAL != 0) {
-        endpoints::find(closed.fd).into_iter().for_each(|endpoint| endpoint.unregister());
+        if let Some(endpoint) = endpoints::find(closed.fd) {
+            endpoint.unregister();
+        }
         fdset::set(closed.fd, server::Listing::Unlisted);
         event_loop::note_closed(closed.fd);
     }

@@ -40,7 +40,9 @@ impl Descriptor {
         Self::mark(number)?;
         let is_lost = Arc::new(AtomicBool::new(false));
         let former = owners().insert(number, is_lost.clone());
-        former.into_iter().for_each(|is_lost| is_lost.store(true, Relaxed));
+        if let Some(is_lost) = former {
+            is_lost.store(true, Relaxed);
+        }
         Ok(Self { number, is_lost, is_owned: false })
     }
 

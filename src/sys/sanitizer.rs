@@ -58,7 +58,9 @@ fn unchecked<T>(action: impl FnOnce() -> T) -> T {
     fn between<T>(begin: extern "C" fn(), action: impl FnOnce() -> T) -> T {
         begin();
         let result = action();
-        IGNORE_END.into_iter().for_each(|end| end());
+        if let Some(end) = IGNORE_END {
+            end();
+        }
         result
     }
     match IGNORE_BEGIN {

@@ -92,7 +92,9 @@ impl Handle {
     pub(super) fn looked_up(self, service: Service) -> Self {
         // SAFETY: the handle is live.
         let private = unsafe { crate::capi::client::private_of(self.as_ptr()) };
-        private.into_iter().for_each(|it| _ = it.handle.reconnection.looked_up.set(service));
+        if let Some(it) = private {
+            _ = it.handle.reconnection.looked_up.set(service);
+        }
         self
     }
 

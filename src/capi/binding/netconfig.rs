@@ -47,7 +47,9 @@ unsafe fn step(walk: *mut Walk) -> *mut Netconfig {
         return null_mut();
     };
     let Some(entry) = walk.entries.get(walk.next) else {
-        walk.bad_line.iter().for_each(remember);
+        if let Some(bad_line) = &walk.bad_line {
+            remember(bad_line);
+        }
         return null_mut();
     };
     walk.next += 1;

@@ -220,7 +220,9 @@ impl Handle {
             }
             encoded
         });
-        meter.iter().for_each(|meter| meter.count_call(len));
+        if let Some(meter) = &meter {
+            meter.count_call(len);
+        }
         started.map(|()| call.header.xid)
     }
 
@@ -288,7 +290,9 @@ impl Handle {
             (self.channel.calls(), Meter::start(Role::Client, self.procedure(number)));
         let _gss_turn = ((*auth).ah_cred.oa_flavor == RPCSEC_GSS).then(|| self.gss_turn.take());
         let _turn = calls.take_turn();
-        meter.iter_mut().for_each(|meter| meter.dequeue(None));
+        if let Some(meter) = &mut meter {
+            meter.dequeue(None);
+        }
         let mut refreshes = 0;
         loop {
             let xid = self.start(auth, number, arguments, expect, false, &meter);
@@ -312,7 +316,9 @@ impl Handle {
                     error
                 }
             };
-            meter.iter().for_each(Meter::count_error);
+            if let Some(meter) = &meter {
+                meter.count_error();
+            }
             if !again {
                 return Err(error);
             }
@@ -337,11 +343,15 @@ impl Handle {
         }
         let mut meter = Meter::start(Role::Client, self.procedure(number));
         let _gss_turn = is_gss.then(|| self.gss_turn.take());
-        meter.iter_mut().for_each(|meter| meter.dequeue(None));
+        if let Some(meter) = &mut meter {
+            meter.dequeue(None);
+        }
         let expect = Expect::Reply(self.timeout(asked));
         let xid = self.start(auth, number, arguments, expect, true, &meter);
-        let xid = xid.inspect_err(|_| meter.iter().for_each(Meter::count_error))?;
-        Ok(Pending { xid, auth, results, gss: security.map(Security::last_sent), meter })
+        if let (Err(_), Some(meter)) = (&xid, &meter) {
+            meter.count_error();
+        }
+        Ok(Pending { xid: xid?, auth, results, gss: security.map(Security::last_sent), meter })
     }
 
     /// The result of an asynchronous call; `None` if it has none yet and we are not to `wait`.
@@ -354,7 +364,9 @@ impl Handle {
             None => read(call.auth),
         };
         if let Err(error) = &result {
-            call.meter.iter().for_each(Meter::count_error);
+            if let Some(meter) = &call.meter {
+                meter.count_error();
+            }
             // The arguments have gone, so this call fails. The next has a new context.
             if let Some(sent) = call.gss.as_ref().filter(|_| Sent::is_context_lost(&error.to_c())) {
                 let _gss_turn = self.gss_turn.take();

@@ -180,7 +180,9 @@ impl Slot {
         let copy = if on_link { Decoder::unshare } else { Decoder::make_private };
         arguments.take_if(|it| it.is_finished() || copy(it).is_err());
         if !on_link {
-            arguments.iter_mut().for_each(Decoder::compact);
+            if let Some(arguments) = &mut arguments {
+                arguments.compact();
+            }
             request.defer();
         }
         let state = &mut *self.state.lock();
@@ -446,8 +448,12 @@ fn give_up(request: Option<Request>, reader: Option<Reader>) {
 impl State {
     /// Lets the client reuse the memory of an unanswered call, unless that may still be read.
     fn defer_if_unused(&mut self) {
-        if !self.in_handler && self.reader.is_none() && self.deferred.is_none() {
-            self.request.iter_mut().for_each(Request::defer);
+        if !self.in_handler
+            && self.reader.is_none()
+            && self.deferred.is_none()
+            && let Some(request) = &mut self.request
+        {
+            request.defer();
         }
     }
 

@@ -272,7 +272,9 @@ impl Foreign {
         let is_it = |endpoint: &Arc<Endpoint>| {
             (&*endpoint.service as &dyn Any).downcast_ref().is_some_and(|Self(known)| *known == c)
         };
-        endpoints::find((*c).xp_fd).filter(is_it).into_iter().for_each(|it| it.close(None));
+        if let Some(it) = endpoints::find((*c).xp_fd).filter(is_it) {
+            it.close(None);
+        }
     }
 }
 

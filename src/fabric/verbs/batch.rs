@@ -166,6 +166,8 @@ impl Batch {
 
     pub fn discard(&mut self) {
         self.count = 0;
-        self.held.take().into_iter().for_each(|held| held.0.lock().chain.clear());
+        if let Some(held) = self.held.take() {
+            held.0.lock().chain.clear();
+        }
     }
 }

@@ -174,7 +174,9 @@ impl Channel {
         // SAFETY: the response is an event.
         match unsafe { self.run_locked(state, RDMA_USER_CM_CMD_GET_EVENT, command) } {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                state.former.iter_mut().for_each(Vec::clear);
+                if let Some(former) = &mut state.former {
+                    former.clear();
+                }
                 Ok(None)
             }
             got => got.map(Some).map_err(|it| explain("cannot read RDMA connection events", it)),

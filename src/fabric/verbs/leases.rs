@@ -95,7 +95,9 @@ impl Leases {
     ) -> io::Result<Lease> {
         let (handle, key) = match self.standing.as_ref().and_then(|it| it.expose(&span)) {
             Some((key, bind)) => {
-                bind.into_iter().for_each(|bind| sends.push(bind, true));
+                if let Some(bind) = bind {
+                    sends.push(bind, true);
+                }
                 (None, key)
             }
             None => {
@@ -127,7 +129,9 @@ impl Leases {
             return Handle::region(domain, span, access);
         }
         let handle = Handle::window(domain, span, self.spare_windows.pop_front())?;
-        handle.bind(span, access, None).into_iter().for_each(|bind| sends.push(bind, false));
+        if let Some(bind) = handle.bind(span, access, None) {
+            sends.push(bind, false);
+        }
         Ok(handle)
     }
 
@@ -163,6 +167,8 @@ impl Leases {
 
 impl Drop for Leases {
     fn drop(&mut self) {
-        self.standing.iter().for_each(|standing| standing.close());
+        if let Some(standing) = &self.standing {
+            standing.close();
+        }
     }
 }

@@ -240,7 +240,9 @@ impl VerbsLink {
 
     fn take_events(&mut self) -> io::Result<()> {
         while let Some(event) = self.id.next_event()? {
-            End::of_event(event.kind).into_iter().for_each(|end| self.end(end.error(false)));
+            if let Some(end) = End::of_event(event.kind) {
+                self.end(end.error(false));
+            }
         }
         Ok(())
     }
@@ -415,7 +417,9 @@ impl Link for VerbsLink {
     }
 
     fn set_owner(&mut self, owner: Owner) {
-        self.member().into_iter().for_each(|member| member.set_owner(owner.clone()));
+        if let Some(member) = self.member() {
+            member.set_owner(owner.clone());
+        }
     }
 
     fn is_backlogged(&self) -> bool {
@@ -452,7 +456,9 @@ impl Link for VerbsLink {
     }
 
     fn use_in_place(&mut self, in_place: bool) {
-        self.leases.standing.iter().for_each(|standing| standing.use_in_place(in_place));
+        if let Some(standing) = &self.leases.standing {
+            standing.use_in_place(in_place);
+        }
     }
 }
 

@@ -260,7 +260,9 @@ impl Sends {
                 Work::Probe => self.probe(self.posted),
                 work => work.describe(self.posted),
             };
-            invalidates.into_iter().for_each(|handle| work::with_invalidate(&mut request, handle));
+            if let Some(handle) = invalidates {
+                work::with_invalidate(&mut request, handle);
+            }
             chain.push(request);
             self.unsignalled += 1;
             if matches!(work, Work::Buffered(_)) {

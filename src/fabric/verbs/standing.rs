@@ -198,7 +198,9 @@ impl Home for Standing {
             return;
         }
         let mut state = self.state.lock();
-        state.holding(mapping).into_iter().for_each(|buffer| buffer.is_in_use = false);
+        if let Some(buffer) = state.holding(mapping) {
+            buffer.is_in_use = false;
+        }
         if state.is_closed {
             drop(state);
             self.release(|_| true);

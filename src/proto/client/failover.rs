@@ -78,7 +78,9 @@ impl ClientSession {
         let ((mut requester, id), mut link) = self.requester.take().zip(link.take())?;
         let unfinished =
             requester.end(&mut *link, |xid, outcome| file(&mut self.calls, xid, outcome));
-        requester.reverse.into_iter().for_each(|reverse| self.end_reverse(id, reverse));
+        if let Some(reverse) = requester.reverse {
+            self.end_reverse(id, reverse);
+        }
         self.actions.push_back(Action::Close(link));
         Some((id, unfinished))
     }

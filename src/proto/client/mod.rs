@@ -508,7 +508,9 @@ impl ClientSession {
                 return self.overlap.hear(Err(Unable::OtherVersion(version)));
             }
             Some(Notice::Credits(granted)) => {
-                self.requester.iter_mut().for_each(|(it, _)| it.raise_credits(granted));
+                if let Some((it, _)) = &mut self.requester {
+                    it.raise_credits(granted);
+                }
                 return self.send_queued(link);
             }
             Some(Notice::LinkEnded(ended)) => {

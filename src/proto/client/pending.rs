@@ -188,7 +188,9 @@ impl PendingCalls {
 
     /// Has the call listed in `completed` when it has its outcome.
     pub fn watch(&mut self, xid: Xid) {
-        self.entries.get_mut(xid).into_iter().for_each(|entry| entry.watched = true);
+        if let Some(entry) = self.entries.get_mut(xid) {
+            entry.watched = true;
+        }
     }
 
     pub fn is_asynchronous(&self, xid: Xid) -> bool {
@@ -204,7 +206,9 @@ impl PendingCalls {
 
     /// Sees that a call which has timed out stays so, even if an earlier one is answered.
     pub fn expire(&mut self, xid: Xid) {
-        self.entries.get_mut(xid).into_iter().for_each(|entry| entry.timeout = Duration::ZERO);
+        if let Some(entry) = self.entries.get_mut(xid) {
+            entry.timeout = Duration::ZERO;
+        }
     }
 
     /// A reply that nobody waits for is dropped: a late one, or a second.

@@ -85,7 +85,9 @@ impl ClientSession {
             }
             false => self.reconnection.take().and_then(|it| it.outage).map(|outage| outage.cause),
         };
-        failure.into_iter().for_each(|error| self.fail(link, error));
+        if let Some(error) = failure {
+            self.fail(link, error);
+        }
     }
 
     /// Why there is no connection, if there is to be another.
@@ -121,7 +123,9 @@ impl ClientSession {
         self.reconnection.get_or_insert_default().pause_after(cause, self.calls.now);
         self.overlap.renew(self.upgrade.awaits_answer());
         (self.upgrade, self.fence, self.credits_owed) = (self.upgrade.anew(), Fence::Clear, None);
-        self.callbacks.iter_mut().for_each(|callbacks| **callbacks = Default::default());
+        if let Some(callbacks) = &mut self.callbacks {
+            **callbacks = Default::default();
+        }
         self.actions.push_back(Action::Disconnected);
         let mut unsent = std::mem::take(&mut self.queue);
         for xid in self.calls.in_order() {
@@ -155,7 +159,9 @@ impl ClientSession {
 
     /// A one-way call has no timeout, so it waits for one attempt only.
     pub fn reconnect_failed(&mut self, cause: RpcError) {
-        self.reconnection.iter_mut().for_each(|it| it.pause_after(cause.clone(), self.calls.now));
+        if let Some(it) = &mut self.reconnection {
+            it.pause_after(cause.clone(), self.calls.now);
+        }
         self.queue.drop_one_way();
         // An announcement of overlap may have been among them.
         self.overlap.renew(false);
@@ -169,7 +175,9 @@ impl ClientSession {
 
     /// There is a new stream, or the link that has been `made` to a standard server.
     pub fn reconnected(&mut self, link: &mut LinkSlot, made: Option<(Box<dyn Link>, Terms)>) {
-        self.reconnection.iter_mut().for_each(|reconnection| reconnection.outage = None);
+        if let Some(reconnection) = &mut self.reconnection {
+            reconnection.outage = None;
+        }
         self.backlog = self.backlog.and(Some(0));
         if let Some((made, terms)) = made {
             self.requester = Some((Requester::new(&mut **link.insert(made), terms), LinkId(0)));

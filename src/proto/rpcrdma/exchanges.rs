@@ -232,7 +232,9 @@ impl Sender<'_> {
         let destination = (!is_piece).then(|| std::mem::take(&mut chunks.destination));
         let destination = destination.filter(|_| !write_leases.is_empty());
         leases.extend(write_leases);
-        chunks.credits.pop().into_iter().for_each(|credit| self.credits.restore(credit));
+        if let Some(credit) = chunks.credits.pop() {
+            self.credits.restore(credit);
+        }
         let offered = offered.map(|(span, lease)| {
             leases.push(lease);
             span

@@ -90,7 +90,9 @@ impl Offered {
         }
         let holds_memory = !inline || !header.writes.is_empty() || message.borrows();
         let slices = rest.iter().flat_map(|range| message.slices(range.clone()));
-        self.sole_handle.into_iter().for_each(|handle| link.invalidate_remotely(handle));
+        if let Some(handle) = self.sole_handle {
+            link.invalidate_remotely(handle);
+        }
         send(link, &head, slices, holds_memory).map(Some)
     }
 }

@@ -46,8 +46,9 @@ impl ServerSession {
             }
             Some((_, Request::Credits(wanted), _)) => {
                 let both = self.responder.as_mut().zip(link.as_deref_mut());
-                both.into_iter()
-                    .for_each(|((responder, _), link)| _ = responder.grant(link, wanted));
+                if let Some(((responder, _), link)) = both {
+                    _ = responder.grant(link, wanted);
+                }
                 return self.tell_of_credits();
             }
             Some((_, Request::Overlap, _)) => return self.overlaps = true,
@@ -202,6 +203,8 @@ impl ServerSession {
             self.send(Record::control(Notice::LinkEnded(id).write()));
         }
         self.actions.push_back(Action::Close(link, cause.map(ToString::to_string)));
-        reverse.into_iter().for_each(|reverse| self.resend_callbacks(id, *reverse));
+        if let Some(reverse) = reverse {
+            self.resend_callbacks(id, *reverse);
+        }
     }
 }

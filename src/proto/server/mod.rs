@@ -494,7 +494,9 @@ impl ServerSession {
             self.ended_links.push_back((id, responder.accepted()));
         }
         self.running = 0;
-        self.callbacks.iter_mut().for_each(|callbacks| **callbacks = Callbacks::default());
+        if let Some(callbacks) = &mut self.callbacks {
+            **callbacks = Callbacks::default();
+        }
         self.unconfirmed.clear();
         self.stranded.clear();
         if self.backlog.is_none() {

@@ -164,7 +164,9 @@ impl World {
             }
             (Step::Returning(ticket), _) => {
                 self.server_event(|session, link| {
-                    ticket.into_iter().for_each(|ticket| session.decline(link, &ticket));
+                    if let Some(ticket) = ticket {
+                        session.decline(link, &ticket);
+                    }
                     in_handler.then(|| session.finish_call());
                 });
                 None

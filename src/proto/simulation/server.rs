@@ -226,7 +226,9 @@ impl World {
     pub fn notify_if_short_of_memory(&mut self) {
         if self.server.session.is_short_of_memory(&self.server.link) {
             self.reached.note(Path::ShortOfMemory);
-            self.server.wire.iter().for_each(|wire| wire.lock().ends[SERVER].woken = true);
+            if let Some(wire) = &self.server.wire {
+                wire.lock().ends[SERVER].woken = true;
+            }
         }
     }
 }

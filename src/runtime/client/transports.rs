@@ -434,7 +434,10 @@ impl Transports {
         let mut one_way_path = None;
         let made = match connector {
             Connector::Anew(attempt) => {
-                return attempt.outcome().into_iter().for_each(|it| self.finish_reconnecting(it));
+                if let Some(outcome) = attempt.outcome() {
+                    self.finish_reconnecting(outcome);
+                }
+                return;
             }
             Connector::Link(Connecting::Shm(connector)) => {
                 connector.advance().map(|it| it.map(|link| (link, None)))

@@ -63,8 +63,10 @@ impl State {
     fn withdraw(&mut self, thread: usize) {
         self.queue.retain(|waiter| waiter.thread != thread);
         self.watcher = self.watcher.filter(|watcher| *watcher != thread);
-        if self.holder.is_none_or(|holder| holder == thread) {
-            self.pass_on().into_iter().for_each(|next| next.signal());
+        if self.holder.is_none_or(|holder| holder == thread)
+            && let Some(next) = self.pass_on()
+        {
+            next.signal();
         }
     }
 }
@@ -150,7 +152,9 @@ impl Turns {
                 state.watcher = None;
                 if state.holder.is_none() {
                     state.penalty = PENALTY;
-                    state.pass_on().into_iter().for_each(|next| next.signal());
+                    if let Some(next) = state.pass_on() {
+                        next.signal();
+                    }
                 }
             }
         }
@@ -180,7 +184,9 @@ impl Turn<'_> {
         }
         let next = state.pass_on();
         drop(state);
-        next.into_iter().for_each(|next| next.signal());
+        if let Some(next) = next {
+            next.signal();
+        }
         RELEASED.set(Time::now());
     }
 }

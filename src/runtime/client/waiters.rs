@@ -221,7 +221,9 @@ impl<S: Source> Waiters<S> {
         self.publish(shared);
         if !shared.has_leader && !shared.followers.is_empty() {
             shared.wake_for_progress();
-            shared.followers.pop_first().into_iter().for_each(|(_, next)| next.signal());
+            if let Some((_, next)) = shared.followers.pop_first() {
+                next.signal();
+            }
         }
         result
     }
@@ -309,7 +311,9 @@ impl<S: Source> Waiters<S> {
     #[inline(always)]
     fn collect(&self, shared: &mut Shared<S>, xid: Xid) -> Outcome {
         let outcome = shared.source.finish(xid);
-        shared.completions.iter_mut().for_each(|completions| completions.remove(xid));
+        if let Some(completions) = &mut shared.completions {
+            completions.remove(xid);
+        }
         self.publish(shared);
         let reply =
             outcome.unwrap_or_else(|| Err(RpcError::with(RPC_CANTRECV, libc::ECANCELED)))?;
@@ -326,7 +330,9 @@ impl<S: Source> Calls for Waiters<S> {
 
     fn overlap(&self, requested: Option<bool>) -> bool {
         let mut shared = self.lock();
-        requested.into_iter().for_each(|requested| shared.source.overlap().requested = requested);
+        if let Some(requested) = requested {
+            shared.source.overlap().requested = requested;
+        }
         self.publish(&mut shared);
         self.turns.is_open()
     }
@@ -433,11 +439,12 @@ impl<S: Source> Shared<S> {
     #[inline(never)]
     fn wake_completed(&mut self) {
         for xid in self.source.calls().completed.drain(..) {
-            self.completions.iter_mut().for_each(|completions| completions.note_finished(xid));
-            self.followers
-                .remove(&Awaited::Reply(xid))
-                .into_iter()
-                .for_each(|woken| woken.signal());
+            if let Some(completions) = &mut self.completions {
+                completions.note_finished(xid);
+            }
+            if let Some(woken) = self.followers.remove(&Awaited::Reply(xid)) {
+                woken.signal();
+            }
         }
     }
 
@@ -459,7 +466,9 @@ impl<S: Source> Shared<S> {
 
     #[cold]
     fn close(&mut self, _closed: Box<dyn Send>) {
-        self.event_fd.iter_mut().for_each(|event_fd| event_fd.unwatch());
+        if let Some(event_fd) = &mut self.event_fd {
+            event_fd.unwatch();
+        }
     }
 
     /// Files what a link holds.

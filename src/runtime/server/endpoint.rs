@@ -144,7 +144,9 @@ impl Endpoint {
     /// Has it served, in place of whatever had its descriptor.
     pub fn register(self: &Arc<Self>) {
         if self.fd >= 0 && !self.is_closed() {
-            endpoints::insert(self).into_iter().for_each(|replaced| replaced.unregister());
+            if let Some(replaced) = endpoints::insert(self) {
+                replaced.unregister();
+            }
             self.registered.store(endpoints::exits(), Release);
             self.change(|placement| placement.listed = false);
         }
@@ -257,7 +259,9 @@ impl Endpoint {
         let placement = &mut *self.placement.lock();
         if let Some(index) = placement.others.iter().position(|(other, _)| *other == fd) {
             placement.others.swap_remove(index);
-            placement.reactor().into_iter().for_each(|reactor| reactor.poller.unwatch(fd, self));
+            if let Ok(reactor) = placement.reactor() {
+                reactor.poller.unwatch(fd, self);
+            }
         }
     }
 
@@ -337,8 +341,12 @@ impl Endpoint {
                 from.poller.stop_polling(self);
             }
             let count = usize::from(!self.is_internal());
-            placement.worker.iter().for_each(|from| _ = from.endpoints.fetch_sub(count, Relaxed));
-            worker.iter().for_each(|to| _ = to.endpoints.fetch_add(count, Relaxed));
+            if let Some(from) = &placement.worker {
+                _ = from.endpoints.fetch_sub(count, Relaxed);
+            }
+            if let Some(to) = &worker {
+                _ = to.endpoints.fetch_add(count, Relaxed);
+            }
             (placement.worker, placement.watched) = (worker, None);
             for &(fd, events) in &placement.others {
                 if let Err(error) =

@@ -88,7 +88,9 @@ impl Role for Program {
 }
 
 fn wake() {
-    Reactor::existing_main().into_iter().for_each(|main| main.poller.wake());
+    if let Some(main) = Reactor::existing_main() {
+        main.poller.wake();
+    }
 }
 
 /// A child has no workers, and a loop of the program's waits on the lists before it calls the

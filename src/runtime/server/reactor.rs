@@ -89,7 +89,9 @@ impl Reactor {
     pub fn abandon(&self) -> Option<Vec<Timer>> {
         MAIN.forget(self).then(|| {
             self.poller.close();
-            self.timerfd.iter().for_each(Descriptor::close);
+            if let Some(timerfd) = &self.timerfd {
+                timerfd.close();
+            }
             std::mem::take(&mut *self.timers.lock())
         })
     }

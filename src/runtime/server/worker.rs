@@ -87,7 +87,9 @@ impl Owner<'_> {
                 to
             }
         };
-        to.into_iter().for_each(|to| self.pool.transfer(endpoint, to));
+        if let Some(to) = to {
+            self.pool.transfer(endpoint, to);
+        }
     }
 }
 
@@ -122,7 +124,9 @@ impl Role for Owner<'_> {
                 endpoint.source.disarm();
             }
         });
-        taken.into_iter().for_each(|taken| history::record(key, taken));
+        if let Some(taken) = taken {
+            history::record(key, taken);
+        }
         if !matches!(self.plan, Plan::Keep) {
             self.follow_plan(endpoint);
         }
@@ -155,7 +159,9 @@ impl Role for Owner<'_> {
         let Some(endpoint) = (queue.unclaimed() > 0).then(|| queue.try_pop()).flatten() else {
             return false;
         };
-        take_offered(&endpoint).into_iter().for_each(|call| self.run(&endpoint, call));
+        if let Some(call) = take_offered(&endpoint) {
+            self.run(&endpoint, call);
+        }
         true
     }
 

@@ -118,7 +118,9 @@ pub(super) fn dismiss() {
     endpoints::all().iter().chain(&groups::all()).for_each(|endpoint| endpoint.move_to(None));
     on_offer.iter().for_each(withdraw_offers);
     pool.workers().for_each(|worker| worker.reactor.poller.wake());
-    pool.standby.get().into_iter().for_each(Standby::wake);
+    if let Some(it) = pool.standby.get() {
+        it.wake();
+    }
 }
 
 /// No worker will take the endpoint's calls, so its reactor must not count on that.

@@ -157,7 +157,9 @@ impl Drop for Member {
             state.ready.retain(|&index| index != self.index);
         }
         state.reserved -= self.reserved;
-        state.receives.iter_mut().for_each(|receives| receives.remove_credits(mailbox.credits));
+        if let Some(receives) = &mut state.receives {
+            receives.remove_credits(mailbox.credits);
+        }
         // Its owner may be the last of many things.
         drop((state, mailbox));
     }

@@ -435,7 +435,9 @@ impl Source for Connection {
     }
 
     fn disarm(&self) {
-        self.state.lock().link.iter_mut().for_each(|link| link.disarm());
+        if let Some(link) = &mut self.state.lock().link {
+            link.disarm();
+        }
     }
 
     fn may_postpone(&self) -> bool {
@@ -504,7 +506,9 @@ impl Source for Connection {
     }
 
     fn close(&self, endpoint: &Arc<Endpoint>, socket: Option<OwnedFd>) {
-        self.outbox.iter().for_each(|outbox| outbox.close());
+        if let Some(outbox) = &self.outbox {
+            outbox.close();
+        }
         let state = &mut *self.state.lock();
         state.session.close(&mut state.link);
         self.perform(endpoint, state);

@@ -55,7 +55,9 @@ impl Peer {
     /// The one `T` that the connection's callers have.
     pub fn shared<T: Any + Send + Sync>(&self, make: impl FnOnce() -> T) -> Arc<T> {
         self.with(|connection, State { callers, .. }| {
-            connection.outbox.iter().for_each(|outbox| outbox.disable_nagle());
+            if let Some(outbox) = &connection.outbox {
+                outbox.disable_nagle();
+            }
             let known = callers.shared.as_ref().and_then(|known| known.upgrade()?.downcast().ok());
             let shared = known.unwrap_or_else(|| Arc::new(make()));
             callers.shared = Some(Arc::downgrade(&shared) as _);

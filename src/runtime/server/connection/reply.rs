@@ -92,7 +92,9 @@ impl<F: FnOnce() -> Option<Staging>> Sink for LinkSink<'_, '_, F> {
 fn encode(sink: &dyn Sink, reply: &mut Reply) -> Result<Message, Unsent> {
     let message = Encoder::run(sink, config().max_message, |xdrs| (reply.encode)(xdrs, reply.xid));
     message.map_err(|cause| {
-        cause.iter().for_each(|cause| log::error!("cannot encode a reply: {cause}"));
+        if let Some(cause) = &cause {
+            log::error!("cannot encode a reply: {cause}");
+        }
         Unsent::Unencodable
     })
 }

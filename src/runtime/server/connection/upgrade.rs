@@ -92,7 +92,9 @@ impl Connection {
     ) {
         endpoint.set_group(group);
         if endpoint.is_grouped() {
-            state.link.iter_mut().for_each(|link| link.set_owner(endpoint.clone()));
+            if let Some(link) = &mut state.link {
+                link.set_owner(endpoint.clone());
+            }
             return endpoint.notify();
         }
         let mut fds = state.link.iter().flat_map(|link| link.descriptors()).filter(|&fd| fd >= 0);
@@ -117,7 +119,9 @@ impl Connection {
 
 /// [Probes](crate::fabric::Link::probe) a connection's link.
 pub fn probe(endpoint: &Arc<Endpoint>) {
-    Connection::of(endpoint).state.lock().link.iter_mut().for_each(|link| link.probe(1));
+    if let Some(link) = &mut Connection::of(endpoint).state.lock().link {
+        link.probe(1);
+    }
     endpoint.notify();
 }
 

@@ -46,8 +46,11 @@ fn every_call_on_offer_is_run_once() {
                 let item = Arc::default();
                 for calls in [1, 2] {
                     assert!(pool.offer(&item, calls, count));
-                    if fastrand::bool() && pool.queue.unclaimed() > 0 {
-                        pool.queue.try_pop().into_iter().for_each(|item| count(&item));
+                    if fastrand::bool()
+                        && pool.queue.unclaimed() > 0
+                        && let Some(item) = pool.queue.try_pop()
+                    {
+                        count(&item);
                     }
                 }
                 model::wait_until(None, || item.load(SeqCst) >= 3);
