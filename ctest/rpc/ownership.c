@@ -12,6 +12,7 @@ enum {
 	LOG_IN,
 	END_LOGIN,
 	CALL_BACK,
+	LIMIT_ADDRESS_SPACE,
 	ALLOCATE,
 	OPEN_FILES, /* blob; no reply. It is slow, and the first takes most descriptors */
 };
@@ -67,6 +68,7 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 {
 	static SVCXPRT *_Atomic login;
 	struct inlined inlined;
+	struct rlimit limit;
 	CLIENT *back;
 	u_int number;
 
@@ -93,6 +95,10 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 		svc_sendreply(xprt, XDRPROC(xdr_void), NULL);
 		clnt_destroy(back);
 		return;
+	case LIMIT_ADDRESS_SPACE:
+		limit.rlim_cur = limit.rlim_max = status_field(getpid(), "VmSize") * 1024 + (96 << 20);
+		CHECK(getenv("TEST_VALGRIND") || setrlimit(RLIMIT_AS, &limit) == 0);
+		break;
 	case ALLOCATE:
 		CHECK(mmap(NULL, 40 << 20, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED);
 		break;
@@ -245,24 +251,13 @@ static void one_way_calls_outlive_a_link_that_is_given_back(void)
 	stop_service(service);
 }
 
-static void serve_in_little_address_space(void)
-{
-	rlim_t limit = status_field(getpid(), "VmSize") * 1024 + (96 << 20);
-
-	CHECK(getenv("TEST_VALGRIND") || setrlimit(RLIMIT_AS, &(struct rlimit){ limit, limit }) == 0);
-	svc_run();
-}
-
 static void unanswered_calls_leave_the_address_space_to_the_program(void)
 {
-	if (!runs_on("rdma"))
-		unsetenv("RDMARPC_TRANSPORT");
-	struct service service = start_service(dispatch, serve_in_little_address_space);
-	CLIENT *client = connect_to(service);
+	struct service service = start_service(dispatch, svc_run);
+	CLIENT *client = link_to(service);
 	u_int count = 0;
 
-	ping(client);
-	ping(client);
+	CHECK_CALL(client, LIMIT_ADDRESS_SPACE, xdr_void, NULL, xdr_void, NULL);
 	CHECK(CALL_WITHIN(((struct timeval){ 0, 1000 }), client, COUNT, xdr_u_int, &count, xdr_void, NULL) == RPC_TIMEDOUT);
 	while (++count < (is_slow() ? 500 : 500000))
 		CHECK(clnt_call(client, COUNT, XDRPROC(xdr_u_int), (void *)&count, NULL, NULL, at_once) == RPC_SUCCESS);

@@ -192,7 +192,9 @@ static void *abandon_calls(void *argument)
 	for (u_int round = 0; round < ROUNDS / 2; round++) {
 		rdmarpc_cancel(submit(client, ECHO, round, &unused));
 		CHECK(CALL_WITHIN(((struct timeval){ 0, 0 }), client, SILENT, xdr_void, NULL, NULL, NULL) == RPC_SUCCESS);
-		CHECK(CALL_WITHIN(((struct timeval){ 0, 1000 }), client, SILENT, xdr_void, NULL, xdr_void, NULL) == RPC_TIMEDOUT);
+		/* A synchronous call that timed out for want of a credit would end the link. */
+		CHECK(rdmarpc_wait(rdmarpc_submit(client, SILENT, XDRPROC(xdr_void), NULL, XDRPROC(xdr_void), NULL,
+						  (struct timeval){ 0, 1000 })) == RPC_TIMEDOUT);
 	}
 	return NULL;
 }

@@ -77,7 +77,6 @@ int main(void)
 	answered(SOCK_STREAM, WORDS(LAST | 12, XID, REPLY, 9), STAYS, 0, RPC_CANTDECODERES, "decode");
 	answered(SOCK_STREAM, WORDS(LAST | 32, ACCEPTED, 0, 0xfffffff0), STAYS, 0, RPC_CANTDECODERES,
 		 "decode");
-	answered(SOCK_STREAM, WORDS(0), STAYS, 16 << 20, RPC_TIMEDOUT, "Timed out");
 	answered(SOCK_STREAM, WORDS(0), CLOSES, 16 << 20, RPC_CANTSEND, "errno");
 	answered(SOCK_DGRAM, WORDS(XID), STAYS, 0, RPC_CANTDECODERES, "header is malformed");
 	answered(SOCK_DGRAM, WORDS(ACCEPTED, 0, 0xfffffff0), STAYS, 0, RPC_CANTDECODERES, "decode");

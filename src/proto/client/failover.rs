@@ -23,18 +23,25 @@ impl ClientSession {
         let must_move = match (self.calls.location(xid)?, &self.requester) {
             (Location::Queued(_), _) => self.way() == Way::Link,
             (Location::OnLink, Some((requester, _))) => {
-                requester.is_partly_sent(xid) || requester.abandoned_bytes(xid) > MAX_ABANDONED
+                requester.is_partly_sent(xid)
+                    || requester.is_lent(xid)
+                    || requester.abandoned_bytes(xid) > MAX_ABANDONED
             }
             _ => false,
         };
         if must_move {
-            self.fail_over(link, "calls timed out before the server had taken them");
+            self.fail_over(link, "a call timed out that could not be left on the link");
         }
         match self.calls.location(xid)? {
             Location::Queued(_) => Some(true),
             Location::OnSocket => Some(false),
             Location::OnLink | Location::Taken(_) => None,
         }
+    }
+
+    pub fn is_whole_on_link(&self, xid: Xid) -> bool {
+        matches!(self.calls.location(xid), Some(Location::OnLink))
+            && self.requester.as_ref().is_some_and(|(it, _)| !it.is_partly_sent(xid))
     }
 
     /// The caller has left without an outcome. Unless it is `asynchronous`, the call counts as sent.

@@ -49,6 +49,10 @@ impl Chunks {
         self.exchanges.iter_mut().flat_map(|exchange| exchange.write_leases.drain(..)).collect()
     }
 
+    pub fn offers_destination(&self) -> bool {
+        self.exchanges.iter().any(|exchange| !exchange.write_leases.is_empty())
+    }
+
     pub fn is_fetching(&self) -> bool {
         self.fetching.is_some()
     }

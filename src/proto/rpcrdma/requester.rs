@@ -263,6 +263,16 @@ impl Requester {
         self.is_sending_pieces() && self.calls.back().is_some_and(|it| it.submission.xid == xid)
     }
 
+    /// Whether the responder may yet read the call from the program's memory, or write its reply there.
+    pub fn is_lent(&self, xid: Xid) -> bool {
+        let is_lent = |call: &Call| match &call.chunks {
+            Some(chunks) if chunks.is_fetching() => false,
+            Some(chunks) => call.submission.message.borrows() || chunks.offers_destination(),
+            None => false,
+        };
+        self.calls.iter().any(|call| call.submission.xid == xid && is_lent(call))
+    }
+
     /// The memory of the calls that have been abandoned, and of this one.
     pub fn abandoned_bytes(&self, xid: Xid) -> usize {
         let counts =

@@ -331,7 +331,7 @@ impl Connection {
             departure.next_look(source, is_queued)
         };
         self.await_handover(shared, expect == Expect::Batched)
-            .and_then(|()| self.waiters.wait_until(shared, stuck))
+            .and_then(|()| self.waiters.wait_while(shared, stuck))
             .map_err(|error| RpcError::io(RPC_CANTSEND, &error))?;
         let session = &shared.source.session;
         session.outage().map_or_else(|| session.check(), |cause| Err(cause.clone()))

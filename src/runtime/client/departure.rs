@@ -12,6 +12,9 @@ use std::net::Shutdown;
 use std::time::Duration;
 
 const NAP: Duration = Duration::from_secs(2);
+/// How long the copy of a call waits for a server that takes nothing. That may be stuck in its handler,
+/// and with libtirpc the call would then have timed out.
+const COPY_PATIENCE: Duration = Duration::from_millis(500);
 
 /// It waits for the server as long as that takes, unless the socket has `SO_SNDTIMEO`.
 #[derive(Default)]
@@ -21,17 +24,23 @@ pub struct Departure {
     /// How many had left it at the last look, and since when.
     progress: Cell<Option<(u64, Time)>>,
     patience: OnceCell<Option<Duration>>,
+    is_copy: bool,
 }
 
 impl Departure {
+    /// For a call that may have reached the server by a link.
+    pub fn of_copy() -> Self {
+        Self { patience: Some(COPY_PATIENCE).into(), is_copy: true, ..Self::default() }
+    }
+
     /// Otherwise it waits for all that the stream has been given.
     pub fn set_end(&self, end: impl FnOnce() -> u64) {
         self.end.get_or_init(end);
     }
 
-    /// Whether the socket was ever found full.
+    /// Whether a full socket has kept the call from the server.
     pub fn was_delayed(&self) -> bool {
-        self.progress.get().is_some()
+        self.progress.get().is_some() && !self.is_copy
     }
 
     /// When to look again, or `None` if the call has left or the connection has failed.
@@ -50,7 +59,9 @@ impl Departure {
         }
         if let Some(deadline) = self.deadline(outbox, written, now) {
             if deadline <= now {
-                give_up(source);
+                if !self.is_copy {
+                    give_up(source);
+                }
                 return None;
             }
             next = next.min(deadline);
@@ -73,7 +84,8 @@ impl Departure {
 fn give_up(source: &mut Transports) {
     if let Some(outbox) = source.outbox() {
         outbox.close();
-        let _ = Borrowed::new(outbox.fd()).shutdown(Shutdown::Write);
+        // That wakes a leader too.
+        let _ = Borrowed::new(outbox.fd()).shutdown(Shutdown::Both);
     }
     let error = RpcError::with(RPC_CANTSEND, libc::EAGAIN);
     source.event(|session, link| session.fail(link, error));

@@ -635,8 +635,9 @@ impl Source for Transports {
         shared: &mut Guard<Self>,
         xid: Xid,
     ) -> io::Result<bool> {
-        let departure = Departure::default();
-        waiters.wait_until(shared, |source| {
+        let is_copy = shared.source.session.is_whole_on_link(xid);
+        let departure = if is_copy { Departure::of_copy() } else { Departure::default() };
+        waiters.wait_while(shared, |source| {
             let is_queued = source.event(|session, link| session.move_overdue(link, xid))?;
             if !is_queued {
                 departure.set_end(|| source.end_of(xid));

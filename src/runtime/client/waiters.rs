@@ -190,6 +190,16 @@ impl<S: Source> Waiters<S> {
         self.wait(shared, awaited, pending)
     }
 
+    /// Waits until `next_look` gives no more times.
+    pub fn wait_while(
+        &self,
+        shared: &mut Guard<S>,
+        next_look: impl Fn(&mut S) -> Option<Time>,
+    ) -> io::Result<()> {
+        while !self.wait_until(shared, &next_look)? {}
+        Ok(())
+    }
+
     #[inline]
     fn wait(
         &self,

@@ -143,8 +143,13 @@ impl Reactor {
             }
             watcher => watcher.is_some_and(|it| is_other(&it)),
         };
-        descriptors.into_iter().any(has_work)
-            || polled.items.iter().any(|it| is_other(it) && !self.arm_for(it, own))
+        let found = descriptors.into_iter().any(has_work)
+            || polled.items.iter().any(|it| is_other(it) && !self.arm_for(it, own));
+        // A loop of the program's would not learn of what has been taken from a descriptor.
+        if found || own.is_grouped() {
+            self.poller.wake_again();
+        }
+        found
     }
 
     /// Like [`arm`](Self::arm), but a group's news of `own` is no work.

@@ -48,13 +48,16 @@ impl<'a> Wait<'a> {
         if !event_loop::is_this_thread_looping() {
             return workers::has_unclaimed_calls() || !self.in_handler && request::any_deferred();
         }
-        Reactor::existing_main().is_some_and(|main| main.has_work_besides(self.endpoint))
+        // This thread is then in the handler of another call.
+        !self.in_handler
+            || Reactor::existing_main().is_some_and(|main| main.has_work_besides(self.endpoint))
             || !Reactor::watches_listed() && self.is_other_socket_readable()
     }
 
     fn is_other_socket_readable(&self) -> bool {
         let others = endpoints::all().into_iter().filter(|it| !Arc::ptr_eq(it, self.endpoint));
         let mut fds: Vec<_> = others.map(|it| sys::interest(it.fd, libc::POLLIN)).collect();
-        !matches!(sys::poll(&mut fds, Some(Time::now().instant())), Ok(0))
+        sys::poll(&mut fds, Some(Time::now().instant())).is_err()
+            || fds.iter().any(|fd| fd.revents & libc::POLLIN != 0)
     }
 }

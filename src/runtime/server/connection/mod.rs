@@ -235,13 +235,13 @@ impl Connection {
 
     fn read_stream(&self, endpoint: &Endpoint, state: &mut State) {
         let State { session, link, inbox, notices, .. } = state;
-        notices.note_read();
         let mut records = SmallVec::<[_; 2]>::new();
         let read = inbox.read(endpoint.fd, |record| records.push(record));
         (session.workers, session.consents) =
             (endpoint.has_workers(), OVERLAP_CONSENT.load(Relaxed));
         records.into_iter().for_each(|record| session.take_record(link, record));
         if inbox.may_have_more {
+            notices.note_read();
             signal_unread(endpoint);
         }
         match read {

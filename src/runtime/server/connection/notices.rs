@@ -11,14 +11,14 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// The server has caught up when nothing has come for this long.
+/// The server has caught up when little has come for this long.
 const QUIET: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Notices {
     #[default]
     Prompt,
-    /// A timer is set. The stream `was_read` since then, or not.
+    /// A timer is set. Since then, much `was_read` at once, or not.
     Held { was_read: bool },
 }
 
@@ -47,10 +47,10 @@ pub(super) fn unless_gone(written: io::Result<()>) -> io::Result<()> {
 impl Connection {
     /// Decides for a record that is about to be sent.
     pub(super) fn holds_notice(endpoint: &Arc<Endpoint>, state: &mut State) -> bool {
-        if state.notices == Notices::Prompt
-            && state.inbox.may_have_more
-            && sys::stream::is_readable(endpoint.fd)
-        {
+        if !state.inbox.may_have_more || !sys::stream::is_readable(endpoint.fd) {
+            return false;
+        }
+        if state.notices == Notices::Prompt {
             Self::hold_notices(endpoint, state);
         }
         state.notices != Notices::Prompt

@@ -244,7 +244,9 @@ impl Connection {
             self.read_stream(endpoint, state);
             false
         } else {
-            state.session.is_open() && sys::stream::is_readable(endpoint.fd)
+            self.outbox.is_some()
+                && state.session.is_open()
+                && sys::stream::is_readable(endpoint.fd)
         };
         state.session.poll_link(&mut state.link);
         self.perform(endpoint, state);
@@ -276,7 +278,11 @@ impl Connection {
                 && !self.has_later_call(endpoint)
                 && let Some(until) = wait.next_look()
             {
-                left = self.sleep_until_left(endpoint, reply, until);
+                match self.sleep_until_left(endpoint, reply, until) {
+                    Look::Done => left = true,
+                    Look::Progress => wait.note_progress(),
+                    Look::Nothing => {}
+                }
             }
             endpoint.notify();
         }
@@ -309,19 +315,20 @@ impl Connection {
         let now = Time::now();
         let (deadline, look) = (now + patience, |_| self.look_at_link(endpoint, reply, false).0);
         let left = Spinner::new().spin(now, Some(deadline), true, look)
-            || self.sleep_until_left(endpoint, reply, deadline);
+            || self.sleep_until_left(endpoint, reply, deadline) == Look::Done;
         // Calls may have come meanwhile, and we may have taken their wake-up.
         endpoint.notify();
         left
     }
 
-    fn sleep_until_left(&self, endpoint: &Arc<Endpoint>, reply: Leaving, deadline: Time) -> bool {
+    fn sleep_until_left(&self, endpoint: &Arc<Endpoint>, reply: Leaving, deadline: Time) -> Look {
         // Brief, because the reactor may take the wake-up.
         const TICK: Duration = Duration::from_millis(1);
+        let mut found = Look::Nothing;
         while Time::now() < deadline {
             match self.look_at_link(endpoint, reply, true) {
-                (Look::Done, _) => return true,
-                (Look::Progress, _) => {}
+                (Look::Done, _) => return Look::Done,
+                (Look::Progress, _) => found = Look::Progress,
                 (Look::Nothing, fds) => {
                     let mut fds = fds.map(|fd| sys::interest(fd, libc::POLLIN));
                     // The program's memory may be in use, so not even a cancelled thread can leave.
@@ -331,7 +338,7 @@ impl Connection {
                 }
             }
         }
-        false
+        found
     }
 
     /// Also returns the descriptors to sleep on, if it `arms` the link.
