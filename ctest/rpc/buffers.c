@@ -99,12 +99,12 @@ static void sample(CLIENT *client, void (*work)(CLIENT *, u_int), u_int len, str
 	}
 }
 
-/* A device without memory windows registers each chunk of the program's memory for its call. */
+/* A device whose memory windows are not used registers each chunk of the program's memory for its call. */
 static int registers_each_chunk(void)
 {
 	const char *adapter = getenv("TEST_ADAPTER") ?: getenv("LAB_DEVICE") ?: (getenv("TEST_FABRIC") ? "mlx5" : "");
 
-	return runs_on("rdma") && strcmp(adapter, "rxe") && strcmp(adapter, "mlx5");
+	return runs_on("rdma") && strcmp(adapter, "mlx5");
 }
 
 /* The pool grows by a block when a call first overtakes the last reply's acknowledgement. */

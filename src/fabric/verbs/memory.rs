@@ -69,7 +69,7 @@ impl Memory for LinkMemory {
             if !is_bindable {
                 pool::program::note_copied(
                     span,
-                    "a client needs writable memory, and an adapter with memory windows",
+                    "a client needs writable memory, and an adapter that enforces memory windows",
                 );
             }
             is_bindable

@@ -183,9 +183,6 @@ impl Transports {
                 Action::Report => self.report(),
                 Action::Upgraded => {
                     self.had_link = true;
-                    if let Some(stream) = &mut self.stream {
-                        stream.next_keepalive = self.session.calls.now + KEEPALIVE_INTERVAL;
-                    }
                     stats::UPGRADES.add(1);
                 }
                 Action::FailedOver => stats::FAILOVERS.add(1),
@@ -380,7 +377,8 @@ impl Transports {
     }
 
     fn ask(&mut self, fabric: Transport) {
-        let Some(stream) = &self.stream else { return };
+        let Some(stream) = &mut self.stream else { return };
+        stream.next_keepalive = self.session.calls.now + KEEPALIVE_INTERVAL;
         let request = upgrade::request(stream.outbox.fd(), fabric, &mut self.session.upgrade);
         self.send(Record::control(request.write(control::UPGRADE_XID)));
     }
