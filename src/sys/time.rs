@@ -8,6 +8,17 @@ use std::time::{Duration, Instant};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Time(u64);
 
+/// The first reading looks the vDSO up, which takes more stack than a small thread may have left. So it
+/// is made when the library is loaded.
+#[used]
+#[cfg_attr(not(any(miri, test)), unsafe(link_section = ".init_array"))]
+static FIND_CLOCK: extern "C" fn() = {
+    extern "C" fn read() {
+        std::hint::black_box(Time::now());
+    }
+    read
+};
+
 impl Time {
     pub const ZERO: Self = Self(0);
 

@@ -71,7 +71,7 @@ pub struct Transports {
     pub session: Box<ClientSession>,
     pub link: LinkSlot,
     /// A standard server has none.
-    stream: Option<Stream>,
+    stream: Option<Box<Stream>>,
     connector: Option<Box<Connector>>,
     closed: Vec<Box<dyn Send>>,
     had_link: bool,
@@ -109,7 +109,7 @@ impl Transports {
             next_keepalive: Time::ZERO,
             protection: None,
         };
-        Self { stream: Some(stream), ..Self::on_link(new_session(), None) }
+        Self { stream: Some(stream.into()), ..Self::on_link(new_session(), None) }
     }
 
     pub fn on_link(session: Box<ClientSession>, link: LinkSlot) -> Self {
@@ -254,7 +254,7 @@ impl Transports {
 
     fn finish_reconnecting(&mut self, outcome: io::Result<Connected>) {
         self.closed.extend(self.connector.take().map(|connector| connector as _));
-        let made = outcome.and_then(|connected| match (connected, &self.stream) {
+        let made = outcome.and_then(|connected| match (connected, self.stream.as_deref()) {
             (Connected::Standard(link, terms), _) => Ok(Some((link, terms))),
             (Connected::Stream(new), Some(Stream { outbox, .. }))
                 if self.session.is_disconnected() =>
@@ -301,7 +301,7 @@ impl Transports {
 
     /// The last byte of a call has been given to the stream.
     pub fn note_streamed(&mut self, xid: Xid) {
-        let Some(Stream { outbox, unwritten, .. }) = &mut self.stream else { return };
+        let Some(Stream { outbox, unwritten, .. }) = self.stream.as_deref_mut() else { return };
         if outbox.backlog() == 0 {
             return unwritten.clear();
         }
@@ -552,7 +552,7 @@ impl Source for Transports {
                     && stream.next_read + CALLBACK_INTERVAL <= calls.now
             }
         };
-        if self.link.is_none() || self.stream.as_ref().is_some_and(is_due) {
+        if self.link.is_none() || self.stream.as_deref().is_some_and(is_due) {
             self.flush();
             found |= self.read_stream();
             // Other threads do this when they wake.

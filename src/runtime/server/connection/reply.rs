@@ -284,6 +284,10 @@ impl Connection {
                     Look::Nothing => {}
                 }
             }
+            // The last piece has only been posted.
+            if left {
+                self.poll_until_left(endpoint, Leaving::All, FETCH_PATIENCE);
+            }
             endpoint.notify();
         }
         self.outside(endpoint, |session, link| {
