@@ -100,6 +100,25 @@ static void exit_in_a_signal_handler(void)
 	terminated_by(unregister_and_exit);
 }
 
+/* Only the servers poll all the time, so they start before this process has read its settings. */
+static void exit_in_the_middle_of_a_poll(void)
+{
+	struct service services[4];
+
+	terminate = unregister_and_exit;
+	setenv("RDMARPC_POLL", "always", 1);
+	for (int i = 0; i < 4; i++)
+		services[i] = start_service(dispatch, run_until_terminated);
+	unsetenv("RDMARPC_POLL");
+	for (int i = 0; i < 4; i++) {
+		CLIENT *client = link_to(services[i]);
+
+		CHECK(kill(services[i].pid, SIGTERM) == 0);
+		await_success(services[i].pid);
+		clnt_destroy(client);
+	}
+}
+
 static void svc_exit_in_a_signal_handler(void)
 {
 	terminated_by(call_svc_exit);
@@ -318,5 +337,6 @@ int main(void)
 			 CASE(svc_exit_in_a_signal_handler), CASE(signals_do_not_fail_calls),
 			 CASE(dead_server_raises_no_sigpipe), CASE(dead_client_raises_no_sigpipe),
 			 CASE(several_threads_in_svc_run), CASE(cancelled_in_svc_run),
-			 CASE(cancelled_in_clnt_create), CASE(cancelled_in_clnt_call));
+			 CASE(cancelled_in_clnt_create), CASE(cancelled_in_clnt_call),
+			 SERIAL_CASE(exit_in_the_middle_of_a_poll));
 }

@@ -152,7 +152,8 @@ void end_host(struct host *host)
 
 __attribute__((destructor)) static void end_process(void)
 {
-	if (!self)
+	/* An exit from a signal handler may have interrupted the device. It then counts as a crash. */
+	if (!self || is_inside)
 		return;
 	enter(false);
 	end_host(self);

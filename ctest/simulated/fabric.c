@@ -73,9 +73,12 @@ static void lock(void)
 		pthread_mutex_consistent(&fabric->lock);
 }
 
+__attribute__((tls_model("initial-exec"))) _Thread_local volatile bool is_inside;
+
 void enter(bool to_poll)
 {
 	CALLGRIND_TOGGLE_COLLECT;
+	is_inside = true;
 	stop_clock(to_poll);
 	lock();
 	if (!self) {
@@ -91,6 +94,7 @@ void enter(bool to_poll)
 void leave(void)
 {
 	pthread_mutex_unlock(&fabric->lock);
+	is_inside = false;
 	start_clock();
 	CALLGRIND_TOGGLE_COLLECT;
 }

@@ -159,6 +159,8 @@ static inline struct key *key_of(uint32_t value)
 /* fabric.c. All but `enter` are for use between `enter` and `leave`, which keeps errno. */
 __attribute__((noreturn, format(printf, 1, 2))) void fatal(const char *format, ...);
 void enter(bool to_poll), leave(void);
+/* Whether this thread is between the two. */
+extern _Thread_local volatile bool is_inside;
 void pause_briefly(void);
 void *shared_zeroes(size_t size);
 void *local_zeroes(size_t size);

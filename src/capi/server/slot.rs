@@ -201,6 +201,10 @@ impl Slot {
         HANDLING.get().is_some_and(|slot| std::ptr::eq(slot, self))
     }
 
+    pub fn is_any_handled_here() -> bool {
+        HANDLING.get().is_some()
+    }
+
     /// A handler's child may decode the arguments after the parent has let the client reuse their
     /// memory.
     pub fn before_fork() {

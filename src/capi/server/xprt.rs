@@ -228,6 +228,10 @@ impl Service for Xprt {
         }
     }
 
+    fn is_in_handler(&self) -> bool {
+        Slot::is_any_handled_here()
+    }
+
     #[inline]
     fn is_wrapped(&self) -> bool {
         // SAFETY: the structure lives as long as `self`.

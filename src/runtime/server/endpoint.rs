@@ -161,7 +161,7 @@ impl Endpoint {
     /// Ends it. `socket` is its own, unless the program keeps that.
     pub fn close(self: &Arc<Self>, socket: Option<OwnedFd>) {
         self.closed.store(true, Relaxed);
-        self.source.linger(self);
+        self.source.linger(self, false);
         self.unregister();
         self.source.close(self, socket);
         self.release();

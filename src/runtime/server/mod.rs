@@ -142,8 +142,9 @@ pub trait Source: Any + Send + Sync {
     /// Lets go of all that needs its reactor, which has failed. It is [resumed](Self::resume) later.
     fn suspend(&self, _endpoint: &Arc<Endpoint>) {}
 
-    /// The process may end: sees that replies already made will arrive.
-    fn linger(&self, _endpoint: &Arc<Endpoint>) {}
+    /// The process may end: sees that replies already made will arrive. If a signal handler has
+    /// `interrupted` a reactor, that may hold any lock of a device's or its own, so links are left alone.
+    fn linger(&self, _endpoint: &Arc<Endpoint>, _interrupted: bool) {}
 
     /// Lets go of everything. `socket` is closed once no handler could take it for another's.
     fn close(&self, _endpoint: &Arc<Endpoint>, _socket: Option<OwnedFd>) {}
@@ -190,6 +191,11 @@ pub trait Service: Any + Send + Sync {
     /// Runs a call's handler, and then [finishes](Source::finish) it.
     fn run(&self, endpoint: &Arc<Endpoint>, _call: Incoming) {
         endpoint.source.finish(endpoint);
+    }
+
+    /// Whether this thread is in a handler, of any endpoint.
+    fn is_in_handler(&self) -> bool {
+        false
     }
 
     /// Whether the program has put in operations of its own, which must see every call.

@@ -42,6 +42,12 @@ pub struct Reactor {
 
 thread_local! {
     static ROUND: Cell<Time> = const { Cell::new(Time::ZERO) };
+    static IS_ASLEEP: Cell<bool> = const { Cell::new(false) };
+}
+
+/// For a signal handler: whether it has found this thread's reactor asleep, and so holding no lock.
+pub fn is_asleep() -> bool {
+    IS_ASLEEP.get()
 }
 
 /// When this thread began its present look for calls, or woke. Those that it finds have waited since
@@ -371,7 +377,9 @@ impl<'a, R: Role> Driver<'a, R> {
     /// Waits for descriptors and attends to them; false if none was ready.
     pub fn check(&mut self, timeout: Option<Duration>) -> bool {
         let began = timeout.is_none().then(Time::now);
+        IS_ASLEEP.set(true);
         let ready = self.reactor.poller.wait(timeout).map_err(|error| self.failure = Some(error));
+        IS_ASLEEP.set(false);
         if let Some(began) = began {
             let now = Time::now();
             set_round(now);

@@ -501,8 +501,8 @@ impl Source for Connection {
         (state.flushing, state.awaits_memory, state.offer) = (Flushing::No, false, None);
     }
 
-    fn linger(&self, endpoint: &Arc<Endpoint>) {
-        self.await_last_replies(endpoint);
+    fn linger(&self, endpoint: &Arc<Endpoint>, interrupted: bool) {
+        self.await_last_replies(endpoint, interrupted);
     }
 
     fn close(&self, endpoint: &Arc<Endpoint>, socket: Option<OwnedFd>) {

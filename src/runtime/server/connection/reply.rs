@@ -369,7 +369,7 @@ impl Connection {
     }
 
     /// The process may end, or the connection is about to be closed.
-    pub(super) fn await_last_replies(&self, endpoint: &Arc<Endpoint>) {
+    pub(super) fn await_last_replies(&self, endpoint: &Arc<Endpoint>, interrupted: bool) {
         // The lock may be this thread's own, if a signal handler exits.
         let Some(mut state) = self.state.try_lock_briefly() else { return };
         if state.session.status() == Status::Closed {
@@ -377,8 +377,10 @@ impl Connection {
         }
         let super::State { session, link, .. } = &mut *state;
         let had_link = session.has_offered_a_link();
-        session.secure_replies(link);
-        self.perform(endpoint, &mut state);
+        if !interrupted {
+            session.secure_replies(link);
+            self.perform(endpoint, &mut state);
+        }
         drop(state);
         match &self.outbox {
             Some(outbox) => {
@@ -388,6 +390,7 @@ impl Connection {
                     sys::stream::await_sent(outbox.fd(), LINGER);
                 }
             }
+            None if interrupted => {}
             None => _ = self.poll_until_left(endpoint, Leaving::All, LINK_LINGER),
         }
     }
