@@ -211,8 +211,13 @@ fn a_reply_is_one_post_and_buffers_are_reused() {
     server.write(from, lease.segment.slice(8000, 8000)).unwrap();
     pass(&mut server, &mut client, b"reply");
     assert_eq!(counts()[..3], [before[0] + 1, before[1] + 2, before[2] + 1]);
-    (0..100).for_each(|_| pass(&mut client, &mut server, &[2; 4096]));
-    assert!(counts()[3] <= before[3] + 4);
+    // The first Sends register their buffers, unless an earlier test has left some in this domain.
+    let mut registrations_after = |sends| {
+        (0..sends).for_each(|_| pass(&mut client, &mut server, &[2; 4096]));
+        counts()[3]
+    };
+    let (first, later) = (registrations_after(100), registrations_after(100));
+    assert!(first <= before[3] + 8 && later <= first + 1, "{first} and {later}, from {before:?}");
 }
 
 #[test]
