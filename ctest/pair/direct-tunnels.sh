@@ -81,6 +81,9 @@ fi
 together
 protect "$LAB_IP" "$LAB_PEER"
 is_server || eventually last_says '^tcp: .*IPsec: its MTU is 8966'
+stat_says() { "${LIBRDMARPC%/*}/rdmarpc" stat >"$out" && grep -Eq "$1" "$out"; }
+eventually stat_says 'tcp .*IPsec'
+together
 stays_on_tcp IPsec "$LAB_PEER" 7002 under-ipsec
 gets_rdma "$LAB_PEER" 7000 plain-text
 capture_has esp
