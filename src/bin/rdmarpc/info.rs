@@ -15,7 +15,7 @@ pub fn command() -> Command {
         .about("List RDMA devices and limits, and say which transport a connection would get")
         .arg(Arg::new("host").value_name("HOST").help("Check the route to it; nothing is sent"))
         .args(run::setting_options(|option| {
-            matches!(option, "transport" | "device" | "interfaces")
+            matches!(option, "transport" | "device" | "interfaces" | "indirect")
         }))
 }
 

@@ -72,7 +72,10 @@ pub fn command() -> Command {
                 .default_value("tcp"),
         )
         .args(run::setting_options(|option| {
-            matches!(option, "transport" | "log" | "poll" | "tos" | "device" | "interfaces")
+            matches!(
+                option,
+                "transport" | "log" | "poll" | "tos" | "device" | "interfaces" | "indirect"
+            )
         }))
 }
 

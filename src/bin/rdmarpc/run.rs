@@ -27,6 +27,7 @@ const SETTINGS: &[[&str; 3]] = &[
     ["tos", "N", "The type of service of RDMA connections"],
     ["device", "NAME", "The only RDMA device to use"],
     ["interfaces", "LIST", "The only network interfaces to use for RDMA"],
+    ["indirect", "WHICH", "Let connections that are not direct leave TCP: off, nat or any"],
     ["device-limits", "LIST", "Act as on a lesser device, for tests"],
 ];
 

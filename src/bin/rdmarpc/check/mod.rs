@@ -69,7 +69,10 @@ pub fn command() -> Command {
                 .value_parser(value_parser!(PathBuf)),
         )
         .args(run::setting_options(|option| {
-            matches!(option, "log" | "poll" | "tos" | "device" | "interfaces" | "device-limits")
+            matches!(
+                option,
+                "log" | "poll" | "tos" | "device" | "interfaces" | "indirect" | "device-limits"
+            )
         }))
 }
 
