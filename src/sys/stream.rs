@@ -87,11 +87,10 @@ pub fn write(fd: RawFd, views: &[View]) -> io::Result<usize> {
 /// Waits until a TCP socket has sent all that it holds. Closing it would discard that, if the peer
 /// has sent what has not been read.
 pub fn await_sent(fd: RawFd, patience: Duration) {
-    const SIOCOUTQNSD: libc::Ioctl = 0x894b;
-    let (deadline, mut unsent) = (Instant::now() + patience, 0 as libc::c_int);
-    // SAFETY: the request writes an integer.
-    while unsafe { libc::ioctl(fd, SIOCOUTQNSD, &mut unsent) } == 0
-        && unsent > 0
+    const UNSENT: usize = std::mem::offset_of!(libc::tcp_info, tcpi_notsent_bytes);
+    let (deadline, socket) = (Instant::now() + patience, Borrowed::new(fd));
+    while super::socket::option::<{ UNSENT + 4 }>(&socket, libc::IPPROTO_TCP, libc::TCP_INFO)
+        .is_ok_and(|info| info[UNSENT..] != [0; 4])
         && Instant::now() < deadline
         && super::wait_for(fd, 0, Some(Instant::now() + Duration::from_millis(1)))
             .is_ok_and(|it| !it)
