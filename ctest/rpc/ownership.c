@@ -96,7 +96,7 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 		clnt_destroy(back);
 		return;
 	case LIMIT_ADDRESS_SPACE:
-		limit.rlim_cur = limit.rlim_max = status_field(getpid(), "VmSize") * 1024 + (96 << 20);
+		limit.rlim_cur = limit.rlim_max = status_field(getpid(), "VmSize:") * 1024 + (96 << 20);
 		CHECK(getenv("TEST_VALGRIND") || setrlimit(RLIMIT_AS, &limit) == 0);
 		break;
 	case ALLOCATE:

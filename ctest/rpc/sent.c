@@ -54,6 +54,8 @@ static void calls_that_time_out_all_run(void)
 			/* A named transport is waited for, and a call that times out meanwhile is not sent. */
 			int is_named = getenv("RDMARPC_TRANSPORT") != NULL;
 
+			/* A server that is stopped within its last reply would send that again. */
+			await_rest(service.pid);
 			CHECK(kill(service.pid, SIGSTOP) == 0);
 			while (tally->flag < last && !(is_named && rdmarpc_counter("failovers") > 0))
 				CHECK(note(client, SHORT, tally->flag++, INSTANT) == RPC_TIMEDOUT);

@@ -238,6 +238,11 @@ impl ServerSession {
         &self.ready
     }
 
+    /// How many of those came by the stream.
+    pub fn streamed(&self) -> usize {
+        self.streamed
+    }
+
     /// The calls that are ready were found by then.
     pub fn notice_calls(&mut self, time: Time) {
         let new = self.ready.iter_mut().rev().take_while(|call| call.noticed.is_none());

@@ -21,8 +21,9 @@ const COPY_PATIENCE: Duration = Duration::from_millis(500);
 pub struct Departure {
     /// The bytes that had entered the stream's backlog once the call had.
     end: OnceCell<u64>,
-    /// How many had left it at the last look, and since when.
-    progress: Cell<Option<(u64, Time)>>,
+    /// One more than had left it at the last look, and since when. Zero until the socket is found full.
+    progress: Cell<u64>,
+    since: Cell<Time>,
     patience: OnceCell<Option<Duration>>,
     is_copy: bool,
 }
@@ -40,7 +41,7 @@ impl Departure {
 
     /// Whether a full socket has kept the call from the server.
     pub fn was_delayed(&self) -> bool {
-        self.progress.get().is_some() && !self.is_copy
+        self.progress.get() > 0 && !self.is_copy
     }
 
     /// When to look again, or `None` if the call has left or the connection has failed.
@@ -70,12 +71,12 @@ impl Departure {
     }
 
     fn deadline(&self, outbox: &Outbox, written: u64, now: Time) -> Option<Time> {
-        let unchanged = self.progress.get().filter(|(before, _)| *before == written);
-        let (_, since) = unchanged.unwrap_or((written, now));
-        self.progress.set(Some((written, since)));
+        if self.progress.replace(written + 1) != written + 1 {
+            self.since.set(now);
+        }
         let patience =
             self.patience.get_or_init(|| Borrowed::new(outbox.fd()).write_timeout().ok()?);
-        Some(since + (*patience)?)
+        Some(self.since.get() + (*patience)?)
     }
 }
 

@@ -233,7 +233,7 @@ impl Connection {
         endpoint.notify();
     }
 
-    fn read_stream(&self, endpoint: &Endpoint, state: &mut State) {
+    fn read_stream(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
         let State { session, link, inbox, notices, .. } = state;
         let mut records = SmallVec::<[_; 2]>::new();
         let read = inbox.read(endpoint.fd, |record| records.push(record));
@@ -250,6 +250,9 @@ impl Connection {
                 session.stream_ended(link)
             }
             Err(error) => session.fail(link, &error),
+        }
+        if !state.session.actions.is_empty() {
+            Self::hold_resent_replies(endpoint, state);
         }
     }
 

@@ -5,12 +5,17 @@
 //! the same with libtirpc, or until the server has caught up.
 
 use super::{Connection, State};
+use crate::proto::Pace;
+use crate::proto::server::Action;
 use crate::runtime::server::Endpoint;
 use crate::sys;
+use crate::wire::rpc;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::Duration;
 
+/// Where so many calls have come at once, more may wait in the client: TCP starts with ten segments.
+const FAR_AHEAD: usize = 4;
 /// The server has caught up when little has come for this long.
 const QUIET: Duration = Duration::from_millis(100);
 
@@ -47,13 +52,30 @@ pub(super) fn unless_gone(written: io::Result<()>) -> io::Result<()> {
 impl Connection {
     /// Decides for a record that is about to be sent.
     pub(super) fn holds_notice(endpoint: &Arc<Endpoint>, state: &mut State) -> bool {
-        if !state.inbox.may_have_more || !sys::stream::is_readable(endpoint.fd) {
+        let is_far_ahead = state.session.streamed() >= FAR_AHEAD
+            || state.inbox.may_have_more && sys::stream::is_readable(endpoint.fd);
+        if !is_far_ahead {
             return false;
         }
         if state.notices == Notices::Prompt {
             Self::hold_notices(endpoint, state);
         }
         state.notices != Notices::Prompt
+    }
+
+    /// Records have been read. The replies that they have sent again count as the library's own: as a
+    /// rule, their client has had them by the link.
+    #[cold]
+    pub(super) fn hold_resent_replies(endpoint: &Arc<Endpoint>, state: &mut State) {
+        if Self::holds_notice(endpoint, state) {
+            for action in &mut state.session.actions {
+                if let Action::Send(record) = action
+                    && record.message.word(4) == Some(rpc::REPLY)
+                {
+                    record.pace = Pace::Held;
+                }
+            }
+        }
     }
 
     fn hold_notices(endpoint: &Arc<Endpoint>, state: &mut State) {

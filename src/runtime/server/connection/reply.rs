@@ -1,6 +1,7 @@
 //! Sending a connection's replies: on the link that the call came by, or else on the stream.
 
 use super::Connection;
+use super::notices::Notices;
 use crate::config::config;
 use crate::log;
 use crate::message::{Encoder, Message, Sink};
@@ -381,10 +382,12 @@ impl Connection {
             session.secure_replies(link);
             self.perform(endpoint, &mut state);
         }
+        let holds_any = state.notices != Notices::Prompt;
         drop(state);
         match &self.outbox {
             Some(outbox) => {
-                let is_written = outbox.backlog() == 0 || outbox.flush_all(LINGER).is_ok();
+                let is_written =
+                    outbox.backlog() == 0 && !holds_any || outbox.flush_all(LINGER).is_ok();
                 // Keepalives, and the client's answer to the end of its link, will not be read.
                 if is_written && had_link {
                     sys::stream::await_sent(outbox.fd(), LINGER);
