@@ -3,7 +3,6 @@
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::{env, fs};
 
 #[path = "build/header.rs"]
@@ -11,6 +10,8 @@ mod header;
 #[allow(dead_code)]
 #[path = "src/abi/layout.rs"]
 mod layout;
+#[path = "build/linker.rs"]
+mod linker;
 
 /// A libtirpc that was configured without GSS-API does not install these.
 const GSS_HEADERS: [&str; 2] = ["rpc/auth_gss.h", "rpc/rpcsec_gss.h"];
@@ -19,7 +20,7 @@ fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     compile_c(&out);
     header::generate(&out);
-    choose_linker();
+    linker::choose();
     link();
 }
 
@@ -83,21 +84,6 @@ fn compile_c(out: &Path) {
         .file("src/capi/variadic.c")
         .warnings_into_errors(true)
         .compile("rdmarpc_c");
-}
-
-/// GNU ld refuses our version script beside rustc's own, and versioned names in the command, so
-/// link with lld: the one that rustup ships, or else the system's.
-fn choose_linker() {
-    let rustc = env::var_os("RUSTC").expect("cargo sets RUSTC");
-    let printed = Command::new(rustc).arg("--print=target-libdir").output().expect("rustc runs");
-    let libraries = String::from_utf8_lossy(&printed.stdout);
-    let bundled = Path::new(libraries.trim_end()).with_file_name("bin/gcc-ld");
-    if bundled.join("ld.lld").exists() {
-        println!("cargo::rustc-link-arg=-B{}", bundled.display());
-    } else if Command::new("ld.lld").arg("--version").output().is_err() {
-        println!("cargo::error=symbol versions need the linker lld: install the package lld");
-    }
-    println!("cargo::rustc-link-arg=-fuse-ld=lld");
 }
 
 fn link() {
