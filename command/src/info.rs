@@ -5,7 +5,7 @@ use crate::{Outcome, run, text};
 use clap::{Arg, ArgMatches, Command};
 use rdmarpc::tool::{self, Config, Transport};
 use std::io::{self, Write};
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, ToSocketAddrs};
 
 /// Linux's default, which is enough for a few connections.
 const AMPLE_MEMLOCK: usize = 8 << 20;
@@ -22,12 +22,10 @@ pub fn command() -> Command {
 /// The addresses that a connection to `host` would have: ours, and its own.
 fn route(host: &str) -> io::Result<(IpAddr, IpAddr)> {
     let mut failure = io::ErrorKind::NotFound.into();
-    // Connecting a datagram socket only looks up the route, so any port serves.
+    // Nothing is sent, so any port serves.
     for peer in (host, 9).to_socket_addrs()? {
-        let any: IpAddr = if peer.is_ipv4() { [0u8; 4].into() } else { [0u8; 16].into() };
-        let socket = UdpSocket::bind(SocketAddr::new(any, 0));
-        match socket.and_then(|socket| socket.connect(peer).and(socket.local_addr())) {
-            Ok(local) => return Ok((local.ip(), peer.ip())),
+        match tool::routed_source(peer) {
+            Ok(local) => return Ok((local, peer.ip())),
             Err(error) => failure = error,
         }
     }

@@ -1,12 +1,13 @@
 //! A call to the rpcbind of every host on the attached networks.
 
+use super::PORT;
 use super::channel::MAX_DATAGRAM;
 use super::lookup::{RemoteCall, RemoteReply};
 use super::message::{self, CALLIT, PORTMAP};
 use super::netconfig::Entry;
 use super::socket::Kind;
-use super::{PORT, address};
 use crate::abi::*;
+use crate::sys::network::{InterfaceFlags, interface_addresses};
 use crate::wire::Writer;
 use crate::{log, sys};
 use libc::{AF_INET, AF_INET6, c_int};
@@ -43,29 +44,16 @@ impl Network {
 
 /// One address for each interface that is up and can reach all its neighbours.
 fn targets(family: c_int) -> Vec<SocketAddr> {
-    let mut targets = Vec::new();
-    let mut list = std::ptr::null_mut();
-    // SAFETY: the list is only read, until it is freed, and its addresses are null or whole.
-    unsafe {
-        if libc::getifaddrs(&mut list) != 0 {
-            return targets;
-        }
-        for interface in std::iter::successors(list.as_ref(), |at| at.ifa_next.as_ref()) {
-            let can =
-                |flag| interface.ifa_flags as c_int & (libc::IFF_UP | flag) == libc::IFF_UP | flag;
-            targets.extend(match address::internet(interface.ifa_addr) {
-                Some(SocketAddr::V4(_)) if family == AF_INET && can(libc::IFF_BROADCAST) => {
-                    address::internet(interface.ifa_ifu).map(|all| SocketAddr::new(all.ip(), PORT))
-                }
-                Some(SocketAddr::V6(_)) if family == AF_INET6 && can(libc::IFF_MULTICAST) => {
-                    let link = libc::if_nametoindex(interface.ifa_name);
-                    Some(SocketAddrV6::new(GROUP, PORT, 0, link).into())
-                }
-                _ => None,
-            });
-        }
-        libc::freeifaddrs(list);
-    }
+    let mut targets: Vec<_> = (interface_addresses().into_iter().flatten())
+        .filter(|own| own.flags.contains(InterfaceFlags::UP))
+        .filter_map(|own| match (family, own.address) {
+            (AF_INET, SocketAddr::V4(_)) => Some(SocketAddr::new(own.broadcast?, PORT)),
+            (AF_INET6, SocketAddr::V6(_)) if own.flags.contains(InterfaceFlags::MULTICAST) => {
+                Some(SocketAddrV6::new(GROUP, PORT, 0, own.index).into())
+            }
+            _ => None,
+        })
+        .collect();
     targets.sort();
     targets.dedup();
     targets

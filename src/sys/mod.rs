@@ -13,6 +13,7 @@ mod longjmp;
 mod mapping;
 #[cfg(test)]
 pub mod model;
+pub mod network;
 mod poll;
 mod process;
 pub mod sanitizer;

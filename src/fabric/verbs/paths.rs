@@ -2,12 +2,9 @@
 
 use crate::config::config;
 use crate::direct::{self, Egress};
-use crate::sys::check;
-use crate::sys::socket::address_from;
-use std::ffi::CStr;
+use crate::sys::network::{InterfaceFlags, interface_addresses, routed_source};
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::ptr::null_mut;
+use std::net::{IpAddr, SocketAddr};
 
 #[derive(Clone)]
 pub struct OwnAddress {
@@ -40,37 +37,15 @@ impl OwnAddress {
     }
 }
 
-/// `address` must be null or valid.
-unsafe fn socket_address(address: *const libc::sockaddr) -> Option<SocketAddr> {
-    let len = match address.as_ref()?.sa_family.into() {
-        libc::AF_INET => size_of::<libc::sockaddr_in>(),
-        libc::AF_INET6 => size_of::<libc::sockaddr_in6>(),
-        _ => return None,
-    };
-    address_from(std::slice::from_raw_parts(address.cast(), len))?.as_socket()
-}
-
 /// The addresses of the interfaces that are running, and that `RDMARPC_INTERFACES` allows.
 pub fn own_addresses() -> io::Result<Vec<OwnAddress>> {
-    let mut list = null_mut();
-    // SAFETY: the list is read before it is freed.
-    let mut addresses: Vec<_> = unsafe {
-        check(libc::getifaddrs(&mut list))?;
-        let entries = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref());
-        let running = entries.filter(|entry| entry.ifa_flags & libc::IFF_RUNNING as u32 != 0);
-        let addresses = running.filter_map(|entry| {
-            // The name may be an alias, such as `ib0:1`.
-            let name = CStr::from_ptr(entry.ifa_name).to_string_lossy();
-            Some(OwnAddress {
-                interface: name.split(':').next()?.into(),
-                address: socket_address(entry.ifa_addr)?,
-                mask: socket_address(entry.ifa_netmask)?.ip(),
-            })
-        });
-        let addresses = addresses.collect();
-        libc::freeifaddrs(list);
-        addresses
-    };
+    let running = interface_addresses()?.filter(|own| own.flags.contains(InterfaceFlags::RUNNING));
+    let mut addresses: Vec<_> = running
+        .filter_map(|own| {
+            let interface = own.label.split(':').next()?.into();
+            Some(OwnAddress { interface, address: own.address, mask: own.mask })
+        })
+        .collect();
     let allowed = &config().interfaces;
     addresses.retain(|own| allowed.is_empty() || allowed.contains(&own.interface));
     Ok(addresses)
@@ -128,19 +103,13 @@ pub fn paths_to(peers: &[SocketAddr], failed: Option<Path>) -> io::Result<Vec<Pa
     // A sandbox may refuse the netlink socket, and then the routing table has to do.
     let own =
         own_addresses().or_else(|error| if is_limited { Err(error) } else { Ok(Vec::new()) })?;
-    let mut paths = choose(&own, peers, is_limited, routed_source);
+    let mut paths = choose(&own, peers, is_limited, |peer| routed_source(peer).ok());
     if let Some(failed) = failed {
         paths.sort_by_key(|path| {
             (path.shares_an_end_with(&failed), path.is_routed, *path == failed)
         });
     }
     Ok(paths)
-}
-
-/// Connecting a datagram socket only consults the routing table.
-fn routed_source(peer: SocketAddr) -> Option<IpAddr> {
-    let socket = UdpSocket::bind(if peer.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
-    socket.connect(peer).and_then(|()| socket.local_addr()).ok().map(|local| local.ip())
 }
 
 fn choose(
