@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from cases import KIB, MIB, STOCK, Alone, Case, Perftest, Rpc, Ucx, Verbs
+from programs import Nis, Ogdi
 from simulated import BareSends, EveryAdapter, Links, OwnMemory, Simulated
 
 SIZES = [0, 256, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB, 128 * MIB, 1024 * MIB]
@@ -305,6 +306,8 @@ def native() -> list[Row | Plot]:
             Rpc("shm", "read", MIB),
             Alone(STOCK, "limit", "copy"),
         ),
+        Row("debian-ogdi", "Debian's OGDI fetches a chart", Ogdi("shm"), Ogdi(STOCK)),
+        Row("debian-nis", "Debian's NIS copies a map", Nis("shm"), Nis(STOCK)),
         against_stock("clients-8", "8 clients on two cores", replace(null, clients=8, cores=2), 3),
         against_stock("one-core", "Client and server on one core", replace(null, cores=1), 1.2),
         against_stock("async", "Null calls, 32 in flight", Rpc("shm", "async"), 150),
