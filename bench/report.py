@@ -1,9 +1,10 @@
-"""Turns results into tables, plots and the figures of docs/performance.md."""
+"""Turns results into tables, plots and the tables of the manual."""
 
 import json
 import re
 import subprocess
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from statistics import median
 
@@ -34,6 +35,12 @@ DETAILS = {
     "server_mib": "Server MiB",
 }
 SETTINGS = {"native": "native", "lab": "emulated", "device": "RDMA device"}
+TABLE = re.compile(
+    r"(?P<begin><!-- begin (?P<setting>\w+): (?P<rows>[^>]*) -->\n).*?(?P<end><!-- end -->)", re.S
+)
+"""A table of the manual. Its mark names rows, with wildcards, and perhaps MACHINE."""
+MACHINE = "machine"
+"""Stands for the sentence that says where and how the run was made."""
 
 
 @dataclass
@@ -174,11 +181,52 @@ def write(items: list[Row | Plot], results: Results, directory: Path) -> str:
     return "\n".join(filter(None, parts))
 
 
-def publish(items: list[Row | Plot], results: Results, page: Path) -> None:
-    """Rewrites the part of the page that lies between this setting's two marks."""
-    begin, end = (f"<!-- {word} {results.setting} -->\n" for word in ("begin", "end"))
-    before, _, rest = page.read_text().partition(begin)
-    _, found, after = rest.partition(end)
-    if not found:
-        raise SystemExit(f"{page} lacks the marks {begin.strip()} and {end.strip()}")
-    page.write_text(before + begin + write(items, results, page.with_suffix("")) + end + after)
+def named_by(mark: re.Match[str], rows: list[Row]) -> list[Row]:
+    named = []
+    for pattern in (word for word in mark["rows"].split() if word != MACHINE):
+        if not (matches := [row for row in rows if fnmatchcase(row.name, pattern)]):
+            raise SystemExit(f"the manual names {pattern!r}, which is no row: see --list")
+        named += matches
+    return named
+
+
+def published(rows: list[Row], setting: str, pages: list[Path]) -> list[Row]:
+    """Those that the pages show."""
+    marks = (mark for page in pages for mark in TABLE.finditer(page.read_text()))
+    named = {row for mark in marks if mark["setting"] == setting for row in named_by(mark, rows)}
+    if not named:
+        raise SystemExit(f"the manual has no table of {setting} rows")
+    return [row for row in rows if row in named]
+
+
+def summary(rows: list[Row], results: Results) -> str:
+    """A table without targets, in which a row's second line does not repeat its name."""
+    lines = [["Row", "Work", "Samples", "rdmarpc", "Reference", "Ratio"]]
+    for row in rows:
+        for index, (name, title, *figures, ratio, _, _) in enumerate(judged(row, results)):
+            label = ["", ""] if index else [name, title]
+            lines.append([*label, *figures, ratio if row.reference else ""])
+    return markdown(lines)
+
+
+def rewrite(page: Path, rows: list[Row], results: Results) -> None:
+    def table(mark: re.Match[str]) -> str:
+        if mark["setting"] != results.setting:
+            return mark[0]
+        parts = [results.provenance + "\n"] if MACHINE in mark["rows"].split() else []
+        parts += [summary(named, results)] if (named := named_by(mark, rows)) else []
+        return mark["begin"] + "\n".join(parts) + mark["end"]
+
+    page.write_text(TABLE.sub(table, page.read_text()))
+
+
+def publish(rows: list[Row], results: Results, pages: list[Path], directory: Path) -> None:
+    """Rewrites the pages' tables of this setting, and leaves their samples in the directory."""
+    rows = published(rows, results.setting, pages)
+    if lacking := [r.name for r in rows if not all(results.rounds(c, r.metric) for c in r.cases())]:
+        raise SystemExit(f"the run has no figure for {', '.join(lacking)}: use --published")
+    for page in pages:
+        rewrite(page, rows, results)
+    samples = {str(case): results.samples[str(case)] for row in rows for case in row.cases()}
+    shown = replace(results, names=[row.name for row in rows], samples=samples, failures={})
+    shown.save(directory / f"{results.setting}.json")
