@@ -33,17 +33,20 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 	}
 }
 
-/* A blob in a file's mapping, which both ends have registered before they have a connection. */
-static CLIENT *begin(size_t size, int access)
+/* A blob in a range that both ends have registered before they have a connection. */
+static CLIENT *begin_in(char *memory, size_t size, int access)
 {
-	int file = memfd_create("cache", MFD_CLOEXEC);
-
-	CHECK(ftruncate(file, size) == 0);
-	CHECK((range = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)) != MAP_FAILED);
+	CHECK((range = memory) != MAP_FAILED);
 	cached = blob_in(range + 1001, LEN, 7);
-	CHECK(mprotect(range, size, access) == 0 && close(file) == 0 && rdmarpc_buf_register(range, size) == 0);
+	CHECK(access & PROT_WRITE || mprotect(range, size, access) == 0);
+	CHECK(rdmarpc_buf_register(range, size) == 0);
 	service = start_service(dispatch, svc_run);
 	return link_to(service);
+}
+
+static CLIENT *begin(size_t size, int access)
+{
+	return begin_in(shared_memory(size), size, access);
 }
 
 static void put(CLIENT *client)
@@ -105,6 +108,58 @@ static void sent_in_place(void)
 	CHECK_CALL(client, DEREGISTER, xdr_void, NULL, xdr_void, NULL);
 	check_copies(client, 1);
 	end(client);
+}
+
+/* Initialized data is a mapping of the program's own file. */
+static void static_data(void)
+{
+	static char data[LEN + 2000] = { 1 };
+	CLIENT *client = begin_in(data, sizeof data, PROT_READ | PROT_WRITE);
+
+	check_copies(client, 0);
+	end(client);
+}
+
+/* Truncation takes the pages of both kinds of mapping away. The first page is anonymous. */
+static void rewrite_mapped_file(int kind)
+{
+	enum { SIZE = 1 << 20 };
+	int file = memfd_create("cache", MFD_CLOEXEC), page = getpagesize();
+	char *memory = shared_memory(SIZE);
+
+	CHECK(ftruncate(file, SIZE) == 0);
+	struct blob first = new_blob(LEN, 7);
+	CHECK(pwrite(file, first.bytes, LEN, 1001) == LEN);
+	CHECK(mmap(memory + page, SIZE - page, PROT_READ | PROT_WRITE, kind | MAP_FIXED, file, page) != MAP_FAILED);
+	CLIENT *client = begin_in(memory, SIZE, PROT_READ | PROT_WRITE);
+	get(client);
+	put(client);
+	CHECK(ftruncate(file, 0) == 0 && ftruncate(file, SIZE) == 0 && pwrite(file, "new", 3, LEN / 2) == 3);
+	struct blob got = { 0 }, echoed = { 0 };
+	CHECK_CALL(client, GET_CACHED, xdr_void, NULL, xdr_blob, &got);
+	CHECK_CALL(client, ECHO, xdr_blob, &cached, xdr_blob, &echoed);
+	CHECK(!memcmp(range + LEN / 2, "new", 4));
+	CHECK(got.len == LEN && !memcmp(got.bytes, cached.bytes, LEN));
+	CHECK(echoed.len == LEN && !memcmp(echoed.bytes, cached.bytes, LEN));
+	/* The simulated device reads by address, so there only the copies tell. */
+	CHECK(pwrite(file, first.bytes, LEN, 1001) == LEN);
+	check_copies(client, 1);
+	const char *reason = rdmarpc_buf_reason(range);
+	CHECK(!runs_on("rdma") || strstr(reason, "maps the file /memfd:cache") || strstr(reason, "memory windows"));
+	free(first.bytes);
+	free(got.bytes);
+	free(echoed.bytes);
+	end(client);
+}
+
+static void shared_file_is_rewritten(void)
+{
+	rewrite_mapped_file(MAP_SHARED);
+}
+
+static void private_file_is_rewritten(void)
+{
+	rewrite_mapped_file(MAP_PRIVATE);
 }
 
 static void read_only_and_in_a_child(void)
@@ -190,5 +245,6 @@ static void misuse(void)
 int main(void)
 {
 	return RUN_CASES(CASE(sent_in_place), CASE(read_only_and_in_a_child), CASE(too_large_to_pin),
-			 CASE(in_flight_and_through_failures), SERIAL_CASE(misuse));
+			 CASE(in_flight_and_through_failures), SERIAL_CASE(misuse), CASE(static_data),
+			 CASE(shared_file_is_rewritten), CASE(private_file_is_rewritten));
 }

@@ -8,6 +8,7 @@
 //! mapping, registering and what overflows a cache. It comes before any shard's lock, so no span
 //! may be dropped under one of those.
 
+mod backing;
 mod cache;
 mod class;
 mod heap;

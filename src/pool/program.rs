@@ -1,7 +1,8 @@
 //! Ranges of the program's own memory that it has registered, to be sent and received in place.
 //!
-//! Each is pinned whole, when it is first sent through a device.
+//! Each is pinned whole, when it is first sent through a device. One that maps a file is copied.
 
+use super::backing::check_pinnable;
 use super::pins::{Keys, Pin, Registrar};
 use super::regions::REGIONS;
 use super::{Span, with_room};
@@ -106,7 +107,9 @@ pub(super) fn keys(span: &Span, registrar: &dyn Registrar) -> io::Result<Keys> {
             .or_else(|| failure.map(|(why, _)| Err(io::Error::other(why.clone()))))
     });
     known.unwrap_or_else(|| {
-        let mut pinned = check_share(mapping.len())
+        let start = mapping.start().addr();
+        let mut pinned = check_pinnable(start..start + mapping.len())
+            .and_then(|()| check_share(mapping.len()))
             .and_then(|()| with_room(|| Pin::new(registrar, mapping)))
             .map(Some);
         // A pin that another thread has made needless is dropped outside the table.

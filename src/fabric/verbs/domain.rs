@@ -177,7 +177,7 @@ impl Registrar for Domain {
             Err(error) if !mapping.is_programs() || error.kind() == io::ErrorKind::OutOfMemory => {
                 Err(error)
             }
-            // It may be read-only, or a file that cannot be pinned for writing.
+            // It may be read-only.
             Err(_) => {
                 self.pd.check()?;
                 let region = ibv_reg_mr(self.pd.raw(), start.cast(), len, 0);
