@@ -22,11 +22,13 @@ SANITIZED := $(BIN)/tools/sanitized
 $(BIN)/obj/ctest/tools/sanitized.o: COMPILE += -fsanitize=thread
 $(SANITIZED): TEST_LIBS += -fsanitize=thread
 
-$(call programs,unit rpc) $(SANITIZED): $(BIN)/%: $(BIN)/obj/ctest/%.o | $(LIBRARY)
+EXTENDED := $(SANITIZED) $(BIN)/tools/adapter-quirks
+
+$(call programs,unit rpc) $(EXTENDED): $(BIN)/%: $(BIN)/obj/ctest/%.o | $(LIBRARY)
 	@mkdir -p $(@D)
 	$(LINK) $(WITH_RDMARPC) $(TEST_LIBS)
 
-$(filter-out $(SANITIZED),$(call programs,diff tools)): $(BIN)/%: $(BIN)/obj/ctest/%.o
+$(filter-out $(EXTENDED),$(call programs,diff tools)): $(BIN)/%: $(BIN)/obj/ctest/%.o
 	@mkdir -p $(@D)
 	$(LINK) $(WITH_TIRPC) $(TEST_LIBS)
 

@@ -43,7 +43,7 @@ EXPORTED int ibv_query_device(struct ibv_context *context, struct ibv_device_att
 
 	if (error)
 		return error;
-	attributes->vendor_id = profile->vendor ?: attributes->vendor_id;
+	attributes->vendor_id = profile->vendor;
 	attributes->device_cap_flags &=
 		~(IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B);
 	attributes->device_cap_flags |= profile->window_flags;

@@ -138,7 +138,7 @@ static struct pair *find(const struct ibv_qp *qp)
 int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_send_wr **bad)
 {
 	struct pair *pair = find(qp);
-	struct ibv_send_wr *refused = NULL;
+	struct ibv_send_wr *refused = NULL, *unknown = first;
 	unsigned count = 0, taken = 0;
 
 	pthread_mutex_lock(&pair->posting);
@@ -149,17 +149,19 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_send_wr *
 		*bad = first;
 		return EINVAL;
 	}
-	for (const struct ibv_send_wr *request = first; request; request = request->next) {
+	while (unknown && !(profile->lacks_send_with_invalidate && unknown->opcode == IBV_WR_SEND_WITH_INV))
+		unknown = unknown->next;
+	for (const struct ibv_send_wr *request = first; request != unknown; request = request->next) {
 		struct ibv_send_wr copy = *request;
 
 		/* No more are admitted than the chain has room for. */
 		admit(pair, &copy, &pair->chain[count].element);
-		copy.next = request->next ? &pair->chain[count + 1].request : NULL;
+		copy.next = request->next != unknown ? &pair->chain[count + 1].request : NULL;
 		pair->chain[count++].request = copy;
 	}
 	unlock();
-	int error = device_ops.post_send(qp, first ? &pair->chain->request : NULL, &refused);
-	*bad = NULL;
+	int error = count || !unknown ? device_ops.post_send(qp, first ? &pair->chain->request : NULL, &refused) : 0;
+	*bad = unknown;
 	/* When only the doorbell fails, as with EACCES after a change of user, all are in the ring. */
 	if (error && error != EACCES && refused) {
 		for (*bad = first; refused != &pair->chain[taken].request; taken++)
@@ -169,7 +171,7 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_send_wr *
 		unlock();
 	}
 	pthread_mutex_unlock(&pair->posting);
-	return error;
+	return error ?: unknown ? EINVAL : 0;
 }
 
 static int post_one_receive(struct pair *pair, struct ibv_recv_wr request)

@@ -44,6 +44,13 @@ static void forget_parent(void)
 	state = (struct state){ .lock = PTHREAD_MUTEX_INITIALIZER };
 }
 
+/* For a test whose processes have different adapters, before each opens its device. */
+EXPORTED void adapter_choose(const char *name)
+{
+	if (!(profile = profile_named(name)) || setenv("TEST_ADAPTER", name, 1))
+		violation("setup", "'%s' is no profile", name);
+}
+
 __attribute__((constructor)) static void begin(void)
 {
 	const char *name = getenv("TEST_ADAPTER") ?: "";

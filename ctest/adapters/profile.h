@@ -9,7 +9,7 @@ enum inline_policy { INLINE_REFUSED, INLINE_LOWERED, INLINE_IGNORED };
 
 struct profile {
 	const char *name, *device;
-	/* Where it matters; else that of the lab's device shows. */
+	/* By which the library knows the optional verbs. */
 	unsigned vendor;
 	unsigned window_flags;
 	bool makes_windows;
@@ -20,6 +20,7 @@ struct profile {
 	unsigned rings, slot_overhead;
 	bool flushes_on_event, posts_only_when_ready, lacks_connections;
 	bool lacks_shared_receives, resizes_completions;
+	bool lacks_send_with_invalidate;
 };
 
 const struct profile *profile_named(const char *name);

@@ -19,7 +19,7 @@ static const struct profile profiles[] = {
 		.rings = 1, /* hw/mlx5/qp.c, _create_user_qp */
 		.resizes_completions = true, /* providers/mlx5/verbs.c, mlx5_resize_cq */
 	}, {
-		.name = "bnxt_re", .device = "rxe",
+		.name = "bnxt_re", .device = "rxe", .vendor = 0x14e4,
 		/* hw/bnxt_re/ib_verbs.c, bnxt_re_query_device; providers/bnxt_re has no alloc_mw. */
 		.window_flags = TYPE_2,
 		/* hw/bnxt_re/qplib_sp.c, bnxt_qplib_get_dev_attr, for slots of fixed size. Inline
@@ -27,8 +27,9 @@ static const struct profile profiles[] = {
 		.send_sges = 6, .receive_sges = 6, .read_sges = 6, .reads = 126,
 		.slot_overhead = 32, .most_inline = 96,
 		.rings = 2, /* hw/bnxt_re/ib_verbs.c, bnxt_re_init_user_qp */
+		.lacks_send_with_invalidate = true, /* providers/bnxt_re/main.h, bnxt_re_ibv_to_bnxt_wr_opcd */
 	}, {
-		.name = "hns", .device = "rxe",
+		.name = "hns", .device = "rxe", .vendor = 0x19e5,
 		/* providers/hns has no alloc_mw, though hw/hns/hns_roce_main.c has. There
 		 * hns_roce_query_device sets no window flags: to advertise them is the harder case. */
 		.window_flags = TYPE_2,
@@ -38,7 +39,7 @@ static const struct profile profiles[] = {
 		.send_sges = 32, .receive_sges = 32, .read_sges = 32, .reads = 128, /* firmware */
 		.rings = 1, /* hw/hns/hns_roce_mr.c, mtr_alloc_bufs */
 	}, {
-		.name = "mana", .device = "rxe",
+		.name = "mana", .device = "rxe", .vendor = 0x1414,
 		/* hw/mana/main.c, mana_ib_query_device, sets no window flags. Nothing in providers/mana
 		 * reads max_inline_data or IBV_SEND_INLINE: see wr.c, mana_ib_post_send_request. */
 		.inline_policy = INLINE_IGNORED, .slot_overhead = 48,
@@ -48,7 +49,7 @@ static const struct profile profiles[] = {
 		.flushes_on_event = true, /* providers/mana/mana.c, mana_async_event */
 		.posts_only_when_ready = true, /* providers/mana/wr.c, mana_ib_post_send and _recv */
 	}, {
-		.name = "irdma", .device = "siw",
+		.name = "irdma", .device = "siw", .vendor = 0x8086,
 		.window_flags = TYPE_1, /* hw/irdma/verbs.c, irdma_query_device */
 		/* The E810: hw/irdma/user.h and icrdma_hw.h, enforced by providers/irdma/uverbs.c,
 		 * irdma_ucreate_qp. */
@@ -56,7 +57,7 @@ static const struct profile profiles[] = {
 		.send_sges = 13, .receive_sges = 13, .read_sges = 13, .reads = 127,
 		.rings = 1, /* hw/irdma/verbs.c, irdma_reg_user_mr_type_qp */
 	}, {
-		.name = "cxgb4", .device = "siw",
+		.name = "cxgb4", .device = "siw", .vendor = 0x1425,
 		/* hw/cxgb4/provider.c, c4iw_query_device, with t4.h and cm.c's c4iw_max_read_depth;
 		 * providers/cxgb4 has no alloc_mw. */
 		.window_flags = TYPE_1,
@@ -64,21 +65,22 @@ static const struct profile profiles[] = {
 		.most_inline = 280, /* hw/cxgb4/qp.c, c4iw_create_qp */
 		.rings = 0, /* hw/cxgb4/qp.c, alloc_host_sq: they are the kernel's memory */
 	}, {
-		.name = "qedr", .device = "siw",
+		.name = "qedr", .device = "siw", .vendor = 0x1077,
 		/* hw/qedr/verbs.c: qedr_query_device sets no window flags, and qedr_check_qp_attrs
 		 * refuses more than the network driver's IWARP_REQ_MAX_INLINE_DATA_SIZE. */
 		.slot_overhead = 32, .most_inline = 128,
 		.send_sges = 4, .receive_sges = 4, .read_sges = 4, .reads = 32, /* firmware */
 		.rings = 2, /* hw/qedr/verbs.c, qedr_create_user_qp */
 	}, {
-		.name = "erdma", .device = "siw",
+		.name = "erdma", .device = "siw", .vendor = 0x1ded,
 		/* hw/erdma/erdma_verbs.c, erdma_query_device and erdma_qp_validate_cap, with
 		 * erdma_verbs.h. */
 		.slot_overhead = 32, .most_inline = 96,
 		.send_sges = 6, .receive_sges = 1, .read_sges = 1, .reads = 128,
 		.rings = 2, /* hw/erdma/erdma_verbs.c, init_user_qp */
+		.lacks_send_with_invalidate = true, /* providers/erdma/erdma_verbs.c, before rdma-core 60 */
 	}, {
-		.name = "efa", .device = "rxe",
+		.name = "efa", .device = "rxe", .vendor = 0x1d0f,
 		/* providers/efa/verbs.c, efa_create_qp; hw/efa/efa_verbs.c, efa_qp_validate_attr.
 		 * There efa_query_device leaves the Read limits at 0. */
 		.lacks_connections = true,

@@ -3,6 +3,7 @@
 use super::cm::{DeviceId, Id};
 use super::group::Member;
 use super::owned::Owned;
+use super::vendor::KnownVerbs;
 use super::{channel, status};
 use crate::config::config;
 use crate::fabric::rdma_core::ibverbs::*;
@@ -12,14 +13,12 @@ use std::io::{self, ErrorKind};
 use std::mem::{MaybeUninit, zeroed};
 use std::os::fd::RawFd;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 const SYSFS: &str = "/sys/class/infiniband";
 /// libibverbs prints a warning when an ordinary user can lock no more than this.
 const WARNING_MEMLOCK: libc::rlim_t = 32 << 10;
-/// The vendors whose adapters are known to hold a peer to a window's bounds. Soft-RoCE checks only
-/// those of the region beneath it, which holds other connections' bytes.
-const BOUNDED_WINDOWS: [u32; 1] = [MELLANOX];
-const MELLANOX: u32 = 0x02c9;
 
 /// Fails if RDMA cannot work here, before the libraries can complain or open anything.
 pub fn check_host() -> io::Result<()> {
@@ -103,8 +102,8 @@ pub struct Device {
     pub iwarp: bool,
     /// Whether it has memory windows of type 2, which belong to one queue pair, and enforces their bounds.
     pub windows: bool,
-    /// Whether it can Send With Invalidate.
-    pub invalidates: bool,
+    /// Whether it can Send With Invalidate. The first refusal ends that.
+    pub invalidates: Arc<AtomicBool>,
     /// The most work requests in one queue, and in a shared receive queue that is fit for use.
     pub queue: usize,
     pub shared_queue: usize,
@@ -155,13 +154,15 @@ impl Device {
         let reads = |most: libc::c_int| (most as usize).min(lowered.reads).min(16) as u8;
         let extensions = ibv_device_cap_flags::IBV_DEVICE_MEM_MGT_EXTENSIONS;
         let iwarp = device.transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP;
+        let known = KnownVerbs::of(has.vendor_id);
+        let invalidates = known.send_with_invalidate && has.device_cap_flags & extensions.0 != 0;
         Ok(Self {
             id,
             is_software: !Path::new(SYSFS).join(name(device)).join("device").exists(),
             iwarp,
-            invalidates: has.device_cap_flags & extensions.0 != 0,
+            invalidates: Arc::new(invalidates.into()),
             windows: lowered.windows
-                && BOUNDED_WINDOWS.contains(&has.vendor_id)
+                && known.windows
                 && has.device_cap_flags & windows.0 != 0
                 && makes_windows(&context),
             // One completion queue serves both of a link's work queues.

@@ -30,6 +30,7 @@ mod shared_receives;
 mod standing;
 #[cfg(test)]
 pub mod tests;
+mod vendor;
 mod work;
 
 pub use connector::{Connected, Connector, Secrets};

@@ -14,6 +14,8 @@ use rdma_sys::ibv_qp_state::*;
 use std::io;
 use std::mem::zeroed;
 use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Six tries of 4.096 µs × 2¹⁷ give up on a dead path after 3.2 seconds. Soft-RoCE takes a retry
 /// count of 7 to mean for ever.
@@ -157,7 +159,9 @@ impl QueuePair {
     /// Valid while the pair lives.
     pub fn send_queue(&self, device: &Device) -> SendQueue {
         let files = device.is_software.then(|| self.0.files());
-        SendQueue { pair: self.raw(), files, iwarp: device.iwarp, is_siw: device.is_siw() }
+        let (iwarp, is_siw, invalidates) =
+            (device.iwarp, device.is_siw(), device.invalidates.clone());
+        SendQueue { pair: self.raw(), files, iwarp, is_siw, invalidates }
     }
 
     /// Makes the device give back every work request. False if the device is gone.
@@ -184,6 +188,8 @@ pub struct SendQueue {
     files: Option<Files>,
     iwarp: bool,
     is_siw: bool,
+    /// The device's.
+    invalidates: Arc<AtomicBool>,
 }
 
 // SAFETY: libibverbs may be called from any thread.
@@ -201,18 +207,32 @@ impl SendQueue {
         }
         self.files.as_ref().map_or(Ok(()), Files::check)?;
         crate::stats::POSTS.add(1);
-        let post = || match ibv_post_send(self.pair, first, &mut null_mut()) {
-            0 => Ok(()),
-            result => self.recover(result),
+        let post = || {
+            let mut refused = null_mut();
+            match ibv_post_send(self.pair, first, &mut refused) {
+                0 => Ok(()),
+                result => self.recover(result, refused),
+            }
         };
         if self.is_siw { without_sigpipe(post) } else { post() }
     }
 
+    /// `refused` is null, or the first request of the chain that the provider has not taken.
     #[cold]
-    unsafe fn recover(&self, result: libc::c_int) -> io::Result<()> {
+    unsafe fn recover(&self, result: libc::c_int, refused: *mut ibv_send_wr) -> io::Result<()> {
+        let invalidates = |it: &ibv_send_wr| it.opcode == ibv_wr_opcode::IBV_WR_SEND_WITH_INV;
         match status("cannot post to the RDMA device", result) {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 doorbell::ring(self.pair, self.iwarp).map_err(|_| error)
+            }
+            // After a plain Send the peer invalidates its key itself (RFC 8797, section 4.1).
+            Err(_) if refused.as_ref().is_some_and(invalidates) => {
+                self.invalidates.store(false, Relaxed);
+                crate::stats::REMOTE_INVALIDATIONS.subtract(1);
+                (*refused).opcode = ibv_wr_opcode::IBV_WR_SEND;
+                let mut next = null_mut();
+                let result = ibv_post_send(self.pair, refused, &mut next);
+                self.recover(result, next)
             }
             result => result,
         }

@@ -17,6 +17,7 @@ use crate::wire::private_data::{Greeting, PrivateData, ProbeTarget};
 use rdma_sys::ibv_access_flags;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 /// Who has connected.
@@ -147,7 +148,7 @@ impl VerbsLink {
         link.add_receives(first).inspect_err(|error| refuse(&link.id, error))?;
         let data = match client {
             Client::Standard => {
-                let invalidates = link.domain.device.invalidates;
+                let invalidates = link.domain.device.invalidates.load(Relaxed);
                 link.invalidates_remotely = invalidates && said.remote_invalidation;
                 PrivateData { remote_invalidation: invalidates, ..link.private_data(None) }
             }

@@ -1,0 +1,94 @@
+/* The library on adapters that differ from what they advertise, or from the lab's devices. Needs the
+ * adapter layer before the simulated device: see system/adapters.sh. */
+#include "../support/cases.h"
+
+#include <dlfcn.h>
+#include <infiniband/verbs.h>
+
+#define NEXT(function) ((typeof(&function))dlsym(RTLD_NEXT, #function))
+#define HOOK(type, name) ((type)dlsym(RTLD_DEFAULT, #name))
+
+enum { COUNTER = FIRST_FREE_PROCEDURE, /* a counter's name -> its value at the server */
+       MELLANOX = 0x02c9 };
+
+/* For the processes that are started from now on: their adapter, and a vendor that it is to claim. */
+static unsigned claimed_vendor;
+
+static void choose(const char *adapter, unsigned vendor)
+{
+	HOOK(void (*)(const char *), adapter_choose)(adapter);
+	claimed_vendor = vendor;
+}
+
+int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attributes)
+{
+	int error = NEXT(ibv_query_device)(context, attributes);
+
+	attributes->vendor_id = claimed_vendor ?: attributes->vendor_id;
+	return error;
+}
+
+static void dispatch(struct svc_req *request, SVCXPRT *xprt)
+{
+	char name[64], *start = name;
+
+	if (request->rq_proc != COUNTER)
+		return standard_dispatch(request, xprt);
+	CHECK(svc_getargs(xprt, XDRPROC(xdr_wrapstring), &start));
+	svc_sendreply(xprt, XDRPROC(xdr_u_int), &(u_int){ rdmarpc_counter(name) });
+}
+
+static u_int servers_count(CLIENT *client, const char *name)
+{
+	u_int count;
+
+	CHECK_CALL(client, COUNTER, xdr_wrapstring, &name, xdr_u_int, &count);
+	return count;
+}
+
+static struct service start_standard(dispatch_t dispatcher)
+{
+	setenv("RDMARPC_LISTEN", "20049", 1);
+	return start_service(dispatcher, svc_run);
+}
+
+static CLIENT *standard_client(size_t largest_reply)
+{
+	CLIENT *client;
+
+	EVENTUALLY((client = rdmarpc_clnt_create(getenv("TEST_HOST"), 0, TEST_PROGRAM, TEST_VERSION, largest_reply)));
+	return client;
+}
+
+/* A client with windows asks for remote invalidation, as Linux's does. Returns how many it got. */
+static u_int invalidations_by(const char *adapter, unsigned vendor)
+{
+	choose(adapter, vendor);
+	struct service service = start_standard(dispatch);
+	choose("mlx5", 0);
+	CLIENT *client = standard_client(2 * LONG);
+
+	for (int i = 0; i < 3; i++)
+		check_get(client, LONG);
+	u_int count = servers_count(client, "remote_invalidations");
+	clnt_destroy(client);
+	stop_service(service);
+	return count;
+}
+
+static void send_with_invalidate(void)
+{
+	CHECK(invalidations_by("mlx5", 0) >= 3);
+	CHECK(invalidations_by("bnxt_re", 0) == 0);
+	/* A provider that takes it, of a vendor that is not known; and a known one's that refuses it. */
+	CHECK(invalidations_by("mlx5", 0x15ad) == 0);
+	CHECK(invalidations_by("bnxt_re", MELLANOX) == 0);
+}
+
+int main(void)
+{
+	return run_cases((struct test_case[]){
+		SERIAL_CASE(send_with_invalidate),
+		{ NULL, NULL, 0, 0 },
+	});
+}
