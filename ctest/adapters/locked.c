@@ -30,7 +30,7 @@ size_t pair_rings(const struct ibv_qp_cap *cap)
 {
 	size_t data = MAX(cap->max_send_sge * sizeof(struct ibv_sge),
 			  profile->inline_policy == INLINE_IGNORED ? 0 : cap->max_inline_data);
-	size_t sends = power_of_two(cap->max_send_wr * roundup(profile->slot_overhead + data, 64));
+	size_t sends = power_of_two((cap->max_send_wr + profile->spare_slots) * roundup(profile->slot_overhead + data, 64));
 	size_t receives = power_of_two(cap->max_recv_wr * cap->max_recv_sge * sizeof(struct ibv_sge));
 
 	if (profile->rings < 2)

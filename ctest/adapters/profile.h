@@ -18,9 +18,10 @@ struct profile {
 	int send_sges, receive_sges, read_sges, reads;
 	/* The buffers that a queue pair pins, and the bytes in a send slot besides its data. */
 	unsigned rings, slot_overhead;
+	/* The slots that the provider adds to a send queue. */
+	unsigned spare_slots;
 	bool flushes_on_event, posts_only_when_ready, lacks_connections;
-	bool lacks_shared_receives, resizes_completions;
-	bool lacks_send_with_invalidate;
+	bool lacks_shared_receives, lacks_send_with_invalidate;
 };
 
 const struct profile *profile_named(const char *name);

@@ -1,6 +1,5 @@
 /* The adapters. A figure marked "firmware" is not in the driver's source, so it is an assumption, and
- * so is every slot overhead but mlx5's. Any other is taken to be unable to resize a completion queue,
- * which is the harder case. scripts/test-lib.sh reads the names and devices from here. */
+ * so is every slot overhead but mlx5's. scripts/test-lib.sh reads the names and devices from here. */
 #include "layer.h"
 
 #define TYPE_1 IBV_DEVICE_MEM_WINDOW
@@ -17,7 +16,6 @@ static const struct profile profiles[] = {
 		.slot_overhead = 196, .most_inline = 828,
 		.send_sges = 30, .receive_sges = 30, .read_sges = 30, .reads = 16, /* firmware */
 		.rings = 1, /* hw/mlx5/qp.c, _create_user_qp */
-		.resizes_completions = true, /* providers/mlx5/verbs.c, mlx5_resize_cq */
 	}, {
 		.name = "bnxt_re", .device = "rxe", .vendor = 0x14e4,
 		/* hw/bnxt_re/ib_verbs.c, bnxt_re_query_device; providers/bnxt_re has no alloc_mw. */
@@ -27,6 +25,7 @@ static const struct profile profiles[] = {
 		.send_sges = 6, .receive_sges = 6, .read_sges = 6, .reads = 126,
 		.slot_overhead = 32, .most_inline = 96,
 		.rings = 2, /* hw/bnxt_re/ib_verbs.c, bnxt_re_init_user_qp */
+		.spare_slots = 129, /* providers/bnxt_re/verbs.c, bnxt_re_alloc_queues: BNXT_RE_FULL_FLAG_DELTA + 1 */
 		.lacks_send_with_invalidate = true, /* providers/bnxt_re/main.h, bnxt_re_ibv_to_bnxt_wr_opcd */
 	}, {
 		.name = "hns", .device = "rxe", .vendor = 0x19e5,

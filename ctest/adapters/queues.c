@@ -43,23 +43,11 @@ EXPORTED struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, 
 	return cq;
 }
 
-/* The new ring is pinned before the old one is given up. */
+/* Most providers cannot. providers/bnxt_re/verbs.c, bnxt_re_resize_cq, polls for up to two seconds, and
+ * can then fail with the adapter already on the new ring. */
 EXPORTED int ibv_resize_cq(struct ibv_cq *cq, int entries)
 {
-	size_t locked = completion_ring(MAX(entries, 0));
-
-	if (!profile->resizes_completions)
-		return EOPNOTSUPP;
-	if (!pin(locked))
-		return ENOMEM;
-	lock();
-	struct completions *queue = completions_of(cq);
-	int error = NEXT(ibv_resize_cq)(cq, entries);
-	state.locked -= error ? locked : queue->locked;
-	if (!error)
-		queue->size = entries, queue->locked = locked;
-	unlock();
-	return error;
+	violation("resize", "a completion queue of %d entries was to have %d", cq->cqe, entries);
 }
 
 EXPORTED int ibv_destroy_cq(struct ibv_cq *cq)

@@ -75,6 +75,7 @@ shows bnxt_re limits 'windows advertised, not made; inline 96; elements 6, 6; re
 shows hns limits 'windows advertised, not made; inline 32; elements 32, 32; reads 128'
 shows mana limits 'windows not advertised, not made; inline 300; elements 15, 15; reads 4'
 shows mlx5 rings '52 KiB'
+shows bnxt_re rings '52 KiB'
 TEST_PAGE_SIZE=65536 shows mlx5 rings '128 KiB'
 TEST_PAGE_SIZE=65536 shows mana rings '384 KiB'
 TEST_PAGE_SIZE=65536 shows mlx5 registrations 2

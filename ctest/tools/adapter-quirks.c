@@ -4,12 +4,13 @@
 
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
+#include <sys/resource.h>
 
 #define NEXT(function) ((typeof(&function))dlsym(RTLD_NEXT, #function))
 #define HOOK(type, name) ((type)dlsym(RTLD_DEFAULT, #name))
 
 enum { COUNTER = FIRST_FREE_PROCEDURE, /* a counter's name -> its value at the server */
-       MELLANOX = 0x02c9 };
+       MELLANOX = 0x02c9, NOBODY = 65534 };
 
 /* For the processes that are started from now on: their adapter, and a vendor that it is to claim. */
 static unsigned claimed_vendor;
@@ -85,10 +86,50 @@ static void send_with_invalidate(void)
 	CHECK(invalidations_by("bnxt_re", MELLANOX) == 0);
 }
 
+static void limit_locked_memory(void)
+{
+	CHECK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 8 << 20, 8 << 20 }) == 0);
+}
+
+static void serve_as_nobody(void)
+{
+	limit_locked_memory();
+	CHECK(setuid(NOBODY) == 0 && prctl(PR_SET_PDEATHSIG, SIGKILL) == 0);
+	svc_run();
+}
+
+/* More links than the first completion queue holds, on the adapter with the largest send queues. */
+static void queues_keep_their_size(void)
+{
+	enum { PROCESSES = 4, LINKS = 20 };
+	choose("bnxt_re", 0);
+	struct service service = start_service(dispatch, serve_as_nobody);
+	pid_t children[PROCESSES];
+
+	for (int i = 0; i < PROCESSES; i++) {
+		if ((children[i] = spawn()) != 0)
+			continue;
+		CLIENT *clients[LINKS];
+		for (int j = 0; j < LINKS; j++)
+			clients[j] = link_to(service);
+		tally->flag++;
+		EVENTUALLY(tally->flag == PROCESSES);
+		for (int j = 0; j < LINKS; j++) {
+			check_echo(clients[j], 3000, j);
+			finish_with(clients[j]);
+		}
+		exit(0);
+	}
+	for (int i = 0; i < PROCESSES; i++)
+		await_success(children[i]);
+	stop_service(service);
+}
+
 int main(void)
 {
 	return run_cases((struct test_case[]){
 		SERIAL_CASE(send_with_invalidate),
+		SERIAL_CASE(queues_keep_their_size),
 		{ NULL, NULL, 0, 0 },
 	});
 }

@@ -37,7 +37,6 @@ crate::sys::library::library! {
         port_attr: *mut _compat_ibv_port_attr) -> c_int;
     fn ibv_reg_mr(pd: *mut ibv_pd, addr: *mut c_void, length: usize,
         access: c_int) -> *mut ibv_mr;
-    fn ibv_resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int;
     fn ibv_wc_status_str(status: ibv_wc_status::Type) -> *const c_char;
     fn ibv_copy_qp_attr_from_kern(to: *mut ibv_qp_attr, from: *const QpAttr);
 }

@@ -35,14 +35,6 @@ impl Completions {
         self.queue.raw()
     }
 
-    /// Not every device can.
-    pub fn resize(&self, entries: usize) -> io::Result<()> {
-        self.channel.check()?;
-        // SAFETY: the queue is live.
-        let resize = || unsafe { ibv_resize_cq(self.queue.raw(), entries as _) };
-        with_room(|| status("cannot enlarge an RDMA completion queue", resize()))
-    }
-
     pub fn descriptor(&self) -> RawFd {
         self.channel.fd
     }

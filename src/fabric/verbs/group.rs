@@ -3,6 +3,9 @@
 //!
 //! Whoever polls sorts what it finds into the links' mailboxes, and lists those links as *ready*. A
 //! poll therefore costs the same however many links there are.
+//!
+//! A completion queue is never resized: few drivers can, and bnxt_re's may wait for seconds and does not
+//! fail safely. Once a group is full, a larger one is made beside it.
 
 mod member;
 
@@ -26,10 +29,12 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 /// The sizes of queues are one less than a power of two, since NICs add an entry and round up.
-const FIRST_ENTRIES: usize = 255;
+const FIRST_ENTRIES: [usize; 2] = [255, 4095];
 const SHARED_RECEIVES: [usize; 2] = [127, 16383];
 /// The completions that a new link may need room for.
 const LINK_ENTRIES: usize = 3 * MAX_RECEIVES;
+/// The first queues lock a sixty-fourth of the limit, at 64 bytes for an entry.
+const LOCKABLE_PER_ENTRY: usize = 64 * 64;
 
 #[derive(Default)]
 struct Mailbox {
@@ -133,31 +138,30 @@ impl State {
         }
     }
 
-    /// Sees that the completion queue has room for `more` entries, and for `credits` more.
-    fn make_room(&mut self, group: &Group, more: usize, credits: usize) -> io::Result<()> {
+    /// Fails unless the completion queue has room for `more` entries, and for `credits` more.
+    fn check_room(&self, more: usize, credits: usize) -> io::Result<()> {
         let shared = self.receives.as_ref().map_or(0, |receives| receives.entries(credits));
-        let needed = self.reserved + shared + more;
-        if needed > self.entries {
-            let entries = (needed + 1).next_power_of_two() - 1;
-            if entries > group.domain.device.completions {
-                return Err(io::Error::other("the RDMA completion queue is full"));
-            }
-            group.completions.resize(entries)?;
-            self.entries = entries;
+        match self.reserved + shared + more <= self.entries {
+            true => Ok(()),
+            false => Err(io::Error::other("the RDMA completion queue is full")),
         }
-        Ok(())
     }
 }
 
 impl Group {
     pub(super) fn new(domain: Arc<Domain>, count: usize, full: Option<&Self>) -> io::Result<Self> {
         let device = &domain.device;
-        let most = device.completions;
-        let larger = full.map(|full| (4 * full.state.lock().entries + 3).min(most));
-        let first = FIRST_ENTRIES.min(most);
-        let (completions, entries) = larger
-            .and_then(|entries| Some((Completions::new(device, entries).ok()?, entries)))
-            .map_or_else(|| Completions::new(device, first).map(|made| (made, first)), Ok)?;
+        let [least, most] = FIRST_ENTRIES;
+        let first = (lockable_memory() / LOCKABLE_PER_ENTRY / count).next_power_of_two() - 1;
+        let wanted =
+            full.map_or(first.clamp(least, most), |full| 4 * full.state.lock().entries + 3);
+        let mut entries = wanted.min(device.completions);
+        let completions = loop {
+            match Completions::new(device, entries) {
+                Err(_) if entries > least => entries = least.max(entries / 2),
+                made => break made?,
+            }
+        };
         let receives = (lockable_memory() / CALL_INLINE / count).next_power_of_two() - 1;
         let state = State {
             mailboxes: Slab::new(),
@@ -181,12 +185,12 @@ impl Group {
         self.state.lock().mailboxes.len()
     }
 
-    /// Whether it can take another link, for which it grows if the device lets it.
+    /// Whether it can take another link. An eighth of its queue is left for its links' later credits.
     pub fn has_room(&self) -> bool {
-        let state = &mut *self.state.lock();
+        let state = self.state.lock();
         !state.has_failed
             && state.receives.as_ref().is_none_or(|receives| receives.room() >= MAX_RECEIVES)
-            && state.make_room(self, LINK_ENTRIES, 0).is_ok()
+            && state.check_room(LINK_ENTRIES.max(state.entries / 8), 0).is_ok()
     }
 
     /// Makes no system call.

@@ -43,7 +43,7 @@ impl Member {
         }
         let receives = state.receives.as_ref().filter(|_| may_share).map(SharedReceives::raw);
         let reserved = capacity.sends + receives.map_or(capacity.receives, |_| 0);
-        state.make_room(&group, reserved, 0)?;
+        state.check_room(reserved, 0)?;
         state.reserved += reserved;
         let index = state.mailboxes.insert(Mailbox::default());
         drop(state);
@@ -91,7 +91,7 @@ impl Member {
     /// Backs one more credit with a shared receive.
     pub fn add_receive(&self) -> io::Result<()> {
         let state = &mut *self.group.state.lock();
-        state.make_room(&self.group, 0, 1)?;
+        state.check_room(0, 1)?;
         let receives = state.receives.as_mut().filter(|receives| receives.room() > 0);
         let full = || io::Error::other("the shared RDMA receive queue is full");
         receives.ok_or_else(full)?.add_credit(&self.group.domain)?;
