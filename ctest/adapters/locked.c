@@ -1,10 +1,11 @@
 /* Locked memory, counted as core/umem.c, ib_umem_get, counts it: whole pages for each buffer, against
- * RLIMIT_MEMLOCK unless the thread has CAP_IPC_LOCK. The lab's devices count registrations alone.
- * TEST_PAGE_SIZE=65536 gives the pages of many arm64 hosts. */
+ * RLIMIT_MEMLOCK unless the thread has CAP_IPC_LOCK in the first user namespace. The lab's devices count
+ * registrations alone. TEST_PAGE_SIZE=65536 gives the pages of many arm64 hosts. */
 #include "layer.h"
 
 #include <linux/capability.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -54,7 +55,10 @@ static bool may_exceed_limit(void)
 {
 	struct __user_cap_header_struct header = { .version = _LINUX_CAPABILITY_VERSION_3 };
 	struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3];
+	struct stat namespace;
 
+	if (!stat("/proc/self/ns/user", &namespace) && namespace.st_ino != 0xeffffffd)
+		return false;
 	return !syscall(SYS_capget, &header, sets) &&
 	       sets[CAP_TO_INDEX(CAP_IPC_LOCK)].effective & CAP_TO_MASK(CAP_IPC_LOCK);
 }

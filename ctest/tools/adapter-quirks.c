@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
+#include <sched.h>
 #include <sys/resource.h>
 
 #define NEXT(function) ((typeof(&function))dlsym(RTLD_NEXT, #function))
@@ -125,11 +126,83 @@ static void queues_keep_their_size(void)
 	stop_service(service);
 }
 
+static int switches_user;
+
+/* As unfs3 does, it stays its last caller until the next call. Linux pings as root. */
+static void dispatch_as_caller(struct svc_req *request, SVCXPRT *xprt)
+{
+	if (switches_user)
+		CHECK(seteuid(0) == 0 && seteuid(request->rq_proc == NULLPROC ? 0 : NOBODY) == 0);
+	dispatch(request, xprt);
+	/* The library has kept no capability that the server gave up. */
+	CHECK(geteuid() == 0 || status_field(getpid(), "CapEff:") == 0);
+}
+
+/* Beside idle clients that have asked for many credits, as Linux's do. */
+static u_int writes_for_replies(int switches)
+{
+	enum { IDLE = 24, PINGS = 64, LEN = 512 << 10 };
+	switches_user = switches;
+	struct service service = start_standard(dispatch_as_caller);
+	CLIENT *client = standard_client(LEN + 1000);
+	pid_t idlers[IDLE];
+
+	for (int i = 0; i < IDLE; i++) {
+		if ((idlers[i] = spawn()) != 0)
+			continue;
+		CLIENT *idle = standard_client(900);
+		rdmarpc_call *calls[PINGS];
+		for (int j = 0; j < PINGS; j++)
+			CHECK((calls[j] = rdmarpc_submit(idle, NULLPROC, NULL, NULL, NULL, NULL, patient)));
+		for (int j = 0; j < PINGS; j++)
+			CHECK(rdmarpc_wait(calls[j]) == RPC_SUCCESS);
+		tally->flag++;
+		pause();
+	}
+	EVENTUALLY(tally->flag == IDLE);
+	for (int i = 0; i < 8; i++)
+		check_get(client, LEN);
+	u_int writes = servers_count(client, "writes");
+	CLIENT *late = standard_client(LONG + 1000);
+	check_get(late, LONG);
+	clnt_destroy(late);
+	clnt_destroy(client);
+	for (int i = 0; i < IDLE; i++)
+		stop_service((struct service){ .pid = idlers[i] });
+	stop_service(service);
+	return writes;
+}
+
+static void server_changes_user(void)
+{
+	limit_locked_memory();
+	u_int keeping = writes_for_replies(0);
+	CHECK_AT_MOST(writes_for_replies(1), keeping);
+}
+
+/* Root of a user namespace has every capability, and the limit all the same. */
+static void capability_of_a_namespace(void)
+{
+	struct service service = start_service(dispatch, svc_run);
+
+	limit_locked_memory();
+	CHECK(unshare(CLONE_NEWUSER) == 0);
+	CLIENT *client = link_to(service);
+	for (int i = 0; i < 2; i++)
+		check_echo(client, 12 << 20, i);
+	/* An eighth of the limit is the most for one chunk. */
+	CHECK(servers_count(client, "reads") >= 2 * 11);
+	finish_with(client);
+	stop_service(service);
+}
+
 int main(void)
 {
 	return run_cases((struct test_case[]){
 		SERIAL_CASE(send_with_invalidate),
 		SERIAL_CASE(queues_keep_their_size),
+		SERIAL_CASE(server_changes_user),
+		SERIAL_CASE(capability_of_a_namespace),
 		{ NULL, NULL, 0, 0 },
 	});
 }

@@ -132,18 +132,10 @@ pub fn lockable_memory() -> usize {
     if cfg!(miri) {
         return usize::MAX;
     }
-    const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
-    const CAP_IPC_LOCK: u32 = 14;
-    let mut header = [CAPABILITY_VERSION_3, 0];
-    let mut sets = [0u32; 6];
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the buffers have the sizes of capget(2) and getrlimit(2). A failure leaves zeros.
-    unsafe {
-        libc::syscall(libc::SYS_capget, header.as_mut_ptr(), sets.as_mut_ptr());
-        libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit);
-    }
-    match sets[0] & (1 << CAP_IPC_LOCK) {
-        0 => usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX),
+    match rustix::process::getrlimit(rustix::process::Resource::Memlock).current {
+        Some(limit) if !super::capability::has_ipc_lock() => {
+            usize::try_from(limit).unwrap_or(usize::MAX)
+        }
         _ => usize::MAX,
     }
 }

@@ -1,5 +1,6 @@
 //! The operating system, behind safe functions.
 
+pub mod capability;
 mod copy;
 pub mod datagram;
 mod descriptor;

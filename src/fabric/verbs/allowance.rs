@@ -60,14 +60,20 @@ impl Allowance {
         Ok(Self { totals, is_full, has_standing, extra_bytes: 0, limit, next_try: Time::ZERO })
     }
 
+    /// The bytes that are left of the link's share.
+    fn room(&self) -> usize {
+        let others = self.totals.extra_bytes.load(Relaxed).saturating_sub(self.extra_bytes);
+        ((self.limit / 2).saturating_sub(others) / 2).saturating_sub(self.extra_bytes)
+    }
+
     /// How many of `wanted` more receives of `len` bytes the link may have.
     pub fn take_receives(&mut self, wanted: usize, len: usize) -> usize {
-        let others = self.totals.extra_bytes.load(Relaxed).saturating_sub(self.extra_bytes);
-        let share = (self.limit / 2).saturating_sub(others) / 2;
-        let allowed = wanted.min(share.saturating_sub(self.extra_bytes) / len);
-        if allowed == 0 || Time::now() < self.next_try {
+        if wanted.min(self.room() / len) == 0 || Time::now() < self.next_try {
             return 0;
         }
+        // The server may have given up root since it made the link.
+        self.limit = self.limit.min(lockable_memory());
+        let allowed = wanted.min(self.room() / len);
         if check_reserve(self.limit, allowed * len).is_err() {
             self.return_receives(0, len);
             return 0;

@@ -27,7 +27,7 @@ impl Completions {
         unsafe {
             let channel = Owned::new(attempt, ibv_create_comp_channel(context))?;
             let make = || ibv_create_cq(context, entries as _, null_mut(), channel.raw(), 0);
-            Ok(Self { queue: with_room(|| Owned::new(attempt, make()))?, channel })
+            Ok(Self { queue: with_room(|| Owned::locking(attempt, make))?, channel })
         }
     }
 

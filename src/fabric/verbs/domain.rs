@@ -142,10 +142,19 @@ impl Domain {
         len: usize,
         access: ibv_access_flags,
     ) -> io::Result<Owned<ibv_mr>> {
+        self.pin(start, len, access | ibv_access_flags::IBV_ACCESS_LOCAL_WRITE)
+    }
+
+    /// As [`region`](Self::region), with no more than `access`.
+    unsafe fn pin(
+        &self,
+        start: *mut u8,
+        len: usize,
+        access: ibv_access_flags,
+    ) -> io::Result<Owned<ibv_mr>> {
         self.pd.check()?;
-        let access = access | ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
-        let region = ibv_reg_mr(self.pd.raw(), start.cast(), len, access.0 as _);
-        Owned::new("cannot register memory for RDMA", region)
+        let register = || ibv_reg_mr(self.pd.raw(), start.cast(), len, access.0 as _);
+        Owned::locking("cannot register memory for RDMA", register)
     }
 }
 
@@ -178,11 +187,7 @@ impl Registrar for Domain {
                 Err(error)
             }
             // It may be read-only.
-            Err(_) => {
-                self.pd.check()?;
-                let region = ibv_reg_mr(self.pd.raw(), start.cast(), len, 0);
-                Ok(Box::new(ReadOnly(Owned::new("cannot register memory for RDMA", region)?)))
-            }
+            Err(_) => Ok(Box::new(ReadOnly(self.pin(start, len, ibv_access_flags(0))?))),
         }
     }
 }

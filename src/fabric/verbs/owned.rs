@@ -5,6 +5,7 @@
 
 use super::explain;
 use crate::fabric::rdma_core::ibverbs::*;
+use crate::sys::capability::with_ipc_lock;
 use crate::sys::{Descriptor, Process, check, inherited_mutex};
 use std::collections::BTreeMap;
 use std::io;
@@ -12,6 +13,7 @@ use std::ops::Deref;
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub trait Object {
     /// `this` must be live, and is not afterwards.
@@ -106,6 +108,19 @@ impl<T: Object> Owned<T> {
             contexts().insert(context, owned.2.clone());
         }
         Ok(owned)
+    }
+
+    /// For an object that locks memory. `make` returns what [`new`](Self::new) takes.
+    pub unsafe fn locking(attempt: &str, mut make: impl FnMut() -> *mut T) -> io::Result<Self> {
+        /// Once it is, it is raised first, since drivers log each refusal.
+        static IS_NEEDED: AtomicBool = AtomicBool::new(false);
+        let mut make = || Self::new(attempt, make());
+        if IS_NEEDED.load(Relaxed) {
+            return with_ipc_lock(&mut make).unwrap_or_else(make);
+        }
+        make().or_else(|error| {
+            with_ipc_lock(make).unwrap_or(Err(error)).inspect(|_| IS_NEEDED.store(true, Relaxed))
+        })
     }
 
     pub fn raw(&self) -> *mut T {

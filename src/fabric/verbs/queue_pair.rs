@@ -111,7 +111,7 @@ impl QueuePair {
         // SAFETY: the domain and the queue are live, and the call returns a new object or null.
         let pair = unsafe {
             let attempt = "cannot make a reliable RDMA queue pair";
-            Owned::new(attempt, ibv_create_qp(domain.pd.raw(), &mut wanted))?
+            Owned::locking(attempt, || ibv_create_qp(domain.pd.raw(), &mut wanted))?
         };
         capacity.inline = capacity.inline.min(wanted.cap.max_inline_data as usize);
         capacity.sends = capacity.sends.min(wanted.cap.max_send_wr as usize);

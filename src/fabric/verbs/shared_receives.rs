@@ -33,7 +33,7 @@ impl SharedReceives {
         let queue = with_room(|| unsafe {
             let mut wanted = ibv_srq_init_attr { srq_context: null_mut(), attr };
             let attempt = "cannot make a shared RDMA receive queue";
-            Owned::new(attempt, ibv_create_srq(domain.pd.raw(), &mut wanted))
+            Owned::locking(attempt, || ibv_create_srq(domain.pd.raw(), &mut wanted))
         })?;
         Ok(Self { queue, buffers: Slab::new(), consumed: Vec::new(), credits: 0, size })
     }
