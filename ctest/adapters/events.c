@@ -78,6 +78,10 @@ EXPORTED int ibv_get_async_event(struct ibv_context *context, struct ibv_async_e
 {
 	int result = NEXT(ibv_get_async_event)(context, event);
 
+	while (!result && profile->lacks_last_wqe_event && event->event_type == IBV_EVENT_QP_LAST_WQE_REACHED) {
+		NEXT(ibv_ack_async_event)(event);
+		result = NEXT(ibv_get_async_event)(context, event);
+	}
 	if (result || event->event_type != IBV_EVENT_QP_LAST_WQE_REACHED)
 		return result;
 	lock();

@@ -21,7 +21,7 @@ struct profile {
 	/* The slots that the provider adds to a send queue. */
 	unsigned spare_slots;
 	bool flushes_on_event, posts_only_when_ready, lacks_connections;
-	bool lacks_shared_receives, lacks_send_with_invalidate;
+	bool lacks_shared_receives, lacks_last_wqe_event, lacks_send_with_invalidate;
 };
 
 const struct profile *profile_named(const char *name);

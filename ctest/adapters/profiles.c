@@ -25,6 +25,7 @@ static const struct profile profiles[] = {
 		.send_sges = 6, .receive_sges = 6, .read_sges = 6, .reads = 126,
 		.slot_overhead = 32, .most_inline = 96,
 		.rings = 2, /* hw/bnxt_re/ib_verbs.c, bnxt_re_init_user_qp */
+		.lacks_last_wqe_event = true, /* hw/bnxt_re/main.c raises it only for a pair that the adapter fails */
 		.spare_slots = 129, /* providers/bnxt_re/verbs.c, bnxt_re_alloc_queues: BNXT_RE_FULL_FLAG_DELTA + 1 */
 		.lacks_send_with_invalidate = true, /* providers/bnxt_re/main.h, bnxt_re_ibv_to_bnxt_wr_opcd */
 	}, {

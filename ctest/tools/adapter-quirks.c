@@ -196,6 +196,31 @@ static void capability_of_a_namespace(void)
 	stop_service(service);
 }
 
+static _Atomic unsigned *looks_for_events;
+
+int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
+{
+	if (looks_for_events)
+		++*looks_for_events;
+	return NEXT(ibv_get_async_event)(context, event);
+}
+
+/* A server that waits for the event looks for it over a thousand times. */
+static void no_last_wqe_event(void)
+{
+	choose("bnxt_re", 0);
+	looks_for_events = shared_memory(sizeof *looks_for_events);
+	struct service service = start_service(dispatch, svc_run);
+	CLIENT *staying = link_to(service), *leaving = link_to(service);
+	int descriptors = open_descriptors(service.pid);
+
+	clnt_destroy(leaving);
+	EVENTUALLY(open_descriptors(service.pid) < descriptors);
+	finish_with(staying);
+	CHECK_AT_MOST(*looks_for_events, 100);
+	stop_service(service);
+}
+
 int main(void)
 {
 	return run_cases((struct test_case[]){
@@ -203,6 +228,7 @@ int main(void)
 		SERIAL_CASE(queues_keep_their_size),
 		SERIAL_CASE(server_changes_user),
 		SERIAL_CASE(capability_of_a_namespace),
+		SERIAL_CASE(no_last_wqe_event),
 		{ NULL, NULL, 0, 0 },
 	});
 }

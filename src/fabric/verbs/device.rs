@@ -156,6 +156,8 @@ impl Device {
         let iwarp = device.transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP;
         let known = KnownVerbs::of(has.vendor_id);
         let invalidates = known.send_with_invalidate && has.device_cap_flags & extensions.0 != 0;
+        // iWARP has no retries, so a peer that overdrew its credits would end others' links.
+        let shares = known.shared_receives && !iwarp && has.max_srq > 0;
         Ok(Self {
             id,
             is_software: !Path::new(SYSFS).join(name(device)).join("device").exists(),
@@ -167,8 +169,7 @@ impl Device {
                 && makes_windows(&context),
             // One completion queue serves both of a link's work queues.
             queue: (has.max_qp_wr.min(has.max_cqe / 2) as usize).min(lowered.queue),
-            // iWARP has no retries, so a peer that overdrew its credits would end others' links.
-            shared_queue: if iwarp || has.max_srq == 0 { 0 } else { has.max_srq_wr as usize },
+            shared_queue: if shares { has.max_srq_wr as usize } else { 0 },
             completions: has.max_cqe as usize,
             reads_in: reads(has.max_qp_rd_atom),
             reads_out: reads(has.max_qp_init_rd_atom),

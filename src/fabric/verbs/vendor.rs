@@ -6,6 +6,7 @@
 
 /// As `ibv_query_device` gives them.
 const MELLANOX: u32 = 0x02c9;
+const HUAWEI: u32 = 0x19e5;
 const INTEL: u32 = 0x8086;
 const PENSANDO: u32 = 0x1dd8;
 const SOFT_ROCE: u32 = 0xff_ffff;
@@ -18,12 +19,16 @@ pub struct KnownVerbs {
     pub windows: bool,
     /// Some providers refuse it, and others post it without its key.
     pub send_with_invalidate: bool,
+    /// With the last-WQE event. Nothing else tells that a queue pair on a shared receive queue has
+    /// failed, or has let go of its last receive.
+    pub shared_receives: bool,
 }
 
 impl KnownVerbs {
     pub fn of(vendor: u32) -> Self {
         Self {
             windows: vendor == MELLANOX,
+            shared_receives: matches!(vendor, MELLANOX | HUAWEI | SOFT_ROCE),
             send_with_invalidate: matches!(
                 vendor,
                 MELLANOX | INTEL | PENSANDO | SOFT_ROCE | SOFT_IWARP
