@@ -104,6 +104,8 @@ static void admit(struct pair *pair, struct ibv_send_wr *request, struct ibv_sge
 	if (request->opcode == IBV_WR_BIND_MW) {
 		check_bind(pair, &request->bind_mw.bind_info);
 		work->elements[work->count++].lkey = request->bind_mw.bind_info.mr->lkey;
+		if (profile->rewrites_window_keys)
+			request->bind_mw.mw->rkey = request->bind_mw.rkey;
 	} else if (asks_inline && profile->inline_policy != INLINE_IGNORED) {
 		send_inline(pair, request, spare);
 	} else {

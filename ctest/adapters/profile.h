@@ -12,7 +12,7 @@ struct profile {
 	/* By which the library knows the optional verbs. */
 	unsigned vendor;
 	unsigned window_flags;
-	bool makes_windows;
+	bool makes_windows, rewrites_window_keys;
 	enum inline_policy inline_policy;
 	unsigned most_inline;
 	int send_sges, receive_sges, read_sges, reads;

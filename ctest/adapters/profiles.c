@@ -49,6 +49,24 @@ static const struct profile profiles[] = {
 		.flushes_on_event = true, /* providers/mana/mana.c, mana_async_event */
 		.posts_only_when_ready = true, /* providers/mana/wr.c, mana_ib_post_send and _recv */
 	}, {
+		.name = "irdma_roce", .device = "rxe", .vendor = 0x8086,
+		/* With the limits of the E810, below. Type 2 windows, and shared receive queues that have no
+		 * last-WQE event, are taken from the third generation as the harder case. */
+		.window_flags = TYPE_2, .makes_windows = true,
+		.rewrites_window_keys = true, /* providers/irdma/uverbs.c, irdma_upost_send */
+		.lacks_last_wqe_event = true,
+		.slot_overhead = 16, .most_inline = 101,
+		.send_sges = 13, .receive_sges = 13, .read_sges = 13, .reads = 127,
+		.rings = 1,
+	}, {
+		.name = "ionic", .device = "rxe", .vendor = 0x1dd8,
+		/* Of Linux 6.18 and later: hw/ionic/ionic_ibdev.c, ionic_query_device, with ionic_ibdev.h.
+		 * providers/ionic/ionic_verbs.c has alloc_mw, and no create_srq. */
+		.window_flags = TYPE_2, .makes_windows = true, .lacks_shared_receives = true,
+		.send_sges = 8, .receive_sges = 8, .read_sges = 8, .reads = 16,
+		.slot_overhead = 32, .most_inline = 224, /* firmware: a slot of 256 bytes */
+		.rings = 2, /* providers/ionic/ionic_verbs.c: one for sends, and one for receives */
+	}, {
 		.name = "irdma", .device = "siw", .vendor = 0x8086,
 		.window_flags = TYPE_1, /* hw/irdma/verbs.c, irdma_query_device */
 		/* The E810: hw/irdma/user.h and icrdma_hw.h, enforced by providers/irdma/uverbs.c,

@@ -221,6 +221,20 @@ static void no_last_wqe_event(void)
 	stop_service(service);
 }
 
+/* Standing buffers give out their window's key for each call. */
+static void provider_rewrites_window_keys(void)
+{
+	choose("irdma_roce", MELLANOX);
+	struct service service = start_service(dispatch, svc_run);
+	CLIENT *client = link_to(service);
+
+	for (int i = 0; i < 5; i++)
+		check_echo(client, LONG, i);
+	CHECK(rdmarpc_counter("binds") > 0);
+	finish_with(client);
+	stop_service(service);
+}
+
 int main(void)
 {
 	return run_cases((struct test_case[]){
@@ -229,6 +243,7 @@ int main(void)
 		SERIAL_CASE(server_changes_user),
 		SERIAL_CASE(capability_of_a_namespace),
 		SERIAL_CASE(no_last_wqe_event),
+		SERIAL_CASE(provider_rewrites_window_keys),
 		{ NULL, NULL, 0, 0 },
 	});
 }

@@ -16,8 +16,9 @@ use std::sync::Arc;
 
 /// Dropping either kind shuts the peer out.
 pub enum Handle {
-    /// With the region that it is to be bound in.
-    Window(Owned<ibv_mw>, pool::Keys),
+    /// With the region that it is to be bound in, and the key that it then has. Some providers write
+    /// that key into the window at the bind, and others do not.
+    Window(Owned<ibv_mw>, pool::Keys, u32),
     Region(Exposure),
 }
 
@@ -31,7 +32,10 @@ impl Handle {
             let window = ibv_alloc_mw(domain.pd.raw(), ibv_mw_type::IBV_MW_TYPE_2);
             Owned::new("cannot make an RDMA memory window", window.unwrap_or(null_mut()))
         };
-        Ok(Self::Window(spare.map_or_else(allocate, Ok)?, region))
+        let window = spare.map_or_else(allocate, Ok)?;
+        // SAFETY: the function only does arithmetic.
+        let key = unsafe { ibv_inc_rkey(window.rkey) };
+        Ok(Self::Window(window, region, key))
     }
 
     pub fn region(domain: &Domain, span: &Span, access: ibv_access_flags) -> io::Result<Self> {
@@ -41,24 +45,21 @@ impl Handle {
     /// A window's are those that it has once it is bound.
     pub fn keys(&self) -> Keys {
         match self {
-            Self::Window(window, region) => {
-                // SAFETY: the function only does arithmetic.
-                Keys { local: region.lkey, remote: unsafe { ibv_inc_rkey(window.rkey) } }
-            }
+            Self::Window(_, region, key) => Keys { local: region.lkey, remote: *key },
             Self::Region(open) => Keys { local: open.region.lkey, remote: open.region.rkey },
         }
     }
 
     /// The work that opens `span` through a window. It keeps `held` until it has finished.
     pub fn bind(&self, span: &Span, access: ibv_access_flags, held: Option<Span>) -> Option<Work> {
-        let Self::Window(window, region) = self else { return None };
+        let Self::Window(window, region, key) = self else { return None };
         let bind_info = ibv_mw_bind_info {
             mr: region.handle as *mut ibv_mr,
             addr: span.start() as u64,
             length: span.len() as u64,
             mw_access_flags: access.0,
         };
-        let bind = bind_mw_t { mw: window.raw(), rkey: self.keys().remote, bind_info };
+        let bind = bind_mw_t { mw: window.raw(), rkey: *key, bind_info };
         Some(Work::Bind { bind, _held: held })
     }
 }
@@ -157,7 +158,7 @@ impl Leases {
         let Some(grant) = self.index(&lease).map(|index| self.grants.swap_remove(index)) else {
             return;
         };
-        if let (Some(Handle::Window(window, _)), true) = (grant.handle, invalidated) {
+        if let (Some(Handle::Window(window, ..)), true) = (grant.handle, invalidated) {
             // SAFETY: the window is ours, and libibverbs leaves this field to its owner.
             unsafe { (*window.raw()).rkey = grant.segment.handle };
             self.spare_windows.push_back(window);
