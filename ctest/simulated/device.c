@@ -16,10 +16,14 @@ bool is_iwarp(void)
 	return adapter && !strcmp(adapter->device, "siw");
 }
 
+static bool is_fork_initialized;
+
 EXPORTED struct ibv_device **ibv_get_device_list(int *count)
 {
 	static struct ibv_device device = { .name = "simulated0" }, *list[] = { &device, NULL };
 
+	/* As libibverbs/init.c, ibverbs_init. */
+	is_fork_initialized |= getenv("RDMAV_FORK_SAFE") != NULL;
 	device.transport_type = is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
 	if (count)
 		*count = 1;
@@ -41,9 +45,12 @@ EXPORTED int ibv_get_device_index(struct ibv_device *device)
 	return (void)device, 0;
 }
 
+/* TEST_OLD_KERNEL stands for one that does not copy pinned pages at a fork. */
 EXPORTED enum ibv_fork_status ibv_is_fork_initialized(void)
 {
-	return IBV_FORK_UNNEEDED;
+	if (!getenv("TEST_OLD_KERNEL"))
+		return IBV_FORK_UNNEEDED;
+	return is_fork_initialized ? IBV_FORK_ENABLED : IBV_FORK_DISABLED;
 }
 
 /* A slot's keys differ in their last byte, so that an old one is not taken for the next. */

@@ -235,6 +235,30 @@ static void provider_rewrites_window_keys(void)
 	stop_service(service);
 }
 
+static void old_kernel(void)
+{
+	struct service service = start_service(dispatch, svc_run);
+
+	setenv("TEST_OLD_KERNEL", "1", 1);
+	CLIENT *client = connect_to(service);
+	CHECK(CALL_WITHIN(patient, client, NULLPROC, xdr_void, NULL, xdr_void, NULL) != RPC_SUCCESS);
+	CHECK(strstr(clnt_sperror(client, ""), "set RDMAV_FORK_SAFE=1"));
+	clnt_destroy(client);
+	stop_service(service);
+}
+
+static void old_kernel_made_safe(void)
+{
+	setenv("TEST_OLD_KERNEL", "1", 1);
+	setenv("RDMAV_FORK_SAFE", "1", 1);
+	struct service service = start_service(dispatch, svc_run);
+	CLIENT *client = link_to(service);
+
+	check_echo(client, LONG, 1);
+	finish_with(client);
+	stop_service(service);
+}
+
 int main(void)
 {
 	return run_cases((struct test_case[]){
@@ -244,6 +268,8 @@ int main(void)
 		SERIAL_CASE(capability_of_a_namespace),
 		SERIAL_CASE(no_last_wqe_event),
 		SERIAL_CASE(provider_rewrites_window_keys),
+		SERIAL_CASE(old_kernel),
+		SERIAL_CASE(old_kernel_made_safe),
 		{ NULL, NULL, 0, 0 },
 	});
 }

@@ -27,9 +27,7 @@ crate::sys::library::library! {
     fn ibv_get_cq_event(channel: *mut ibv_comp_channel, cq: *mut *mut ibv_cq,
         cq_context: *mut *mut c_void) -> c_int;
     fn ibv_get_device_guid(device: *mut ibv_device) -> __be64;
-    fn ibv_get_device_index(device: *mut ibv_device) -> c_int;
     fn ibv_get_device_list(num_devices: *mut c_int) -> *mut *mut ibv_device;
-    fn ibv_is_fork_initialized() -> ibv_fork_status;
     fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, attr_mask: c_int) -> c_int;
     fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context;
     fn ibv_query_device(context: *mut ibv_context, device_attr: *mut ibv_device_attr) -> c_int;

@@ -4,9 +4,10 @@ use super::cm::{DeviceId, Id};
 use super::group::Member;
 use super::owned::Owned;
 use super::vendor::KnownVerbs;
-use super::{channel, status};
+use super::{channel, fork, status};
 use crate::config::config;
 use crate::fabric::rdma_core::ibverbs::*;
+use crate::fabric::rdma_core::newer;
 use crate::log;
 use std::ffi::CStr;
 use std::io::{self, ErrorKind};
@@ -70,7 +71,7 @@ fn find<T>(wanted: DeviceId, with: impl FnOnce(*mut ibv_device) -> io::Result<T>
         let devices = std::slice::from_raw_parts(list, count as usize).iter().copied();
         let alike = devices.filter(|&device| ibv_get_device_guid(device) == wanted.guid);
         let index = wanted.index.unwrap_or(0) as i32;
-        let found = alike.min_by_key(|&device| ibv_get_device_index(device) != index);
+        let found = alike.min_by_key(|&device| newer::ibv_get_device_index(device) != Some(index));
         let cause = "libibverbs has no provider for the RDMA device: install ibverbs-providers";
         let result = found.ok_or_else(|| io::Error::new(ErrorKind::NotFound, cause)).and_then(with);
         ibv_free_device_list(list);
@@ -136,15 +137,9 @@ fn makes_windows(context: &Owned<ibv_context>) -> bool {
 
 impl Device {
     pub fn open(id: DeviceId) -> io::Result<Self> {
-        // ibv_fork_init would hide the pool from children, so that choice is the user's.
-        // SAFETY: the call has no preconditions.
-        if unsafe { ibv_is_fork_initialized() } == IBV_FORK_DISABLED {
-            let cause = "this kernel lets fork corrupt RDMA transfers: use Linux 5.13 or later, \
-                         or set RDMAV_FORK_SAFE=1 if the program's children make no RPC calls";
-            return Err(io::Error::new(ErrorKind::Unsupported, cause));
-        }
         // SAFETY: the device is live, and the call returns a new context or null, which keeps it so.
         let (context, device) = find(id, |device| unsafe {
+            fork::check_safe()?;
             let attempt = format!("cannot open RDMA device {}", name(&*device));
             Ok((Owned::new(&attempt, ibv_open_device(device))?, &*device))
         })?;
