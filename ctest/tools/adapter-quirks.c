@@ -259,6 +259,54 @@ static void old_kernel_made_safe(void)
 	stop_service(service);
 }
 
+static int (*next_post_send)(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **);
+static int watches_headers;
+static uint32_t longest_segment, offered;
+
+/* The calls have no other chunk, so their Reply chunk begins at the seventh word (RFC 8166, 4.2). */
+static int post_watched(struct ibv_qp *pair, struct ibv_send_wr *first, struct ibv_send_wr **bad)
+{
+	for (const struct ibv_send_wr *request = first; request; request = request->next) {
+		if (request->opcode != IBV_WR_SEND)
+			continue;
+		const uint32_t *words = (const uint32_t *)request->sg_list->addr;
+		CHECK(!words[4] && !words[5] && ntohl(words[6]) == 1);
+		offered = 0;
+		for (uint32_t i = 0; i < ntohl(words[7]); i++) {
+			uint32_t len = ntohl(words[9 + 4 * i]);
+
+			offered += len;
+			longest_segment = len > longest_segment ? len : longest_segment;
+		}
+	}
+	return next_post_send(pair, first, bad);
+}
+
+struct ibv_context *ibv_open_device(struct ibv_device *device)
+{
+	struct ibv_context *context = NEXT(ibv_open_device)(device);
+
+	if (context && watches_headers) {
+		next_post_send = context->ops.post_send;
+		context->ops.post_send = post_watched;
+	}
+	return context;
+}
+
+/* NFS-Ganesha ends at a segment of over 1 MiB: ntirpc's src/xdr_rdma.c, xdr_rdma_svc_reply. */
+static void segments_of_a_standard_client(void)
+{
+	struct service service = start_standard(dispatch);
+
+	watches_headers = 1;
+	CLIENT *client = standard_client(0);
+	check_get(client, LONG);
+	check_get(client, 1 << 20);
+	CHECK(offered > 1 << 20 && longest_segment <= 1 << 20);
+	clnt_destroy(client);
+	stop_service(service);
+}
+
 int main(void)
 {
 	return run_cases((struct test_case[]){
@@ -270,6 +318,7 @@ int main(void)
 		SERIAL_CASE(provider_rewrites_window_keys),
 		SERIAL_CASE(old_kernel),
 		SERIAL_CASE(old_kernel_made_safe),
+		SERIAL_CASE(segments_of_a_standard_client),
 		{ NULL, NULL, 0, 0 },
 	});
 }

@@ -139,7 +139,7 @@ impl Sender<'_> {
             true => expected.saturating_sub(destination::room(destination)),
             false => expected,
         };
-        header.writes.extend(places.then(|| vec![Default::default(); destination.len()]));
+        header.writes.extend(places.then(|| offer::placeholder(terms, destination)));
         let reply_place = match last_piece && Header::MIN_LEN + expected > terms.receive_inline {
             // Between rdmarpc peers an offer only saves time, so it can be done without.
             true if terms.extended => {
@@ -148,7 +148,8 @@ impl Sender<'_> {
             true => Some(memory.stage(expected)?),
             false => None,
         };
-        header.reply = reply_place.as_ref().map(|_| vec![Default::default()]);
+        header.reply =
+            reply_place.as_ref().map(|span| offer::placeholder(terms, std::slice::from_ref(span)));
         let header_len = encoded(&header).bytes().len();
         let is_inline = call.sent == 0 && header_len + message.len() <= terms.send_inline;
         let items = match call.sent == 0 {
@@ -186,7 +187,8 @@ impl Sender<'_> {
             for span in destination {
                 exchange.write_leases.push(self.link.expose(span.clone(), Access::Write)?);
             }
-            header.writes.push(exchange.write_leases.iter().map(|lease| lease.segment).collect());
+            let whole = exchange.write_leases.iter().map(|lease| lease.segment).collect();
+            header.writes.push(offer::chunk(terms, whole));
         }
         for (position, span) in reads {
             let lease = self.link.expose(span, Access::Read)?;
@@ -219,7 +221,7 @@ impl Sender<'_> {
 
     fn offer_reply(&mut self, header: &mut Header, span: Span) -> io::Result<(Span, Lease)> {
         let lease = self.link.expose(span.clone(), Access::Write)?;
-        header.reply = Some(vec![lease.segment]);
+        header.reply = Some(offer::chunk(self.terms, vec![lease.segment]));
         Ok((span, lease))
     }
 

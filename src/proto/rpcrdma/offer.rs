@@ -4,6 +4,7 @@ use super::Terms;
 use crate::fabric::Memory;
 use crate::message::{Message, Part, count_copy};
 use crate::pool::Span;
+use crate::wire::rpcrdma::{Chunk, Segment};
 use std::io;
 use std::ops::Range;
 
@@ -13,6 +14,28 @@ pub const MAX_SEGMENTS: usize = 16;
 const READ_SEGMENT_LEN: usize = 24;
 /// Smaller pieces are not worth their round trips.
 const SMALLEST_PIECE: usize = 16 << 10;
+
+/// NFS-Ganesha asserts that no segment of a Write chunk or a Reply chunk is longer.
+const LONGEST_STANDARD_SEGMENT: usize = 1 << 20;
+
+/// The Write chunk or Reply chunk that offers `whole`. A standard peer gets shorter segments, unless
+/// they would be too many.
+pub fn chunk(terms: &Terms, whole: Chunk) -> Chunk {
+    const LONGEST: usize = LONGEST_STANDARD_SEGMENT;
+    let starts = |segment: &Segment| (0..segment.length.max(1) as usize).step_by(LONGEST);
+    if terms.extended || whole.iter().map(|it| starts(it).len()).sum::<usize>() > MAX_SEGMENTS {
+        return whole;
+    }
+    let cut =
+        |it: Segment| starts(&it).map(move |at| it.slice(at, LONGEST.min(it.length as usize - at)));
+    whole.into_iter().flat_map(cut).collect()
+}
+
+/// A chunk that takes as much of a header as the one for `spans` will.
+pub fn placeholder(terms: &Terms, spans: &[Span]) -> Chunk {
+    let segment = |span: &Span| Segment { length: span.len() as u32, ..Segment::default() };
+    chunk(terms, spans.iter().map(segment).collect())
+}
 
 /// Stages up to `len` bytes, or fewer if memory is short.
 pub fn stage_some(memory: &dyn Memory, mut len: usize) -> io::Result<Span> {
