@@ -198,17 +198,19 @@ EXPORTED int ibv_get_async_event(struct ibv_context *context, struct ibv_async_e
 	struct entry *entry = take_event(((struct local_context *)context)->async, context->async_fd);
 	if (entry) {
 		*event = entry->async_event;
-		event->element.qp->events_completed--;
+		if (event->event_type == IBV_EVENT_QP_LAST_WQE_REACHED)
+			event->element.qp->events_completed--;
 		free_entry(entry);
 	}
 	leave();
 	return entry ? 0 : -1;
 }
 
-/* Every event is of a queue pair, whose count is here minus those that await this. */
+/* A queue pair's count is here minus the events that await this. */
 EXPORTED void ibv_ack_async_event(struct ibv_async_event *event)
 {
 	enter(false);
-	event->element.qp->events_completed++;
+	if (event->event_type == IBV_EVENT_QP_LAST_WQE_REACHED)
+		event->element.qp->events_completed++;
 	leave();
 }

@@ -74,7 +74,7 @@ struct completions {
 	struct ibv_cq *cq;
 	struct channel *channel;
 	unsigned size;
-	bool is_armed;
+	bool is_armed, has_failed;
 };
 
 struct pair {

@@ -75,6 +75,12 @@ struct entry *complete(struct completions *queue, struct ibv_wc completion, inst
 {
 	struct entry *entry = new_entry();
 
+	if (queue->has_failed) {
+		static struct entry lost;
+
+		free_entry(entry);
+		return &lost;
+	}
 	if (queue->list.len == queue->size)
 		fatal("a completion queue of %u entries has overrun", queue->size);
 	entry->completion = completion;
@@ -207,6 +213,24 @@ void fail_pair(struct pair *pair)
 			(struct ibv_async_event){ .element.qp = pair->qp, .event_type = IBV_EVENT_QP_LAST_WQE_REACHED };
 		announce(pair->async, entry);
 	}
+}
+
+/* For tests: one of the two fails, and raises its event. A completion queue then loses all that comes,
+ * and a shared receive queue takes no message. */
+EXPORTED void simulated_fail_queue(struct ibv_cq *cq, struct ibv_srq *srq)
+{
+	enter(false);
+	struct entry *entry = new_entry();
+	if (cq) {
+		SHARED(cq, cq)->has_failed = true;
+		entry->async_event = (struct ibv_async_event){ .element.cq = cq, .event_type = IBV_EVENT_CQ_ERR };
+	} else {
+		discard(SHARED(srq, srq), NULL, NULL);
+		((struct local_srq *)srq)->size = 0;
+		entry->async_event = (struct ibv_async_event){ .element.srq = srq, .event_type = IBV_EVENT_SRQ_ERR };
+	}
+	announce(((struct local_context *)(cq ? cq->context : srq->context))->async, entry);
+	leave();
 }
 
 EXPORTED int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)

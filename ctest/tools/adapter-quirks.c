@@ -307,6 +307,75 @@ static void segments_of_a_standard_client(void)
 	stop_service(service);
 }
 
+static struct ibv_qp *newest_pair;
+
+struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *attributes)
+{
+	return newest_pair = NEXT(ibv_create_qp)(domain, attributes);
+}
+
+static enum { COMPLETION_QUEUE, SHARED_RECEIVE_QUEUE } failing;
+
+int ibv_destroy_qp(struct ibv_qp *pair)
+{
+	tally->counted++;
+	return NEXT(ibv_destroy_qp)(pair);
+}
+
+static void fail_queue(void)
+{
+	CHECK(failing == COMPLETION_QUEUE || newest_pair->srq);
+	HOOK(void (*)(struct ibv_cq *, struct ibv_srq *), simulated_fail_queue)(
+		failing == COMPLETION_QUEUE ? newest_pair->recv_cq : NULL, newest_pair->srq);
+}
+
+static void dispatch_and_fail(struct svc_req *request, SVCXPRT *xprt)
+{
+	u_int procedure = request->rq_proc;
+
+	dispatch(request, xprt);
+	if (procedure == NAP)
+		fail_queue();
+}
+
+/* The event alone ends the server's link. Each call runs once, and the connection gets a new link. */
+static void survive_queue_error(int at_server)
+{
+	struct service service = start_service(at_server ? dispatch_and_fail : dispatch, svc_run);
+	CLIENT *client = link_to(service);
+	struct timeval enough = { 20, 0 };
+	u_int nap = 0;
+
+	CHECK_CALL(client, NAP, xdr_u_int, &nap, xdr_u_int, &nap);
+	if (!at_server)
+		fail_queue();
+	/* A Send would tell the client of a shared receive queue's failure. */
+	if (failing == SHARED_RECEIVE_QUEUE)
+		EVENTUALLY(tally->counted == 1);
+	CHECK(succeeded(client, CALL_WITHIN(enough, client, GET, xdr_u_int, &nap, xdr_blob, &(struct blob){ 0 })));
+	CHECK(tally->runs == 2 && rdmarpc_counter("failovers") == 1);
+	check_echo(upgraded(client), LONG, 1);
+	CHECK(is_upgraded(client) && rdmarpc_counter("failovers") == 1);
+	clnt_destroy(client);
+	stop_service(service);
+}
+
+static void clients_completion_queue_fails(void)
+{
+	survive_queue_error(0);
+}
+
+static void servers_completion_queue_fails(void)
+{
+	survive_queue_error(1);
+}
+
+static void shared_receive_queue_fails(void)
+{
+	failing = SHARED_RECEIVE_QUEUE;
+	survive_queue_error(1);
+}
+
 int main(void)
 {
 	return run_cases((struct test_case[]){
@@ -319,6 +388,9 @@ int main(void)
 		SERIAL_CASE(old_kernel),
 		SERIAL_CASE(old_kernel_made_safe),
 		SERIAL_CASE(segments_of_a_standard_client),
+		SERIAL_CASE(clients_completion_queue_fails),
+		SERIAL_CASE(servers_completion_queue_fails),
+		SERIAL_CASE(shared_receive_queue_fails),
 		{ NULL, NULL, 0, 0 },
 	});
 }

@@ -8,7 +8,7 @@
 use super::explain;
 use crate::abi::rdma::*;
 use crate::sys::sync::Mutex;
-use crate::sys::thread::with_fixed_credentials;
+use crate::sys::thread::{with_fixed_credentials, without_sigpipe};
 use crate::sys::{Descriptor, check};
 use rustc_hash::FxHashSet;
 use std::fs::File;
@@ -158,6 +158,17 @@ impl Channel {
         // SAFETY: the response is a count of events.
         let _ = unsafe { self.run_locked::<_, u32>(state, RDMA_USER_CM_CMD_DESTROY_ID, command) };
         state.ids.remove(&id);
+    }
+
+    /// Each identifier that has a connection then gets an event.
+    pub fn disconnect_all(&self) {
+        let state = &mut *self.state.lock();
+        for id in state.ids.clone() {
+            // SAFETY: the type is the command's, which has no response.
+            let _ = without_sigpipe(|| unsafe {
+                self.run_locked::<_, ()>(state, RDMA_USER_CM_CMD_DISCONNECT, |_| Disconnect { id })
+            });
+        }
     }
 
     pub fn expect_requests(&self) {

@@ -91,7 +91,7 @@ impl Id {
             .map_err(|error| explain(attempt, error))
     }
 
-    pub fn channel(&self) -> &Channel {
+    pub fn channel(&self) -> &Arc<Channel> {
         &self.channel
     }
 

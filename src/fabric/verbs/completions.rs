@@ -3,6 +3,7 @@
 use super::device::Device;
 use super::outcome::End;
 use super::owned::Owned;
+use super::queue_error::QueueError;
 use super::standing::with_room;
 use super::status;
 use crate::fabric::rdma_core::ibverbs::*;
@@ -10,12 +11,14 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 const BATCH: usize = 16;
 
 pub struct Completions {
     queue: Owned<ibv_cq>,
     channel: Owned<ibv_comp_channel>,
+    pub error: Arc<QueueError>,
 }
 
 impl Completions {
@@ -23,11 +26,13 @@ impl Completions {
     pub fn new(device: &Device, entries: usize) -> io::Result<Self> {
         let (context, attempt) = (device.context.raw(), "cannot make an RDMA completion queue");
         device.context.check()?;
+        let error = Arc::<QueueError>::default();
         // SAFETY: the context is live, and each call returns a new object or null.
         unsafe {
             let channel = Owned::new(attempt, ibv_create_comp_channel(context))?;
-            let make = || ibv_create_cq(context, entries as _, null_mut(), channel.raw(), 0);
-            Ok(Self { queue: with_room(|| Owned::locking(attempt, make))?, channel })
+            let make =
+                || ibv_create_cq(context, entries as _, error.as_context(), channel.raw(), 0);
+            Ok(Self { queue: with_room(|| Owned::locking(attempt, make))?, channel, error })
         }
     }
 

@@ -3,6 +3,7 @@
 use super::cm::{DeviceId, Id};
 use super::group::Member;
 use super::owned::Owned;
+use super::queue_error::QueueError;
 use super::vendor::KnownVerbs;
 use super::{channel, fork, status};
 use crate::config::config;
@@ -188,6 +189,8 @@ impl Device {
     /// Reads the asynchronous events, and fails if the device has. A queue pair's failure reaches
     /// its link as completions, but some providers make those only when they see the event.
     pub fn take_events(&self) -> io::Result<()> {
+        const CQ_ERR: u32 = ibv_event_type::IBV_EVENT_CQ_ERR as u32;
+        const SRQ_ERR: u32 = ibv_event_type::IBV_EVENT_SRQ_ERR as u32;
         const DEVICE_FATAL: u32 = ibv_event_type::IBV_EVENT_DEVICE_FATAL as u32;
         const LAST_WQE_REACHED: u32 = ibv_event_type::IBV_EVENT_QP_LAST_WQE_REACHED as u32;
         let gone = || {
@@ -200,19 +203,30 @@ impl Device {
         loop {
             let mut event = MaybeUninit::<ibv_async_event>::zeroed();
             // SAFETY: the context is live. The type is read as the integer that it is, since the
-            // binding's enumeration may lack it. A queue pair lives until its event is acknowledged.
-            let kind = unsafe {
+            // binding's enumeration may lack it. A queue lives until its event is acknowledged.
+            let (kind, failed) = unsafe {
                 if ibv_get_async_event(self.context.raw(), event.as_mut_ptr()) != 0 {
                     let is_empty = io::Error::last_os_error().kind() == ErrorKind::WouldBlock;
                     return if is_empty { Ok(()) } else { Err(gone()) };
                 }
                 let kind = (&raw const (*event.as_ptr()).event_type).cast::<u32>().read();
+                let element = &(*event.as_ptr()).element;
                 if kind == LAST_WQE_REACHED {
-                    Member::note_last_wqe((*event.as_ptr()).element.qp);
+                    Member::note_last_wqe(element.qp);
                 }
+                let failed = match kind {
+                    CQ_ERR => Some(((*element.cq).cq_context, "completion queue")),
+                    SRQ_ERR => Some(((*element.srq).srq_context, "shared receive queue")),
+                    _ => None,
+                };
+                let failed =
+                    failed.map(|(context, queue)| (QueueError::of_context(context), queue));
                 ibv_ack_async_event(event.as_mut_ptr());
-                kind
+                (kind, failed)
             };
+            if let Some((error, queue)) = failed {
+                error.report(queue);
+            }
             if kind == DEVICE_FATAL {
                 log::error!("an RDMA device has failed");
                 return Err(gone());

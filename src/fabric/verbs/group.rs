@@ -174,11 +174,17 @@ impl Group {
             reserved: 0,
             has_failed: false,
         };
-        Ok(Self { state: state.into(), completions, channel: Channel::open()?.into(), domain })
+        let channel = Channel::open()?.into();
+        completions.error.set_channel(&channel);
+        Ok(Self { state: state.into(), completions, channel, domain })
     }
 
     pub(super) fn is_on(&self, domain: &Arc<Domain>) -> bool {
         Arc::ptr_eq(&self.domain, domain)
+    }
+
+    pub(super) fn has_queue_error(&self) -> bool {
+        self.completions.error.has_occurred()
     }
 
     pub fn links(&self) -> usize {
@@ -189,6 +195,7 @@ impl Group {
     pub fn has_room(&self) -> bool {
         let state = self.state.lock();
         !state.has_failed
+            && !self.has_queue_error()
             && state.receives.as_ref().is_none_or(|receives| receives.room() >= MAX_RECEIVES)
             && state.check_room(LINK_ENTRIES.max(state.entries / 8), 0).is_ok()
     }

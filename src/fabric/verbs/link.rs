@@ -190,7 +190,11 @@ impl VerbsLink {
                 let awaits_event =
                     link.member().is_some_and(|it| it.shares_receives && !it.has_last_wqe());
                 link.collect(false);
-                !link.receives.any_posted() && (has_failed || !awaits_event)
+                let has_queue_error = match &link.side {
+                    Side::Connecting(queue) => queue.error.has_occurred(),
+                    Side::Accepting(member, _) => member.group.has_queue_error(),
+                };
+                has_queue_error || !link.receives.any_posted() && (has_failed || !awaits_event)
             });
         }
         self.leases = Leases::default();

@@ -22,6 +22,7 @@ mod owned;
 mod paths;
 mod pieces;
 mod probe;
+mod queue_error;
 mod queue_pair;
 mod receives;
 mod request;

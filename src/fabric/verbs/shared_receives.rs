@@ -2,6 +2,7 @@
 
 use super::domain::{Buffer, Domain};
 use super::owned::Owned;
+use super::queue_error::QueueError;
 use super::receives::{copy_out, post_chain};
 use super::standing::with_room;
 use crate::fabric::CALL_INLINE;
@@ -10,6 +11,7 @@ use crate::message::Message;
 use slab::Slab;
 use std::io;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 /// Marks the identifier of a receive of a shared queue; the rest is the buffer's index.
 pub const SHARED: u64 = 1 << 61;
@@ -27,11 +29,12 @@ pub struct SharedReceives {
 }
 
 impl SharedReceives {
-    pub fn new(domain: &Domain, size: usize) -> io::Result<Self> {
+    /// `error` must outlive it.
+    pub unsafe fn new(domain: &Domain, size: usize, error: &Arc<QueueError>) -> io::Result<Self> {
         let attr = ibv_srq_attr { max_wr: size as u32, max_sge: 1, srq_limit: 0 };
         // SAFETY: the domain is live, and the call returns a new object or null.
         let queue = with_room(|| unsafe {
-            let mut wanted = ibv_srq_init_attr { srq_context: null_mut(), attr };
+            let mut wanted = ibv_srq_init_attr { srq_context: error.as_context(), attr };
             let attempt = "cannot make a shared RDMA receive queue";
             Owned::locking(attempt, || ibv_create_srq(domain.pd.raw(), &mut wanted))
         })?;

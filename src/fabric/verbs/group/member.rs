@@ -36,7 +36,10 @@ impl Member {
     ) -> io::Result<(Arc<Self>, Queues)> {
         let mut state = group.state.lock();
         if may_share && state.receives.is_none() && state.most_receives > MAX_RECEIVES {
-            match SharedReceives::new(&group.domain, state.most_receives) {
+            // SAFETY: the group drops its state before its completion queue.
+            match unsafe {
+                SharedReceives::new(&group.domain, state.most_receives, &group.completions.error)
+            } {
                 Ok(receives) => state.receives = Some(receives),
                 Err(_) => state.most_receives = 0,
             }

@@ -92,6 +92,7 @@ impl VerbsLink {
     ) -> io::Result<Box<Self>> {
         let capacity = Capacity::full(&domain.device);
         let queue = Completions::new(&domain.device, capacity.sends + capacity.receives)?;
+        queue.error.set_channel(id.channel());
         let queues = Queues { completions: queue.raw(), receives: std::ptr::null_mut() };
         // SAFETY: the side has the queue.
         let parts =
