@@ -66,6 +66,8 @@ static void request(struct identifier *id, const struct rdma_ucm_conn_param *sai
 {
 	const struct identifier *listener = *link_to_listener(&id->remote);
 
+	if (getenv("TEST_REJECT_REASON"))
+		return refuse(id, atoi(getenv("TEST_REJECT_REASON")), NULL);
 	if (!listener)
 		return refuse(id, INVALID_SERVICE_ID, NULL);
 	id->pair = fabric->pairs[said->qp_num % MOST_OBJECTS];

@@ -376,6 +376,19 @@ static void shared_receive_queue_fails(void)
 	survive_queue_error(1);
 }
 
+static void reject_reason_is_told(void)
+{
+	struct service service = start_standard(dispatch);
+	CLIENT *client = standard_client(SHORT);
+
+	ping(client);
+	setenv("TEST_REJECT_REASON", "26", 1);
+	CHECK(!rdmarpc_clnt_create(getenv("TEST_HOST"), 0, TEST_PROGRAM, TEST_VERSION, SHORT));
+	CHECK(strstr(clnt_spcreateerror(""), "refused the RDMA connection: invalid path MTU (reject reason 26)"));
+	clnt_destroy(client);
+	stop_service(service);
+}
+
 int main(void)
 {
 	return run_cases((struct test_case[]){
@@ -391,6 +404,7 @@ int main(void)
 		SERIAL_CASE(clients_completion_queue_fails),
 		SERIAL_CASE(servers_completion_queue_fails),
 		SERIAL_CASE(shared_receive_queue_fails),
+		SERIAL_CASE(reject_reason_is_told),
 		{ NULL, NULL, 0, 0 },
 	});
 }

@@ -216,6 +216,30 @@ fn has_reached(socket: &Socket, peer: SocketAddr) -> io::Result<bool> {
     }
 }
 
+/// `status` is a negative errno, or the reason in InfiniBand's REJ message.
+fn reject_reason(status: i32) -> String {
+    let name = match status {
+        errno if errno < 0 => return io::Error::from_raw_os_error(-errno).to_string(),
+        1 => "no queue pair available",
+        3 => "no resources",
+        4 => "timeout",
+        5 => "unsupported request",
+        9 => "invalid transport type",
+        10 => "stale connection",
+        12 => "invalid GID",
+        13 => "invalid LID",
+        14 => "invalid service level",
+        15 => "invalid traffic class",
+        16 => "invalid hop limit",
+        17 => "invalid packet rate",
+        26 => "invalid path MTU",
+        27 => "insufficient responder resources",
+        28 => "consumer reject",
+        _ => return format!("reject reason {status}"),
+    };
+    format!("{name} (reject reason {status})")
+}
+
 fn failure(event: &Event, peer: SocketAddr) -> io::Error {
     /// The InfiniBand connection manager's reason when nobody listens.
     const INVALID_SERVICE_ID: i32 = 8;
@@ -232,16 +256,24 @@ fn failure(event: &Event, peer: SocketAddr) -> io::Error {
         (RDMA_CM_EVENT_REJECTED, status) if -status == libc::ECONNREFUSED && refusal.is_none() => {
             return nothing_listens(peer);
         }
-        (RDMA_CM_EVENT_REJECTED, _) => {
-            let why = refusal.filter(|why| !why.is_empty());
-            let why = why.map(|why| format!(": {}", log::printable(&why)));
+        (RDMA_CM_EVENT_REJECTED, status) => {
+            let why = match refusal {
+                Some(why) => (!why.is_empty()).then(|| format!(": {}", log::printable(&why))),
+                None => Some(format!(": {}", reject_reason(status))),
+            };
             let cause = format!("{peer} refused the RDMA connection{}", why.unwrap_or_default());
             (ErrorKind::ConnectionRefused, cause)
         }
         (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => {
             (ErrorKind::NotFound, "the RDMA device was removed".into())
         }
-        _ => (ErrorKind::HostUnreachable, format!("{peer} does not answer by RDMA")),
+        (_, status) if status == 0 || -status == libc::ETIMEDOUT => {
+            (ErrorKind::HostUnreachable, format!("{peer} does not answer by RDMA"))
+        }
+        (_, status) => {
+            let cause = format!("{peer} does not answer by RDMA: {}", reject_reason(status));
+            (ErrorKind::HostUnreachable, cause)
+        }
     };
     io::Error::new(kind, cause)
 }
