@@ -31,6 +31,15 @@ fn attribute(path: PathBuf) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().to_owned()
 }
 
+/// A bond has the addresses of the interfaces beneath it.
+fn add_with_uppers(interface: &Path, names: &mut Vec<String>) {
+    let own = name(interface);
+    names.push(own.strip_prefix("upper_").unwrap_or(&own).into());
+    for upper in entries(interface).iter().filter(|entry| name(entry).starts_with("upper_")) {
+        add_with_uppers(upper, names);
+    }
+}
+
 /// RoCE and iWARP name their interfaces in the GID table. IPoIB's are children of the adapter.
 fn interfaces(device: &Path, port: &Path) -> Vec<String> {
     let gids = entries(port.join("gid_attrs/ndevs")).into_iter().map(attribute);
@@ -41,7 +50,7 @@ fn interfaces(device: &Path, port: &Path) -> Vec<String> {
             from_zero.is_ok_and(|index| name(port).parse() == Ok(index + 1))
         };
         let children = entries(device.join("device/net")).into_iter().filter(on_port);
-        names.extend(children.map(|interface| name(&interface)));
+        children.for_each(|interface| add_with_uppers(&interface, &mut names));
     }
     names.sort();
     names.dedup();
