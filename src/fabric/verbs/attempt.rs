@@ -4,6 +4,7 @@ use super::cm::{Event, Id};
 use super::domain::Domain;
 use super::link::VerbsLink;
 use super::paths::Path;
+use super::reach::Reach;
 use super::{PORT_TRIES, is_port_taken};
 use crate::abi::rdma::ConnParam;
 use crate::fabric::Link;
@@ -12,7 +13,6 @@ use crate::sys::Time;
 use crate::wire::control::Token;
 use crate::wire::private_data::read_refusal;
 use rdma_sys::rdma_cm_event_type::*;
-use socket2::{Socket, Type};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -25,8 +25,8 @@ const TICK: Duration = Duration::from_millis(10);
 
 enum Stage {
     Resolving(Id),
-    /// siw connects in a call that waits, even for minutes. A TCP socket first shows that it will not.
-    Reaching(Id, Socket),
+    /// siw connects in a call that waits, even for minutes. This first shows that it will not.
+    Reaching(Id, Reach),
     Connecting(Box<VerbsLink>),
     /// siw misses what arrives while it is accepting, until more does. So an iWARP link is probed
     /// until it answers.
@@ -43,9 +43,8 @@ pub struct Attempt {
     next_tick: Time,
     /// That of the latest route.
     domain: Option<Arc<Domain>>,
-    /// Each stays open until the link is made, since a connection that closes before siw has accepted
-    /// it corrupts that driver's listener.
-    reached: Vec<Socket>,
+    /// Any that has become a connection stays open until the link is made, by when siw has accepted it.
+    reached: Vec<Reach>,
 }
 
 /// A link, and the private data of its peer.
@@ -116,6 +115,7 @@ impl Attempt {
     fn step(&mut self, token: Option<Token>) -> io::Result<ControlFlow<Option<Connected>>> {
         let peer = self.path.peer;
         let attempt = &format!("cannot connect to {peer} by RDMA");
+        let unreached = |error| unreached(error, peer);
         let event = match &self.stage {
             Stage::Resolving(id) | Stage::Reaching(id, _) => id.next_event()?,
             Stage::Connecting(link) => link.id().next_event()?,
@@ -130,13 +130,16 @@ impl Attempt {
             (Stage::Resolving(mut id), Some((RDMA_CM_EVENT_ROUTE_RESOLVED, _))) => {
                 id.query()?;
                 match self.domain.insert(Domain::for_exposing(&id)?).device.is_siw() {
-                    true => Stage::Reaching(id, reach(peer)?),
+                    true => Stage::Reaching(id, Reach::start(peer).map_err(unreached)?),
                     false => self.connect(id, attempt, token)?,
                 }
             }
-            (Stage::Reaching(id, socket), None) if has_reached(&socket, peer)? => {
-                self.reached.push(socket);
-                self.connect(id, attempt, token)?
+            (Stage::Reaching(id, reach), None) if reach.has_answer().map_err(unreached)? => {
+                self.reached.extend(Some(reach).filter(Reach::is_connected));
+                self.connect(id, attempt, token).map_err(|error| match error.kind() {
+                    ErrorKind::ConnectionRefused => nothing_listens(peer),
+                    _ => error,
+                })?
             }
             (Stage::Connecting(link), Some((RDMA_CM_EVENT_CONNECT_RESPONSE, event))) => {
                 link.start(&event.parameters)?;
@@ -196,23 +199,6 @@ fn unreached(error: io::Error, peer: SocketAddr) -> io::Error {
     match error.kind() {
         ErrorKind::ConnectionRefused => nothing_listens(peer),
         _ => super::explain(format_args!("{peer} does not answer by RDMA"), error),
-    }
-}
-
-fn reach(peer: SocketAddr) -> io::Result<Socket> {
-    let socket = Socket::new(socket2::Domain::for_address(peer), Type::STREAM.nonblocking(), None)?;
-    match socket.connect(&peer.into()) {
-        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => {
-            Err(unreached(error, peer))
-        }
-        _ => Ok(socket),
-    }
-}
-
-fn has_reached(socket: &Socket, peer: SocketAddr) -> io::Result<bool> {
-    match socket.take_error()? {
-        Some(error) => Err(unreached(error, peer)),
-        None => Ok(socket.peer_addr().is_ok()),
     }
 }
 

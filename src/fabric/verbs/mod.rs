@@ -24,6 +24,7 @@ mod pieces;
 mod probe;
 mod queue_error;
 mod queue_pair;
+mod reach;
 mod receives;
 mod request;
 mod send_buffers;
