@@ -11,6 +11,10 @@ use std::cell::Cell;
 use std::ffi::CStr;
 use std::ptr;
 
+// Programs that were linked with libtirpc 1.3.8 ask for it by this version.
+#[cfg(not(test))]
+std::arch::global_asm!(".symver rpc_gss_getcred, rpc_gss_getcred@TIRPC_1.3.7");
+
 /// An errno.
 type Outcome<T> = Result<T, c_int>;
 
