@@ -20,6 +20,8 @@ use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 const LOCAL_SOCKET: &str = "/var/run/rpcbind.sock";
+/// It belongs to the network namespace, so it leads to the right rpcbind wherever `/run` is from.
+const ABSTRACT_SOCKET: &str = "\0/run/rpcbind.sock";
 const LAST_FRAGMENT: u32 = 1 << 31;
 /// Room for about a million registrations.
 const MAX_REPLY: usize = 64 << 20;
@@ -67,12 +69,37 @@ impl Channel {
     /// The local socket tells rpcbind who is calling; a container may reach it over loopback alone.
     pub fn to_this_host(timeout: Duration) -> Result<Self, RpcError> {
         let local = SockAddr::unix(LOCAL_SOCKET).expect("the path is short");
+        if let Some(channel) = Self::to_abstract_socket(timeout) {
+            return Ok(channel);
+        }
         let loopback = |kind, host: IpAddr| {
             Self::open(kind, SocketAddr::new(host, PORT).into(), timeout, true)
         };
         Self::open(Kind::LOCAL, local, timeout, false)
             .or_else(|_| loopback(Kind::TCP, Ipv4Addr::LOCALHOST.into()))
             .or_else(|error| loopback(Kind::TCP6, Ipv6Addr::LOCALHOST.into()).or(Err(error)))
+    }
+
+    /// Where rpcbind leaves that name free, any user can take it. So it must be root's or our own, and
+    /// is not waited for.
+    fn to_abstract_socket(timeout: Duration) -> Option<Self> {
+        let (name, deadline) = (SockAddr::unix(ABSTRACT_SOCKET).ok()?, Instant::now() + timeout);
+        let channel = Self::open(Kind::LOCAL, name, Duration::ZERO, false).ok()?;
+        // rustix would refuse the process number 0, which is that of one in another namespace.
+        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
+        let (fd, mut len) = (channel.socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+        // SAFETY: `peer` is as long as stated. A failure leaves it as no user.
+        unsafe {
+            libc::getsockopt(
+                fd,
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                (&raw mut peer).cast(),
+                &mut len,
+            )
+        };
+        let is_trusted = [0, rustix::process::geteuid().as_raw()].contains(&peer.uid);
+        is_trusted.then_some(Self { deadline, ..channel })
     }
 
     /// Tries each address of `host`.
