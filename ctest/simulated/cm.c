@@ -8,6 +8,9 @@ enum { ADDR_RESOLVED = 0, ROUTE_RESOLVED = 2, CONNECT_REQUEST = 4, CONNECT_RESPO
 /* The reasons of InfiniBand's REJ message. */
 enum { INVALID_SERVICE_ID = 8, CONSUMER_REJECT = 28 };
 
+/* For tests: where this process has last asked for a connection. */
+EXPORTED struct sockaddr_in6 simulated_last_peer;
+
 static struct identifier *new_identifier(struct host *host, struct channel *channel, uint64_t uid)
 {
 	if (++fabric->identifier_count == MOST_OBJECTS)
@@ -71,6 +74,7 @@ static void request(struct identifier *id, const struct rdma_ucm_conn_param *sai
 	if (!listener)
 		return refuse(id, INVALID_SERVICE_ID, NULL);
 	id->pair = fabric->pairs[said->qp_num % MOST_OBJECTS];
+	simulated_last_peer = id->remote;
 	id->peer = new_identifier(listener->host, listener->channel, listener->uid);
 	id->peer->local = id->remote;
 	id->peer->remote = id->local;

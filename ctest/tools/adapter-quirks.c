@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
 #include <sched.h>
+#include <sys/mount.h>
 #include <sys/resource.h>
 
 #define NEXT(function) ((typeof(&function))dlsym(RTLD_NEXT, #function))
@@ -389,6 +390,47 @@ static void reject_reason_is_told(void)
 	stop_service(service);
 }
 
+static void add_port(int number, int speed, unsigned node)
+{
+	char *command;
+
+	CHECK(asprintf(&command,
+		       "set -e; n=%d; ip link add port$n up type veth peer name peer$n; ip link set peer$n up;"
+		       "ip address add 198.51.$n.1/24 dev port$n; mkdir -p /sys/class/net/port$n/device;"
+		       "cd /sys/class/net/port$n; echo %d >speed; echo %u >device/numa_node;"
+		       "for i in $(seq 100); do ip link show port$n | grep -q 'state UP' && exit; sleep 0.1; done; false",
+		       number, speed, node) > 0);
+	CHECK(system(command) == 0);
+	free(command);
+}
+
+/* A slow port, two fast ones on this NUMA node, and a fast one on another. */
+static void links_take_the_best_ports(void)
+{
+	const struct sockaddr_in *peer = HOOK(struct sockaddr_in *, simulated_last_peer);
+	unsigned cpu, node, links[5] = { 0 };
+	cpu_set_t only = { 0 };
+
+	CHECK(getcpu(&cpu, &node) == 0);
+	CPU_SET(cpu, &only);
+	CHECK(sched_setaffinity(0, sizeof only, &only) == 0);
+	CHECK(unshare(CLONE_NEWNS | CLONE_NEWNET) == 0 && mount("tmpfs", "/sys/class/net", "tmpfs", 0, NULL) == 0);
+	CHECK(system("ip link set lo up && ip address add $TEST_HOST dev lo") == 0);
+	add_port(1, 25000, node);
+	add_port(2, 200000, node);
+	add_port(3, 200000, node + 1);
+	add_port(4, 200000, node);
+	setenv("RDMARPC_INTERFACES", "port1,port2,port3,port4", 1);
+	struct service service = start_service(dispatch, svc_run);
+	for (int i = 0; i < 8; i++) {
+		finish_with(link_to(service));
+		CHECK(ntohl(peer->sin_addr.s_addr) >> 24 == 198);
+		links[(ntohl(peer->sin_addr.s_addr) >> 8 & 0xff) % 5]++;
+	}
+	CHECK(links[2] == 4 && links[4] == 4);
+	stop_service(service);
+}
+
 int main(void)
 {
 	return run_cases((struct test_case[]){
@@ -405,6 +447,7 @@ int main(void)
 		SERIAL_CASE(servers_completion_queue_fails),
 		SERIAL_CASE(shared_receive_queue_fails),
 		SERIAL_CASE(reject_reason_is_told),
+		SERIAL_CASE(links_take_the_best_ports),
 		{ NULL, NULL, 0, 0 },
 	});
 }

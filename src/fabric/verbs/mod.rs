@@ -21,6 +21,7 @@ mod outcome;
 mod owned;
 mod paths;
 mod pieces;
+mod port;
 mod probe;
 mod queue_error;
 mod queue_pair;
@@ -42,6 +43,7 @@ pub use group::{Group, Poll};
 pub use link::Client;
 pub use listener::Listener;
 pub use paths::{Path, Stream, own_addresses};
+pub use port::Port;
 pub use request::{Needs, Request};
 
 use std::fmt::Display;

@@ -1,8 +1,11 @@
 //! This host's addresses, and the paths from them to a server's.
 
+use super::port::Port;
 use crate::config::config;
 use crate::direct::{self, Egress};
 use crate::sys::network::{InterfaceFlags, interface_addresses, routed_source};
+use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 
@@ -96,14 +99,14 @@ impl Stream {
     }
 }
 
-/// The paths to any of `peers`, best first: those within a subnet, in the order given, and then the
-/// routed ones. Those that share an end with a path that has `failed` come last.
+/// The paths to any of `peers`, best first: those within a subnet, from the fastest ports and in the
+/// order given, and then the routed ones. Those that share an end with a path that has `failed` come last.
 pub fn paths_to(peers: &[SocketAddr], failed: Option<Path>) -> io::Result<Vec<Path>> {
     let is_limited = config().device.is_some() || !config().interfaces.is_empty();
     // A sandbox may refuse the netlink socket, and then the routing table has to do.
     let own =
         own_addresses().or_else(|error| if is_limited { Err(error) } else { Ok(Vec::new()) })?;
-    let mut paths = choose(&own, peers, is_limited, |peer| routed_source(peer).ok());
+    let mut paths = choose(&own, peers, is_limited, |peer| routed_source(peer).ok(), Port::of);
     if let Some(failed) = failed {
         paths.sort_by_key(|path| {
             (path.shares_an_end_with(&failed), path.is_routed, *path == failed)
@@ -117,30 +120,44 @@ fn choose(
     peers: &[SocketAddr],
     is_limited: bool,
     routed_source: impl Fn(SocketAddr) -> Option<IpAddr>,
+    port_of: impl Fn(&str) -> Port,
 ) -> Vec<Path> {
-    let mut paths = Vec::new();
+    let (mut paths, mut ports) = (Vec::new(), HashMap::new());
+    let is_near = |own: &&OwnAddress| {
+        own.is_global() && peers.iter().any(|peer| own.shares_subnet(peer.ip()))
+    };
+    let has_choice = own.iter().filter(is_near).count() > 1;
+    let port_of = |name| if has_choice { port_of(name) } else { Port::default() };
     for (index, &peer) in peers.iter().enumerate() {
         let near = own.iter().filter(|own| own.is_global() && own.shares_subnet(peer.ip()));
         let mut near: Vec<_> = near.collect();
         near.sort_by_key(|own| own.address.ip() != peer.ip());
         near.dedup_by_key(|own| &own.interface);
+        let near = near.into_iter().map(|own| {
+            (*ports.entry(&own.interface).or_insert_with(|| port_of(&own.interface)), own)
+        });
+        let mut near: Vec<_> = near.collect();
         // Ports in one subnet pair off, so that a change of peer is a change at both ends.
-        if near.len() > 1 && near[0].address.ip() != peer.ip() {
-            let rank = peers.iter().filter(|other| other.ip() < peer.ip()).count() % near.len();
-            near.rotate_left(rank);
+        if near.first().is_some_and(|(_, own)| own.address.ip() != peer.ip()) {
+            Port::order(&mut near, peers.iter().filter(|other| other.ip() < peer.ip()).count());
         }
         let path =
             |own: &OwnAddress, is_routed| Path { source: Some(own.address), peer, is_routed };
-        paths.extend(near.iter().enumerate().map(|(rank, own)| (rank, index, path(own, false))));
+        // A path within this host goes by its peer's own port, however slow that is.
+        let speed = near.first().map_or(0, |(first, _)| first.speed);
+        paths.extend(near.iter().enumerate().map(|(rank, (port, own))| {
+            ((Reverse(port.speed.min(speed)), rank), index, path(own, false))
+        }));
+        let last = (Reverse(0), usize::MAX);
         if !is_limited {
-            paths.push((usize::MAX, index, Path { source: None, peer, is_routed: true }));
+            paths.push((last, index, Path { source: None, peer, is_routed: true }));
             continue;
         }
         let routed = routed_source(peer);
         let mut far: Vec<_> =
             own.iter().filter(|own| scope(own.address.ip()) == scope(peer.ip())).collect();
         far.sort_by_key(|own| Some(own.address.ip()) != routed);
-        paths.extend(far.iter().map(|own| (usize::MAX, index, path(own, true))));
+        paths.extend(far.iter().map(|own| (last, index, path(own, true))));
     }
     paths.sort_by_key(|&(rank, index, _)| (rank, index));
     paths.into_iter().map(|(.., path)| path).collect()
@@ -172,7 +189,12 @@ mod tests {
         let peers: Vec<_> = peers.iter().map(|ip| at(ip)).collect();
         let last =
             |at: SocketAddr| at.ip().to_string().rsplit('.').next().unwrap().parse().unwrap();
-        let paths = choose(&own, &peers, is_limited, |_| Some(own.last()?.address.ip()));
+        let port_of = |name: &str| {
+            let mut port = Port::default();
+            port.speed = if name.starts_with("slow") { 25_000 } else { 200_000 };
+            port
+        };
+        let paths = choose(&own, &peers, is_limited, |_| Some(own.last()?.address.ip()), port_of);
         paths.iter().map(|path| (path.source.map(last), last(path.peer))).collect()
     }
 
@@ -182,6 +204,13 @@ mod tests {
         let peers = ["10.1.0.11", "10.0.0.12"];
         assert_eq!(chosen(&own, &peers, false), [(Some(2), 12), (None, 11), (None, 12)]);
         assert_eq!(chosen(&own, &peers[..1], true), [(Some(3), 11), (Some(2), 11)]);
+    }
+
+    #[test]
+    fn a_slow_port_is_kept_for_last() {
+        let own = [("slow0", "10.0.0.1"), ("ib0", "10.0.0.2"), ("slow1", "10.1.0.3")];
+        let paths = chosen(&own, &["10.1.0.13", "10.0.0.11"], false);
+        assert_eq!(paths[..3], [(Some(2), 11), (Some(3), 13), (Some(1), 11)]);
     }
 
     #[test]

@@ -22,7 +22,7 @@ pub struct Ports {
     /// By local address, with port zero.
     listeners: HashMap<SocketAddr, verbs::Listener>,
     /// Those that are offered to every client, by interface.
-    listed: Vec<Vec<SocketAddr>>,
+    listed: Vec<(verbs::Port, Vec<SocketAddr>)>,
     /// The interface of each address, as last seen.
     interfaces: HashMap<SocketAddr, String>,
     next_survey: Time,
@@ -42,15 +42,16 @@ impl Ports {
         Ok(self.listeners.entry(local).or_insert(listener).port())
     }
 
-    /// Every listener on a plain interface. Each offer begins at the next interface, so that links spread.
+    /// Every listener on a plain interface. Each offer begins at the next of the best, so that links spread.
     pub fn all(&mut self, acceptor: &Arc<Endpoint>) -> Vec<SocketAddr> {
         if self.next_survey <= Time::now() {
             self.next_survey = Time::now() + SURVEY_INTERVAL;
             self.survey(acceptor);
         }
         self.offers = self.offers.wrapping_add(1);
-        let (later, first) = self.listed.split_at(self.offers % self.listed.len().max(1));
-        first.iter().chain(later).flatten().copied().collect()
+        let mut listed = self.listed.clone();
+        verbs::Port::order(&mut listed, self.offers);
+        listed.into_iter().flat_map(|(_, addresses)| addresses).collect()
     }
 
     fn survey(&mut self, acceptor: &Arc<Endpoint>) {
@@ -76,7 +77,9 @@ impl Ports {
             }
         }
         let interfaces = listed.chunk_by(|one, next| one.0 == next.0);
-        self.listed = interfaces.map(|its| its.iter().map(|(_, at)| *at).collect()).collect();
+        self.listed = interfaces
+            .map(|its| (verbs::Port::of(&its[0].0), its.iter().map(|(_, at)| *at).collect()))
+            .collect();
     }
 
     fn close(&mut self, acceptor: &Endpoint, local: SocketAddr) {
