@@ -431,6 +431,40 @@ static void links_take_the_best_ports(void)
 	stop_service(service);
 }
 
+static int refuses_relaxed;
+static _Atomic unsigned relaxed_regions, strict_regions;
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *start, size_t len, uint64_t iova, unsigned access)
+{
+	if (access & IBV_ACCESS_RELAXED_ORDERING && refuses_relaxed)
+		return errno = EINVAL, NULL;
+	++*(access & IBV_ACCESS_RELAXED_ORDERING ? &relaxed_regions : &strict_regions);
+	return NEXT(ibv_reg_mr_iova2)(domain, start, len, iova, access);
+}
+
+static void echo_once(void)
+{
+	struct service service = start_service(dispatch, svc_run);
+	CLIENT *client = link_to(service);
+
+	check_echo(client, LONG, 1);
+	finish_with(client);
+	stop_service(service);
+}
+
+static void relaxed_ordering(void)
+{
+	echo_once();
+	CHECK(relaxed_regions > 0 && strict_regions == 0);
+}
+
+static void relaxed_ordering_refused(void)
+{
+	refuses_relaxed = 1;
+	echo_once();
+	CHECK(strict_regions > 0);
+}
+
 int main(void)
 {
 	return run_cases((struct test_case[]){
@@ -448,6 +482,8 @@ int main(void)
 		SERIAL_CASE(shared_receive_queue_fails),
 		SERIAL_CASE(reject_reason_is_told),
 		SERIAL_CASE(links_take_the_best_ports),
+		SERIAL_CASE(relaxed_ordering),
+		SERIAL_CASE(relaxed_ordering_refused),
 		{ NULL, NULL, 0, 0 },
 	});
 }

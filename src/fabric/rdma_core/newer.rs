@@ -1,12 +1,14 @@
 //! Functions that an older libibverbs lacks. Each returns `None` if it is missing.
 
-use super::ibverbs::{IBVERBS, ibv_device};
-use libc::{c_int, c_void};
+use super::ibverbs::{IBVERBS, ibv_device, ibv_mr, ibv_pd};
+use libc::{c_int, c_uint, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 /// Of `enum ibv_fork_status`.
 pub const IBV_FORK_DISABLED: c_int = 0;
+/// A driver that cannot order its accesses so ignores it.
+pub const IBV_ACCESS_RELAXED_ORDERING: c_uint = 1 << 20;
 
 /// `name` ends with a zero. `known` is null until it has been looked for, and dangling if it is missing.
 fn find(name: &str, known: &AtomicPtr<c_void>) -> Option<*mut c_void> {
@@ -36,4 +38,6 @@ macro_rules! optional {
 optional! {
     fn ibv_get_device_index(device: *mut ibv_device) -> c_int;
     fn ibv_is_fork_initialized() -> c_int;
+    fn ibv_reg_mr_iova2(pd: *mut ibv_pd, addr: *mut c_void, length: usize, iova: u64,
+        access: c_uint) -> *mut ibv_mr;
 }

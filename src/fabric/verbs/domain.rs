@@ -9,6 +9,7 @@ use super::owned::Owned;
 use super::probe::ProbeMemory;
 use super::standing::{self, with_room};
 use crate::fabric::rdma_core::ibverbs::*;
+use crate::fabric::rdma_core::newer::{self, IBV_ACCESS_RELAXED_ORDERING};
 use crate::pool::{self, DomainId, Keys, Registrar, Registration, Span};
 use crate::stats;
 use crate::sys::sync::Mutex;
@@ -146,6 +147,9 @@ impl Domain {
     }
 
     /// As [`region`](Self::region), with no more than `access`.
+    ///
+    /// The device may reorder its accesses on the bus. That is safe because no byte is looked at
+    /// before a completion, which stays behind them.
     unsafe fn pin(
         &self,
         start: *mut u8,
@@ -153,7 +157,13 @@ impl Domain {
         access: ibv_access_flags,
     ) -> io::Result<Owned<ibv_mr>> {
         self.pd.check()?;
-        let register = || ibv_reg_mr(self.pd.raw(), start.cast(), len, access.0 as _);
+        let (pd, relaxed) = (self.pd.raw(), access.0 | IBV_ACCESS_RELAXED_ORDERING);
+        let is_short = || io::Error::last_os_error().kind() == io::ErrorKind::OutOfMemory;
+        let register =
+            || match newer::ibv_reg_mr_iova2(pd, start.cast(), len, start as u64, relaxed) {
+                Some(region) if !region.is_null() || is_short() => region,
+                _ => ibv_reg_mr(pd, start.cast(), len, access.0 as _),
+            };
         Owned::locking("cannot register memory for RDMA", register)
     }
 }
