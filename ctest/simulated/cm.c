@@ -27,6 +27,7 @@ static void tell(struct identifier *id, uint32_t kind, int status, const struct 
 
 	entry->cm_event = (struct rdma_ucm_event_resp){ .uid = id->uid, .id = id->handle, .event = kind, .status = status };
 	if (said) {
+		entry->cm_event.ece = id->peer->ece;
 		entry->cm_event.param.conn = *said;
 		entry->cm_event.param.conn.responder_resources = said->initiator_depth;
 		entry->cm_event.param.conn.initiator_depth = said->responder_resources;
@@ -90,6 +91,7 @@ static int accept_request(struct identifier *id, const struct rdma_ucm_accept *c
 	if (!command->conn_param.valid)
 		return tell(id->peer, ESTABLISHED, 0, NULL), 0;
 	id->uid = command->uid;
+	id->ece = command->ece;
 	id->pair = fabric->pairs[command->conn_param.qp_num % MOST_OBJECTS];
 	id->pair->peer = id->peer->pair;
 	id->peer->pair->peer = id->pair;
@@ -231,6 +233,7 @@ int run_command(struct channel *channel, int fd, const struct rdma_ucm_cmd_hdr *
 	}
 	case RDMA_USER_CM_CMD_CONNECT: {
 		COMMAND(connect);
+		id->ece = command->ece;
 		return request(id, &command->conn_param), 0;
 	}
 	case RDMA_USER_CM_CMD_ACCEPT: {

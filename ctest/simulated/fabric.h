@@ -23,7 +23,7 @@
 #define NEXT(function) ((typeof(&function))dlsym(RTLD_NEXT, #function))
 #define EXPORTED __attribute__((visibility("default")))
 
-enum { GUID = 0x51, MOST_INLINE = 1024, MOST_OBJECTS = 1 << 20, MOST_HOSTS = 4096 };
+enum { GUID = 0x51, ECE_VENDOR = 0x15b3, MOST_INLINE = 1024, MOST_OBJECTS = 1 << 20, MOST_HOSTS = 4096 };
 
 /* In nanoseconds of virtual time. */
 typedef double instant;
@@ -89,6 +89,8 @@ struct pair {
 	/* When the next request may start, and when all so far will have been acknowledged. */
 	instant next_start, all_done;
 	bool has_failed;
+	/* Enhanced connection establishment: the options in force, and those for the next change of state. */
+	uint32_t options, wanted_options;
 };
 
 /* A registration, or a window. */
@@ -112,6 +114,7 @@ struct identifier {
 	struct sockaddr_in6 local, remote;
 	struct identifier *peer, *next_listener;
 	struct pair *pair;
+	struct rdma_ucm_ece ece;
 	bool has_device, is_connected;
 };
 

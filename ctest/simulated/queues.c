@@ -170,6 +170,28 @@ EXPORTED int ibv_destroy_srq(struct ibv_srq *srq)
 	return 0;
 }
 
+/* TEST_ECE has the options of this host's adapter. Without it, the provider has no such verbs. */
+static uint32_t supported_options(void)
+{
+	return atoi(getenv("TEST_ECE") ?: "0");
+}
+
+EXPORTED int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
+{
+	if (!getenv("TEST_ECE"))
+		return errno = EOPNOTSUPP;
+	*ece = (struct ibv_ece){ .vendor_id = ECE_VENDOR, .options = fabric->pairs[qp->qp_num]->options };
+	return 0;
+}
+
+EXPORTED int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece)
+{
+	if (!getenv("TEST_ECE") || ece->vendor_id != ECE_VENDOR)
+		return errno = EINVAL;
+	fabric->pairs[qp->qp_num]->wanted_options = ece->options;
+	return 0;
+}
+
 EXPORTED struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
 {
 	if (wanted->qp_type != IBV_QPT_RC || wanted->cap.max_inline_data > MOST_INLINE)
@@ -185,6 +207,7 @@ EXPORTED struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr
 		.send_cq = SHARED(cq, wanted->send_cq), .receive_cq = SHARED(cq, wanted->recv_cq),
 		.async = ((struct local_context *)pd->context)->async,
 		.receives = wanted->srq ? SHARED(srq, wanted->srq) : &pair->own_receives,
+		.options = supported_options(), .wanted_options = supported_options(),
 	};
 	*qp = (struct ibv_qp){
 		.context = pd->context, .qp_context = wanted->qp_context, .pd = pd, .send_cq = wanted->send_cq,
@@ -236,6 +259,7 @@ EXPORTED void simulated_fail_queue(struct ibv_cq *cq, struct ibv_srq *srq)
 EXPORTED int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)
 {
 	enter(false);
+	fabric->pairs[qp->qp_num]->options = fabric->pairs[qp->qp_num]->wanted_options & supported_options();
 	if (mask & IBV_QP_DEST_QPN)
 		fabric->pairs[qp->qp_num]->peer = fabric->pairs[attributes->dest_qp_num % MOST_OBJECTS];
 	if (mask & IBV_QP_STATE && (qp->state = attributes->qp_state) == IBV_QPS_ERR)

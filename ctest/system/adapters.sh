@@ -9,7 +9,7 @@ ctest/simulated/run env LD_PRELOAD="$BIN/adapters.so $BIN/simulated.so" "$BIN/to
 refuses grep . "$TEST_ADAPTER_LOG"
 
 # An older libibverbs: a copy of the library asks for the newer functions by names that none has.
-newer='get_device_index|is_fork_initialized|reg_mr_iova2'
+newer='get_device_index|is_fork_initialized|reg_mr_iova2|query_ece|set_ece'
 LC_ALL=C sed -E "s/ibv_($newer)/old_\1/g" "$LIBRDMARPC" >"$TMPDIR/old.so"
 refuses cmp -s "$LIBRDMARPC" "$TMPDIR/old.so"
 TEST_CASE=sent_in_place LD_PRELOAD=$TMPDIR/old.so ctest/simulated/run "$BIN/rpc/own_memory"

@@ -465,6 +465,43 @@ static void relaxed_ordering_refused(void)
 	CHECK(strict_regions > 0);
 }
 
+static uint32_t options_in_force(void)
+{
+	struct ibv_ece ece = { 0 };
+
+	NEXT(ibv_query_ece)(newest_pair, &ece);
+	return ece.options;
+}
+
+static void dispatch_and_tell_options(struct svc_req *request, SVCXPRT *xprt)
+{
+	if (newest_pair)
+		tally->flag = options_in_force();
+	dispatch(request, xprt);
+}
+
+/* An adapter whose options are null has no such verbs. */
+static void check_options(const char *clients, const char *servers, uint32_t agreed)
+{
+	newest_pair = NULL;
+	servers ? setenv("TEST_ECE", servers, 1) : unsetenv("TEST_ECE");
+	struct service service = start_service(dispatch_and_tell_options, svc_run);
+	clients ? setenv("TEST_ECE", clients, 1) : unsetenv("TEST_ECE");
+	CLIENT *client = link_to(service);
+
+	ping(client);
+	CHECK(options_in_force() == agreed && tally->flag == agreed);
+	finish_with(client);
+	stop_service(service);
+}
+
+static void enhanced_connection_establishment(void)
+{
+	check_options("3", "6", 2);
+	check_options("3", NULL, 0);
+	check_options(NULL, "6", 0);
+}
+
 int main(void)
 {
 	return run_cases((struct test_case[]){
@@ -484,6 +521,7 @@ int main(void)
 		SERIAL_CASE(links_take_the_best_ports),
 		SERIAL_CASE(relaxed_ordering),
 		SERIAL_CASE(relaxed_ordering_refused),
+		SERIAL_CASE(enhanced_connection_establishment),
 		{ NULL, NULL, 0, 0 },
 	});
 }

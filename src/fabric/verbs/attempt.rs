@@ -143,7 +143,7 @@ impl Attempt {
             }
             (Stage::Connecting(link), Some((RDMA_CM_EVENT_CONNECT_RESPONSE, event))) => {
                 link.start(&event.parameters)?;
-                link.id().accept(attempt, ConnParam::default())?;
+                link.id().accept(attempt, ConnParam::default(), Default::default())?;
                 return Ok(Break(Some((link, event.parameters.private_data.clone()))));
             }
             // On iWARP the kernel has started the queue pair.

@@ -1,7 +1,7 @@
 //! The connection manager's identifiers. Each begins with a channel of its own.
 
 use super::channel::Channel;
-use super::{check_host, explain};
+use super::{check_host, ece, explain};
 use crate::abi::rdma::*;
 use crate::config::config;
 use crate::fabric::rdma_core::ibverbs::ibv_copy_qp_attr_from_kern;
@@ -27,6 +27,7 @@ pub struct ConnectionParameters {
     /// The RDMA Reads that this side is to serve at once, and may have in flight.
     pub reads_in: u8,
     pub reads_out: u8,
+    pub ece: ece::Options,
 }
 
 pub struct Event {
@@ -176,16 +177,26 @@ impl Id {
         self.order(attempt, RDMA_USER_CM_CMD_RESOLVE_ROUTE, command)
     }
 
-    pub fn connect(&self, attempt: &str, conn_param: ConnParam) -> io::Result<()> {
-        let command = Connect { conn_param, id: self.handle, ..Connect::default() };
+    pub fn connect(
+        &self,
+        attempt: &str,
+        conn_param: ConnParam,
+        ece: ece::Options,
+    ) -> io::Result<()> {
+        let command = Connect { conn_param, id: self.handle, ece, ..Connect::default() };
         self.order(attempt, RDMA_USER_CM_CMD_CONNECT, command)
     }
 
     /// Answers a request; or, with parameters that are not valid, the response to ours. The events
     /// of an accepted request have the number of its queue pair as the low half of their `uid`.
-    pub fn accept(&self, attempt: &str, conn_param: ConnParam) -> io::Result<()> {
+    pub fn accept(
+        &self,
+        attempt: &str,
+        conn_param: ConnParam,
+        ece: ece::Options,
+    ) -> io::Result<()> {
         let uid = UID << 32 | u64::from(conn_param.qp_num);
-        let command = Accept { uid, conn_param, id: self.handle, ..Accept::default() };
+        let command = Accept { uid, conn_param, id: self.handle, ece, ..Accept::default() };
         self.order(attempt, RDMA_USER_CM_CMD_ACCEPT, command)
     }
 
@@ -222,6 +233,7 @@ impl Id {
             private_data: said.private_data[..said.private_data_len.into()].to_vec(),
             reads_in: said.responder_resources,
             reads_out: said.initiator_depth,
+            ece: event.ece,
         };
         let requested = event.event == rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_REQUEST;
         let connection = requested.then(|| self.take_request(event.id)).flatten();

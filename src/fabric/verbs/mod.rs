@@ -11,6 +11,7 @@ mod connector;
 mod device;
 mod domain;
 mod doorbell;
+mod ece;
 mod fork;
 mod group;
 mod leases;

@@ -6,6 +6,7 @@ use crate::fabric::verbs::allowance::Allowance;
 use crate::fabric::verbs::cm::{ConnectionParameters, Id};
 use crate::fabric::verbs::completions::Completions;
 use crate::fabric::verbs::domain::Domain;
+use crate::fabric::verbs::ece;
 use crate::fabric::verbs::group::{Group, Member};
 use crate::fabric::verbs::probe::Probe;
 use crate::fabric::verbs::queue_pair::{Capacity, QueuePair, Queues, RETRIES, RNR_RETRIES};
@@ -109,7 +110,7 @@ impl VerbsLink {
             remote_invalidation: token.is_none() && link.domain.device.windows,
             ..link.private_data(token)
         };
-        link.id.connect(attempt, link.parameters(data, token.is_some())?)?;
+        link.id.connect(attempt, link.parameters(data, token.is_some())?, ece::of(link.pair()?))?;
         Ok(link)
     }
 
@@ -164,8 +165,9 @@ impl VerbsLink {
         link.sends.awaits_first_send = link.domain.device.iwarp;
         link.choose_probe(peer)?;
         let mut parameters = link.parameters(data, link.needs_probes())?;
-        (parameters.responder_resources, parameters.initiator_depth) = link.start(peer)?;
-        link.id.accept("cannot accept an RDMA connection", parameters)?;
+        let (reads, options) = link.start(peer)?;
+        (parameters.responder_resources, parameters.initiator_depth) = reads;
+        link.id.accept("cannot accept an RDMA connection", parameters, options)?;
         let channel = link.member().expect("it was made so").channel().clone();
         link.id.move_to(&channel)?;
         Ok(link)
@@ -203,12 +205,15 @@ impl VerbsLink {
         Ok(parameters)
     }
 
-    /// Joins the peer's queue pair. Returns the Reads that can be served at once, and be in flight.
-    pub fn start(&self, peer: &ConnectionParameters) -> io::Result<(u8, u8)> {
+    /// Joins the peer's queue pair. Returns the Reads that can be served at once, and be in flight,
+    /// and the options that the device has accepted.
+    pub fn start(&self, peer: &ConnectionParameters) -> io::Result<((u8, u8), ece::Options)> {
         let device = &self.domain.device;
         let reads = (device.reads_in.min(peer.reads_in), device.reads_out.min(peer.reads_out));
-        self.pair()?.start(&self.id, reads.0, reads.1)?;
-        Ok(reads)
+        let pair = self.pair()?;
+        let has_options = ece::apply(pair, peer.ece);
+        pair.start(&self.id, reads.0, reads.1)?;
+        Ok((reads, if has_options { ece::of(pair) } else { ece::Options::default() }))
     }
 
     /// Learns from the peer's half of the handshake how it can be probed.
