@@ -133,7 +133,7 @@ EXPORTED struct ibv_context *ibv_open_device(struct ibv_device *device)
 	local->context = (struct ibv_context){
 		.device = device,
 		.cmd_fd = -1,
-		.num_comp_vectors = 1,
+		.num_comp_vectors = 8,
 		.ops = { .alloc_mw = alloc_mw, .dealloc_mw = dealloc_mw, .poll_cq = poll_cq, .req_notify_cq = notify_cq,
 			 .post_send = post_send, .post_recv = post_recv, .post_srq_recv = post_srq_recv },
 	};

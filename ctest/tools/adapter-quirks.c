@@ -502,6 +502,37 @@ static void enhanced_connection_establishment(void)
 	check_options(NULL, "6", 0);
 }
 
+static _Atomic unsigned *vectors_used;
+
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, void *cookie, struct ibv_comp_channel *channel,
+			     int vector)
+{
+	CHECK(vector >= 0 && vector < context->num_comp_vectors);
+	if (vectors_used)
+		*vectors_used |= 1u << vector;
+	return NEXT(ibv_create_cq)(context, entries, cookie, channel, vector);
+}
+
+static void completion_vectors_spread(void)
+{
+	enum { REACTORS = 3 };
+	_Atomic unsigned *servers = vectors_used = shared_memory(sizeof *vectors_used);
+	CLIENT *clients[REACTORS];
+
+	set_workers(REACTORS);
+	struct service service = start_service(dispatch, svc_run);
+	vectors_used = NULL;
+	for (int i = 0; i < REACTORS; i++)
+		clients[i] = link_to(service);
+	/* A server has no more reactors than processors. */
+	cpu_set_t usable;
+	CHECK(sched_getaffinity(0, sizeof usable, &usable) == 0);
+	CHECK(__builtin_popcount(*servers) >= MIN(CPU_COUNT(&usable), REACTORS));
+	for (int i = 0; i < REACTORS; i++)
+		finish_with(clients[i]);
+	stop_service(service);
+}
+
 int main(void)
 {
 	return run_cases((struct test_case[]){
@@ -522,6 +553,7 @@ int main(void)
 		SERIAL_CASE(relaxed_ordering),
 		SERIAL_CASE(relaxed_ordering_refused),
 		SERIAL_CASE(enhanced_connection_establishment),
+		SERIAL_CASE(completion_vectors_spread),
 		{ NULL, NULL, 0, 0 },
 	});
 }

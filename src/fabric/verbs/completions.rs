@@ -30,9 +30,14 @@ impl Completions {
         // SAFETY: the context is live, and each call returns a new object or null.
         unsafe {
             let channel = Owned::new(attempt, ibv_create_comp_channel(context))?;
-            let make =
-                || ibv_create_cq(context, entries as _, error.as_context(), channel.raw(), 0);
-            Ok(Self { queue: with_room(|| Owned::locking(attempt, make))?, channel, error })
+            let (size, cookie) = (entries as _, error.as_context());
+            let on = |vector| {
+                let make = || ibv_create_cq(context, size, cookie, channel.raw(), vector);
+                with_room(|| Owned::locking(attempt, make))
+            };
+            // A driver that sets up its vectors on demand may have run out of interrupts.
+            let queue = on(device.next_completion_vector()).or_else(|_| on(0))?;
+            Ok(Self { queue, channel, error })
         }
     }
 

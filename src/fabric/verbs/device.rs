@@ -16,7 +16,7 @@ use std::mem::{MaybeUninit, zeroed};
 use std::os::fd::RawFd;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 const SYSFS: &str = "/sys/class/infiniband";
 /// libibverbs prints a warning when an ordinary user can lock no more than this.
@@ -114,6 +114,7 @@ pub struct Device {
     /// The RDMA Reads that a queue pair can serve at once, and can have in flight.
     pub reads_in: u8,
     pub reads_out: u8,
+    next_vector: AtomicU32,
 }
 
 fn attributes(context: &Owned<ibv_context>) -> io::Result<ibv_device_attr> {
@@ -169,8 +170,16 @@ impl Device {
             completions: has.max_cqe as usize,
             reads_in: reads(has.max_qp_rd_atom),
             reads_out: reads(has.max_qp_init_rd_atom),
+            next_vector: std::process::id().into(),
             context,
         })
+    }
+
+    /// For a new completion queue. Each vector has its own interrupt, so the reactors' queues take
+    /// them in turn, and processes begin at different ones.
+    pub fn next_completion_vector(&self) -> libc::c_int {
+        let vectors = self.context.num_comp_vectors.max(1) as u32;
+        (self.next_vector.fetch_add(1, Relaxed) % vectors) as _
     }
 
     pub fn is_siw(&self) -> bool {
