@@ -12,14 +12,14 @@
 
 /* [1] D. Potter, "Implementation and Analysis of RDMA Communication in a Real-Time Co-Simulation
  *     Framework", master's thesis, RWTH Aachen, tables/mtu_performance.tex: the medians of
- *     ib_send_lat on 100 Gb/s InfiniBand, one way. They are 0.82 µs for 32 bytes inline, 1.52 µs
- *     for 1 KiB, 2.25 µs for 4 KiB and 4.57 µs for 32 KiB.
+ *     ib_send_lat on 100 Gb/s InfiniBand, one way, with an MTU of 4096. They are 0.83 µs for 32 bytes
+ *     inline, 1.61 µs for 1 KiB, 2.28 µs for 4 KiB and 4.57 µs for 32 KiB.
  * [2] UCX's estimates: src/uct/ib/base/ib_iface.c, SEND_OVERHEAD, and ib_md.c, MEM_REG_OVERHEAD and
  *     MEM_REG_GROWTH. */
 #define NS_PER_BYTE (8 / 100.0)
 #define DOORBELL 40 /* [2] */
-#define LATENCY (820 - DOORBELL) /* [1] */
-#define FETCH (1520 - 820 - 1024 * NS_PER_BYTE) /* [1]: of a payload that is not inline */
+#define LATENCY (830 - DOORBELL) /* [1] */
+#define FETCH (1610 - 830 - 1024 * NS_PER_BYTE) /* [1]: of a payload that is not inline */
 #define REGISTRATION 16000 /* [2] */
 #define REGISTRATION_PER_BYTE 0.06 /* [2] */
 /* No published figure was found. A bind or an invalidation is assumed to wait for earlier work, and
