@@ -2,8 +2,8 @@
 
 pub use crate::auth::gss::api::GSSAPI;
 pub use crate::config::{Config, Transport, config, setting_names};
-pub use crate::fabric::rdma_core::rdmacm;
-pub use crate::fabric::verbs::check_host;
+pub use crate::fabric::rdma_core::{newer, rdmacm};
+pub use crate::fabric::verbs::{KnownVerbs, check_host};
 pub use crate::log::printable;
 pub use crate::pool::largest_chunk;
 pub use crate::proto::client::{RPCBIND, UNDECIDED};

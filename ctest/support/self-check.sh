@@ -18,7 +18,7 @@ passes() {
   check_with 8192 "$@" | tee out
   packets=$(($(rdma_counter sent_pkts) - before))
   ((packets >= $(packets_for $((24 << 20))))) || fail "the device sent only $packets packets"
-  contains out '^2[02] passed, 0 failed, 0 not run$'
+  contains out '^2[46] passed, 0 failed, 0 not run$'
   contains out "^ok +address and route +$TEST_SERVER by ${LAB_DEVICE}0"
   contains out '^Small round trip +[0-9.]+ [mu]s +[0-9.]+ [mu]s$'
   contains out '^1 MiB replies +[0-9.]+ MB/s +[0-9.]+ MB/s$'

@@ -20,6 +20,8 @@ pub const CHUNKS: &str = "If bare RDMA Writes failed too, mend that first. Other
     RDMARPC_DEVICE_LIMITS=windows=0,reads=1,transfer=65536, and send this report to the bug tracker.";
 pub const QUEUES: &str = "On RoCE, set RDMARPC_TOS to the lossless class. Try \
     RDMARPC_DEVICE_LIMITS=queue=16,reads=1, and send this report to the bug tracker.";
+pub const OPTIONAL: &str = "The adapter differs from what its driver's source says: send this report \
+    to the bug tracker. RDMARPC_DEVICE_LIMITS=windows=0 does without memory windows.";
 pub const SLEEPING: &str = "Completion events do not arrive: check the adapter's interrupts in \
     /proc/interrupts and the kernel's log. RDMARPC_POLL=always needs fewer of them.";
 

@@ -5,6 +5,7 @@
 use crate::Outcome;
 use libc::c_int;
 use rdma_sys::rdma_cm_event_type::*;
+use rdmarpc::tool::newer;
 use rdmarpc::tool::rdmacm::*;
 use socket2::SockAddr;
 use std::ffi::CStr;
@@ -17,6 +18,7 @@ use std::time::Duration;
 const RESOLVE_MILLISECONDS: c_int = 1500;
 /// siw sends its MPA reply before it watches the socket, and can miss a Send that comes at once.
 const SETTLING: Duration = Duration::from_millis(100);
+const EVENT_MILLISECONDS: c_int = 1000;
 /// The most work requests in the send queue.
 pub const DEPTH: usize = 4;
 const MESSAGE_LEN: usize = size_of::<Message>();
@@ -253,5 +255,142 @@ impl QueuePair {
     pub fn finish(&self) -> Outcome {
         // SAFETY: the queue is live.
         unsafe { complete((*self.id.0).send_cq) }
+    }
+}
+
+/// The verbs that not every device has.
+impl QueuePair {
+    /// What the device says of itself, and how many completion vectors it has.
+    pub fn device(&self) -> Outcome<(ibv_device_attr, c_int)> {
+        // SAFETY: the context is live, and the attributes are plain data.
+        unsafe {
+            let (context, mut has) = ((*self.id.0).verbs, zeroed());
+            status("ibv_query_device", ibv_query_device(context, &mut has))?;
+            Ok((has, (*context).num_comp_vectors))
+        }
+    }
+
+    /// `describe` must name only memory that lasts.
+    unsafe fn post(
+        &self,
+        opcode: ibv_wr_opcode::Type,
+        describe: impl FnOnce(&mut ibv_send_wr),
+    ) -> Outcome {
+        let mut request =
+            ibv_send_wr { opcode, send_flags: ibv_send_flags::IBV_SEND_SIGNALED.0, ..zeroed() };
+        describe(&mut request);
+        status("ibv_post_send", ibv_post_send((*self.id.0).qp, &mut request, &mut null_mut()))
+    }
+
+    /// Binds a window of type 2 to `len` new bytes, which the peer may write. Returns its key.
+    pub fn bind_window(&self, len: usize) -> Outcome<u32> {
+        // SAFETY: the domain is live, and the window and the region last for good.
+        let key = unsafe {
+            let mw = ibv_alloc_mw((*self.id.0).pd, ibv_mw_type::IBV_MW_TYPE_2);
+            let mw = made("ibv_alloc_mw", mw.unwrap_or(null_mut()))?;
+            let region = self.register(vec![0; len], ibv_access_flags::IBV_ACCESS_MW_BIND)?;
+            let bind_info = ibv_mw_bind_info {
+                mr: region.mr,
+                addr: region.start as u64,
+                length: len as u64,
+                mw_access_flags: ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0,
+            };
+            let rkey = ibv_inc_rkey((*mw).rkey);
+            self.post(ibv_wr_opcode::IBV_WR_BIND_MW, |request| {
+                request.bind_mw_tso_union.bind_mw = bind_mw_t { mw, rkey, bind_info }
+            })?;
+            rkey
+        };
+        self.finish().map(|()| key)
+    }
+
+    pub fn invalidate(&self, key: u32) -> Outcome {
+        // SAFETY: the request names no memory.
+        unsafe {
+            self.post(ibv_wr_opcode::IBV_WR_LOCAL_INV, |request| {
+                request.imm_data_invalidated_rkey_union.invalidated_rkey = key
+            })?
+        };
+        self.finish()
+    }
+
+    /// Like [`send`](Self::send), and invalidates a key of the peer's.
+    pub fn send_with_invalidate(&self, message: Message, key: u32) -> Outcome {
+        // SAFETY: as in `send`. The element is read before the call returns.
+        unsafe {
+            let place = self.messages.start.add(MESSAGE_LEN);
+            place.cast::<Message>().write_unaligned(message.map(u64::to_be));
+            let lkey = (*self.messages.mr).lkey;
+            let mut element = ibv_sge { addr: place as u64, length: MESSAGE_LEN as u32, lkey };
+            self.post(ibv_wr_opcode::IBV_WR_SEND_WITH_INV, |request| {
+                (request.sg_list, request.num_sge) = (&raw mut element, 1);
+                request.imm_data_invalidated_rkey_union.invalidated_rkey = key;
+            })
+        }
+    }
+
+    /// Makes another queue pair on a shared receive queue, fails it, and waits for its last-WQE event.
+    pub fn await_last_wqe(&self) -> Outcome {
+        const LAST_WQE_REACHED: u32 = ibv_event_type::IBV_EVENT_QP_LAST_WQE_REACHED as u32;
+        // SAFETY: the identifier's objects are live, and the structures are plain data. The event's
+        // type is read as an integer, since the binding's enumeration may lack it.
+        unsafe {
+            let rdma_cm_id { verbs, pd, send_cq, recv_cq, port_num, .. } = *self.id.0;
+            let attr = ibv_srq_attr { max_wr: DEPTH as u32, max_sge: 1, srq_limit: 0 };
+            let srq = ibv_create_srq(pd, &mut ibv_srq_init_attr { srq_context: null_mut(), attr });
+            let (srq, qp_type) = (made("ibv_create_srq", srq)?, ibv_qp_type::IBV_QPT_RC);
+            let cap = ibv_qp_cap { max_send_wr: 1, max_send_sge: 1, ..zeroed() };
+            let mut wanted = ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, ..zeroed() };
+            let pair = made("ibv_create_qp", ibv_create_qp(pd, &mut wanted))?;
+            let first = ibv_qp_attr_mask::IBV_QP_STATE
+                | ibv_qp_attr_mask::IBV_QP_PKEY_INDEX
+                | ibv_qp_attr_mask::IBV_QP_PORT
+                | ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS;
+            for (qp_state, mask) in [
+                (ibv_qp_state::IBV_QPS_INIT, first),
+                (ibv_qp_state::IBV_QPS_ERR, ibv_qp_attr_mask::IBV_QP_STATE),
+            ] {
+                let mut attributes = ibv_qp_attr { qp_state, port_num, ..zeroed() };
+                status("ibv_modify_qp", ibv_modify_qp(pair, &mut attributes, mask.0 as _))?;
+            }
+            status("fcntl", libc::fcntl((*verbs).async_fd, libc::F_SETFL, libc::O_NONBLOCK))?;
+            let mut events =
+                libc::pollfd { fd: (*verbs).async_fd, events: libc::POLLIN, revents: 0 };
+            let mut event = std::mem::MaybeUninit::<ibv_async_event>::zeroed();
+            while libc::poll(&mut events, 1, EVENT_MILLISECONDS) == 1
+                && ibv_get_async_event(verbs, event.as_mut_ptr()) == 0
+            {
+                ibv_ack_async_event(event.as_mut_ptr());
+                if (&raw const (*event.as_ptr()).event_type).cast::<u32>().read()
+                    == LAST_WQE_REACHED
+                {
+                    return Ok(());
+                }
+            }
+        }
+        Err("no last-WQE event came".into())
+    }
+
+    pub fn register_relaxed(&self) -> Outcome {
+        let (start, access) = (self.messages.start, newer::IBV_ACCESS_RELAXED_ORDERING);
+        // SAFETY: the domain is live, and the memory lasts for good.
+        let region = unsafe {
+            newer::ibv_reg_mr_iova2(
+                (*self.id.0).pd,
+                start.cast(),
+                MESSAGE_LEN,
+                start as u64,
+                access,
+            )
+        };
+        made("ibv_reg_mr_iova2", region.ok_or("libibverbs is too old")?).map(drop)
+    }
+
+    /// The options that enhanced connection establishment has given the pair.
+    pub fn vendor_options(&self) -> Outcome<u32> {
+        let mut ece = newer::Ece::default();
+        // SAFETY: the pair is live, and `ece` is valid to write.
+        let result = unsafe { newer::ibv_query_ece((*self.id.0).qp, &mut ece) };
+        status("ibv_query_ece", result.ok_or("libibverbs is too old")?).map(|()| ece.options)
     }
 }

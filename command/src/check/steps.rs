@@ -234,6 +234,19 @@ impl Steps<'_> {
             })
         });
 
+        // Last, and each on a connection of its own, since a device that lacks one may end that.
+        let optional: [(_, BareTrial); 4] = [
+            ("memory windows", bare::windows),
+            ("Send With Invalidate", bare::send_with_invalidate),
+            ("shared receive queue", bare::shared_receives),
+            ("tuning", bare::tuning),
+        ];
+        for (name, trial) in optional {
+            self.step(name, lacking, advice::OPTIONAL, |steps| {
+                steps.bare(reached.expect("it is not lacking"), 4096, CONNECT_LIMIT, trial)
+            });
+        }
+
         let size = text::bytes(len as u64);
         for (work, library, bare) in [
             ("Small round trip".into(), &inline, &bare_latency),

@@ -46,6 +46,7 @@ pub use listener::Listener;
 pub use paths::{Path, Stream, own_addresses};
 pub use port::Port;
 pub use request::{Needs, Request};
+pub use vendor::KnownVerbs;
 
 use std::fmt::Display;
 use std::io;
