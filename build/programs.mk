@@ -43,6 +43,11 @@ SIMULATED := $(BIN)/simulated.so
 $(BIN)/obj/ctest/simulated/%.o: COMPILE += -fPIC -fvisibility=hidden -ftls-model=initial-exec
 $(SIMULATED): $(patsubst %.c,$(BIN)/obj/%.o,$(wildcard ctest/simulated/*.c) ctest/adapters/profiles.c)
 	$(LINK) -shared -ldl
+# What tests preload into a server.
+$(BIN)/obj/ctest/preloaded/%.o: COMPILE += -fPIC
+$(BIN)/switch-user.so: $(BIN)/obj/ctest/preloaded/switch-user.o
+	$(LINK) -shared -ldl
+all-programs: $(BIN)/switch-user.so
 # It runs many times in the lab, where each library that it loads takes time.
 $(BIN)/tools/adapter-rules: WITH_TIRPC :=
 $(BIN)/tools/adapter-rules: TEST_LIBS := -lrdmacm -libverbs

@@ -98,8 +98,10 @@ accepted_connections() {
   rdma resource show cm_id | grep -Ec 'state CONNECT .*src-addr [0-9.]+:20049 ' || true
 }
 
+# kernel_logged_no_error [EXPECTED-REGEX]
+# shellcheck disable=SC2120
 kernel_logged_no_error() {
-  if dmesg | grep -Ei 'rpc|nfs|rdma|rxe|siw' | grep -Evi 'NFSD: |registered|idmap|id_resolver|changed security contexts'; then
+  if dmesg | grep -Ei 'rpc|nfs|rdma|rxe|siw' | grep -Evi "NFSD: |registered|idmap|id_resolver|changed security contexts${1:+|$1}"; then
     fail "the kernel logged that"
   fi
 }
