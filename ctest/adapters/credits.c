@@ -1,9 +1,24 @@
 /* Receives behind credits (RFC 8166 section 3.3.1), judged from the headers of RPC-over-RDMA. This does
  * not depend on a Send's winning a race, and works on iWARP, where one that finds no receive only
- * ends the connection. Other messages are left alone. */
+ * ends the connection. Other messages are left alone, and so are those of the reverse direction
+ * (RFC 8167), whose credits are apart. */
 #include "layer.h"
 
 #include <arpa/inet.h>
+
+enum { RDMA_MSG = 0, RDMA_ERROR = 4, REVERSE_TAKEN = 0x52520005, CALL = 0, REPLY = 1 };
+
+/* Such a message has no chunks, so the RPC message's direction is its ninth word. */
+static bool is_reverse(const void *message, size_t len, bool is_from_requester)
+{
+	uint32_t words[9] = { 0 };
+
+	memcpy(words, message, MIN(len, sizeof words));
+	if (ntohl(words[3]) != RDMA_MSG)
+		return is_from_requester && (ntohl(words[3]) == RDMA_ERROR || ntohl(words[3]) == REVERSE_TAKEN);
+	return len >= sizeof words && !(words[4] | words[5] | words[6]) &&
+	       ntohl(words[8]) == (is_from_requester ? REPLY : CALL);
+}
 
 /* The first message tells the two ends apart. */
 static bool read_credits(struct pair *pair, const struct ibv_sge *start, size_t len, bool is_sent,
@@ -19,7 +34,7 @@ static bool read_credits(struct pair *pair, const struct ibv_sge *start, size_t 
 	if (pair->credits.role == UNDECIDED)
 		pair->credits.role = is_sent ? REQUESTER : RESPONDER;
 	*credits = ntohl(header.credits);
-	return true;
+	return !is_reverse((void *)start->addr, MIN(start->length, len), is_sent == (pair->credits.role == REQUESTER));
 }
 
 /* A call that awaits its reply holds a credit, and needs no receive until then. */
