@@ -70,8 +70,9 @@ void credits_on_send(struct pair *pair, const struct ibv_send_wr *request)
 	}
 	if (++account->unanswered > receives)
 		violation("credits", "%u calls await replies, with %u receives posted", account->unanswered, receives);
-	/* Before the first reply, the ends may have agreed on more than one in the handshake. */
-	if (account->granted && account->unanswered > account->granted)
+	/* Before the first reply, the ends may have agreed on more than one in the handshake. A test whose
+	 * server also grants on the TCP connection, which cannot be seen from here, says so. */
+	if (account->granted && account->unanswered > account->granted && !getenv("TEST_GRANTS_ON_STREAM"))
 		violation("credits", "%u calls await replies, with %u granted", account->unanswered, account->granted);
 }
 

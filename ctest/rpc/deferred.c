@@ -277,6 +277,8 @@ static void the_server_consents_to_overlap(void)
 
 int main(void)
 {
+	/* For ctest/adapters: a server that holds all of a client's calls has no reply to grant more in. */
+	setenv("TEST_GRANTS_ON_STREAM", "1", 1);
 	return RUN_CASES(CASE(replies_take_the_link), CASE(more_calls_than_credits), CASE(timeouts),
 			 CASE(the_link_fails), CASE(the_connection_goes), CASE(a_child_answers),
 			 CASE(misuse_and_datagrams), CASE(the_server_consents_to_overlap));
