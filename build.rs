@@ -75,12 +75,16 @@ fn compile_c(out: &Path) {
     println!("cargo::rerun-if-changed=src/abi/layout_security.rs");
     println!("cargo::rerun-if-changed=src/sys/cancel.c");
     println!("cargo::rerun-if-changed=src/sys/sanitizer.c");
+    println!("cargo::rerun-if-changed=src/sys/unwind.c");
     println!("cargo::rerun-if-changed=src/capi/variadic.c");
     cc::Build::new()
         .includes(tirpc.include_paths)
         .file(assertions)
         .file("src/sys/cancel.c")
         .file("src/sys/sanitizer.c")
+        .file("src/sys/unwind.c")
+        .flag("-fasynchronous-unwind-tables")
+        .flag("-fno-lto")
         .file("src/capi/variadic.c")
         .warnings_into_errors(true)
         .compile("rdmarpc_c");

@@ -22,6 +22,12 @@ SANITIZED := $(BIN)/tools/sanitized
 $(BIN)/obj/ctest/tools/sanitized.o: COMPILE += -fsanitize=thread
 $(SANITIZED): TEST_LIBS += -fsanitize=thread
 
+$(BIN)/obj/ctest/%.o: ctest/%.cc
+	@mkdir -p $(@D)
+	$(CXX) $(CFLAGS) -Wall -Wextra -Werror -c -o $@ $<
+$(BIN)/rpc/unwinding: $(BIN)/obj/ctest/support/exceptions.o
+$(BIN)/rpc/unwinding: TEST_LIBS += -lstdc++
+
 EXTENDED := $(SANITIZED) $(BIN)/tools/adapter-quirks
 
 $(call programs,unit rpc) $(EXTENDED): $(BIN)/%: $(BIN)/obj/ctest/%.o | $(LIBRARY)

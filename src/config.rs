@@ -282,8 +282,15 @@ impl Config {
 
 /// The process's settings. A bad one is always logged, because many programs do not
 /// print why a transport could not be created.
+#[inline(always)]
 pub fn config() -> &'static Config {
-    static CONFIG: OnceBox<Config> = OnceBox::new();
+    CONFIG.get().unwrap_or_else(read_environment)
+}
+
+static CONFIG: OnceBox<Config> = OnceBox::new();
+
+#[cold]
+fn read_environment() -> &'static Config {
     CONFIG.get_or_init(|| {
         let config = Config::parse(crate::sys::environment);
         log::configure(config.log, config.syslog);

@@ -19,7 +19,7 @@ macro_rules! symbol_version {
 ///   `FAILURE` if it panics. A function with no result has no `or`.
 /// - `unguarded fn` is for XDR routines, which are too short to bear a guard. They do not panic,
 ///   and hold nothing that a cancelled thread would have to release. Event loops bring a guard of
-///   their own.
+///   their own, and a transport's operations bring one for `svc_sendreply`.
 /// - `static name: T = value;` is data. C reads and writes it, so reach it with `&raw mut`.
 macro_rules! export {
     ($version:literal: $(

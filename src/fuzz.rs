@@ -4,7 +4,8 @@ use crate::abi::{self, Bool, RpcMsg, XDR_DECODE, Xdr, composite, opaque, rpc_msg
 use crate::fabric::{INLINE_SIZE, Link, shm};
 use crate::message::{Decoder, Message, Part};
 use crate::pool::Heap;
-use crate::proto::rpcrdma::{Requester, Responder, Submission, Terms};
+use crate::proto::rpcrdma::{Requester, Responder, Terms};
+use crate::proto::slots::{Call, Expect, Location, Slots};
 use crate::rpcbind::{address, netconfig::Database};
 use crate::runtime::stream::Inbox;
 use crate::wire::control::{Notice, Request, Token};
@@ -167,21 +168,29 @@ pub fn rpcrdma(input: &[u8]) {
             std::io::Result::Ok(())
         });
     } else {
-        let mut requester = Requester::new(&mut *client, terms);
+        let (mut requester, mut slots) = (Requester::new(&mut *client, terms), Slots::default());
         for xid in 0..4 {
             let (message, expected) = (message(xid as u64), xid as usize * 5000);
             if requester.has_room(&mut *client) {
-                let submission = Submission { xid: Xid(xid), message, expected, one_way: false };
-                let _ = requester.submit(&mut *client, submission);
+                let header =
+                    crate::wire::rpc::CallHeader { xid: Xid(xid), procedure: Default::default() };
+                let call = Call::new(header, Expect::Reply(Default::default()));
+                let index = slots.open(call, message, Location::OnLink).0;
+                let _ = requester.submit(&mut *client, &mut slots, index, call, expected);
             }
         }
         let _ = sends.take(40).try_for_each(|send| {
-            server
-                .send(&[send], false)
-                .and_then(|_| requester.poll(&mut *client, |_, _| {}))
-                .map(drop)
+            server.send(&[send], false)?;
+            let Some(mut send) = client.receive()? else { return Ok(()) };
+            if let Some(index) = requester.take_plain(&mut slots, &mut send) {
+                slots.release(index);
+            } else if let Some((index, _)) = requester.take(&mut *client, &mut slots, send)? {
+                slots.release(index);
+            }
+            std::io::Result::Ok(())
         });
-        requester.end(&mut *client, |_, _| {});
+        client.abort();
+        while requester.take_oldest(&mut slots).is_some() {}
     }
 }
 

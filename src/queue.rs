@@ -3,23 +3,33 @@
 use std::collections::VecDeque;
 
 pub trait Queue<T> {
-    /// Removes the first entry that is `wanted`.
+    /// Brings the first entry that is `wanted` to the front.
+    fn find_first(&mut self, wanted: impl Fn(&T) -> bool) -> Option<&T>;
+
+    /// Removes it.
     fn take_first(&mut self, wanted: impl Fn(&T) -> bool) -> Option<T>;
 }
 
 impl<T> Queue<T> for VecDeque<T> {
     #[inline(always)]
-    fn take_first(&mut self, wanted: impl Fn(&T) -> bool) -> Option<T> {
+    fn find_first(&mut self, wanted: impl Fn(&T) -> bool) -> Option<&T> {
         if !wanted(self.front()?) {
-            bring_to_front(self, wanted)?;
+            crate::sys::cold_path();
+            bring_to_front(self, self.iter().position(wanted)?);
         }
+        self.front()
+    }
+
+    #[inline(always)]
+    fn take_first(&mut self, wanted: impl Fn(&T) -> bool) -> Option<T> {
+        self.find_first(wanted)?;
         self.pop_front()
     }
 }
 
 #[inline(never)]
-fn bring_to_front<T>(queue: &mut VecDeque<T>, wanted: impl Fn(&T) -> bool) -> Option<()> {
-    let entry = queue.remove(queue.iter().position(wanted)?)?;
-    queue.push_front(entry);
-    Some(())
+fn bring_to_front<T>(queue: &mut VecDeque<T>, position: usize) {
+    if let Some(entry) = queue.remove(position) {
+        queue.push_front(entry);
+    }
 }

@@ -272,8 +272,7 @@ static void one_way_calls_without_end(void)
 	send_batched(client, SILENT, 4 * flood);
 	ping(client);
 	EVENTUALLY(server->silent == 5 * flood);
-	/* Each serving thread has its own limit, and the first flood may have met only one. */
-	CHECK_AT_MOST(server_mib() - server_before, 16 * (workers ?: 1));
+	CHECK_AT_MOST(server_mib() - server_before, 16);
 	CHECK_AT_MOST(client_mib() - client_before, 8);
 	finish_with(client);
 	end();

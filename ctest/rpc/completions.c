@@ -3,6 +3,8 @@
 #include "../support/cut.h"
 #include "../support/waiting.h"
 
+#include <sys/epoll.h>
+
 static struct echo *watched(struct echo *echo)
 {
 	rdmarpc_watch(echo->call, echo);
@@ -143,8 +145,57 @@ static void the_link_and_then_the_server_fail(void)
 	clnt_destroy(client);
 }
 
+/* It takes one look for each event, so every reply needs an edge of its own. */
+static void an_edge_triggered_loop_gets_every_reply(void)
+{
+	enum { MOST = 8 };
+	int set = epoll_create1(0), left = is_slow() ? 200 : 20000, in_flight = 0;
+	struct echo *echoes[MOST];
+
+	begin_with(waiting_dispatch, svc_run);
+	CLIENT *client = link_to(service);
+	CHECK(epoll_ctl(set, EPOLL_CTL_ADD, rdmarpc_clnt_fd(client), &(struct epoll_event){ .events = EPOLLIN | EPOLLET }) == 0);
+	while (left + in_flight > 0) {
+		for (int wanted = 1 + left / 50 % MOST; left > 0 && in_flight < wanted; left--, in_flight++)
+			watched(submit_echo(client, ECHO, left % 100));
+		CHECK(epoll_wait(set, &(struct epoll_event){ 0 }, 1, 1000 * GENEROUS.tv_sec) == 1);
+		size_t found = rdmarpc_completed(client, (void **)echoes, MOST);
+		for (size_t i = 0; i < found; i++, in_flight--)
+			finish_echo(echoes[i]);
+	}
+	clnt_destroy(client);
+	close(set);
+	end();
+}
+
+/* After quick replies the descriptor may be readable only so that the loop polls. That must end. */
+static void a_loop_sleeps_once_replies_are_slow(void)
+{
+	begin_with(waiting_dispatch, svc_run);
+	CLIENT *client = link_to(service);
+	struct pollfd readable = { rdmarpc_clnt_fd(client), POLLIN, 0 };
+	struct echo *echo, *none;
+	int wakes = 0;
+
+	for (int i = 0; i < (is_slow() ? 20 : 5000); i++) {
+		watched(submit_echo(client, ECHO, 0));
+		collect(client, 1);
+	}
+	CHECK(poll(&readable, 1, 0) == 0);
+	echo = watched(submit_echo(client, HOLD, SHORT));
+	EVENTUALLY(rdmarpc_completed(client, (void **)&none, 1) == 0 && server->held == 1);
+	while (poll(&readable, 1, 100) == 1)
+		CHECK(rdmarpc_completed(client, (void **)&none, 1) == 0 && ++wakes <= 10);
+	CHECK(answer(0) && await_one(client) == echo);
+	finish_echo(echo);
+	CHECK(poll(&readable, 1, 0) == 0);
+	clnt_destroy(client);
+	end();
+}
+
 int main(void)
 {
 	return RUN_CASES(CASE(each_is_reported_once), CASE(in_the_order_of_their_ends), CASE(handles_on_one_socket),
-			 CASE(beside_other_threads), CASE(the_link_and_then_the_server_fail));
+			 CASE(beside_other_threads), CASE(the_link_and_then_the_server_fail),
+			 CASE(an_edge_triggered_loop_gets_every_reply), CASE(a_loop_sleeps_once_replies_are_slow));
 }

@@ -174,8 +174,8 @@ int main(void)
 	int kept_to_the_filter = WIFEXITED(status), had_a_clean_round = status == 0;
 	CHECK(kept_to_the_filter);
 	CHECK(had_a_clean_round);
-	/* The first keepalive allocates, and so does each look for idle memory. */
-	CHECK(sides[CLIENT_SIDE].allocations <= 1 && sides[SERVER].allocations <= 10 + 5 * *taken);
+	/* Each look for idle memory allocates. */
+	CHECK(sides[CLIENT_SIDE].allocations == 0 && sides[SERVER].allocations <= 10 + 5 * *taken);
 	CHECK(sides[CLIENT_SIDE].system_calls <= 20 + (is_auto() ? 2510 : 10) * *taken);
 	CHECK(sides[SERVER].system_calls <= 50 + 2500 * *taken);
 	return 0;

@@ -42,22 +42,52 @@ pub unsafe fn call_header(xdrs: *mut Xdr, message: *mut RpcMsg) -> bool {
     (*xdrs).x_op == XDR_ENCODE && call_start(xdrs, message)
 }
 
-#[inline]
+#[inline(never)]
 pub unsafe fn call(xdrs: *mut Xdr, message: *mut RpcMsg) -> bool {
     let call = &raw mut (*message).ru.RM_cmb;
-    let is_call = |words: [u32; 6]| words[1] == CALL as u32 && words[2] == RPC_VERSION;
-    let started = match xdr::take_words(xdrs, is_call) {
-        Some([xid, _, _, program, version, procedure]) => {
-            ((*message).rm_xid, (*message).rm_direction) = (xid, CALL);
-            ((*call).cb_rpcvers, (*call).cb_prog) = (RPC_VERSION, program);
-            ((*call).cb_vers, (*call).cb_proc) = (version, procedure);
-            true
-        }
-        None => call_start(xdrs, message) && word(xdrs, &raw mut (*call).cb_proc),
-    };
-    started
+    call_start(xdrs, message)
+        && word(xdrs, &raw mut (*call).cb_proc)
         && opaque_auth(xdrs, &raw mut (*call).cb_cred)
         && opaque_auth(xdrs, &raw mut (*call).cb_verf)
+}
+
+/// Decodes a call's header, if `bytes` begin with a whole and valid one, and returns its length. The
+/// credential and the verifier must have room for their bodies.
+#[inline(always)]
+pub unsafe fn read_call(bytes: &[u8], message: *mut RpcMsg) -> Option<usize> {
+    /// From just after its flavour and length.
+    #[inline(always)]
+    unsafe fn read_body(
+        from: &[u8],
+        [flavour, len]: [u32; 2],
+        auth: *mut OpaqueAuth,
+    ) -> Option<&[u8]> {
+        ((*auth).oa_flavor, (*auth).oa_length) = (flavour as _, len);
+        if len == 0 {
+            return Some(from);
+        } else if len as usize > MAX_AUTH_BYTES || (*auth).oa_base.is_null() {
+            return None;
+        }
+        let (body, rest) = from.split_at_checked(len.next_multiple_of(4) as usize)?;
+        (*auth).oa_base.cast::<u8>().copy_from_nonoverlapping(body.as_ptr(), len as usize);
+        Some(rest)
+    }
+    #[inline(always)]
+    fn words<const N: usize>(from: &[u8]) -> Option<([u32; N], &[u8])> {
+        let (words, rest) = from.split_at_checked(4 * N)?;
+        Some((std::array::from_fn(|index| u32::from_be_bytes(words.as_chunks().0[index])), rest))
+    }
+    let call = &raw mut (*message).ru.RM_cmb;
+    let ([xid, direction, rpc_version, program, version, procedure, flavour, len], rest) =
+        words(bytes)?;
+    if direction != CALL as u32 || rpc_version != RPC_VERSION {
+        return None;
+    }
+    ((*message).rm_xid, (*message).rm_direction) = (xid, CALL);
+    ((*call).cb_rpcvers, (*call).cb_prog) = (RPC_VERSION, program);
+    ((*call).cb_vers, (*call).cb_proc) = (version, procedure);
+    let (verifier, rest) = words(read_body(rest, [flavour, len], &raw mut (*call).cb_cred)?)?;
+    Some(bytes.len() - read_body(rest, verifier, &raw mut (*call).cb_verf)?.len())
 }
 
 unsafe fn versions(xdrs: *mut Xdr, range: *mut [u32; 2]) -> bool {

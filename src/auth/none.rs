@@ -37,11 +37,15 @@ pub(super) unsafe extern "C-unwind" fn unprotected<Handle>(
     routine: XdrProc,
     object: *mut c_void,
 ) -> Bool {
-    xdr::run(routine, xdrs, object).into()
+    routine.map_or(FALSE, |routine| routine(xdrs, object, libc::c_uint::MAX))
 }
 
 unsafe extern "C-unwind" fn marshal(_: *mut Auth, xdrs: *mut Xdr) -> Bool {
-    opaque::put(xdrs, [0; 16].as_ptr(), 16).into()
+    #[cold]
+    unsafe fn put(xdrs: *mut Xdr) -> Bool {
+        opaque::put(xdrs, [0; 16].as_ptr(), 16).into()
+    }
+    if xdr::place_words(xdrs, || [0; 4]) { TRUE } else { put(xdrs) }
 }
 
 unsafe extern "C-unwind" fn validate(_: *mut Auth, _: *mut OpaqueAuth) -> Bool {

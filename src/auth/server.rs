@@ -4,6 +4,7 @@ use super::none::unprotected;
 use super::sys::{MAX_GROUPS, MAX_MACHINE_NAME};
 use crate::abi::*;
 use crate::sys::shard::ReadMostly;
+use crate::wire::Reader;
 use libc::{c_int, gid_t};
 
 /// A program's own flavour.
@@ -45,6 +46,7 @@ pub unsafe fn svc_auth(xprt: *mut SvcXprt) -> *mut SvcAuth {
 }
 
 /// Sets the verifier of the reply, unless the transport has no room for its body.
+#[inline(always)]
 pub unsafe fn set_verifier(xprt: *mut SvcXprt, flavour: c_int, body: &[u8]) -> bool {
     let oa_base = (*xprt).xp_verf.oa_base;
     if !body.is_empty() {
@@ -62,6 +64,7 @@ pub unsafe fn set_verifier(xprt: *mut SvcXprt, flavour: c_int, body: &[u8]) -> b
 ///
 /// `rq_xprt` must have its `SVCXPRT_EXT`. `rq_clntcred` must point to 400 aligned bytes, and so must
 /// `xp_verf.oa_base` unless it is null: the verifier stays with the transport, for late replies.
+#[inline(always)]
 pub unsafe fn authenticate(
     request: *mut SvcReq,
     message: *mut RpcMsg,
@@ -75,6 +78,17 @@ pub unsafe fn authenticate(
     match (*request).rq_cred.oa_flavor {
         AUTH_NONE => AUTH_OK,
         AUTH_SYS => accept_sys(request, message),
+        _ => accept_other(request, message, no_dispatch),
+    }
+}
+
+#[inline(never)]
+unsafe fn accept_other(
+    request: *mut SvcReq,
+    message: *mut RpcMsg,
+    no_dispatch: &mut bool,
+) -> AuthStat {
+    match (*request).rq_cred.oa_flavor {
         AUTH_DES => AUTH_FAILED,
         RPCSEC_GSS => super::gss::server::accept(request, message, no_dispatch),
         flavour => {
@@ -98,16 +112,33 @@ struct SysCredential {
 pub unsafe fn accept_sys(request: *mut SvcReq, message: *mut RpcMsg) -> AuthStat {
     const { assert!(size_of::<SysCredential>() <= MAX_AUTH_BYTES) };
     let area = (*request).rq_clntcred.cast::<SysCredential>();
-    (*area).parms = AuthUnixParms {
-        aup_machname: (&raw mut (*area).machine).cast(),
-        aup_gids: (&raw mut (*area).groups).cast(),
-        ..AuthUnixParms::default()
+    let read = |from: &mut Reader| {
+        let (aup_time, name) = (from.u32().ok()?.into(), from.opaque().ok()?);
+        let [aup_uid, aup_gid, aup_len] = [from.u32().ok()?, from.u32().ok()?, from.u32().ok()?];
+        let groups = from.rest().as_chunks::<4>().0.get(..aup_len as usize)?;
+        if name.len() > MAX_MACHINE_NAME || groups.len() > MAX_GROUPS {
+            return None;
+        }
+        let (machine, aup_gids) =
+            ((&raw mut (*area).machine).cast::<u8>(), (&raw mut (*area).groups).cast::<gid_t>());
+        machine.copy_from_nonoverlapping(name.as_ptr(), name.len());
+        machine.add(name.len()).write(0);
+        for (index, group) in groups.iter().enumerate() {
+            aup_gids.add(index).write(u32::from_be_bytes(*group));
+        }
+        Some(AuthUnixParms {
+            aup_time,
+            aup_machname: machine.cast(),
+            aup_uid,
+            aup_gid,
+            aup_len,
+            aup_gids,
+        })
     };
-    let credential = (*message).ru.RM_cmb.cb_cred;
-    let mut xdrs = memory::stream(credential.oa_base.cast(), credential.oa_length, XDR_DECODE);
-    if !super::sys::parms(&mut xdrs, &raw mut (*area).parms) {
+    let Some(parms) = read(&mut Reader::new(super::body(&(*message).ru.RM_cmb.cb_cred))) else {
         return AUTH_BADCRED;
-    }
+    };
+    (*area).parms = parms;
     set_verifier((*request).rq_xprt, AUTH_NONE, &[]);
     AUTH_OK
 }

@@ -119,8 +119,16 @@ unsafe fn credential<'a>(auth: *mut Auth) -> &'a Credential {
 unsafe extern "C-unwind" fn marshal(auth: *mut Auth, xdrs: *mut Xdr) -> Bool {
     let credential = credential(auth);
     if !credential.shortened.load(Ordering::Relaxed) {
-        let mut words = credential.full.iter();
-        return words.all(|word| xdr::put_u32(xdrs, word.load(Ordering::Relaxed).to_be())).into();
+        let words = credential.full.iter().map(|word| word.load(Ordering::Relaxed));
+        if xdr::writes_window(xdrs)
+            && let Some(to) = xdr::advance(xdrs, size_of_val(&*credential.full) as u32)
+        {
+            words
+                .enumerate()
+                .for_each(|(index, word)| to.cast::<u32>().add(index).write_unaligned(word));
+            return TRUE;
+        }
+        return { words }.all(|word| xdr::put_u32(xdrs, word.to_be())).into();
     }
     let mut body = [0u8; MAX_AUTH_BYTES];
     let mut sent = {

@@ -151,10 +151,6 @@ export! { "TIRPC_0.3.0":
         }
     }
 
-    fn svc_sendreply(xprt: *mut SvcXprt, routine: XdrProc, results: *mut c_void) -> Bool, or FALSE, {
-        dispatch::accept(xprt, SUCCESS, AcceptedDetail { AR_results: Results { r#where: results, proc: routine } }).into()
-    }
-
     fn svcerr_noprog(xprt: *mut SvcXprt) {
         dispatch::accept(xprt, PROG_UNAVAIL, AcceptedDetail::default());
     }
@@ -224,6 +220,10 @@ export! { "TIRPC_PRIVATE":
 }
 
 export! { "TIRPC_0.3.0":
+    unguarded fn svc_sendreply(xprt: *mut SvcXprt, routine: XdrProc, results: *mut c_void) -> Bool {
+        dispatch::accept(xprt, SUCCESS, AcceptedDetail { AR_results: Results { r#where: results, proc: routine } }).into()
+    }
+
     unguarded fn svc_run() {
         guard_handlers(|| {
             if let Err(error) = run() && !sys::cancelled() {

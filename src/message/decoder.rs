@@ -15,13 +15,13 @@ pub struct Decoder {
     message: Message,
     /// Whether large items may be handed to the program in pool memory.
     pub lend: bool,
-    /// The part under the cursor, the bytes of it that were read when the last run ended, and the
-    /// bytes of the parts after it.
-    index: usize,
-    offset: usize,
+    /// The part under the cursor, the bytes of it that were left when the last run ended, and the
+    /// bytes of the parts after it. A message is shorter than 4 GiB.
+    index: u32,
+    left: u32,
     later: usize,
     /// Bytes before this position may have been given away.
-    floor: usize,
+    floor: u32,
     /// The program has been given pointers into the message.
     is_inlined: bool,
 }
@@ -48,23 +48,38 @@ static PLACED_OPS: XdrOps = XdrOps {
 };
 
 impl Decoder {
-    #[inline]
+    #[inline(always)]
     pub fn new(message: Message, lend: bool) -> Self {
-        let (offset, later) = (message.skipped, message.len - message.first_len());
-        Self { message, lend, index: 0, offset, later, floor: 0, is_inlined: false }
+        let left = message.first_len();
+        let (left, later) = (left as u32, message.len - left);
+        Self { message, lend, index: 0, left, later, floor: 0, is_inlined: false }
+    }
+
+    /// For a message in one piece whose first `read` bytes have been read.
+    #[inline(always)]
+    pub fn after(message: Message, read: usize) -> Self {
+        let left = (message.len - read) as u32;
+        Self { message, lend: false, index: 0, left, later: 0, floor: 0, is_inlined: false }
     }
 
     /// Has `decode` read on from where the last run stopped.
     #[inline(always)]
     pub fn run<T>(&mut self, decode: impl FnOnce(*mut Xdr) -> T) -> T {
-        let mut xdrs = Xdr { x_op: XDR_DECODE, x_ops: &OPS, ..Xdr::default() };
-        if self.later > 0 && self.message.borrows() {
-            xdrs.x_ops = &PLACED_OPS;
-        }
-        self.open_window(&mut xdrs, self.offset);
+        let mut xdrs = Xdr { x_op: XDR_DECODE, x_ops: &OPS, x_handy: self.left, ..Xdr::default() };
+        let part = match self.message.parts.buffer() {
+            Some(heap) => heap.view(),
+            None => {
+                crate::sys::cold_path();
+                if self.later > 0 && self.message.borrows() {
+                    xdrs.x_ops = &PLACED_OPS;
+                }
+                self.part()
+            }
+        };
+        xdrs.x_private = part.start().wrapping_add(part.len() - self.left as usize).cast_mut();
         xdrs.x_base = (&raw mut *self).cast();
         let result = decode(&mut xdrs);
-        self.offset = self.part().len().saturating_sub(xdrs.x_handy as usize);
+        self.left = xdrs.x_handy;
         result
     }
 
@@ -81,7 +96,12 @@ impl Decoder {
 
     #[inline]
     pub fn is_read(&self) -> bool {
-        self.later == 0 && self.offset == self.part().len() && self.message.direct.is_none()
+        self.later == 0 && self.left == 0 && self.message.direct.is_none()
+    }
+
+    #[inline]
+    pub fn is_inlined(&self) -> bool {
+        self.is_inlined
     }
 
     /// What must stay for the pointers that `XDR_INLINE` has returned.
@@ -94,9 +114,9 @@ impl Decoder {
     }
 
     /// The peer may reuse its memory from now on. If more was to be read there, nothing more can be.
-    #[inline]
+    #[inline(always)]
     pub fn forfeit(&mut self) {
-        if self.message.in_one_piece().is_none() || self.message.direct.is_some() {
+        if self.message.parts.buffer().is_none() || self.message.direct.is_some() {
             self.forfeit_parts();
         }
     }
@@ -110,10 +130,13 @@ impl Decoder {
     }
 
     /// Leaves the cursor at the end.
+    #[cold]
     fn drop_spans(&mut self) {
-        self.message.parts.retain(|part| matches!(part, Part::Heap(_)));
-        (self.index, self.offset, self.later) = (self.message.parts.len(), 0, 0);
-        (self.floor, self.message.direct) = (usize::MAX, None);
+        if self.message.parts.buffer().is_none() {
+            self.message.parts.change(|parts| parts.retain(|part| matches!(part, Part::Heap(_))));
+        }
+        (self.index, self.left, self.later) = (self.message.parts.len() as u32, 0, 0);
+        (self.floor, self.message.direct) = (u32::MAX, None);
     }
 
     /// Copies what is still to be read out of the peer's memory.
@@ -128,8 +151,8 @@ impl Decoder {
         }
         // The program may go back, but not into what is left shared.
         let unread = self.later + self.part().len();
-        self.floor = self.floor.max(self.message.len.saturating_sub(unread));
-        self.message.parts.iter_mut().skip(self.index).try_for_each(Part::make_private)
+        self.floor = self.floor.max(self.message.len.saturating_sub(unread) as u32);
+        self.message.parts.iter_mut().skip(self.index as usize).try_for_each(Part::make_private)
     }
 
     /// Adds the remainder, if there is one. It begins with what is to be decoded into `destination`.
@@ -156,7 +179,7 @@ impl Decoder {
         let addresses = |view: View| view.start().addr()..view.start().addr() + view.len();
         let (to, offset) = (addresses(to), self.part().len() - xdrs.x_handy as usize);
         let (mut read, mut place) = (offset, to.start);
-        for part in self.message.parts.iter_mut().skip(self.index) {
+        for part in self.message.parts.iter_mut().skip(self.index as usize) {
             let unread = addresses(part.view().split_at(std::mem::take(&mut read)).1);
             if unread.start < to.end && to.start < unread.end && unread.start != place {
                 part.make_private()?;
@@ -170,15 +193,13 @@ impl Decoder {
     /// For a long wait. See [`Message::compacted`].
     pub fn compact(&mut self) {
         if self.message.in_one_piece().is_some() && !self.is_inlined && self.index == 0 {
-            let skipped = self.message.skipped;
             self.message = std::mem::take(&mut self.message).compacted();
-            self.offset -= skipped - self.message.skipped;
         }
     }
 
     #[inline]
     fn part(&self) -> View<'_> {
-        self.message.parts.get(self.index).map_or(View::EMPTY, Part::view)
+        self.message.parts.get(self.index as usize).map_or(View::EMPTY, Part::view)
     }
 
     #[inline]
@@ -231,7 +252,7 @@ impl Decoder {
 
     fn seek(&mut self, xdrs: &mut Xdr, target: usize) -> bool {
         if target > self.message.len && self.fetch(&[]).is_err()
-            || !(self.floor..=self.message.len).contains(&target)
+            || !(self.floor as usize..=self.message.len).contains(&target)
         {
             return false;
         }
@@ -257,7 +278,7 @@ impl Decoder {
             return None;
         }
         let offset = self.part().len() - xdrs.x_handy as usize;
-        let start = match self.message.parts.get_mut(self.index)? {
+        let start = match self.message.parts.get_mut(self.index as usize)? {
             Part::Heap(heap) if offset == 0 && here == heap.len() && len <= heap.capacity() => {
                 std::mem::replace(heap, Heap::with_capacity(0).ok()?).into_raw()
             }
@@ -274,7 +295,7 @@ impl Decoder {
         self.consume(xdrs, here, |_, _, _| {});
         // SAFETY: both arms have checked that the memory has room for `len` bytes.
         unsafe { self.copy_out(xdrs, start.add(here), len - here) };
-        self.floor = self.message.len - self.remaining(xdrs);
+        self.floor = (self.message.len - self.remaining(xdrs)) as u32;
         Some(start)
     }
 }
@@ -284,6 +305,18 @@ unsafe fn decoder<'a>(xdrs: *mut Xdr) -> &'a mut Decoder {
 }
 
 unsafe extern "C-unwind" fn get_bytes(xdrs: *mut Xdr, to: *mut c_char, len: c_uint) -> Bool {
+    let Some(from) = xdr::advance(xdrs, len).filter(|_| len > 0) else {
+        return get_bytes_of_parts(xdrs, to, len);
+    };
+    if from != to.cast() {
+        count_copy(len as usize);
+        crate::sys::copy_payload(to.cast(), from, len as usize);
+    }
+    true.into()
+}
+
+#[inline(never)]
+unsafe fn get_bytes_of_parts(xdrs: *mut Xdr, to: *mut c_char, len: c_uint) -> Bool {
     let enough = decoder(xdrs).prepare_for(&*xdrs, &[View::new(to.cast(), len as usize)]);
     if enough {
         decoder(xdrs).copy_out(&mut *xdrs, to.cast(), len as usize);
@@ -310,7 +343,7 @@ unsafe extern "C-unwind" fn get_long_placed(xdrs: *mut Xdr, value: *mut c_long) 
 /// Only in ordinary memory, which stays as it is for as long as the message is kept.
 unsafe extern "C-unwind" fn inline(xdrs: *mut Xdr, len: c_uint) -> *mut i32 {
     let decoder = decoder(xdrs);
-    if !matches!(decoder.message.parts.get(decoder.index), Some(Part::Heap(_))) {
+    if !matches!(decoder.message.parts.get(decoder.index as usize), Some(Part::Heap(_))) {
         return std::ptr::null_mut();
     }
     let words = super::encoder::inline(xdrs, len);

@@ -3,6 +3,8 @@
 //! It is windowed (see [`crate::abi::xdr`]), and keeps its state behind `x_base`. The operations
 //! need a stream that [`Encoder::run`] made.
 
+use super::body::Body;
+use super::parts::Parts;
 use super::{Message, Part, count_copy};
 use crate::abi::xdr::{CONTROL_ITEM, advance, window_getlong, window_putlong};
 use crate::abi::{Bool, FALSE, XDR_ENCODE, Xdr, XdrOps};
@@ -59,10 +61,15 @@ pub struct Encoder<'a> {
     base: usize,
     /// The bytes that have been drained.
     gone: usize,
-    /// The first of them, during a trace.
-    head: Option<Box<[u8]>>,
     /// The program has asked for its position, and so may come back: nothing leaves early.
     marked: bool,
+    notes: Option<Box<Notes>>,
+}
+
+#[derive(Default)]
+struct Notes {
+    /// The first of the bytes that have been drained, during a trace.
+    head: Vec<u8>,
     error: Option<io::Error>,
 }
 
@@ -87,43 +94,44 @@ impl<'a> Encoder<'a> {
     pub fn run(
         sink: &'a dyn Sink,
         limit: usize,
-        encode: impl FnOnce(*mut Xdr) -> bool,
+        mut encode: impl FnMut(*mut Xdr) -> bool,
     ) -> Result<Message, Failure> {
-        let (message, start) = Message::small()?;
-        let mut encoder = Self {
-            sink,
-            message,
-            limit,
-            index: 0,
-            base: 0,
-            gone: 0,
-            head: None,
-            marked: false,
-            error: None,
-        };
+        // SAFETY: it is empty.
+        let (body, start) = unsafe { Body::small(0) }?;
+        let message = Message::of(body);
+        let mut encoder =
+            Self { sink, message, limit, index: 0, base: 0, gone: 0, marked: false, notes: None };
         let mut xdrs = Xdr { x_op: XDR_ENCODE, x_ops: &OPS, ..Xdr::default() };
         (xdrs.x_private, xdrs.x_handy) = (start, Heap::SMALL as c_uint);
         xdrs.x_base = (&raw mut encoder).cast();
-        if !encode(&mut xdrs) {
-            return Err(encoder.error);
-        }
+        let is_encoded = encode(&mut xdrs);
         let len = xdrs.x_private.addr().wrapping_sub(start.addr());
-        let body = &mut *encoder.message;
-        match &mut *body.parts {
-            [Part::Heap(heap)] if encoder.gone == 0 && (1..=limit).contains(&len) => {
-                // SAFETY: the cursor has passed these bytes.
-                unsafe { heap.set_len(len) };
-                body.len = len;
-                Ok(encoder.message)
-            }
-            _ => encoder.finish(&xdrs),
+        if is_encoded
+            && encoder.base == 0
+            && encoder.notes.is_none()
+            && len.wrapping_sub(1) < limit
+            && let Some(body) = encoder.message.0.as_deref_mut()
+            && let Some(heap) = body.parts.buffer_mut()
+        {
+            // SAFETY: the cursor has passed these bytes.
+            unsafe { heap.set_len(len) };
+            body.len = len;
+            let message = std::mem::take(&mut encoder.message);
+            std::mem::forget(encoder);
+            return Ok(message);
         }
+        encoder.finish(&xdrs, is_encoded)
     }
 
     /// How long the message is that `xdrs`, from [`run`](Self::run), has been given so far.
     #[inline(always)]
     pub unsafe fn len_of(xdrs: *mut Xdr) -> usize {
-        encoder(xdrs).base + encoder(xdrs).offset(&*xdrs)
+        let encoder = encoder(xdrs);
+        encoder.base
+            + match encoder.message.parts.buffer() {
+                Some(heap) => (*xdrs).x_private.addr() - heap.start().addr(),
+                None => encoder.offset(&*xdrs),
+            }
     }
 
     /// The same message's start, for a trace.
@@ -132,19 +140,22 @@ impl<'a> Encoder<'a> {
         let len = encoder.settle(&*xdrs);
         match encoder.gone {
             0 => trace::head(encoder.message.slices(0..len)),
-            _ => encoder.head.take().unwrap_or_default().into(),
+            _ => std::mem::take(&mut encoder.notes.get_or_insert_default().head),
         }
     }
 
     /// The message ends at the cursor, as it does on libtirpc's streams.
-    #[inline(never)]
-    fn finish(mut self, xdrs: &Xdr) -> Result<Message, Failure> {
+    #[cold]
+    fn finish(mut self, xdrs: &Xdr, is_encoded: bool) -> Result<Message, Failure> {
+        if !is_encoded {
+            return Err(self.notes.and_then(|notes| notes.error));
+        }
         let offset = self.offset(xdrs);
         self.check_length(self.base + offset)?;
-        self.message.parts.truncate(self.index + 1);
         self.set_part_len(offset);
-        if offset == 0 {
-            self.message.parts.pop();
+        let kept = self.index + usize::from(offset > 0);
+        if kept < self.message.parts.len() {
+            self.message.parts.change(|parts| parts.truncate(kept));
         }
         self.message.len = self.base + offset - self.gone;
         Ok(self.message)
@@ -169,7 +180,7 @@ impl<'a> Encoder<'a> {
     }
 
     /// How far the cursor is into its part.
-    #[inline]
+    #[inline(never)]
     fn offset(&self, xdrs: &Xdr) -> usize {
         xdrs.x_private.addr() - self.part().view().start().addr()
     }
@@ -235,9 +246,9 @@ impl<'a> Encoder<'a> {
             return Ok(false);
         }
         if self.gone == 0 && trace::is_on() {
-            self.head = Some(trace::head(slices.into_iter()).into());
+            self.notes.get_or_insert_default().head = trace::head(slices.into_iter());
         }
-        self.message.parts = [Part::Heap(next)].into();
+        self.message.parts = Parts::One([Part::Heap(next)]);
         (self.index, self.base, self.gone) = (0, end, end);
         self.open_window(xdrs, 0);
         Ok(true)
@@ -276,7 +287,7 @@ impl<'a> Encoder<'a> {
             Part::Heap(unused) if unused.is_empty() && self.index > 0 => {
                 self.index -= 1;
                 self.base -= self.part().len();
-                self.message.parts.remove(self.index + 1)
+                self.message.parts.change(|parts| parts.remove(self.index + 1))
             }
             _ => Part::Heap(Heap::with_capacity(Heap::SMALL)?),
         };
@@ -357,7 +368,10 @@ impl<'a> Encoder<'a> {
     }
 
     fn report(&mut self, result: io::Result<()>) -> Bool {
-        result.map_err(|error| self.error = Some(error)).is_ok().into()
+        result
+            .map_err(|error| self.notes.get_or_insert_default().error = Some(error))
+            .is_ok()
+            .into()
     }
 }
 

@@ -6,12 +6,13 @@
 mod body;
 mod decoder;
 mod encoder;
+mod parts;
 mod placement;
 #[cfg(test)]
 mod tests;
 
 pub use decoder::Decoder;
-pub use encoder::{Encoder, HeapOnly, Sink};
+pub use encoder::{Encoder, Failure, HeapOnly, Sink};
 pub use placement::Remainder;
 
 use crate::pool::{Heap, Span};
@@ -19,6 +20,7 @@ use crate::stats;
 use crate::sys::View;
 use crate::wire::rpc::Xid;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 
 /// Buffers that hold a received item have this much to spare, for the few last bytes that travel
@@ -82,7 +84,7 @@ pub fn count_copy(len: usize) {
 }
 
 #[derive(Default)]
-pub struct Message(Option<Box<body::Body>>);
+pub struct Message(ManuallyDrop<Option<Box<body::Body>>>);
 
 impl From<Heap> for Message {
     fn from(heap: Heap) -> Self {
@@ -123,7 +125,10 @@ impl Message {
         if other.skipped > 0 {
             return self.append(&other, 0..other.len());
         }
-        other.parts.drain(..).for_each(|part| self.push(part));
+        match std::mem::replace(&mut other.parts, parts::Parts::NONE) {
+            parts::Parts::One([only]) => self.push(only),
+            parts::Parts::Several(all) => all.into_iter().for_each(|part| self.push(part)),
+        }
         Ok(())
     }
 
@@ -137,23 +142,32 @@ impl Message {
 
     #[inline(always)]
     fn first_len(&self) -> usize {
-        self.parts.first().map_or(0, |part| part.len() - self.skipped)
-    }
-
-    /// The first part's bytes if they are in ordinary memory, as a Send's and a record's are.
-    #[inline]
-    pub fn head(&self) -> &[u8] {
-        match self.parts.first() {
-            Some(Part::Heap(heap)) => &heap[self.skipped..],
-            _ => &[],
+        match self.parts.buffer() {
+            Some(heap) => heap.len() - self.skipped,
+            None => {
+                crate::sys::cold_path();
+                self.parts.first().map_or(0, |part| part.len() - self.skipped)
+            }
         }
     }
 
+    /// The first part's bytes if they are in ordinary memory, as a Send's and a record's are.
+    #[inline(always)]
+    pub fn head(&self) -> &[u8] {
+        self.in_one_piece().unwrap_or_else(|| {
+            crate::sys::cold_path();
+            match self.parts.first() {
+                Some(Part::Heap(heap)) => &heap[self.skipped..],
+                _ => &[],
+            }
+        })
+    }
+
     /// The whole message, if it is one buffer of ordinary memory.
-    #[inline]
+    #[inline(always)]
     pub fn in_one_piece(&self) -> Option<&[u8]> {
-        let [Part::Heap(heap)] = &*self.parts else { return None };
-        heap.get(self.skipped..)
+        let body = self.0.as_deref()?;
+        body.parts.buffer()?.get(body.skipped..)
     }
 
     /// The parts that overlap `range`, each with the bytes of it that do.
@@ -189,14 +203,20 @@ impl Message {
         &to[..filled]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn word(&self, position: usize) -> Option<u32> {
-        if let Some(word) = self.head().get(position..).and_then(<[u8]>::first_chunk) {
-            return Some(u32::from_be_bytes(*word));
+        match self.in_one_piece().and_then(|bytes| bytes.get(position..)?.first_chunk()) {
+            Some(word) => Some(u32::from_be_bytes(*word)),
+            None => self.word_in_parts(position),
         }
+    }
+
+    #[cold]
+    fn word_in_parts(&self, position: usize) -> Option<u32> {
         self.copy_into(position, &mut [0; 4]).try_into().ok().map(u32::from_be_bytes)
     }
 
+    #[inline(always)]
     pub fn xid(&self) -> Option<Xid> {
         self.word(0).map(Xid)
     }

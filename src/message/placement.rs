@@ -46,7 +46,12 @@ impl Message {
         self.direct = (!spans.is_empty()).then(|| Direct::Destination(spans).into());
     }
 
-    #[inline]
+    /// For a client's call.
+    #[inline(always)]
+    pub fn has_destination(&self) -> bool {
+        self.direct.is_some()
+    }
+
     pub fn take_destination(&mut self) -> Option<Vec<Span>> {
         self.direct.as_ref()?;
         let Direct::Destination(spans) = *self.direct.take()? else { return None };
@@ -60,6 +65,12 @@ impl Message {
     pub(super) fn take_remainder(&mut self) -> Option<Box<dyn Remainder>> {
         let Direct::Remainder(remainder) = *self.direct.take()? else { return None };
         Some(remainder)
+    }
+
+    /// For a server's call: whether it has no remainder.
+    #[inline(always)]
+    pub fn is_whole(&self) -> bool {
+        self.direct.is_none()
     }
 
     /// With its remainder.

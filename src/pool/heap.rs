@@ -127,11 +127,6 @@ impl Heap {
         self.len = len;
     }
 
-    #[inline]
-    pub fn clear(&mut self) {
-        self.len = 0;
-    }
-
     /// The caller is to `free` the result.
     pub fn into_raw(self) -> *mut u8 {
         ManuallyDrop::new(self).start()

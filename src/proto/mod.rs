@@ -10,6 +10,7 @@ pub mod rpcrdma;
 pub mod server;
 #[cfg(test)]
 mod simulation;
+pub mod slots;
 
 pub use ends::{Ends, check_named};
 

@@ -4,7 +4,7 @@
 //! thread therefore never uses much more of a processor than if it always slept.
 
 use crate::config::{Polling, config};
-use crate::sys::{self, Time};
+use crate::sys::{self, Time, thread_state};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
@@ -36,6 +36,9 @@ const STARVED: Duration = Duration::from_millis(1);
 /// Then there is no yield for this many times as long.
 const REST: u32 = 50;
 
+/// So many cheap polls are made between two readings of the clock.
+pub const BURST: u32 = 16;
+
 /// What one look found.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Look {
@@ -62,9 +65,9 @@ pub fn sleep_cost() -> Duration {
     Duration::from_nanos(NANOSECONDS.load(Relaxed).into())
 }
 
-thread_local! {
-    /// The bytes of long messages that this thread has handled since it last waited.
-    static MOVED: Cell<usize> = const { Cell::new(0) };
+thread_state! {
+    /// The bytes of long messages that this thread has handled since it last had to wait long.
+    static MOVED: Cell<usize>;
 }
 
 /// Notes a message that this thread has sent or received.
@@ -136,6 +139,10 @@ pub struct Spinner {
     /// The kernel's count of the thread's switches, when last asked.
     switches: libc::c_long,
     resting_until: Time,
+    /// Whether a wait would begin with a [`BURST`], and how many have ended there since the last
+    /// [`spin`](Self::spin). Those cost nothing, so they are accounted for late.
+    is_eager: bool,
+    quick_waits: u64,
 }
 
 impl Spinner {
@@ -148,7 +155,26 @@ impl Spinner {
             next_skip: 0,
             switches: 0,
             resting_until: Time::default(),
+            is_eager: false,
+            quick_waits: 0,
         }
+    }
+
+    /// Whether a wait may begin with a burst of cheap polls, and need not [spin](Self::spin) if that ends it.
+    #[inline(always)]
+    pub fn is_eager(&self) -> bool {
+        self.is_eager
+    }
+
+    /// For a waiter that has a way not to poll at all: whether its next wait should.
+    pub fn is_worth_polling(&mut self) -> bool {
+        self.mode != Polling::Never && self.budget.allowance(0) > self.budget.free()
+    }
+
+    /// Such a burst has ended a wait.
+    #[inline(always)]
+    pub fn note_quick_wait(&mut self) {
+        self.quick_waits += 1;
     }
 
     /// Looks, with a recent time, until it is done, or until it is time to sleep, which is false.
@@ -164,6 +190,11 @@ impl Spinner {
         if self.mode == Polling::Never {
             return false;
         }
+        if let quick @ 1.. = std::mem::take(&mut self.quick_waits) {
+            self.budget.balance += quick.min(Budget::MOST) * self.budget.sleep_cost;
+            (self.budget.sleeps, self.next_skip) = (0, self.next_skip >> (2 * quick).min(7));
+        }
+        self.is_eager = false;
         let earned = (MOVED.take() / BYTES_PER_MICROSECOND * 1000) as u64;
         let (allowance, always) = (self.budget.allowance(earned), self.mode == Polling::Always);
         let limit = match always {
@@ -192,7 +223,7 @@ impl Spinner {
                 now = turn_began;
             }
             let mut progressed = false;
-            for _ in 0..if cheap && self.skipping == 0 { 16 } else { 1 } {
+            for _ in 0..if cheap && self.skipping == 0 { BURST } else { 1 } {
                 match look(now) {
                     Look::Nothing => std::hint::spin_loop(),
                     Look::Progress => progressed = true,
@@ -215,6 +246,7 @@ impl Spinner {
         }
         // What is over the limit is time in which the thread did not run.
         self.budget.settle(polled.min(limit).as_nanos() as u64, done);
+        self.is_eager = done && self.skipping == 0 && self.sharing_since.is_none();
         done
     }
 

@@ -45,16 +45,24 @@ impl Counter {
         shards.map(|shard| self.share(shard)).map(|(value, place)| (value.load(Relaxed), place))
     }
 
-    /// Of two threads that race for one share, the page may keep the earlier sum until the next
-    /// change.
-    #[inline]
+    #[inline(always)]
     pub fn add(&self, amount: usize) {
-        self.change(amount as u64);
+        let Some(shard) = shard::own().filter(|_| self.gauge.is_none()) else {
+            return self.change_in_common(amount as u64);
+        };
+        let (value, place) = self.share(shard);
+        let sum = value.load(Relaxed).wrapping_add(amount as u64);
+        value.store(sum, Relaxed);
+        if let Some(page) = page::get() {
+            page[place].store(sum, Relaxed);
+        }
     }
 
-    #[inline]
-    fn change(&self, amount: u64) {
-        let (value, place) = self.share(shard::current());
+    /// Of two threads that race here, the page may keep the earlier sum until the next change.
+    #[cold]
+    fn change_in_common(&self, amount: u64) {
+        shard::current();
+        let (value, place) = self.share(shard::own().unwrap_or(shard::COMMON));
         let before = value.fetch_add(amount, Relaxed);
         if let Some(page) = page::get() {
             page[place].store(before.wrapping_add(amount), Relaxed);
@@ -63,7 +71,7 @@ impl Counter {
 
     pub fn subtract(&self, amount: usize) {
         debug_assert!(self.gauge.is_some());
-        self.change((amount as u64).wrapping_neg());
+        self.change_in_common((amount as u64).wrapping_neg());
     }
 
     pub fn get(&self) -> u64 {

@@ -48,6 +48,7 @@ extern "C" fn disown() {
     if page.is_null() {
         return;
     }
+    super::procedures::forget_last();
     let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     let (fd, mut status) = (DESCRIPTOR.load(Relaxed), MaybeUninit::<libc::stat>::zeroed());
     // SAFETY: the range is the page's, and the descriptor is closed only if it is still ours.

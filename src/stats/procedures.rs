@@ -3,7 +3,7 @@
 use super::layout::{self, header, procedure::*};
 use super::page::{self, StatsPage};
 use crate::config::config;
-use crate::sys::{Time, inherited_mutex, shard};
+use crate::sys::{Time, inherited_mutex, shard, thread_state};
 use crate::wire::rpc::Procedure;
 use rustc_hash::FxHashMap;
 use std::cell::{Cell, RefCell};
@@ -33,13 +33,30 @@ inherited_mutex! {
     fn entries() -> BTreeMap<(Key, usize), usize> = BTreeMap::new();
 }
 
+/// The entry that a thread has used last, unless other threads write to that too.
+#[derive(Clone, Copy)]
+struct Last {
+    key: [u64; 2],
+    found: Option<(Entry, &'static StatsPage)>,
+}
+
+thread_state! {
+    static LAST_PROCEDURE: Cell<Last>;
+}
+
+/// For a child, whose page is not its parent's.
+pub(super) fn forget_last() {
+    LAST_PROCEDURE.set(Last { key: [0; 2], found: None });
+}
+
 thread_local! {
-    static LAST: Cell<(Key, Option<Entry>)> = const { Cell::new(([0; 3], None)) };
     static KNOWN: RefCell<FxHashMap<Key, Entry>> = RefCell::default();
 }
 
 #[inline(never)]
-fn find(page: &'static StatsPage, key: Key) -> Option<Entry> {
+fn find(role_and_number: u64, service: u64) -> Option<Meter> {
+    let page = page::get().filter(|_| config().stats)?;
+    let key = [page.as_ptr().addr() as u64, role_and_number, service];
     let known = |known: &RefCell<FxHashMap<Key, Entry>>| {
         let mut known = known.try_borrow_mut().ok()?;
         if known.len() > layout::PROCEDURES {
@@ -47,14 +64,19 @@ fn find(page: &'static StatsPage, key: Key) -> Option<Entry> {
         }
         Some(*known.entry(key).or_insert_with(|| claim(page, key)))
     };
-    let entry = config().stats.then(|| KNOWN.try_with(known).ok()?).flatten();
-    LAST.set((key, entry));
-    entry
+    let entry = KNOWN.try_with(known).ok()??;
+    let is_common = entry[ROLE].load(Relaxed) == OTHER || shard::own().is_none();
+    if !is_common {
+        LAST_PROCEDURE.set(Last { key: [role_and_number, service], found: Some((entry, page)) });
+    }
+    let is_traced = page[header::TRACE_UNTIL].load(Relaxed) != 0;
+    Some(Meter { entry, rare: (is_common as u64 * IS_COMMON) | (is_traced as u64 * IS_TRACED) })
 }
 
 #[cold]
 fn claim(page: &'static StatsPage, key: Key) -> Entry {
-    let (shard, mut entries) = (shard::current(), entries());
+    shard::current();
+    let (shard, mut entries) = (shard::own().unwrap_or(shard::COMMON), entries());
     if entries.first_key_value().is_some_and(|(([address, ..], _), _)| *address != key[0]) {
         entries.clear();
     }
@@ -73,79 +95,137 @@ fn claim(page: &'static StatsPage, key: Key) -> Entry {
 }
 
 /// What is known of one call. Most of its work is left until a message has been sent.
+///
+/// It counts in an entry of the thread that started it. Any other must [take it over](Self::take_over).
 #[derive(Clone, Copy)]
 pub struct Meter {
     entry: Entry,
-    /// When its present stage began, and how many calls it stands for. Zero if it is not timed.
-    since: Time,
-    weight: u32,
-    pub is_traced: bool,
+    /// Zero for most calls.
+    rare: u64,
+}
+
+/// The low bits of [`Meter::rare`]. Above them are, for a call that is timed, how many calls it stands
+/// for, and then the low bits of the time when its present stage began.
+const IS_COMMON: u64 = 1;
+const IS_TRACED: u64 = 2;
+const WEIGHT_SHIFT: u32 = 2;
+const TIME_SHIFT: u32 = 8;
+const _: () = assert!(SAMPLE_EVERY < 1 << (TIME_SHIFT - WEIGHT_SHIFT));
+
+fn nanoseconds(time: Time) -> u64 {
+    (time - Time::ZERO).as_nanos() as u64
 }
 
 impl Meter {
     /// `None` until the process has a page.
     #[inline(always)]
     pub fn start(role: Role, Procedure { program, version, number }: Procedure) -> Option<Self> {
-        let page = page::get()?;
         let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
-        let key = [page.as_ptr().addr() as u64, pair(role as u32, number), pair(program, version)];
-        let (last, entry) = LAST.get();
-        let is_last = (last[0] ^ key[0]) | (last[1] ^ key[1]) | (last[2] ^ key[2]) == 0;
-        let entry = if is_last { entry } else { find(page, key) }?;
-        let is_traced = page[header::TRACE_UNTIL].load(Relaxed) != 0;
-        let mut meter = Self { entry, since: Time::ZERO, weight: 0, is_traced };
-        if entry[CALLS].load(Relaxed) >= entry[NEXT_SAMPLE].load(Relaxed) {
-            (meter.since, meter.weight) = sample(entry);
+        let meter = Self::of(pair(role as u32, number), pair(program, version))?;
+        let is_due = meter.entry[CALLS].load(Relaxed) >= meter.entry[NEXT_SAMPLE].load(Relaxed);
+        Some(if is_due { meter.sample() } else { meter })
+    }
+
+    #[inline(always)]
+    fn of(role_and_number: u64, service: u64) -> Option<Self> {
+        if let Last { key, found: Some((entry, page)) } = LAST_PROCEDURE.get()
+            && key[0] == role_and_number
+            && key[1] == service
+            && page[header::TRACE_UNTIL].load(Relaxed) == 0
+        {
+            return Some(Self { entry, rare: 0 });
         }
-        Some(meter)
+        find(role_and_number, service)
+    }
+
+    /// The same, for the calling thread to go on with.
+    #[inline(always)]
+    pub fn take_over(self) -> Option<Self> {
+        match LAST_PROCEDURE.get().found {
+            Some((entry, _)) if std::ptr::eq(entry, self.entry) => Some(self),
+            _ => self.move_to_own_entry(),
+        }
+    }
+
+    #[inline(never)]
+    fn move_to_own_entry(self) -> Option<Self> {
+        if self.rare & IS_COMMON != 0 {
+            return Some(self);
+        }
+        let word = |index: usize| self.entry[index].load(Relaxed);
+        // A child has its parent's entries as zeros.
+        let role = Some(word(ROLE)).filter(|&role| role != 0)?;
+        let own = Self::of(role << 32 | word(KEY.start + 1), word(KEY.start))?;
+        Some(Self { rare: self.rare | own.rare & IS_COMMON, ..own })
+    }
+
+    #[cold]
+    fn sample(self) -> Self {
+        let Self { entry, rare } = self;
+        let (now, calls) = (nanoseconds(Time::now()), entry[CALLS].load(Relaxed) + 1);
+        let weight =
+            calls.saturating_sub(entry[LAST_SAMPLE].swap(calls, Relaxed)).clamp(1, SAMPLE_EVERY);
+        let elapsed = now.wrapping_sub(entry[LAST_SAMPLE_TIME].swap(now, Relaxed));
+        let is_frequent = calls > SAMPLE_EVERY && elapsed / weight < FREQUENT.as_nanos() as u64;
+        entry[NEXT_SAMPLE].store(if is_frequent { calls + SAMPLE_EVERY - 1 } else { 0 }, Relaxed);
+        Self { entry, rare: rare | weight << WEIGHT_SHIFT | now << TIME_SHIFT }
+    }
+
+    /// Ends a stage of a call that is timed, and begins the next.
+    #[cold]
+    fn record(self, histogram: usize, since: Option<Time>) -> Self {
+        let Self { entry, rare } = self;
+        let low = rare & ((1 << TIME_SHIFT) - 1);
+        let weight @ 1.. = low >> WEIGHT_SHIFT else { return self };
+        let now = nanoseconds(Time::now()) << TIME_SHIFT;
+        let since = since.map_or(rare - low, |since| nanoseconds(since) << TIME_SHIFT);
+        let taken = now.wrapping_sub(since) >> TIME_SHIFT;
+        entry[histogram].fetch_add(taken * weight, Relaxed);
+        entry[histogram + 1 + bucket(taken)].fetch_add(weight, Relaxed);
+        Self { entry, rare: now | low }
+    }
+
+    #[inline(always)]
+    fn is_rare(self) -> bool {
+        self.rare != 0
+    }
+
+    #[inline(always)]
+    pub fn is_traced(self) -> bool {
+        self.rare & IS_TRACED != 0
+    }
+
+    #[inline(always)]
+    fn add(self, index: usize, amount: usize) {
+        let word = &self.entry[index];
+        match self.rare & IS_COMMON {
+            0 => word.store(word.load(Relaxed).wrapping_add(amount as u64), Relaxed),
+            _ => _ = word.fetch_add(amount as u64, Relaxed),
+        }
     }
 
     /// The call waits no longer. It has done so since `since`, or else since it was started.
     #[inline(always)]
-    pub fn dequeue(&mut self, since: Option<Time>) {
-        if self.weight > 0 {
-            self.since = record(self.entry, QUEUE, since.unwrap_or(self.since), self.weight);
-        }
+    pub fn dequeue(self, since: Option<Time>) -> Self {
+        if self.is_rare() { self.record(QUEUE, since) } else { self }
     }
 
     #[inline(always)]
-    pub fn count_call(&self, len: usize) {
-        self.entry[CALLS].fetch_add(1, Relaxed);
-        self.entry[CALL_BYTES].fetch_add(len as u64, Relaxed);
+    pub fn count_call(self, len: usize) {
+        self.add(CALLS, 1);
+        self.add(CALL_BYTES, len);
     }
 
     #[inline(always)]
-    pub fn count_reply(&self, len: usize) {
-        self.entry[REPLY_BYTES].fetch_add(len as u64, Relaxed);
-        if self.weight > 0 {
-            record(self.entry, LATENCY, self.since, self.weight);
+    pub fn count_reply(self, len: usize) {
+        self.add(REPLY_BYTES, len);
+        if self.is_rare() {
+            self.record(LATENCY, None);
         }
     }
 
     #[cold]
-    pub fn count_error(&self) {
+    pub fn count_error(self) {
         self.entry[ERRORS].fetch_add(1, Relaxed);
     }
-}
-
-#[cold]
-fn sample(entry: Entry) -> (Time, u32) {
-    let (now, calls) = (Time::now(), entry[CALLS].load(Relaxed) + 1);
-    let nanoseconds = (now - Time::ZERO).as_nanos() as u64;
-    let weight =
-        calls.saturating_sub(entry[LAST_SAMPLE].swap(calls, Relaxed)).clamp(1, SAMPLE_EVERY);
-    let elapsed = nanoseconds.wrapping_sub(entry[LAST_SAMPLE_TIME].swap(nanoseconds, Relaxed));
-    let is_frequent = calls > SAMPLE_EVERY && elapsed / weight < FREQUENT.as_nanos() as u64;
-    entry[NEXT_SAMPLE].store(if is_frequent { calls + SAMPLE_EVERY - 1 } else { 0 }, Relaxed);
-    (now, weight as u32)
-}
-
-/// Returns the time.
-#[cold]
-fn record(entry: Entry, histogram: usize, since: Time, weight: u32) -> Time {
-    let (now, weight) = (Time::now(), u64::from(weight));
-    let nanoseconds = (now - since).as_nanos() as u64;
-    entry[histogram].fetch_add(nanoseconds * weight, Relaxed);
-    entry[histogram + 1 + bucket(nanoseconds)].fetch_add(weight, Relaxed);
-    now
 }

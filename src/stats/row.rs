@@ -4,11 +4,10 @@ use super::layout::{self, header, slot};
 use super::page;
 use crate::config::Transport;
 use crate::log;
-use crate::sys::{Process, inherited_mutex};
+use crate::sys::{Process, Time, inherited_mutex};
 use std::fmt::Display;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
-use std::time::Instant;
 
 /// After a transport's first calls, one in this many is timed. It is prime, so that a program's
 /// cycle of procedures does not always show the same one.
@@ -97,7 +96,7 @@ pub struct Row {
     calls: u64,
     next_sample: u64,
     samples: u32,
-    timing: Option<(u32, Instant)>,
+    timing: Option<(u32, Time)>,
     /// A moving mean, in nanoseconds.
     latency: u64,
 }
@@ -123,17 +122,29 @@ impl Row {
 
     /// Counts a call, and may time it until `finish` has the same key. One without a key cannot be
     /// told from the others, and spoils the timing under way.
-    #[inline]
+    #[inline(always)]
     pub fn start(&mut self, key: Option<u32>) {
         self.calls += 1;
         let Some(slot) = &self.slot else { return };
         slot.words[slot::CALLS].store(self.calls, Relaxed);
-        if self.calls >= self.next_sample && (self.timing.is_none() || key.is_none()) {
-            self.timing = key.map(|key| (key, Instant::now()));
+        if self.calls >= self.next_sample {
+            self.start_timing(key);
         }
     }
 
-    #[inline]
+    #[cold]
+    fn start_timing(&mut self, key: Option<u32>) {
+        if self.timing.is_none() || key.is_none() {
+            self.timing = key.map(|key| (key, Time::now()));
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_timing(&self) -> bool {
+        self.timing.is_some()
+    }
+
+    #[inline(always)]
     pub fn finish(&mut self, key: u32, answered: bool) {
         if let Some((_, started)) = self.timing.take_if(|(timed, _)| *timed == key)
             && answered
@@ -143,8 +154,8 @@ impl Row {
     }
 
     #[cold]
-    fn sample(&mut self, started: Instant) {
-        let taken = started.elapsed().as_nanos() as u64;
+    fn sample(&mut self, started: Time) {
+        let taken = (Time::now() - started).as_nanos() as u64;
         self.samples = FIRST_SAMPLES.min(self.samples + 1);
         let weight = u64::from(self.samples);
         self.latency = (self.latency * (weight - 1) + taken) / weight;

@@ -1,65 +1,128 @@
-//! A lock that is one word, with its waiters in the kernel. A forked child therefore has none, where
-//! `parking_lot` would hand it the parent's table of them.
+//! A lock that is one word, with its waiters in the kernel.
+//!
+//! The word also names the process that last took the lock. A forked child therefore finds it free, and
+//! has none of the waiters that `parking_lot` would hand it in the parent's table.
 
+use super::{Process, sanitizer};
 use rustix::thread::futex::{self, Flags};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-const FREE: u32 = 0;
 const HELD: u32 = 1;
-/// It is held, and a thread may be asleep on it.
-const CONTENDED: u32 = 2;
+/// Another thread waits for it,
+const WANTED: u32 = 2;
+/// and may be asleep.
+const SLEEPING: u32 = 4;
+const FLAGS: u32 = 7;
 /// Most holders are done within so many looks.
 const SPINS: u32 = 100;
+
+/// The word of a free lock, as the first try expects it. Under ThreadSanitizer it is that of no
+/// lock, so that only the slow paths need tell the sanitizer.
+static EXPECTED: AtomicU32 = AtomicU32::new(free_in(0));
+
+const fn free_in(process: u32) -> u32 {
+    (process + 1) * (FLAGS + 1)
+}
+
+fn free() -> u32 {
+    free_in(Process::current().number())
+}
+
+/// Must come at the start of each process.
+pub(super) fn note_new_process() {
+    EXPECTED.store(if sanitizer::is_present() { !FLAGS } else { free() }, Relaxed);
+}
 
 pub struct Lock(AtomicU32);
 
 impl Lock {
+    /// It belongs to no process yet.
     pub const fn new() -> Self {
-        Self(AtomicU32::new(FREE))
+        Self(AtomicU32::new(0))
     }
 
-    #[inline]
+    pub fn of_this_process() -> Self {
+        Self(AtomicU32::new(free()))
+    }
+
+    /// Whether this process has made it, or has taken it before.
+    pub fn is_of_this_process(&self) -> bool {
+        self.0.load(Relaxed) & !FLAGS == free()
+    }
+
+    #[cfg(test)]
     pub fn is_locked(&self) -> bool {
-        self.0.load(Relaxed) != FREE
+        self.is_of_this_process() && self.0.load(Relaxed) & HELD != 0
     }
 
-    #[inline]
+    /// For the holder. A model's threads do not show that they wait.
+    #[inline(always)]
+    pub fn is_wanted(&self) -> bool {
+        cfg!(test) || self.0.load(Relaxed) & WANTED != 0
+    }
+
+    /// False also if the lock needs [`lock_slowly`](Self::lock_slowly).
+    #[inline(always)]
+    pub fn lock_at_once(&self) -> bool {
+        let free = EXPECTED.load(Relaxed);
+        self.0.compare_exchange(free, free + HELD, Acquire, Relaxed).is_ok()
+    }
+
     pub fn try_lock(&self) -> bool {
-        self.0.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
+        self.take(self.0.load(Relaxed), 0)
     }
 
-    #[inline]
-    pub fn lock(&self) {
-        if !self.try_lock() {
-            self.wait();
+    fn take(&self, word: u32, flags: u32) -> bool {
+        let is_taken = (word & HELD == 0 || word & !FLAGS != free())
+            && self.0.compare_exchange(word, free() | HELD | flags, Acquire, Relaxed).is_ok();
+        if is_taken {
+            sanitizer::acquire(self);
         }
+        is_taken
     }
 
+    /// If this is the first time in this process, tells whether the lock was free at the fork.
     #[cold]
-    fn wait(&self) {
-        for _ in 0..SPINS {
-            if !self.is_locked() && self.try_lock() {
-                return;
+    pub fn lock_slowly(&self) -> Option<bool> {
+        let (mut spins, mut flags) = (0, 0);
+        loop {
+            let word = self.0.load(Relaxed);
+            if self.take(word, flags) {
+                return (word & !FLAGS != free()).then_some(word & HELD == 0);
             }
-            std::hint::spin_loop();
-        }
-        while self.0.swap(CONTENDED, Acquire) != FREE {
-            // Whatever ends it, the loop looks again.
-            let _ = futex::wait(&self.0, Flags::PRIVATE, CONTENDED, None);
+            let marked = word | if spins < SPINS { WANTED } else { WANTED | SLEEPING };
+            if word & HELD == 0
+                || marked != word
+                    && self.0.compare_exchange(word, marked, Relaxed, Relaxed).is_err()
+            {
+                continue;
+            }
+            if spins < SPINS {
+                spins += 1;
+                std::hint::spin_loop();
+            } else {
+                // Whatever ends it, the loop looks again.
+                let _ = futex::wait(&self.0, Flags::PRIVATE, marked, None);
+                flags = WANTED | SLEEPING;
+            }
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn unlock(&self) {
-        if self.0.swap(FREE, Release) == CONTENDED {
-            self.wake();
+        let free = EXPECTED.load(Relaxed);
+        if self.0.compare_exchange(free + HELD, free, Release, Relaxed).is_err() {
+            self.unlock_slowly();
         }
     }
 
     #[cold]
-    fn wake(&self) {
-        // Where a filter refuses this, it refuses the sleep too.
-        let _ = futex::wake(&self.0, Flags::PRIVATE, 1);
+    fn unlock_slowly(&self) {
+        sanitizer::release(self);
+        if self.0.fetch_and(!FLAGS, Release) & SLEEPING != 0 {
+            // Where a filter refuses this, it refuses the sleep too.
+            let _ = futex::wake(&self.0, Flags::PRIVATE, 1);
+        }
     }
 }

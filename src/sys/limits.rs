@@ -57,9 +57,13 @@ impl DescriptorChecks {
     }
 
     #[inline]
+    pub fn is_due(&self, now: Time) -> bool {
+        self.earliest <= now
+            && (self.calls >= SPACING.load(Relaxed) || self.earliest + INTERVAL[1] <= now)
+    }
+
     pub fn take_due(&mut self, now: Time) -> bool {
-        let is_due = self.earliest <= now
-            && (self.calls >= SPACING.load(Relaxed) || self.earliest + INTERVAL[1] <= now);
+        let is_due = self.is_due(now);
         if is_due {
             *self = Self { earliest: now + INTERVAL[0], calls: 0 };
         }

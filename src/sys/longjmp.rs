@@ -18,17 +18,18 @@ unsafe extern "C" {
     fn _pthread_cleanup_pop(buffer: *mut Buffer, execute: c_int);
 }
 
+/// Dropped only by a panic.
 struct Pushed(*mut Buffer);
 
 impl Drop for Pushed {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: it is the thread's innermost buffer, and still lives.
-        unsafe { _pthread_cleanup_pop(self.0, 0) };
+        unsafe { _pthread_cleanup_pop(self.0, 1) };
     }
 }
 
-/// Runs `body`. If that is left by a jump, `cleanup` runs first.
+/// Runs `body`. If that is left by a jump or a panic, `cleanup` runs first.
 #[inline(always)]
 pub fn on_longjmp<C: FnMut(), T>(mut cleanup: C, body: impl FnOnce() -> T) -> T {
     unsafe extern "C" fn run<C: FnMut()>(cleanup: *mut c_void) {
@@ -41,6 +42,9 @@ pub fn on_longjmp<C: FnMut(), T>(mut cleanup: C, body: impl FnOnce() -> T) -> T 
     let mut buffer = MaybeUninit::uninit();
     // SAFETY: the buffer and the closure outlive the push, which ends however `body` does.
     unsafe { _pthread_cleanup_push(buffer.as_mut_ptr(), run::<C>, (&raw mut cleanup).cast()) };
-    let _pushed = Pushed(buffer.as_mut_ptr());
-    body()
+    let pushed = Pushed(buffer.as_mut_ptr());
+    let result = body();
+    // SAFETY: it is the thread's innermost buffer.
+    unsafe { _pthread_cleanup_pop(std::mem::ManuallyDrop::new(pushed).0, 0) };
+    result
 }

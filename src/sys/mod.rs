@@ -26,13 +26,17 @@ pub mod stack;
 pub mod stream;
 pub mod sync;
 pub mod thread;
+pub(crate) mod thread_state;
 pub mod ticker;
 mod time;
 mod view;
 
 pub use copy::{copy_payload, prepare_to_read, prepare_to_write};
 pub use descriptor::Descriptor;
-pub use guard::{cancelled, guard, guard_handlers, test_cancel};
+pub use guard::{
+    cancelled, catch_panic, guard, guard_handlers, is_unwinding, outlive_thread_exit, run_handler,
+    test_cancel,
+};
 pub(crate) use inherited::inherited_mutex;
 pub use inherited::{InheritedGuard, InheritedMutex};
 pub use longjmp::on_longjmp;
@@ -41,10 +45,16 @@ pub use poll::{epoll_wait, interest, poll, poll_once, set_timer, wait_for};
 pub use process::{BEFORE_FORK, IN_CHILD, PerProcess, Process, forks_made};
 pub use rustix::param::page_size;
 pub use sleep::sleep;
+pub(crate) use thread_state::thread_state;
 pub use time::Time;
 pub use view::View;
 
 use std::io;
+
+/// Tells the compiler that a branch is rarely taken.
+#[cold]
+#[inline]
+pub const fn cold_path() {}
 
 /// Turns a system call's negative result into its errno.
 pub fn check<T: Default + PartialOrd>(result: T) -> io::Result<T> {
@@ -112,8 +122,7 @@ pub fn this_thread() -> usize {
     if let Some(thread) = model::this_thread() {
         return thread;
     }
-    // SAFETY: the call has no preconditions.
-    unsafe { libc::pthread_self() as usize }
+    std::ptr::from_ref(&*guard::CANCELLATION).addr()
 }
 
 /// How many processors this process may run on.

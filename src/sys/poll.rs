@@ -68,7 +68,11 @@ pub fn poll_once(fds: &mut [pollfd], deadline: Option<Instant>) -> io::Result<us
 }
 
 fn milliseconds(timeout: Option<Duration>) -> c_int {
-    timeout.map_or(-1, |timeout| timeout.as_nanos().div_ceil(1_000_000).min(c_int::MAX as _) as _)
+    timeout.map_or(-1, |timeout| {
+        let whole = timeout.as_secs().saturating_mul(1000);
+        whole.saturating_add(timeout.subsec_nanos().div_ceil(1_000_000).into()).min(c_int::MAX as _)
+            as _
+    })
 }
 
 /// Makes a system call, which is told whether the thread may be cancelled in it.

@@ -1,6 +1,6 @@
 //! Telling a forked child from its parent, without a system call.
 
-use super::{inherited, sanitizer};
+use super::{futex, inherited, sanitizer};
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
@@ -53,10 +53,12 @@ static WATCH_FORKS: extern "C" fn() = {
     }
     unsafe extern "C" fn in_child() {
         FORKS.fetch_add(1, Ordering::Relaxed);
+        futex::note_new_process();
         inherited::release_all();
         IN_CHILD.run();
     }
     extern "C" fn watch() {
+        futex::note_new_process();
         // SAFETY: either of the last two follows the first, and the library is never unloaded.
         unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
     }
@@ -82,17 +84,13 @@ impl Process {
 
     #[inline]
     pub fn is_current(self) -> bool {
-        Self::is_numbered(self.0)
+        self == Self::current()
     }
 
-    pub(super) fn number(self) -> u32 {
-        self.0
-    }
-
-    /// Whether this process has that [`number`](Self::number).
+    /// How many forks lie between the first process and it.
     #[inline]
-    pub(super) fn is_numbered(number: u32) -> bool {
-        number == FORKS.load(Ordering::Relaxed)
+    pub fn number(self) -> u32 {
+        self.0
     }
 }
 

@@ -25,9 +25,14 @@ static IGNORE_BEGIN: Option<extern "C" fn()> = None;
 #[cfg(miri)]
 static IGNORE_END: Option<extern "C" fn()> = None;
 
+pub fn is_present() -> bool {
+    ACQUIRE.is_some()
+}
+
 #[inline(always)]
 fn tell<T>(hook: Hook, object: *const T) {
     if let Some(hook) = hook {
+        crate::sys::cold_path();
         // SAFETY: the sanitizer uses the address only as a name.
         unsafe { hook(object.cast()) };
     }

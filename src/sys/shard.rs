@@ -5,10 +5,14 @@
 //! an inherited mutex. A fork waits for every lock, and the child inherits every value whole.
 
 use super::inherited::{ForkLock, Held};
+use super::thread_state;
 use std::cell::{Cell, UnsafeCell};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 pub const SHARDS: usize = 128;
+/// Where threads count that have none of their [`own`].
+pub const COMMON: usize = SHARDS - 1;
 
 /// Keeps a value off its neighbours' cache lines, which processors fetch in pairs.
 #[derive(Default)]
@@ -19,9 +23,14 @@ pub struct CachePadded<T>(pub T);
 static THREADS: [AtomicU32; SHARDS] = [const { AtomicU32::new(0) }; SHARDS];
 static LOCKS: [CachePadded<ForkLock>; SHARDS] = [const { CachePadded(ForkLock::new()) }; SHARDS];
 
+thread_state! {
+    /// One more than its shard, or zero. It has no destructor, so other destructors can still use it.
+    static SHARD: Cell<usize>;
+    /// The same, if the thread has been the only one to have that.
+    static OWN_SHARD: Cell<usize>;
+}
+
 thread_local! {
-    /// It has no destructor, so other destructors can still use it.
-    static CURRENT: Cell<usize> = const { Cell::new(SHARDS) };
     static VACATE: Vacate = const { Vacate };
 }
 
@@ -29,14 +38,22 @@ struct Vacate;
 
 impl Drop for Vacate {
     fn drop(&mut self) {
-        THREADS[CURRENT.get()].fetch_sub(1, Relaxed);
+        OWN_SHARD.set(0);
+        THREADS[current()].fetch_sub(1, Release);
     }
 }
 
 /// The calling thread's shard.
 #[inline]
 pub fn current() -> usize {
-    Some(CURRENT.get()).filter(|&shard| shard < SHARDS).unwrap_or_else(assign)
+    Some(SHARD.get().wrapping_sub(1)).filter(|&shard| shard < SHARDS).unwrap_or_else(assign)
+}
+
+/// The calling thread's shard, once it has one, if no other thread gets that from here. It is never
+/// [`COMMON`]. So a counter of it has one writer, and needs no locked instruction.
+#[inline(always)]
+pub fn own() -> Option<usize> {
+    Some(OWN_SHARD.get().wrapping_sub(1)).filter(|&shard| shard < COMMON)
 }
 
 #[cold]
@@ -44,9 +61,11 @@ fn assign() -> usize {
     loop {
         let counts = THREADS.iter().map(|threads| threads.load(Relaxed)).enumerate();
         let (shard, count) = counts.min_by_key(|&(_, count)| count).expect("there are shards");
-        if THREADS[shard].compare_exchange(count, count + 1, Relaxed, Relaxed).is_ok() {
-            CURRENT.set(shard);
-            let _ = VACATE.try_with(|_| ());
+        if THREADS[shard].compare_exchange(count, count + 1, Acquire, Relaxed).is_ok() {
+            SHARD.set(shard + 1);
+            if VACATE.try_with(|_| ()).is_ok() && count == 0 {
+                OWN_SHARD.set(shard + 1);
+            }
             return shard;
         }
     }

@@ -3,7 +3,7 @@
 #[cfg(test)]
 use super::model;
 use super::semaphore::Semaphore;
-use super::{Process, Time, futex, sanitizer};
+use super::{Process, Time, futex, sanitizer, thread_state};
 use parking_lot::lock_api::{self, RawMutex as _};
 use std::cell::{Cell, UnsafeCell};
 use std::convert::Infallible;
@@ -31,27 +31,33 @@ unsafe impl lock_api::RawMutex for RawMutex {
     const INIT: Self = Self(futex::Lock::new());
     type GuardMarker = lock_api::GuardNoSend;
 
-    #[inline]
+    #[inline(always)]
     fn lock(&self) {
-        #[cfg(test)]
-        model::wait_until(None, || !self.0.is_locked());
-        self.0.lock();
-        sanitizer::acquire(self);
+        if !self.lock_at_once() {
+            self.0.lock_slowly();
+        }
     }
 
-    #[inline]
     fn try_lock(&self) -> bool {
         #[cfg(test)]
         model::step();
-        self.0.try_lock().then(|| sanitizer::acquire(self)).is_some()
+        self.0.try_lock()
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn unlock(&self) {
-        sanitizer::release(self);
         self.0.unlock();
         #[cfg(test)]
         model::step();
+    }
+}
+
+impl RawMutex {
+    #[inline(always)]
+    fn lock_at_once(&self) -> bool {
+        #[cfg(test)]
+        model::wait_until(None, || !self.0.is_locked());
+        self.0.lock_at_once()
     }
 }
 
@@ -114,11 +120,11 @@ pub struct Users {
 }
 
 /// Which [`Users`], and in which process.
-type Usage = Option<(*const Users, Process)>;
+type Usage = (*const Users, Process);
 
-thread_local! {
+thread_state! {
     /// This thread's innermost use.
-    static USING: Cell<Usage> = const { Cell::new(None) };
+    static USING: Cell<Usage>;
 }
 
 /// Holds no reference, since the count may be freed before `drop` returns.
@@ -137,7 +143,7 @@ impl Users {
     pub unsafe fn enter(&self) -> Use {
         let process = self.claim();
         self.state.fetch_add(1, Relaxed);
-        Use { users: self, process, outer: USING.replace(Some((self, process))) }
+        Use { users: self, process, outer: USING.replace((self, process)) }
     }
 
     /// Forgets the threads that a fork has left behind.
@@ -154,8 +160,8 @@ impl Users {
     /// Waits, once, for every other thread. This one is a user itself if a signal handler has
     /// interrupted it, and then ends the process.
     pub fn wait(&self) {
-        if USING.get() == Some((self, self.claim())) {
-            USING.set(None);
+        if USING.get() == (self, self.claim()) {
+            USING.set((std::ptr::null(), Process::current()));
             self.state.fetch_sub(1, Relaxed);
         }
         let gone = self.gone.get_or_init(Arc::default);
@@ -204,61 +210,42 @@ pub fn replace_inherited<T>(part: &mut T, new: T, intact: bool) {
 
 /// A lock that notices a fork, for state that goes on being used in the child.
 pub struct ProcessMutex<T> {
-    /// The number of the process that has set the state right, or [`Self::CHANGING`].
-    owner: AtomicU32,
-    raw: UnsafeCell<RawMutex>,
+    raw: RawMutex,
     value: UnsafeCell<T>,
 }
 
-// SAFETY: the value is reached only under the lock, and the lock is replaced only while `owner`
-// keeps every other thread from it.
+// SAFETY: the value is reached only under the lock.
 unsafe impl<T: Send> Sync for ProcessMutex<T> {}
 
 pub struct ProcessGuard<'a, T>(&'a ProcessMutex<T>, PhantomData<&'a mut T>);
 
 impl<T: Inherit> ProcessMutex<T> {
-    const CHANGING: u32 = u32::MAX;
-
     pub fn new(value: T) -> Self {
-        let owner = Process::current().number().into();
-        Self { owner, raw: RawMutex::INIT.into(), value: value.into() }
+        Self { raw: RawMutex(futex::Lock::of_this_process()), value: value.into() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> ProcessGuard<'_, T> {
-        if !self.is_own() {
-            self.inherit();
+        if !self.raw.lock_at_once() {
+            self.lock_slowly();
         }
-        self.raw().lock();
         ProcessGuard(self, PhantomData)
+    }
+
+    #[cold]
+    fn lock_slowly(&self) {
+        if let Some(intact) = self.raw.0.lock_slowly() {
+            let mut guard = ProcessGuard(self, PhantomData);
+            guard.inherit(intact);
+            std::mem::forget(guard);
+        }
     }
 
     /// For a process that is ending, maybe in a signal handler that interrupted the lock's holder.
     /// `None` also if the state is still the parent's.
     pub fn try_lock_briefly(&self) -> Option<ProcessGuard<'_, T>> {
-        let locked = || (0..100).any(|_| self.raw().try_lock() || nap());
-        (self.is_own() && locked()).then(|| ProcessGuard(self, PhantomData))
-    }
-
-    #[inline]
-    fn is_own(&self) -> bool {
-        Process::is_numbered(self.owner.load(Acquire))
-    }
-
-    #[cold]
-    fn inherit(&self) {
-        let change = |owner| (!Process::is_numbered(owner)).then_some(Self::CHANGING);
-        match self.owner.fetch_update(Acquire, Acquire, change) {
-            Ok(Self::CHANGING) => while !self.is_own() && !nap() {},
-            // SAFETY: no thread of this process has had the lock, and none can until the store.
-            Ok(_) => unsafe {
-                let intact = !self.raw.get().replace(RawMutex::INIT).0.is_locked();
-                (*self.value.get()).inherit(intact);
-                sanitizer::release(self.raw.get());
-                self.owner.store(Process::current().number(), Release);
-            },
-            Err(_) => {}
-        }
+        let locked = || (0..100).any(|_| self.raw.try_lock() || nap());
+        (self.raw.0.is_of_this_process() && locked()).then(|| ProcessGuard(self, PhantomData))
     }
 }
 
@@ -268,15 +255,20 @@ fn nap() -> bool {
     false
 }
 
-impl<T> ProcessMutex<T> {
-    #[inline]
-    fn raw(&self) -> &RawMutex {
-        // SAFETY: only `inherit` replaces it, before this process first uses it.
-        unsafe { &*self.raw.get() }
-    }
-}
-
 impl<T: Inherit> ProcessGuard<'_, T> {
+    /// Whether another thread waits for the lock.
+    #[inline(always)]
+    pub fn is_wanted(&self) -> bool {
+        self.0.raw.0.is_wanted()
+    }
+
+    /// The value, and the same question.
+    #[inline(always)]
+    pub fn with_is_wanted(&mut self) -> (&mut T, impl Fn() -> bool) {
+        let lock = &self.0.raw.0;
+        (self, || lock.is_wanted())
+    }
+
     /// Lets go of the lock while `action` runs.
     #[inline]
     pub fn unlocked<R>(&mut self, action: impl FnOnce() -> R) -> R {
@@ -287,7 +279,7 @@ impl<T: Inherit> ProcessGuard<'_, T> {
             }
         }
         // SAFETY: the guard holds the lock, cannot be used meanwhile, and gets it back.
-        unsafe { self.0.raw().unlock() };
+        unsafe { self.0.raw.unlock() };
         let _relock = Relock(self.0);
         action()
     }
@@ -312,9 +304,9 @@ impl<T> DerefMut for ProcessGuard<'_, T> {
 }
 
 impl<T> Drop for ProcessGuard<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the guard holds the lock.
-        unsafe { self.0.raw().unlock() };
+        unsafe { self.0.raw.unlock() };
     }
 }

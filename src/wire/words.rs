@@ -54,6 +54,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Variable-length opaque data.
+    #[inline]
     pub fn opaque(&mut self) -> Result<&'a [u8], Malformed> {
         let len = self.u32()? as usize;
         let padded = len.checked_next_multiple_of(4).ok_or(SHORT)?;

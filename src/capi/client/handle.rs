@@ -2,6 +2,7 @@
 //!
 //! The unsafe functions need the pointers that `clnt_call` does.
 
+use super::features::{Feature, Features};
 use super::reconnection::Reconnection;
 use super::xids::Xids;
 use crate::abi::error::RpcError;
@@ -9,11 +10,11 @@ use crate::abi::*;
 use crate::auth;
 use crate::auth::gss::client::{Security, Sent};
 use crate::message::{Decoder, Encoder, Message};
-use crate::proto::client::{Call, Expect};
-use crate::runtime::client::{Backchannel, Channel, Marking, Turn, Turns, destination};
+use crate::proto::client::{Call, Expect, Outcome};
+use crate::runtime::client::{AnyChannel, Backchannel, Channel, Marking, Turn, Turns, destination};
 use crate::stats::{Meter, Role, trace};
-use crate::sys::sync::Mutex;
-use crate::sys::{View, sanitizer};
+use crate::sys::sync::{Mutex, Users};
+use crate::sys::{View, cold_path, sanitizer};
 use crate::wire::mark::Mark;
 use crate::wire::rpc::{CallHeader, Procedure, Xid};
 use libc::c_void;
@@ -29,7 +30,8 @@ const REFRESHES: usize = 2;
 pub type Object = (XdrProc, *mut c_void);
 
 pub struct Handle {
-    pub channel: Box<dyn Channel>,
+    pub channel: AnyChannel,
+    pub features: Features,
     /// Datagram handles read their timeouts a little differently.
     pub is_datagram: bool,
     /// For a trace, if the socket does not tell.
@@ -37,15 +39,11 @@ pub struct Handle {
     pub program: AtomicU32,
     pub version: AtomicU32,
     pub xids: Xids,
-    /// In microseconds: the last call's, or once `timeout_is_set`, every call's.
+    /// In nanoseconds: the last call's, or once `timeout_is_set`, every call's.
     pub timeout: AtomicU64,
     pub timeout_is_set: AtomicBool,
     pub lend: AtomicBool,
-    /// The program has ever named a destination.
-    places: AtomicBool,
     pub reconnection: Reconnection,
-    /// `CLSET_ASYNC`: calls keep their xid, and one with no arguments only awaits the reply.
-    pub split: AtomicBool,
     /// The last reply, while `has_inlined`: its routine may have kept pointers from `XDR_INLINE`.
     inlined: Mutex<Message>,
     has_inlined: AtomicBool,
@@ -57,6 +55,15 @@ pub struct Handle {
     gss_turn: Turns,
 }
 
+/// What the program has asked for.
+#[derive(Clone, Copy)]
+struct Request {
+    auth: *mut Auth,
+    procedure: Procedure,
+    arguments: Object,
+    meter: Option<Meter>,
+}
+
 /// An asynchronous call.
 pub struct Pending {
     xid: Xid,
@@ -66,11 +73,29 @@ pub struct Pending {
     meter: Option<Meter>,
 }
 
+impl Request {
+    /// It has its turn.
+    #[inline(always)]
+    fn dequeue(self) -> Self {
+        Self { meter: self.meter.map(|meter| meter.dequeue(None)), ..self }
+    }
+
+    #[inline(always)]
+    fn count_error(self) {
+        if let Some(meter) = self.meter {
+            meter.count_error();
+        }
+    }
+}
+
 impl Handle {
     pub fn new(channel: Box<dyn Channel>, program: u32, version: u32) -> Self {
+        let features = Features::default();
+        features.set(Feature::Marks, true);
         Self {
             is_datagram: channel.as_datagram().is_some(),
-            channel,
+            channel: channel.into(),
+            features,
             server: None,
             program: program.into(),
             version: version.into(),
@@ -78,9 +103,7 @@ impl Handle {
             timeout: 0.into(),
             timeout_is_set: false.into(),
             lend: false.into(),
-            places: false.into(),
             reconnection: Reconnection::default(),
-            split: false.into(),
             inlined: Mutex::default(),
             has_inlined: false.into(),
             error: Mutex::default(),
@@ -90,8 +113,8 @@ impl Handle {
     }
 
     pub fn for_callbacks(channel: Backchannel, program: u32, version: u32) -> Self {
-        let mut handle = Self::new(Box::new(channel), program, version);
-        handle.xids = Xids::for_callbacks();
+        let handle = Self::new(Box::new(channel), program, version);
+        handle.features.set(Feature::CallsBack, true);
         handle
     }
 
@@ -100,15 +123,22 @@ impl Handle {
     }
 
     /// Keeps a call's result for `clnt_geterr`.
-    #[inline]
+    #[inline(always)]
     pub fn record(&self, result: Result<(), RpcError>) -> ClntStat {
-        let status = result.as_ref().map_or_else(|error| error.status, |()| RPC_SUCCESS);
         if let Err(error) = result {
-            if self.is_datagram && matches!(status, RPC_TIMEDOUT | RPC_CANTRECV) {
-                self.reconnection.is_stale.store(true, Relaxed);
-            }
-            *self.error.lock() = error;
+            return self.record_error(error);
         }
+        self.failed.store(false, Relaxed);
+        RPC_SUCCESS
+    }
+
+    #[cold]
+    fn record_error(&self, error: RpcError) -> ClntStat {
+        let status = error.status;
+        if self.is_datagram && matches!(status, RPC_TIMEDOUT | RPC_CANTRECV) {
+            self.reconnection.is_stale.store(true, Relaxed);
+        }
+        *self.error.lock() = error;
         self.failed.store(status != RPC_SUCCESS, Relaxed);
         status
     }
@@ -119,18 +149,18 @@ impl Handle {
         match asked.filter(|_| !self.timeout_is_set.load(Relaxed)) {
             Some(asked) => {
                 if !self.is_datagram {
-                    self.timeout.store(asked.as_micros() as u64, Relaxed);
+                    self.timeout.store(asked.as_nanos() as u64, Relaxed);
                 }
                 asked
             }
-            None => Duration::from_micros(self.timeout.load(Relaxed)),
+            None => Duration::from_nanos(self.timeout.load(Relaxed)),
         }
     }
 
     /// Names the memory that this thread's next call will decode its first large item into.
     pub fn place(&self, pieces: &[View]) {
         if self.channel.connection().is_some() {
-            self.places.store(true, Relaxed);
+            self.features.set(Feature::Places, true);
             destination::set(self.address(), crate::pool::borrow_all(pieces));
         }
     }
@@ -140,22 +170,26 @@ impl Handle {
         std::ptr::from_ref(self).addr()
     }
 
-    /// The next call's xid. While that may be a mark, it comes with the turn to send.
-    #[inline]
-    fn next_xid(&self, expect: Expect, asynchronous: bool) -> (Xid, Option<Turn<'_>>) {
-        if self.split.load(Relaxed) {
-            (self.xids.repeat(), None)
-        } else if self.xids.is_marking() {
-            self.next_marked_xid(!matches!(expect, Expect::Reply(_)), asynchronous)
-        } else {
-            (self.xids.next(), None)
-        }
+    /// Gives `call` its xid, and what the handle's features add. While the xid may be a mark, it comes
+    /// with the turn to send.
+    fn apply_features(&self, call: &mut Call) -> Option<Turn<'_>> {
+        let has = |feature| self.features.has(feature);
+        call.idempotent =
+            has(Feature::Reconnects) && self.prepare_to_reconnect(call.header.procedure.number);
+        call.places = has(Feature::Places) && destination::is_set_for(self.address());
+        let turn;
+        (call.header.xid, turn) = match () {
+            () if has(Feature::Splits) => (self.xids.repeat(), None),
+            () if has(Feature::CallsBack) => (self.xids.next_for_callback(), None),
+            () if has(Feature::Marks) => self.next_marked_xid(call.is_one_way(), call.asynchronous),
+            () => (self.xids.next(), None),
+        };
+        turn
     }
 
-    #[inline(never)]
     fn next_marked_xid(&self, one_way: bool, asynchronous: bool) -> (Xid, Option<Turn<'_>>) {
         let Some(Marking { mark, turn }) = self.channel.next_mark(one_way, asynchronous) else {
-            self.xids.set_marking(false);
+            self.features.set(Feature::Marks, false);
             return (self.xids.next(), None);
         };
         match mark {
@@ -184,46 +218,88 @@ impl Handle {
         trace::note(if is_sent { [local, server] } else { [server, local] }, head, len);
     }
 
+    /// Writes a whole call.
     #[inline(always)]
-    unsafe fn start(
+    unsafe fn encode(
         &self,
-        auth: *mut Auth,
-        number: u32,
-        (routine, arguments): Object,
+        xdrs: *mut Xdr,
+        header: CallHeader,
+        Request { auth, arguments: (routine, arguments), meter, .. }: Request,
+    ) -> bool {
+        #[cold]
+        unsafe fn put_words(xdrs: *mut Xdr, words: [u32; 6]) -> bool {
+            words.iter().all(|&word| xdr::put_u32(xdrs, word))
+        }
+        sanitizer::release(&sanitizer::CALLS);
+        let ops = &*(*auth).ah_ops;
+        let encoded = (xdr::place_words(xdrs, || header.words())
+            || put_words(xdrs, header.words()))
+            && ops.ah_marshal.is_some_and(|marshal| marshal(auth, xdrs) != FALSE)
+            && ops.ah_wrap.is_some_and(|wrap| {
+                wrap(auth, xdrs, routine.or(Some(xdr::nothing)), arguments) != FALSE
+            });
+        if let Some(meter) = meter {
+            let len = Encoder::len_of(xdrs);
+            meter.count_call(len);
+            if meter.is_traced() && encoded {
+                self.trace_call(xdrs, len);
+            }
+        }
+        encoded
+    }
+
+    #[cold]
+    unsafe fn trace_call(&self, xdrs: *mut Xdr, len: usize) {
+        self.trace(true, &Encoder::head_of(xdrs), len);
+    }
+
+    #[cold]
+    fn trace_reply(&self, reply: &Message) {
+        self.trace(false, &trace::head(reply.all_slices()), reply.len());
+    }
+
+    /// Makes a call, and returns its xid. The outcome is that of a synchronous call which expects a
+    /// reply. For any other, the message is empty.
+    #[inline(always)]
+    unsafe fn exchange(
+        &self,
+        request: Request,
         expect: Expect,
         asynchronous: bool,
-        meter: &Option<Meter>,
-    ) -> Result<Xid, RpcError> {
-        let idempotent = self.reconnection.is_on.load(Relaxed) && self.prepare_to_reconnect(number);
-        let (xid, _turn) = self.next_xid(expect, asynchronous);
-        let (header, lends) =
-            (CallHeader { xid, procedure: self.procedure(number) }, self.lend.load(Relaxed));
-        let places = self.places.load(Relaxed) && destination::is_set_for(self.address());
-        let call = &Call { header, expect, asynchronous, lends, places, idempotent };
-        if routine.is_none() && self.split.load(Relaxed) {
-            return self.channel.calls().expect(call).map(|()| header.xid);
-        }
-        let ops = &*(*auth).ah_ops;
-        sanitizer::release(&sanitizer::CALLS);
-        let mut len = 0;
-        let started = self.channel.start(call, &mut |xdrs| {
-            let words = || call.header.words();
-            let encoded = (xdr::place_words(xdrs, words)
-                || words().iter().all(|&word| xdr::put_u32(xdrs, word)))
-                && ops.ah_marshal.is_some_and(|marshal| marshal(auth, xdrs) != FALSE)
-                && ops.ah_wrap.is_some_and(|wrap| {
-                    wrap(auth, xdrs, routine.or(Some(xdr::nothing)), arguments) != FALSE
-                });
-            len = Encoder::len_of(xdrs);
-            if encoded && meter.is_some_and(|meter| meter.is_traced) {
-                self.trace(true, &Encoder::head_of(xdrs), len);
-            }
-            encoded
-        });
-        if let Some(meter) = &meter {
-            meter.count_call(len);
-        }
-        started.map(|()| call.header.xid)
+    ) -> (Xid, Outcome) {
+        let (procedure, lends) = (request.procedure, self.lend.load(Relaxed));
+        let call =
+            |xid| Call { asynchronous, lends, ..Call::new(CallHeader { xid, procedure }, expect) };
+        let (AnyChannel::Connection(connection), false) = (&self.channel, self.features.any())
+        else {
+            cold_path();
+            return self.exchange_with_features(&mut call(Xid(0)), &{ request });
+        };
+        let call = call(self.xids.next());
+        let outcome = connection.call(
+            call,
+            !asynchronous,
+            #[inline(always)]
+            move |xdrs| self.encode(xdrs, call.header, request),
+        );
+        (call.header.xid, outcome)
+    }
+
+    /// The same on any channel, for any handle.
+    #[inline(never)]
+    unsafe fn exchange_with_features(&self, call: &mut Call, request: &Request) -> (Xid, Outcome) {
+        let marking = self.apply_features(call);
+        let started = match request.arguments {
+            (None, _) if self.features.has(Feature::Splits) => self.channel.calls().expect(call),
+            _ => self.channel.start(call, &mut |xdrs| self.encode(xdrs, call.header, *request)),
+        };
+        drop(marking);
+        let outcome = match started {
+            Err(error) => Err(error.into()),
+            Ok(()) if call.asynchronous || call.is_one_way() => Ok(Message::default()),
+            Ok(()) => self.channel.calls().finish(call.header.xid),
+        };
+        (call.header.xid, outcome)
     }
 
     /// Decodes a reply. `refreshed` is set if the server refused credentials that are now renewed.
@@ -234,12 +310,16 @@ impl Handle {
         reply: Message,
         (routine, results): Object,
         refreshed: Option<&mut bool>,
-        meter: &Option<Meter>,
-    ) -> Result<(), RpcError> {
+        meter: Option<Meter>,
+    ) -> Result<(), Box<RpcError>> {
+        #[cold]
+        fn failure(status: ClntStat, detail: libc::c_int) -> Result<(), Box<RpcError>> {
+            Err(RpcError::with(status, detail).into())
+        }
         if let Some(meter) = meter {
             meter.count_reply(reply.len());
-            if meter.is_traced {
-                self.trace(false, &trace::head(reply.all_slices()), reply.len());
+            if meter.is_traced() {
+                self.trace_reply(&reply);
             }
         }
         let mut body = MaybeUninit::<[u8; MAX_AUTH_BYTES]>::uninit();
@@ -247,83 +327,145 @@ impl Handle {
         let ops = (*auth).ah_ops;
         sanitizer::acquire(&sanitizer::REPLIES);
         let mut decoder = Decoder::new(reply, self.lend.load(Relaxed));
-        let decoded = decoder.run(|xdrs| {
-            if !rpc_msg::take_success(xdrs) {
-                read_header(xdrs, auth, &mut verifier, refreshed)?;
-            }
-            if (*ops).ah_validate.is_none_or(|validate| validate(auth, &mut verifier) == FALSE) {
-                Err(RpcError::with(RPC_AUTHERROR, AUTH_INVALIDRESP))
-            } else if (*ops).ah_unwrap.is_none_or(|unwrap| {
-                unwrap(auth, xdrs, routine.or(Some(xdr::nothing)), results) == FALSE
-            }) {
-                Err(RpcError::new(RPC_CANTDECODERES))
-            } else {
-                Ok(())
-            }
-        });
-        let inlined = decoder.into_inlined();
-        if inlined.is_some() || self.has_inlined.load(Relaxed) {
-            self.has_inlined.store(inlined.is_some(), Relaxed);
-            *self.inlined.lock() = inlined.unwrap_or_default();
+        let decoded = decoder.run(
+            #[inline(always)]
+            |xdrs| {
+                if !rpc_msg::take_success(xdrs) {
+                    read_header(xdrs, auth, &mut verifier, refreshed)?;
+                }
+                if (*ops).ah_validate.is_none_or(|validate| validate(auth, &mut verifier) == FALSE)
+                {
+                    failure(RPC_AUTHERROR, AUTH_INVALIDRESP)
+                } else if (*ops).ah_unwrap.is_none_or(|unwrap| {
+                    unwrap(auth, xdrs, routine.or(Some(xdr::nothing)), results) == FALSE
+                }) {
+                    failure(RPC_CANTDECODERES, 0)
+                } else {
+                    Ok(())
+                }
+            },
+        );
+        if decoder.is_inlined() || self.has_inlined.load(Relaxed) {
+            self.keep_inlined(decoder);
         }
         decoded
     }
 
-    /// `clnt_call`
-    #[inline]
+    #[inline(never)]
+    fn keep_inlined(&self, decoder: Decoder) {
+        let inlined = decoder.into_inlined();
+        self.has_inlined.store(inlined.is_some(), Relaxed);
+        *self.inlined.lock() = inlined.unwrap_or_default();
+    }
+
+    /// `clnt_call`. A thread that finds the turn free is counted by that, and any other in `callers`.
+    #[inline(always)]
     pub unsafe fn call(
         &self,
+        callers: &Users,
         auth: *mut Auth,
         number: u32,
         arguments: Object,
         results: Object,
         asked: Option<Duration>,
-    ) -> Result<(), RpcError> {
-        let timeout = self.timeout(asked);
+    ) -> ClntStat {
+        let procedure = self.procedure(number);
+        let request =
+            Request { auth, procedure, arguments, meter: Meter::start(Role::Client, procedure) };
+        let (AnyChannel::Connection(connection), Some(asked)) = (&self.channel, asked) else {
+            return self.call_generally(callers, &{ request }, results, asked);
+        };
+        if asked.is_zero() || (*auth).ah_cred.oa_flavor == RPCSEC_GSS {
+            return self.call_generally(callers, &{ request }, results, Some(asked));
+        }
+        let turns = connection.calls().turns();
+        // In the order of their ends.
+        let (_counted, mut turn);
+        turn = turns.try_take();
+        if turn.is_none() {
+            _counted = callers.enter();
+            turn = turns.take();
+        }
+        let status =
+            self.call_and_wait(request.dequeue(), results, self.timeout(Some(asked)), REFRESHES);
+        drop(turn);
+        status
+    }
+
+    /// The same for any channel, flavour and timeout.
+    #[inline(never)]
+    unsafe fn call_generally(
+        &self,
+        callers: &Users,
+        request: &Request,
+        results: Object,
+        asked: Option<Duration>,
+    ) -> ClntStat {
+        let _counted = callers.enter();
+        let is_gss = (*request.auth).ah_cred.oa_flavor == RPCSEC_GSS;
+        let _gss_turn = is_gss.then(|| self.gss_turn.take());
+        let _turn = self.channel.calls().turns().take();
+        let (request, timeout) = (request.dequeue(), self.timeout(asked));
         // On a stream the argument decides, even after CLSET_TIMEOUT.
         let expect = match if self.is_datagram { Some(timeout) } else { asked } {
             Some(Duration::ZERO) if results.0.is_none() && !self.is_datagram => Expect::Batched,
             Some(Duration::ZERO) => Expect::Nothing,
-            _ => Expect::Reply(timeout),
+            _ => return self.call_out_of_line(&request, results, timeout, REFRESHES),
         };
-        let (calls, mut meter) =
-            (self.channel.calls(), Meter::start(Role::Client, self.procedure(number)));
-        let _gss_turn = ((*auth).ah_cred.oa_flavor == RPCSEC_GSS).then(|| self.gss_turn.take());
-        let _turn = calls.take_turn();
-        if let Some(meter) = &mut meter {
-            meter.dequeue(None);
-        }
-        let mut refreshes = 0;
-        loop {
-            let xid = self.start(auth, number, arguments, expect, false, &meter);
-            let reply = match (xid, expect) {
-                (Err(error), _) => Err(error),
-                (_, Expect::Batched) => return Ok(()),
-                (_, Expect::Nothing) => return Err(RpcError::new(RPC_TIMEDOUT)),
-                (Ok(xid), Expect::Reply(_)) => calls.finish(xid),
-            };
-            let (mut again, may_repeat) = (false, refreshes < REFRESHES);
-            let error = match reply {
-                Ok(reply) => {
-                    match self.read(auth, reply, results, may_repeat.then_some(&mut again), &meter)
-                    {
-                        Ok(()) => return Ok(()),
-                        Err(error) => error,
-                    }
-                }
-                Err(error) => {
-                    again = may_repeat && self.was_misdirected(&error);
-                    error
-                }
-            };
-            if let Some(meter) = &meter {
-                meter.count_error();
+        let mut refreshes = REFRESHES;
+        while let (_, Err(error)) = self.exchange(request, expect, false) {
+            request.count_error();
+            if refreshes == 0 || !self.was_misdirected(&error) {
+                return self.record_error(*error);
             }
-            if !again {
-                return Err(error);
-            }
-            refreshes += 1;
+            refreshes -= 1;
         }
+        self.record(if expect == Expect::Batched {
+            Ok(())
+        } else {
+            Err(RpcError::new(RPC_TIMEDOUT))
+        })
+    }
+
+    /// It may be made `refreshes` more times.
+    #[inline(always)]
+    unsafe fn call_and_wait(
+        &self,
+        request: Request,
+        results: Object,
+        timeout: Duration,
+        refreshes: usize,
+    ) -> ClntStat {
+        let mut again = false;
+        let error = match self.exchange(request, Expect::Reply(timeout), false).1 {
+            Ok(reply) => {
+                let refreshed = (refreshes > 0).then_some(&mut again);
+                match self.read(request.auth, reply, results, refreshed, request.meter) {
+                    Ok(()) => return self.record(Ok(())),
+                    Err(error) => error,
+                }
+            }
+            Err(error) => {
+                again = refreshes > 0 && self.was_misdirected(&error);
+                error
+            }
+        };
+        request.count_error();
+        match again {
+            true => self.call_out_of_line(&{ request }, results, timeout, refreshes - 1),
+            false => self.record_error(*error),
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn call_out_of_line(
+        &self,
+        request: &Request,
+        results: Object,
+        timeout: Duration,
+        refreshes: usize,
+    ) -> ClntStat {
+        self.call_and_wait(*request, results, timeout, refreshes)
     }
 
     /// Starts an asynchronous call. `auth` and `results` must last until it has been finished.
@@ -341,30 +483,30 @@ impl Handle {
             return Err(RpcError::with(RPC_SYSTEMERROR, libc::ENOTSUP)
                 .because("calls cannot overlap under the program's own RPCSEC_GSS operations"));
         }
-        let mut meter = Meter::start(Role::Client, self.procedure(number));
+        let procedure = self.procedure(number);
+        let request =
+            Request { auth, procedure, arguments, meter: Meter::start(Role::Client, procedure) };
         let _gss_turn = is_gss.then(|| self.gss_turn.take());
-        if let Some(meter) = &mut meter {
-            meter.dequeue(None);
+        let request = request.dequeue();
+        let (xid, started) = self.exchange(request, Expect::Reply(self.timeout(asked)), true);
+        if let Err(error) = started {
+            request.count_error();
+            return Err(*error);
         }
-        let expect = Expect::Reply(self.timeout(asked));
-        let xid = self.start(auth, number, arguments, expect, true, &meter);
-        if let (Err(_), Some(meter)) = (&xid, &meter) {
-            meter.count_error();
-        }
-        Ok(Pending { xid: xid?, auth, results, gss: security.map(Security::last_sent), meter })
+        let meter = request.meter;
+        Ok(Pending { xid, auth, results, gss: security.map(Security::last_sent), meter })
     }
 
     /// The result of an asynchronous call; `None` if it has none yet and we are not to `wait`.
     pub unsafe fn finish(&self, call: &Pending, wait: bool) -> Option<Result<(), RpcError>> {
         let calls = self.channel.calls();
         let reply = if wait { calls.finish(call.xid) } else { calls.try_finish(call.xid)? };
-        let read = |auth| reply.and_then(|it| self.read(auth, it, call.results, None, &call.meter));
-        let result = match &call.gss {
-            Some(sent) => read(&mut sent.auth()),
-            None => read(call.auth),
-        };
+        let mut as_sent = call.gss.as_ref().map(|sent| sent.auth());
+        let auth = as_sent.as_mut().map_or(call.auth, std::ptr::from_mut);
+        let meter = call.meter.and_then(Meter::take_over);
+        let result = reply.and_then(|reply| self.read(auth, reply, call.results, None, meter));
         if let Err(error) = &result {
-            if let Some(meter) = &call.meter {
+            if let Some(meter) = meter {
                 meter.count_error();
             }
             // The arguments have gone, so this call fails. The next has a new context.
@@ -373,7 +515,7 @@ impl Handle {
                 sent.renew_context(call.auth);
             }
         }
-        Some(result)
+        Some(result.map_err(|error| *error))
     }
 
     pub fn watch(&self, call: &Pending, context: usize) {
@@ -391,7 +533,7 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if *self.places.get_mut() && destination::is_set_for(self.address()) {
+        if self.features.has(Feature::Places) && destination::is_set_for(self.address()) {
             destination::take();
         }
     }
@@ -404,13 +546,15 @@ unsafe fn read_header(
     auth: *mut Auth,
     verifier: &mut OpaqueAuth,
     refreshed: Option<&mut bool>,
-) -> Result<(), RpcError> {
+) -> Result<(), Box<RpcError>> {
     let mut message = RpcMsg::default();
     let accepted = &raw mut message.ru.RM_rmb.ru.RP_ar;
     (*accepted).ar_verf = *verifier;
     (*accepted).ru.AR_results.proc = Some(xdr::nothing);
     if !rpc_msg::reply(xdrs, &raw mut message) {
-        return Err(RpcError::new(RPC_CANTDECODERES).because("the reply's RPC header is malformed"));
+        return Err(RpcError::new(RPC_CANTDECODERES)
+            .because("the reply's RPC header is malformed")
+            .into());
     }
     let mut error = RpcErr::default();
     rpc_msg::reply_error(&raw const message, &mut error);
@@ -420,7 +564,7 @@ unsafe fn read_header(
             refresh.is_some_and(|refresh| refresh(auth, (&raw mut message).cast()) != FALSE);
     }
     if error.re_status != RPC_SUCCESS {
-        return Err(error.into());
+        return Err(Box::new(error.into()));
     }
     *verifier = (*accepted).ar_verf;
     Ok(())

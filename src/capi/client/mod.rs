@@ -1,6 +1,7 @@
 //! The runtime's channels as C sees them: the `CLIENT`, and what it does with a call.
 
 mod callbacks;
+mod features;
 mod handle;
 mod ops;
 mod reconnection;

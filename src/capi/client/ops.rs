@@ -3,6 +3,7 @@
 //! The operations need a client from [`into_client`], and the pointers that `rpc/clnt.h` describes.
 
 use super::callbacks::Callbacks;
+use super::features::Feature;
 use super::handle::Handle;
 use crate::abi::c_memory::netbuf_bytes;
 use crate::abi::*;
@@ -45,7 +46,8 @@ pub struct Private {
     /// The server's `struct sockaddr`, with room for any other.
     address: Mutex<Vec<u8>>,
     closes: AtomicBool,
-    /// The threads in `clnt_call`, which `clnt_destroy` waits for as libtirpc's does.
+    /// `clnt_destroy` waits for the threads in `clnt_call`, as libtirpc's does. These are all but one
+    /// that has found the turn free.
     pub callers: Users,
     pub callbacks: OnceLock<Callbacks>,
     /// The texts that the program has been given, which stay valid while the handle lives.
@@ -122,8 +124,16 @@ unsafe fn private<'a>(client: *mut Client) -> &'a Private {
 #[inline]
 pub unsafe fn read_duration(time: *const timeval) -> Option<Duration> {
     let timeval { tv_sec, tv_usec } = time.read_unaligned();
-    let valid = (0..=100_000_000).contains(&tv_sec) && (0..=1_000_000).contains(&tv_usec);
-    valid.then(|| Duration::from_secs(tv_sec as u64) + Duration::from_micros(tv_usec as u64))
+    match (tv_sec, tv_usec) {
+        (0..=100_000_000, 0..1_000_000) => {
+            Some(Duration::new(tv_sec as u64, tv_usec as u32 * 1000))
+        }
+        _ => {
+            crate::sys::cold_path();
+            let is_valid = (0..=100_000_000).contains(&tv_sec) && tv_usec == 1_000_000;
+            is_valid.then(|| Duration::from_secs(tv_sec as u64 + 1))
+        }
+    }
 }
 
 /// `None` is written as -1 and -1.
@@ -153,16 +163,10 @@ unsafe extern "C-unwind" fn call(
                 .record(Err(error::RpcError::new(RPC_FAILED)
                     .because("a bug in rdmarpc: see RDMARPC_LOG=error")))
         },
-        || {
-            // Inside the guard, which does not return to a cancelled thread.
-            let _calling = callers.enter();
-            handle.record(handle.call(
-                (*client).cl_auth,
-                number,
-                (encode, arguments),
-                (decode, results),
-                read_duration(&timeout),
-            ))
+        #[inline(always)]
+        move || {
+            let (auth, asked) = ((*client).cl_auth, read_duration(&timeout));
+            handle.call(callers, auth, number, (encode, arguments), (decode, results), asked)
         },
     )
 }
@@ -184,6 +188,7 @@ unsafe extern "C-unwind" fn free_results(
 unsafe extern "C-unwind" fn destroy(client: *mut Client) {
     guard(Default::default, || {
         private(client).callers.wait();
+        private(client).handle.channel.calls().turns().await_holder();
         let client = Box::from_raw(client);
         let private = Box::from_raw(client.cl_private.cast::<Private>());
         let owned = private.handle.channel.fd().filter(|_| private.closes.load(Relaxed));
@@ -230,14 +235,14 @@ unsafe fn control_with(private: &Private, request: c_uint, info: *mut c_void) ->
             handle.timeout_is_set.store(false, Relaxed);
         }
         CLSET_TIMEOUT => {
-            handle.timeout.store(read_duration(info.cast())?.as_micros() as u64, Relaxed);
+            handle.timeout.store(read_duration(info.cast())?.as_nanos() as u64, Relaxed);
             handle.timeout_is_set.store(true, Relaxed);
         }
         CLGET_TIMEOUT => {
             let known = handle.timeout_is_set.load(Relaxed) || !handle.is_datagram;
             write_duration(
                 info.cast(),
-                known.then(|| Duration::from_micros(handle.timeout.load(Relaxed))),
+                known.then(|| Duration::from_nanos(handle.timeout.load(Relaxed))),
             );
         }
         CLGET_FD => info.cast::<c_int>().write_unaligned(handle.channel.fd()?),
@@ -261,7 +266,7 @@ unsafe fn control_with(private: &Private, request: c_uint, info: *mut c_void) ->
         CLSET_VERS => handle.version.store(given(), Relaxed),
         CLGET_PROG => get(&handle.program),
         CLSET_PROG => handle.program.store(given(), Relaxed),
-        CLSET_ASYNC if handle.is_datagram => handle.split.store(given() != 0, Relaxed),
+        CLSET_ASYNC if handle.is_datagram => handle.features.set(Feature::Splits, given() != 0),
         CLGET_CAUSE => *info.cast() = private.text(&handle.error().cause?),
         CLGET_PRIVATE => *info.cast() = std::ptr::from_ref(private),
         CLSET_RETRY_TIMEOUT => datagram()?.set_retry(read_duration(info.cast())?),

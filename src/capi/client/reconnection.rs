@@ -1,6 +1,7 @@
 //! What a `CLIENT` does so that its calls work again after its server has restarted.
 
 use super::Handle;
+use super::features::Feature;
 use crate::abi::RPC_CANTRECV;
 use crate::abi::error::RpcError;
 use crate::config::{Transport, config};
@@ -16,7 +17,6 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub struct Reconnection {
     /// What rpcbind was asked for, if that is how the server was found.
     pub looked_up: OnceLock<Service>,
-    pub is_on: AtomicBool,
     pub idempotent: Mutex<BTreeSet<u32>>,
     /// That of a datagram handle, and whether its last call got no reply.
     target: Mutex<Option<Target>>,
@@ -26,7 +26,7 @@ pub struct Reconnection {
 impl Handle {
     /// With no address, it no longer reconnects. `None` if its transport cannot.
     pub fn reconnect_to(&self, address: Option<SockAddr>) -> Option<()> {
-        let Reconnection { looked_up, is_on, target, .. } = &self.reconnection;
+        let Reconnection { looked_up, target, .. } = &self.reconnection;
         let new = address.map(|address| Target { address, service: looked_up.get().copied() });
         let reconnects = new.is_some();
         match self.channel.connection() {
@@ -36,7 +36,7 @@ impl Handle {
             }
             _ => return None,
         }
-        is_on.store(reconnects, Relaxed);
+        self.features.set(Feature::Reconnects, reconnects);
         Some(())
     }
 
@@ -44,7 +44,7 @@ impl Handle {
     #[inline(never)]
     pub(super) fn prepare_to_reconnect(&self, procedure: u32) -> bool {
         if self.channel.connection().is_some_and(|connection| !connection.is_connected()) {
-            self.xids.set_marking(true);
+            self.features.set(Feature::Marks, true);
         } else if self.reconnection.is_stale.swap(false, Relaxed) {
             self.follow_server();
         }

@@ -8,22 +8,13 @@ static NEXT_CALLBACK: AtomicU32 = AtomicU32::new(1);
 
 pub struct Xids {
     last: AtomicU32,
-    /// The channel may still want a mark.
-    is_marking: AtomicBool,
     /// The program has read an xid, and may count on the next.
     was_read: AtomicBool,
-    is_for_callbacks: bool,
 }
 
 impl Xids {
     pub fn new() -> Self {
-        let (last, is_marking) = (crate::sys::fresh_number().into(), true.into());
-        Self { last, is_marking, was_read: false.into(), is_for_callbacks: false }
-    }
-
-    /// A server may have any number of handles to one client, so they all count together.
-    pub fn for_callbacks() -> Self {
-        Self { is_for_callbacks: true, ..Self::new() }
+        Self { last: crate::sys::fresh_number().into(), was_read: false.into() }
     }
 
     /// `CLGET_XID`
@@ -47,24 +38,17 @@ impl Xids {
 
     #[inline]
     pub fn next(&self) -> Xid {
-        match self.is_for_callbacks {
-            true => self.take(Xid(NEXT_CALLBACK.fetch_add(1, Relaxed))),
-            false => Xid(self.last.fetch_add(1, Relaxed).wrapping_add(1)),
-        }
+        Xid(self.last.fetch_add(1, Relaxed).wrapping_add(1))
+    }
+
+    /// A server may have any number of handles to one client, so they all count together.
+    pub fn next_for_callback(&self) -> Xid {
+        self.take(Xid(NEXT_CALLBACK.fetch_add(1, Relaxed)))
     }
 
     /// Later ones count on from it.
     pub fn take(&self, xid: Xid) -> Xid {
         self.last.store(xid.0, Relaxed);
         xid
-    }
-
-    #[inline]
-    pub fn is_marking(&self) -> bool {
-        self.is_marking.load(Relaxed)
-    }
-
-    pub fn set_marking(&self, is_marking: bool) {
-        self.is_marking.store(is_marking, Relaxed);
     }
 }

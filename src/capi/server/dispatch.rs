@@ -6,6 +6,7 @@ use super::services::{self, Programs};
 use crate::abi::*;
 use crate::auth;
 use crate::rpcbind::Service;
+use crate::sys::run_handler;
 use std::mem::MaybeUninit;
 
 /// Room for a call's credential and verifier, and for what its flavour makes of them.
@@ -14,7 +15,7 @@ struct Credentials([[u8; MAX_AUTH_BYTES]; 2], [u8; 1024]);
 
 /// Has `receive` read a call's header, and runs the call if it did. `programs` stand in for the
 /// process's services.
-#[inline]
+#[inline(always)]
 pub unsafe fn run_call(
     xprt: *mut SvcXprt,
     programs: Option<&Programs>,
@@ -42,19 +43,21 @@ pub unsafe fn run_call(
         AUTH_OK if answered => {}
         AUTH_OK => {
             match programs.map_or_else(|| services::find(service), |own| own.find(service)) {
-                Some(dispatch) => dispatch(&raw mut request, xprt),
-                None => match programs
-                    .map_or_else(|| services::versions(program), |own| own.versions(program))
-                {
-                    Some(range) => {
-                        _ = accept(xprt, PROG_MISMATCH, AcceptedDetail { AR_versions: range })
-                    }
-                    None => _ = accept(xprt, PROG_UNAVAIL, AcceptedDetail::default()),
-                },
+                Some(dispatch) => run_handler(dispatch, &raw mut request, xprt),
+                None => refuse(xprt, programs, program),
             }
         }
         why => deny(xprt, why),
     }
+}
+
+/// Answers a call of a program, or a version, that is not served.
+#[cold]
+unsafe fn refuse(xprt: *mut SvcXprt, programs: Option<&Programs>, program: u32) {
+    match programs.map_or_else(|| services::versions(program), |own| own.versions(program)) {
+        Some(range) => accept(xprt, PROG_MISMATCH, AcceptedDetail { AR_versions: range }),
+        None => accept(xprt, PROG_UNAVAIL, AcceptedDetail::default()),
+    };
 }
 
 #[inline(always)]
@@ -77,6 +80,7 @@ pub unsafe fn accept(xprt: *mut SvcXprt, ar_stat: libc::c_int, ru: AcceptedDetai
     )
 }
 
+#[cold]
 pub unsafe fn deny(xprt: *mut SvcXprt, why: AuthStat) {
     send(
         xprt,

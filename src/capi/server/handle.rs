@@ -54,7 +54,7 @@ pub struct Closed {
 unsafe impl Sync for Handle {}
 
 /// `to` must hold null or `malloc` memory.
-#[inline]
+#[inline(never)]
 unsafe fn set_name(to: &mut *mut c_char, name: Option<&CStr>) {
     if text(*to) != name {
         libc::free(
@@ -64,10 +64,29 @@ unsafe fn set_name(to: &mut *mut c_char, name: Option<&CStr>) {
     }
 }
 
+/// As [`set_name`]. It is nearly always the name that is there already.
+#[inline(always)]
+unsafe fn copy_name(to: &mut *mut c_char, name: *const c_char) {
+    let is_same = match (to.is_null(), name.is_null()) {
+        (false, false) => libc::strcmp(*to, name) == 0,
+        (had_none, has_none) => had_none == has_none,
+    };
+    if !is_same {
+        set_name(to, text(name));
+    }
+}
+
 /// As [`set_name`].
-#[inline]
+#[inline(always)]
 unsafe fn set_address(to: &mut Netbuf, address: Option<&[u8]>) {
+    const IPV4: usize = size_of::<libc::sockaddr_in>();
     match address {
+        Some(address)
+            if address.len() == IPV4 && to.maxlen as usize >= IPV4 && !to.buf.is_null() =>
+        {
+            to.buf.cast::<u8>().copy_from(address.as_ptr(), IPV4);
+            to.len = IPV4 as _;
+        }
         Some(address) => set_netbuf(to, address),
         None => libc::free(std::mem::take(to).buf),
     }
@@ -84,7 +103,7 @@ pub unsafe fn set_caller(c: *mut SvcXprt, address: &SockAddr) {
 
 impl Handle {
     /// Its `xp_p1` is left for the slot to give.
-    #[inline]
+    #[inline(always)]
     fn new(
         place: Place,
         mut parts: Box<Parts>,
@@ -102,7 +121,7 @@ impl Handle {
             parts.datagram.cast()
         });
         let ([xp_netid, xp_tp], [xp_ltaddr, xp_rtaddr]) = (parts.names, parts.addresses);
-        let xp_verf = OpaqueAuth { oa_base: slot.verifier.get().cast(), ..crate::auth::NO_AUTH };
+        let xp_verf = OpaqueAuth { oa_base: slot.verifier.cast(), ..crate::auth::NO_AUTH };
         let (xp_p1, xp_p3) = (null_mut(), slot.extension.get().cast());
         let (xp_ops, xp_ops2) = (&raw const OPS, &raw const OPS2);
         let c = SvcXprt {
@@ -148,7 +167,7 @@ impl Handle {
     }
 
     /// For one call, and looking like `like`, which is a live one of the transport `serial`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn copied(
         place: Place,
         mut parts: Box<Parts>,
@@ -157,13 +176,12 @@ impl Handle {
     ) -> Self {
         // SAFETY: as in `described`.
         unsafe {
-            let like = like.read();
-            set_name(&mut parts.names[0], text(like.xp_netid));
-            set_name(&mut parts.names[1], text(like.xp_tp));
-            set_address(&mut parts.addresses[0], netbuf_bytes(&like.xp_ltaddr));
-            set_address(&mut parts.addresses[1], netbuf_bytes(&like.xp_rtaddr));
-            let datagram_size = like.xp_p2.cast::<SvcDgData>().as_ref().map(|data| data.su_iosz);
-            Self::new(place, parts, serial, like, datagram_size)
+            copy_name(&mut parts.names[0], (*like).xp_netid);
+            copy_name(&mut parts.names[1], (*like).xp_tp);
+            set_address(&mut parts.addresses[0], netbuf_bytes(&raw const (*like).xp_ltaddr));
+            set_address(&mut parts.addresses[1], netbuf_bytes(&raw const (*like).xp_rtaddr));
+            let datagram_size = (*like).xp_p2.cast::<SvcDgData>().as_ref().map(|data| data.su_iosz);
+            Self::new(place, parts, serial, like.read(), datagram_size)
         }
     }
 
@@ -183,7 +201,7 @@ impl Handle {
     }
 
     /// From now on every operation on its call fails.
-    #[inline]
+    #[inline(always)]
     pub fn close(self) -> Closed {
         let Self { place, mut parts, serial } = self;
         // SAFETY: the structure is live.

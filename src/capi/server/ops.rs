@@ -86,42 +86,61 @@ unsafe extern "C-unwind" fn get_arguments(
 ) -> Bool {
     let auth = auth_of(c);
     let unwrap = (*(*auth).svc_ah_ops).svc_ah_unwrap;
-    guard(Default::default, || {
-        SlotRef::of(c).is_some_and(|slot| {
-            slot.with_arguments(|xdrs| {
-                unwrap.is_some_and(|unwrap| unwrap(auth, xdrs, routine, arguments) != FALSE)
-            })
-        })
+    guard(Default::default, move || {
+        let (Some(slot), Some(unwrap)) = (SlotRef::of(c), unwrap) else { return false };
+        slot.with_arguments(|xdrs| unwrap(auth, xdrs, routine, arguments) != FALSE)
     })
     .into()
 }
 
 unsafe extern "C-unwind" fn reply(c: *mut SvcXprt, message: *mut RpcMsg) -> Bool {
-    let (auth, body) = (auth_of(c), &raw const (*message).ru.RM_rmb);
-    let accepted = &raw const (*body).ru.RP_ar;
-    let succeeded = (*body).rp_stat == MSG_ACCEPTED && (*accepted).ar_stat == SUCCESS;
-    let plain = succeeded
-        && (*message).rm_direction == REPLY
-        && ((*accepted).ar_verf.oa_flavor, (*accepted).ar_verf.oa_length) == (AUTH_NONE, 0);
-    let any_header = |xdrs, rm_xid| {
+    let (is_success, auth) = (is_success(message), auth_of(c));
+    let encode = move |xdrs, Xid(xid)| encode_reply(xdrs, xid, message, auth, is_success);
+    guard(
+        Default::default,
+        #[inline(always)]
+        move || match SlotRef::of(c) {
+            Some(slot) => slot.reply(c, is_success, encode),
+            None => false,
+        },
+    )
+    .into()
+}
+
+#[inline(always)]
+unsafe fn is_success(reply: *const RpcMsg) -> bool {
+    let body = &raw const (*reply).ru.RM_rmb;
+    (*body).rp_stat == MSG_ACCEPTED && (*body).ru.RP_ar.ar_stat == SUCCESS
+}
+
+#[inline(always)]
+unsafe fn encode_reply(
+    xdrs: *mut Xdr,
+    xid: u32,
+    message: *const RpcMsg,
+    auth: *mut SvcAuth,
+    is_success: bool,
+) -> bool {
+    /// Without the results.
+    #[inline(never)]
+    unsafe fn encode_header(xdrs: *mut Xdr, rm_xid: u32, message: *const RpcMsg) -> bool {
         let mut header = RpcMsg { rm_xid, ..*message };
-        if succeeded {
+        if self::is_success(message) {
             header.ru.RM_rmb.ru.RP_ar.ru.AR_results.proc = Some(xdr::nothing);
         }
         rpc_msg::reply(xdrs, &raw mut header)
-    };
+    }
+    if !is_success {
+        return encode_header(xdrs, xid, message);
+    }
+    let accepted = &raw const (*message).ru.RM_rmb.ru.RP_ar;
+    let is_plain = (*message).rm_direction == REPLY
+        && ((*accepted).ar_verf.oa_flavor, (*accepted).ar_verf.oa_length) == (AUTH_NONE, 0);
     // The flavour writes the results, which it may protect.
-    let results = |xdrs| {
-        let Results { r#where, proc } = (*accepted).ru.AR_results;
-        let wrap = (*(*auth).svc_ah_ops).svc_ah_wrap;
-        wrap.is_some_and(|wrap| wrap(auth, xdrs, proc.or(Some(xdr::nothing)), r#where) != FALSE)
-    };
-    let encode = |xdrs, Xid(xid)| {
-        ((plain && rpc_msg::place_success(xdrs, xid)) || any_header(xdrs, xid))
-            && (!succeeded || results(xdrs))
-    };
-    guard(Default::default, || SlotRef::of(c).is_some_and(|slot| slot.reply(c, succeeded, encode)))
-        .into()
+    let (Results { r#where, proc }, wrap) =
+        ((*accepted).ru.AR_results, (*(*auth).svc_ah_ops).svc_ah_wrap);
+    (is_plain && rpc_msg::place_success(xdrs, xid) || encode_header(xdrs, xid, message))
+        && wrap.is_some_and(|wrap| wrap(auth, xdrs, proc.or(Some(xdr::nothing)), r#where) != FALSE)
 }
 
 unsafe extern "C-unwind" fn free_arguments(

@@ -5,10 +5,11 @@ use super::handle::{Closed, Handle, Parts};
 use super::places::Places;
 use super::slot::Standing;
 use super::{Xprt, ops};
-use crate::sys::inherited_mutex;
+use crate::sys::{inherited_mutex, thread_state};
 use rustc_hash::FxHashMap;
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 
 /// The address of a destroyed transport is kept from this many later transports.
 const OWN_QUARANTINE: usize = 256;
@@ -51,30 +52,52 @@ inherited_mutex! {
     fn left() -> Vec<HandlePool> = Vec::new();
 }
 
-struct ThreadPool(Cell<Option<Box<HandlePool>>>);
-
-impl Drop for ThreadPool {
-    fn drop(&mut self) {
-        left().extend(self.0.take().map(|pool| *pool));
-    }
+thread_state! {
+    /// Empty while it is in use.
+    static HANDLE_POOL: Cell<Option<ManuallyDrop<Box<HandlePool>>>>;
 }
 
 /// Has `action`, which must not call the program, use this thread's pool.
-#[inline]
+#[inline(always)]
 pub fn with_local<T>(action: impl FnOnce(&mut HandlePool) -> T) -> T {
-    thread_local! {
-        static POOL: ThreadPool = const { ThreadPool(Cell::new(None)) };
-    }
-    let own = POOL.try_with(|pool| pool.0.take()).ok().flatten();
-    let mut pool = own.unwrap_or_else(|| Box::new(left().pop().unwrap_or_default()));
+    let own = &*HANDLE_POOL;
+    let Some(mut pool) = own.take() else { return with_another(action) };
     let result = action(&mut pool);
-    let spare = ThreadPool(Cell::new(Some(pool)));
-    let _ = POOL.try_with(|pool| pool.0.swap(&spare.0));
-    if let Some(unwanted) = spare.0.take() {
-        left().push(*unwanted);
+    if let Some(nested) = own.replace(Some(pool)) {
+        leave(nested);
     }
-    std::mem::forget(spare);
     result
+}
+
+#[cold]
+fn with_another<T>(action: impl FnOnce(&mut HandlePool) -> T) -> T {
+    struct Destructor;
+    impl Drop for Destructor {
+        fn drop(&mut self) {
+            if let Some(pool) = HANDLE_POOL.take() {
+                leave(pool);
+            }
+        }
+    }
+    thread_local! {
+        static DESTRUCTOR: Destructor = const { Destructor };
+    }
+    let mut pool = ManuallyDrop::new(Box::new(left().pop().unwrap_or_default()));
+    let result = action(&mut pool);
+    let unwanted = if DESTRUCTOR.try_with(|_| ()).is_ok() {
+        HANDLE_POOL.replace(Some(pool))
+    } else {
+        Some(pool)
+    };
+    if let Some(pool) = unwanted {
+        leave(pool);
+    }
+    result
+}
+
+#[cold]
+fn leave(pool: ManuallyDrop<Box<HandlePool>>) {
+    left().push(*ManuallyDrop::into_inner(pool));
 }
 
 inherited_mutex! {
@@ -113,7 +136,7 @@ pub fn release_own(handle: Handle) {
 
 /// Closes the handle of a single call. Its address stays with its transport, unless the program may
 /// yet reply there.
-#[inline]
+#[inline(always)]
 fn close(handle: Handle) -> Box<Parts> {
     let Closed { place, parts, is_owed, endpoint } = handle.close();
     match endpoint.as_deref().and_then(Xprt::of) {
@@ -129,7 +152,7 @@ fn close(handle: Handle) -> Box<Parts> {
 
 impl HandlePool {
     /// With a new address, unless there is one to be `reused`.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, reused: Option<Place>) -> (Place, Box<Parts>) {
         if reused.is_none() && self.unused.is_empty() {
             self.unused.extend(arena::take());
@@ -144,7 +167,9 @@ impl HandlePool {
     }
 
     /// Keeps the handle of a call of `len` bytes, whose handler has returned without a reply.
-    pub fn defer(&mut self, handle: Handle, procedure: [u32; 3], len: usize) {
+    #[inline(never)]
+    pub fn defer(&mut self, handle: Handle, len: usize) {
+        let procedure = handle.slot().procedure();
         let has_arguments =
             handle.slot().standing() == Standing::Unanswered { has_arguments: true };
         let bytes = if has_arguments { len } else { 0 };

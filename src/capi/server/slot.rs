@@ -10,23 +10,29 @@ use super::serial::Serial;
 use crate::abi::c_memory::netbuf_bytes;
 use crate::abi::*;
 use crate::message::{Decoder, Encoder, Message};
-use crate::runtime::server::{Endpoint, Request};
+use crate::runtime::server::{Endpoint, Request, Unsent};
 use crate::stats::{Meter, Role, trace};
 use crate::sys::socket::address_from;
 use crate::sys::sync::atomic::{AtomicBool, Ordering};
 use crate::sys::sync::{Mutex, MutexGuard};
-use crate::sys::{Process, Time, sanitizer};
+use crate::sys::{Mapping, Process, Time, cold_path, inherited_mutex, sanitizer, thread_state};
 use crate::wire::rpc::{Procedure, Xid};
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::CStr;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 /// Addresses leave the bits from here on free, for the generation.
 const GENERATION_SHIFT: u32 = 48;
 
-thread_local! {
+thread_state! {
     /// The slot of the innermost handler that this thread is in.
-    static HANDLING: Cell<Option<&'static Slot>> = const { Cell::new(None) };
+    static HANDLING: Cell<Option<&'static Slot>>;
+}
+
+inherited_mutex! {
+    /// Slots, and the addresses of memory for verifiers.
+    fn unused() -> (&'static [Slot], std::ops::Range<usize>) = (&[], 0..0);
 }
 
 /// Shared with a thread, other than the handler's, that is decoding a call's arguments. They may be
@@ -42,6 +48,7 @@ struct State {
     is_own: bool,
     /// The last call, and the process that received it.
     last: Option<(Xid, Process)>,
+    procedure: Procedure,
     on_link: bool,
     in_handler: bool,
     request: Option<Request>,
@@ -71,7 +78,7 @@ pub struct Slot {
     /// A thread has taken the request, and may still read what follows.
     replying: AtomicBool,
     pub extension: UnsafeCell<SvcXprtExt>,
-    pub verifier: UnsafeCell<[u8; MAX_AUTH_BYTES]>,
+    pub verifier: *mut [u8; MAX_AUTH_BYTES],
 }
 
 // SAFETY: the C structures are used by the one thread that has the call, as libtirpc's are.
@@ -90,13 +97,30 @@ pub enum Standing {
 }
 
 impl Slot {
+    /// Most verifiers are empty, so theirs are kept apart, in pages that then stay untouched. Without
+    /// memory, panics.
     pub fn leak() -> &'static Self {
-        Box::leak(Box::new(Self {
-            state: Mutex::default(),
-            replying: false.into(),
-            extension: SvcXprtExt { flags: 0, xp_auth: crate::auth::server::PLAIN }.into(),
-            verifier: [0; MAX_AUTH_BYTES].into(),
-        }))
+        const AT_ONCE: usize = 32;
+        const VERIFIERS: usize = 8 * AT_ONCE;
+        let (slots, verifiers) = &mut *unused();
+        if slots.is_empty() {
+            if verifiers.start == verifiers.end {
+                let mapping = Mapping::private(VERIFIERS * MAX_AUTH_BYTES).expect("out of memory");
+                let start = ManuallyDrop::new(mapping).start().expose_provenance();
+                *verifiers = start..start + VERIFIERS * MAX_AUTH_BYTES;
+            }
+            let new = |_| {
+                verifiers.end -= MAX_AUTH_BYTES;
+                Self {
+                    state: Mutex::default(),
+                    replying: false.into(),
+                    extension: SvcXprtExt { flags: 0, xp_auth: crate::auth::server::PLAIN }.into(),
+                    verifier: std::ptr::with_exposed_provenance_mut(verifiers.end),
+                }
+            };
+            *slots = Vec::leak((0..AT_ONCE).map(new).collect());
+        }
+        slots.split_off_first().expect("there are some")
     }
 
     /// Puts it to use for `endpoint`, and returns what `xp_p1` is to hold.
@@ -112,12 +136,19 @@ impl Slot {
     #[inline]
     pub fn close(&self) -> (bool, Option<Arc<Endpoint>>) {
         let mut state = self.state.lock();
-        let next = State { generation: state.generation.wrapping_add(1), ..State::default() };
-        let mut last = std::mem::replace(&mut *state, next);
-        drop(state);
-        let owed = last.request.is_some() || last.is_own && last.was_deferred;
-        give_up(last.request.take(), last.reader.take());
-        (owed, last.endpoint.take())
+        let owed = state.request.is_some() || state.is_own && state.was_deferred;
+        (state.generation, state.last, state.meter) =
+            (state.generation.wrapping_add(1), None, None);
+        (state.is_own, state.on_link, state.in_handler, state.was_deferred, state.has_moved) =
+            Default::default();
+        let endpoint = state.endpoint.take();
+        if !state.is_empty() || state.deferred.is_some() {
+            cold_path();
+            let ((request, reader), _handle) = (state.displace(), state.deferred.take());
+            drop(state);
+            give_up(request, reader);
+        }
+        (owed, endpoint)
     }
 
     /// The transport is being destroyed; false if it had been.
@@ -132,7 +163,7 @@ impl Slot {
 
     /// Takes a call that was `noticed` then, and decodes its header into `header`; false if that is
     /// malformed. `c` must be its `SVCXPRT`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn begin(
         &self,
         c: *mut SvcXprt,
@@ -140,30 +171,69 @@ impl Slot {
         header: *mut RpcMsg,
     ) -> bool {
         sanitizer::acquire(&sanitizer::CALLS);
-        let mut arguments = Decoder::new(message, false);
-        let decoded = arguments.run(|xdrs| rpc_msg::call(xdrs, header));
+        let read = message.in_one_piece().and_then(|bytes| rpc_msg::read_call(bytes, header));
+        let arguments = match read {
+            Some(read) => Decoder::after(message, read),
+            None => match Self::decode_header(message, header) {
+                Ok(arguments) => arguments,
+                Err(rest) => return self.refuse(request, rest),
+            },
+        };
         let CallBody { cb_prog: program, cb_vers: version, cb_proc: number, .. } =
             (*header).ru.RM_cmb;
         let procedure = Procedure { program, version, number };
-        let mut meter = if decoded { Meter::start(Role::Server, procedure) } else { None };
-        if let Some(meter) = &mut meter {
-            meter.dequeue(Some(noticed));
-            meter.count_call(arguments.message().whole_len());
-            if meter.is_traced {
-                let call = arguments.message();
-                note_in_trace(c, false, &trace::head(call.all_slices()), call.whole_len());
-            }
-        }
+        let meter = Meter::start(Role::Server, procedure).map(|meter| meter.dequeue(Some(noticed)));
         let mut state = self.state.lock();
-        (state.last, state.on_link) =
-            (Some((request.xid(), Process::current())), request.is_on_link());
-        (state.in_handler, state.has_moved, state.arguments) = (true, false, Some(arguments));
-        state.meter = meter;
-        let displaced = std::mem::replace(&mut state.request, decoded.then_some(request));
-        let reader = state.reader.take();
+        if !state.is_empty() {
+            return self.begin_over(state, c, (arguments, request), procedure, meter);
+        }
+        state.take(c, (arguments, request), procedure, meter);
+        true
+    }
+
+    /// The same, where something is left of the last call. Always true.
+    #[inline(never)]
+    unsafe fn begin_over(
+        &self,
+        mut state: MutexGuard<State>,
+        c: *mut SvcXprt,
+        call: (Decoder, Request),
+        procedure: Procedure,
+        meter: Option<Meter>,
+    ) -> bool {
+        let (displaced, reader) = state.displace();
+        state.take(c, call, procedure, meter);
         drop(state);
         give_up(displaced, reader);
-        decoded
+        true
+    }
+
+    /// For a header that is in several parts, or malformed.
+    #[inline(never)]
+    unsafe fn decode_header(message: Message, header: *mut RpcMsg) -> Result<Decoder, Decoder> {
+        let mut arguments = Decoder::new(message, false);
+        if arguments.run(|xdrs| rpc_msg::call(xdrs, header)) {
+            Ok(arguments)
+        } else {
+            Err(arguments)
+        }
+    }
+
+    /// Takes a call that cannot be answered. Always false.
+    #[cold]
+    fn refuse(&self, request: Request, rest: Decoder) -> bool {
+        let mut state = self.state.lock();
+        let (displaced, reader) = state.displace();
+        state.note_call(&request);
+        (state.meter, state.arguments) = (None, Some(rest));
+        drop(state);
+        give_up(displaced, reader);
+        false
+    }
+
+    pub fn procedure(&self) -> [u32; 3] {
+        let Procedure { program, version, number } = self.state.lock().procedure;
+        [program, version, number]
     }
 
     /// Takes a call that stays until the program [releases](SlotRef::take_deferred) `handle`, whose
@@ -220,22 +290,16 @@ impl Slot {
     }
 
     /// The handler has returned. False if the call may still be answered.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&self) -> bool {
         let state = &mut *self.state.lock();
         state.in_handler = false;
-        if state.request.is_none() {
-            state.arguments = None;
-            return !self.is_replying();
+        if state.request.is_some() {
+            state.keep_for_later();
+            return false;
         }
-        // The client may now reuse the memory that the arguments are in.
-        state
-            .arguments
-            .take_if(|arguments| arguments.is_read() || arguments.make_private().is_err());
-        state.arguments.iter_mut().filter(|_| !state.is_own).for_each(Decoder::compact);
-        state.defer_if_unused();
-        state.was_deferred = true;
-        false
+        state.arguments = None;
+        !self.is_replying()
     }
 
     #[inline]
@@ -297,9 +361,10 @@ impl SlotRef {
         Self::is_ours(c).then(|| Self::of(c))??.lock()?.endpoint.clone()
     }
 
-    #[inline]
+    #[inline(always)]
     fn lock(self) -> Option<MutexGuard<'static, State>> {
-        Some(self.slot.state.lock()).filter(|state| state.generation == self.generation)
+        let state = self.slot.state.lock();
+        if state.generation == self.generation { Some(state) } else { None }
     }
 
     pub fn is_own(self) -> bool {
@@ -342,17 +407,38 @@ impl SlotRef {
     }
 
     /// Has `decode` read the call's arguments.
-    #[inline]
+    #[inline(always)]
     pub fn with_arguments(self, decode: impl FnOnce(*mut Xdr) -> bool) -> bool {
-        let Some(mut state) = self.lock().filter(|state| state.may_reply()) else { return false };
+        let Some(mut state) = self.lock() else { return false };
+        if !state.may_reply() {
+            return false;
+        }
         let (last, taken) = (state.last, state.arguments.take());
         let may_outlast_handler =
             taken.is_some() && state.in_handler && !self.slot.is_handled_here();
-        let reader = may_outlast_handler.then(|| state.reader.insert(Reader::default()).clone());
+        let reader = may_outlast_handler.then(|| state.add_reader());
         let mut arguments = taken.unwrap_or_else(|| Decoder::new(Message::default(), false));
-        arguments.lend = state.endpoint.as_deref().and_then(Xprt::of).is_some_and(Xprt::lends);
+        // Only the memory of a link's chunks is lent.
+        if arguments.message().in_one_piece().is_none() || !arguments.message().is_whole() {
+            cold_path();
+            arguments.lend = state.endpoint.as_deref().and_then(Xprt::of).is_some_and(Xprt::lends);
+        }
         drop(state);
         let decoded = arguments.run(decode);
+        if !arguments.is_finished() || reader.is_some() {
+            self.put_back(arguments, last, reader);
+        }
+        decoded
+    }
+
+    /// Keeps what the program may still read of the arguments of the call `last`.
+    #[inline(never)]
+    fn put_back(
+        self,
+        mut arguments: Decoder,
+        last: Option<(Xid, Process)>,
+        reader: Option<Reader>,
+    ) {
         if !arguments.is_finished()
             && let Some(mut state) = self.lock().filter(|state| state.last == last)
             && (state.in_handler || arguments.make_private().is_ok())
@@ -365,7 +451,6 @@ impl SlotRef {
         if let Some(reader) = reader {
             self.end_reading(&reader);
         }
-        decoded
     }
 
     /// Does what the handler's return has left to `reader`.
@@ -378,60 +463,77 @@ impl SlotRef {
     }
 
     /// Answers the call. `c` must be the `SVCXPRT` that this came from.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn reply(
         self,
         c: *mut SvcXprt,
         is_success: bool,
-        mut encode: impl FnMut(*mut Xdr, Xid) -> bool,
+        encode: impl Fn(*mut Xdr, Xid) -> bool,
     ) -> bool {
-        let Some(mut state) = self.lock().filter(|state| state.may_reply()) else { return false };
-        let (last, in_handler, is_datagram) = (state.last, state.in_handler, !(*c).xp_p2.is_null());
-        let Some(mut request) = state.request.take().or_else(|| state.again(is_datagram)) else {
+        let Some(mut state) = self.lock() else { return false };
+        let is_datagram = !(*c).xp_p2.is_null();
+        if !state.may_reply() || state.request.is_none() && !state.answer_again(is_datagram) {
             return false;
-        };
+        }
+        let Some(mut request) = state.request.take() else { return false };
         self.slot.replying.store(true, Ordering::Relaxed);
         if let Some(arguments) = &mut state.arguments {
             arguments.forfeit();
         }
+        let (last, in_handler) = (state.last, state.in_handler);
         let (meter, mut len) = (state.meter.take(), 0);
         drop(state);
+        let is_traced = meter.is_some_and(Meter::is_traced);
         let encode = &mut |xdrs, xid| {
             let encoded = encode(xdrs, xid);
             len = Encoder::len_of(xdrs);
-            if encoded && meter.is_some_and(|meter| meter.is_traced) {
-                note_in_trace(c, true, &Encoder::head_of(xdrs), len);
+            if is_traced && encoded {
+                trace_reply(c, xdrs, len);
             }
             encoded
         };
-        // rpcbind answers an earlier call by putting its address and xid here.
-        let addressed = !is_datagram
-            || netbuf_bytes(&raw const (*c).xp_rtaddr).and_then(address_from).is_some_and(|to| {
-                request.redirect(to, Xid((*(*c).xp_p2.cast::<SvcDgData>()).su_xid));
-                true
-            });
         sanitizer::release(&sanitizer::REPLIES);
-        let replied =
-            if addressed { request.reply(in_handler, encode) } else { Err(Some(request)) };
-        let sent = replied.is_ok();
-        if let Some(meter) = meter.as_ref().filter(|_| !matches!(replied, Err(Some(_)))) {
+        let replied = match !is_datagram || redirect(c, &mut request) {
+            true => request.reply(in_handler, encode),
+            false => Err(Unsent::Unencodable),
+        };
+        if replied == Err(Unsent::Unencodable) {
+            self.keep_request(request, meter, last);
+        } else if let Some(meter) = meter.and_then(Meter::take_over) {
             meter.count_reply(len);
-            if !sent || !is_success {
+            if replied.is_err() || !is_success {
                 meter.count_error();
             }
         }
-        if let Err(Some(request)) = replied
-            && let Some(mut state) = self.lock()
+        sanitizer::release(&self.slot.replying);
+        self.slot.replying.store(false, Ordering::Release);
+        replied.is_ok()
+    }
+
+    /// The call `last` may still be answered.
+    #[cold]
+    fn keep_request(self, request: Request, meter: Option<Meter>, last: Option<(Xid, Process)>) {
+        if let Some(mut state) = self.lock()
             && state.last == last
             && state.endpoint.is_some()
         {
             (state.request, state.meter) = (Some(request), meter);
             state.defer_if_unused();
         }
-        sanitizer::release(&self.slot.replying);
-        self.slot.replying.store(false, Ordering::Release);
-        sent
     }
+}
+
+/// rpcbind answers an earlier datagram by putting its address and xid in the transport. False if there
+/// is no address.
+#[inline(never)]
+unsafe fn redirect(c: *mut SvcXprt, request: &mut Request) -> bool {
+    let to = netbuf_bytes(&raw const (*c).xp_rtaddr).and_then(address_from);
+    to.map(|to| request.redirect(to, Xid((*(*c).xp_p2.cast::<SvcDgData>()).su_xid))).is_some()
+}
+
+#[cold]
+unsafe fn trace_reply(c: *mut SvcXprt, xdrs: *mut Xdr, len: usize) {
+    note_in_trace(c, true, &Encoder::head_of(xdrs), len);
 }
 
 #[cold]
@@ -450,6 +552,73 @@ fn give_up(request: Option<Request>, reader: Option<Reader>) {
 }
 
 impl State {
+    #[inline(always)]
+    fn note_call(&mut self, request: &Request) {
+        (self.last, self.on_link) =
+            (Some((request.xid(), Process::current())), request.is_on_link());
+        (self.in_handler, self.has_moved) = (true, false);
+    }
+
+    /// Whether nothing is left of a call.
+    #[inline(always)]
+    fn is_empty(&self) -> bool {
+        self.request.is_none() && self.reader.is_none() && self.arguments.is_none()
+    }
+
+    /// Empties it for the next call, and returns what is to be [given up](give_up).
+    fn displace(&mut self) -> (Option<Request>, Option<Reader>) {
+        self.arguments = None;
+        (self.request.take(), self.reader.take())
+    }
+
+    /// It must be empty, and `c` must be the slot's `SVCXPRT`.
+    #[inline(always)]
+    unsafe fn take(
+        &mut self,
+        c: *mut SvcXprt,
+        (arguments, request): (Decoder, Request),
+        procedure: Procedure,
+        meter: Option<Meter>,
+    ) {
+        let len = arguments.message().whole_len();
+        self.note_call(&request);
+        (self.procedure, self.meter) = (procedure, meter);
+        std::mem::forget(self.request.replace(request));
+        std::mem::forget(self.arguments.replace(arguments));
+        if let Some(meter) = meter {
+            meter.count_call(len);
+            if meter.is_traced() {
+                self.trace_call(c);
+            }
+        }
+    }
+
+    /// `c` must be the slot's `SVCXPRT`.
+    #[cold]
+    unsafe fn trace_call(&self, c: *mut SvcXprt) {
+        if let Some(call) = self.arguments.as_ref().map(Decoder::message) {
+            note_in_trace(c, false, &trace::head(call.all_slices()), call.whole_len());
+        }
+    }
+
+    #[cold]
+    fn add_reader(&mut self) -> Reader {
+        self.reader.insert(Reader::default()).clone()
+    }
+
+    /// The handler has returned without a reply.
+    #[inline(never)]
+    fn keep_for_later(&mut self) {
+        // The client may now reuse the memory that the arguments are in.
+        self.arguments
+            .take_if(|arguments| arguments.is_read() || arguments.make_private().is_err());
+        if let Some(arguments) = self.arguments.as_mut().filter(|_| !self.is_own) {
+            arguments.compact();
+        }
+        self.defer_if_unused();
+        self.was_deferred = true;
+    }
+
     /// Lets the client reuse the memory of an unanswered call, unless that may still be read.
     fn defer_if_unused(&mut self) {
         if !self.in_handler
@@ -461,16 +630,19 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn may_reply(&self) -> bool {
-        let is_open = self.endpoint.as_ref().is_some_and(|endpoint| !endpoint.is_closed());
+        let is_open = matches!(&self.endpoint, Some(endpoint) if !endpoint.is_closed());
         is_open && !self.has_moved && (self.in_handler || self.is_own || self.request.is_some())
     }
 
-    /// For a second reply. A datagram transport can send one without any call.
+    /// Makes the request for a second reply. A datagram transport can send one without any call.
     #[cold]
-    fn again(&self, is_datagram: bool) -> Option<Request> {
-        let (xid, process) = self.last.or(is_datagram.then(|| (Xid(0), Process::current())))?;
-        Some(Request::again(self.endpoint.as_ref()?, xid, process))
+    fn answer_again(&mut self, is_datagram: bool) -> bool {
+        let last = self.last.or(is_datagram.then(|| (Xid(0), Process::current())));
+        let again = self.endpoint.as_ref().zip(last);
+        self.request =
+            again.map(|(endpoint, (xid, process))| Request::again(endpoint, xid, process));
+        self.request.is_some()
     }
 }

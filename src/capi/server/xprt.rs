@@ -9,7 +9,7 @@ use super::slot::{Slot, Standing};
 use super::{dispatch, fdset, pool};
 use crate::abi::*;
 use crate::runtime::server::*;
-use crate::sys::{BEFORE_FORK, guard, on_longjmp};
+use crate::sys::{BEFORE_FORK, catch_panic, cold_path, is_unwinding, on_longjmp};
 use std::any::Any;
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
@@ -31,6 +31,32 @@ pub struct Xprt {
     overlapped: AtomicBool,
     /// A client handle's, if it runs that handle's callbacks.
     programs: Option<Arc<Programs>>,
+}
+
+/// What follows a handler.
+struct Ending<'a, F> {
+    slot: &'static Slot,
+    /// That of the handler which the thread was in before.
+    outer: Option<&'static Slot>,
+    endpoint: &'a Arc<Endpoint>,
+    after: F,
+}
+
+impl<F: Fn(bool)> Ending<'_, F> {
+    #[inline(always)]
+    fn finish(&self) {
+        Slot::set_handling(self.outer);
+        let finished = self.slot.finish();
+        self.endpoint.source.finish(self.endpoint);
+        (self.after)(finished);
+    }
+
+    /// The handler has not returned, and the loop that would have gone on to other calls is left too.
+    #[cold]
+    fn leave(&self) {
+        self.finish();
+        self.endpoint.notify();
+    }
 }
 
 impl Xprt {
@@ -77,7 +103,7 @@ impl Xprt {
     }
 
     /// Gives a call to a handle, which no other thread may be using, and decodes its header.
-    #[inline]
+    #[inline(always)]
     unsafe fn begin(
         (c, slot): (*mut SvcXprt, &'static Slot),
         endpoint: &Arc<Endpoint>,
@@ -85,6 +111,7 @@ impl Xprt {
         header: *mut RpcMsg,
     ) -> bool {
         if let Some(sender) = call.request.sender() {
+            cold_path();
             set_caller(c, sender);
             (*(*c).xp_p2.cast::<SvcDgData>()).su_xid = call.request.xid().0;
         }
@@ -95,40 +122,42 @@ impl Xprt {
         decoded
     }
 
-    /// Runs a call on a handle. Then `after` is given its procedure, unless it is done with.
+    /// Runs a call on a handle. Then `after` is told whether it is done with.
     #[inline(always)]
     fn run_on(
         &self,
         (c, slot): (*mut SvcXprt, &'static Slot),
         endpoint: &Arc<Endpoint>,
         call: Incoming,
-        after: impl Fn(Option<[u32; 3]>),
+        after: impl Fn(bool),
     ) {
-        let (procedure, outer) = (Cell::new([0; 3]), Slot::set_handling(Some(slot)));
-        let finish = || {
-            Slot::set_handling(outer);
-            let finished = slot.finish();
-            endpoint.source.finish(endpoint);
-            after((!finished).then(|| procedure.get()));
-        };
-        // The loop that would have gone on to its other calls is left too.
-        let left_by_jump = || {
-            finish();
-            endpoint.notify();
-        };
+        let outer = Slot::set_handling(Some(slot));
+        let end = Ending { slot, outer, endpoint, after };
+        let leave = || end.leave();
         // SAFETY: the handle is live, and the endpoint starts no other call on it meanwhile.
-        let run = || unsafe {
-            dispatch::run_call(c, self.programs.as_deref(), |header| {
-                let decoded = Self::begin((c, slot), endpoint, call, header);
-                let CallBody { cb_prog, cb_vers, cb_proc, .. } = (*header).ru.RM_cmb;
-                procedure.set([cb_prog, cb_vers, cb_proc]);
-                decoded
-            })
+        let run = move || unsafe {
+            dispatch::run_call(
+                c,
+                self.programs.as_deref(),
+                #[inline(always)]
+                move |header| Self::begin((c, slot), endpoint, call, header),
+            )
         };
-        on_longjmp(left_by_jump, || guard(|| (), run));
-        finish();
+        if on_longjmp(
+            leave,
+            #[inline(always)]
+            || catch_panic(run),
+        )
+        .is_none()
+            && is_unwinding()
+        {
+            end.leave();
+            std::panic::resume_unwind(Box::new(()));
+        }
+        end.finish();
     }
 
+    #[inline(never)]
     fn run_apart(&self, endpoint: &Arc<Endpoint>, call: Incoming) {
         let (reused, len) = (self.places.reuse(), call.message.whole_len());
         let (place, parts) = pool::with_local(|pool| pool.take(reused));
@@ -137,11 +166,11 @@ impl Xprt {
         // SAFETY: the program has not been given the structure yet.
         unsafe { (*handle.c()).xp_p1 = handle.slot().open(endpoint, false) };
         let (view, handle) = (handle.view(), Cell::new(Some(handle)));
-        self.run_on(view, endpoint, call, |unanswered| {
+        self.run_on(view, endpoint, call, |is_finished| {
             let handle = handle.take().expect("a call ends once");
-            pool::with_local(|pool| match unanswered {
-                Some(procedure) => pool.defer(handle, procedure, len),
-                None => pool.release(handle),
+            pool::with_local(|pool| match is_finished {
+                true => pool.release(handle),
+                false => pool.defer(handle, len),
             })
         });
     }

@@ -104,8 +104,13 @@ fn is_in(item: &Range<usize>, chunk: Segment) -> bool {
 }
 
 impl Reader {
+    /// Whether [`advance`](Self::advance) is sure to find nothing.
+    #[inline(always)]
+    pub fn is_idle(&self, progress: &Progress) -> bool {
+        self.copy.is_none() && (progress.written.load(Relaxed) >> 32) as u32 == self.number
+    }
+
     /// Copies some of what the sender has written; false if there is nothing new.
-    #[inline]
     pub fn advance(&mut self, shared: &Shared) -> bool {
         let progress = &shared.incoming().early_copy.0;
         let written = progress.written.load(Acquire);

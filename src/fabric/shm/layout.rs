@@ -163,6 +163,38 @@ impl Shared {
     }
 }
 
+/// A side's two directions, found once.
+pub struct Directions {
+    outgoing: *const Direction,
+    incoming: *const Direction,
+    _mapping: Arc<Mapping>,
+}
+
+// SAFETY: a direction is made for threads and processes to share.
+unsafe impl Send for Directions {}
+
+impl Directions {
+    pub fn of(shared: &Shared) -> Self {
+        Self {
+            outgoing: shared.outgoing(),
+            incoming: shared.incoming(),
+            _mapping: shared.front.clone(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn outgoing(&self) -> &Direction {
+        // SAFETY: it lies in the mapping.
+        unsafe { &*self.outgoing }
+    }
+
+    #[inline(always)]
+    pub fn incoming(&self) -> &Direction {
+        // SAFETY: as above.
+        unsafe { &*self.incoming }
+    }
+}
+
 /// The range of `len` bytes at `offset`, if it is inside the arena.
 pub fn in_arena(offset: u64, len: u32) -> Option<Range<usize>> {
     let start = usize::try_from(offset).ok()?;

@@ -1,7 +1,7 @@
 //! One end of a shared-memory connection.
 
 use super::early_copy::{EarlyCopy, Reader};
-use super::layout::{CELLS, Shared, Side};
+use super::layout::{CELLS, Directions, Shared, Side};
 use super::memory::ShmMemory;
 use super::ring::Rings;
 use crate::config::Transport;
@@ -21,6 +21,7 @@ use std::sync::atomic::{Ordering, fence};
 
 pub struct ShmLink {
     memory: Arc<ShmMemory>,
+    directions: Directions,
     rings: Rings,
     /// Every operation is finished when it returns.
     serial: Serial,
@@ -39,6 +40,7 @@ impl ShmLink {
     /// `socket` must not block.
     pub fn new(shared: Shared, socket: Descriptor) -> Self {
         Self {
+            directions: Directions::of(&shared),
             memory: Arc::new(ShmMemory::new(shared, socket)),
             rings: Rings::default(),
             serial: Serial::default(),
@@ -52,16 +54,46 @@ impl ShmLink {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_open(&self) -> io::Result<()> {
-        match self.closed {
-            true if !self.memory.socket.is_intact() => Err(Descriptor::lost()),
-            true => Err(io::Error::new(
-                io::ErrorKind::ConnectionReset,
-                "the peer closed the shared memory",
-            )),
-            false => Ok(()),
+        if self.closed { Err(self.error()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn error(&self) -> io::Error {
+        match self.memory.socket.is_intact() {
+            true => {
+                io::Error::new(io::ErrorKind::ConnectionReset, "the peer closed the shared memory")
+            }
+            false => Descriptor::lost(),
         }
+    }
+
+    #[inline(never)]
+    fn take_send(&mut self, has_arrived: bool) -> io::Result<Option<Message>> {
+        if !has_arrived {
+            return self.copy_early();
+        }
+        let (incoming, shared) = (self.directions.incoming(), &self.memory.shared);
+        let cell = self.rings.next_cell(incoming);
+        let number = cell.confirmed.load(Ordering::Relaxed);
+        let message = self.rings.receive(incoming, shared, cell)?;
+        if number != 0 || self.confirmed.is_some() {
+            self.confirm(number);
+        }
+        Ok(Some(message))
+    }
+
+    #[cold]
+    fn confirm(&mut self, number: u32) {
+        self.confirmed = (number != 0).then(|| self.reader.finish(number)).flatten();
+    }
+
+    #[cold]
+    fn copy_early(&mut self) -> io::Result<Option<Message>> {
+        self.check_open()?;
+        self.receiving = !self.in_place && self.reader.advance(&self.memory.shared);
+        Ok(None)
     }
 
     fn next_serial(&mut self) -> Serial {
@@ -102,27 +134,27 @@ impl Link for ShmLink {
     }
 
     fn receive(&mut self) -> io::Result<Option<Message>> {
-        let shared = &self.memory.shared;
-        let Some((message, number)) = self.rings.receive(shared)? else {
-            self.check_open()?;
-            self.receiving = !self.in_place && self.reader.advance(shared);
-            return Ok(None);
-        };
-        if number != 0 || self.confirmed.is_some() {
-            self.confirmed = (number != 0).then(|| self.reader.finish(number)).flatten();
+        let incoming = self.directions.incoming();
+        let has_arrived = self.rings.has_arrived(incoming);
+        if has_arrived || self.closed || !self.reader.is_idle(&incoming.early_copy.0) {
+            return self.take_send(has_arrived);
         }
-        Ok(Some(message))
+        self.receiving = false;
+        Ok(None)
     }
 
     fn send(&mut self, pieces: &[&[u8]], _prompt: bool) -> io::Result<Serial> {
         self.check_open()?;
+        let (outgoing, memory) = (self.directions.outgoing(), &*self.memory);
         let confirmed = self.to_confirm.take().map_or(0, NonZeroU32::get);
-        self.rings.send(&self.memory.shared, pieces, confirmed);
-        self.memory.wake_peer();
+        self.rings.send(outgoing, &memory.shared, pieces, confirmed);
+        memory.wake_peer(outgoing);
         // After the fence in `wake_peer`: either the peer's last look finds the Send or we find its flag.
-        self.closed = self.memory.shared.outgoing().gone.0.load(Ordering::Relaxed) != 0
-            || self.memory.has_failed.load(Ordering::Relaxed);
-        self.check_open()?;
+        if outgoing.gone.0.load(Ordering::Relaxed) != 0 || memory.has_failed.load(Ordering::Relaxed)
+        {
+            self.closed = true;
+            return Err(self.error());
+        }
         Ok(self.next_serial())
     }
 

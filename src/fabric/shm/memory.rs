@@ -2,7 +2,7 @@
 
 use super::arena::Arena;
 use super::early_copy::Writer;
-use super::layout::{Shared, Side, in_arena};
+use super::layout::{Direction, Shared, Side, in_arena};
 use crate::fabric::Memory;
 use crate::pool::{self, Span};
 use crate::sys::{Descriptor, View};
@@ -29,17 +29,17 @@ impl ShmMemory {
     }
 
     /// Wakes the peer if it sleeps.
-    #[inline]
-    pub fn wake_peer(&self) {
+    #[inline(always)]
+    pub fn wake_peer(&self, outgoing: &Direction) {
         // Pairs with the fence in `arm`: either the peer sees our news or we see its flag.
         fence(Ordering::SeqCst);
-        let asleep = &self.shared.outgoing().asleep.0;
+        let asleep = &outgoing.asleep.0;
         if asleep.load(Ordering::Relaxed) != 0 && asleep.swap(0, Ordering::Relaxed) != 0 {
             self.ring();
         }
     }
 
-    #[inline(never)]
+    #[cold]
     fn ring(&self) {
         // A full socket is readable already, and a closed one is noticed when we read.
         let has_rung = self.socket.get().is_ok_and(|socket| {
@@ -80,7 +80,8 @@ impl Memory for ShmMemory {
         match self.admit(span) {
             true => {
                 let progress = &self.shared.outgoing().early_copy.0;
-                self.early_copies.fill(progress, span, bytes, || self.wake_peer());
+                self.early_copies
+                    .fill(progress, span, bytes, || self.wake_peer(self.shared.outgoing()));
             }
             false => span.write(0, bytes),
         }

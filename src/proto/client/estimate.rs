@@ -5,6 +5,9 @@ use crate::wire::rpc::Procedure;
 /// An estimate falls after this many replies in a row of under a quarter of it.
 const PATIENCE: u8 = 32;
 
+/// A reply of this length travels inline with any peer.
+const SHORT: usize = 256;
+
 #[derive(Clone, Copy, Default)]
 struct Estimate {
     len: u32,
@@ -18,25 +21,38 @@ pub struct Estimates {
     table: [Estimate; 32],
     /// For a server that has no other way for a reply, what every call offers.
     fixed: Option<usize>,
+    /// Until a reply is longer than [`SHORT`], there is nothing to learn.
+    any_long: bool,
 }
 
 impl Estimates {
     pub fn fixed(len: usize) -> Self {
-        Self { fixed: Some(len), ..Self::default() }
+        Self { fixed: Some(len), any_long: true, ..Self::default() }
     }
 
     fn index(&self, procedure: &Procedure) -> usize {
         procedure.number.wrapping_add(procedure.program) as usize % self.table.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, procedure: &Procedure, one_way: bool) -> usize {
+        if !self.any_long {
+            return 0;
+        }
         let learnt = if one_way { 0 } else { self.table[self.index(procedure)].len };
         self.fixed.unwrap_or(learnt as usize)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn learn(&mut self, procedure: &Procedure, len: usize) {
+        if self.any_long || len > SHORT {
+            self.change(procedure, len);
+        }
+    }
+
+    #[inline(never)]
+    fn change(&mut self, procedure: &Procedure, len: usize) {
+        self.any_long = true;
         let (estimate, len) = (&mut self.table[self.index(procedure)], len as u32);
         let (run, longest_of_run) = (estimate.run + 1, estimate.longest_of_run.max(len));
         *estimate = match run {

@@ -1,9 +1,9 @@
 //! Giving up: a call, the link, or the whole connection.
 
-use super::{Action, ClientSession, Fence, Location, Way, file};
+use super::{Action, ClientSession, Fence, Location, SlotIndex, Way, file};
 use crate::abi::RPC_CANTRECV;
 use crate::abi::error::RpcError;
-use crate::proto::rpcrdma::Unfinished;
+use crate::message::Message;
 use crate::proto::{LinkSlot, Record};
 use crate::wire::control::{CallNumber, LinkId, Notice, Request};
 use crate::wire::rpc::Xid;
@@ -12,20 +12,30 @@ use crate::wire::rpc::Xid;
 /// such calls, the link is ended to free them.
 const MAX_ABANDONED: usize = 64 << 20;
 
+/// A call that a failed link leaves behind.
+struct Unfinished {
+    number: CallNumber,
+    xid: Xid,
+    message: Message,
+    one_way: bool,
+    has_timed_out: bool,
+}
+
 impl ClientSession {
     /// A call has timed out. If it is synchronous and the link cannot be left with it, it takes the stream,
     /// after those before it. Tells whether it is still queued; `None` if it is not for the stream to write.
     #[cold]
     pub fn move_overdue(&mut self, link: &mut LinkSlot, xid: Xid) -> Option<bool> {
-        if self.backlog.is_none() || self.is_disconnected() || self.calls.is_asynchronous(xid) {
+        let (index, slots) = (self.calls.slots.find(xid)?, &self.calls.slots);
+        if self.backlog.is_none() || self.is_disconnected() || slots[index].call.asynchronous {
             return None;
         }
-        let must_move = match (self.calls.location(xid)?, &self.requester) {
-            (Location::Queued(_), _) => self.way() == Way::Link,
+        let must_move = match (slots[index].location()?, &self.requester) {
+            (Location::Queued, _) => self.way() == Way::Link,
             (Location::OnLink, Some((requester, _))) => {
-                requester.is_partly_sent(xid)
-                    || requester.is_lent(xid)
-                    || requester.abandoned_bytes(xid) > MAX_ABANDONED
+                slots[index].is_partly_sent()
+                    || slots[index].is_lent()
+                    || requester.abandoned_bytes(slots, index) > MAX_ABANDONED
             }
             _ => false,
         };
@@ -33,29 +43,25 @@ impl ClientSession {
             self.fail_over(link, "a call timed out that could not be left on the link");
         }
         match self.calls.location(xid)? {
-            Location::Queued(_) => Some(true),
+            Location::Queued => Some(true),
             Location::OnSocket => Some(false),
-            Location::OnLink | Location::Taken(_) => None,
+            Location::OnLink | Location::Taken => None,
         }
     }
 
     pub fn is_whole_on_link(&self, xid: Xid) -> bool {
-        matches!(self.calls.location(xid), Some(Location::OnLink))
-            && self.requester.as_ref().is_some_and(|(it, _)| !it.is_partly_sent(xid))
+        let slot = self.calls.slots.find(xid).map(|index| &self.calls.slots[index]);
+        slot.is_some_and(|slot| slot.location() == Some(Location::OnLink) && !slot.is_partly_sent())
     }
 
-    /// The caller has left without an outcome. Unless it is `asynchronous`, the call counts as sent.
+    /// The caller has left without an outcome. Unless it is asynchronous, the call counts as sent.
     #[cold]
-    pub(super) fn abandon(
-        &mut self,
-        link: &mut LinkSlot,
-        xid: Xid,
-        location: Location,
-        asynchronous: bool,
-    ) {
+    pub(super) fn abandon(&mut self, link: &mut LinkSlot, index: SlotIndex, location: Location) {
+        self.queue.remove(&mut self.calls.slots, index);
+        self.calls.slots.release(index);
         match location {
-            Location::Queued(number) => return drop(self.queue.remove(number)),
-            Location::Taken(_) => {}
+            Location::Queued => return,
+            Location::Taken => {}
             // The fence that is raised is behind it.
             Location::OnSocket if self.fence == Fence::Raised => {}
             // The server has it. Later calls on the stream would overtake those on the link.
@@ -66,8 +72,9 @@ impl ClientSession {
                 if let (Some((requester, _)), Some(open)) =
                     (&mut self.requester, link.as_deref_mut())
                 {
-                    let holds_too_much = requester.abandoned_bytes(xid) > MAX_ABANDONED;
-                    match requester.abandon(open, xid, !asynchronous) {
+                    let slots = &mut self.calls.slots;
+                    let holds_too_much = requester.abandoned_bytes(slots, index) > MAX_ABANDONED;
+                    match requester.abandon(open, &mut slots[index]) {
                         Err(error) => self.fail_over(link, &error.to_string()),
                         Ok(()) if holds_too_much && self.backlog.is_some() => {
                             self.fail_over(link, "calls that timed out held too much memory")
@@ -83,8 +90,33 @@ impl ClientSession {
     /// Ends the link, files what had arrived on it, and returns the calls that it leaves behind.
     fn end_link(&mut self, link: &mut LinkSlot) -> Option<(LinkId, Vec<Unfinished>)> {
         let ((mut requester, id), mut link) = self.requester.take().zip(link.take())?;
-        let unfinished =
-            requester.end(&mut *link, |xid, outcome| file(&mut self.calls, xid, outcome));
+        link.abort();
+        // An answer that needs another Send fails here, but leaves its call with the requester.
+        for _ in 0..requester.most_answers() {
+            if let Ok(Some(send)) = link.receive() {
+                let ended = requester.take(&mut *link, &mut self.calls.slots, send);
+                file(&mut self.calls, ended.unwrap_or_default());
+            }
+        }
+        let mut unfinished = Vec::new();
+        while let Some((index, left)) = requester.take_oldest(&mut self.calls.slots) {
+            let slot = &mut self.calls.slots[index];
+            let (xid, one_way) = (slot.xid(), slot.call.is_one_way());
+            let (message, has_timed_out) =
+                (std::mem::take(&mut slot.message), !left.wanted && !one_way);
+            if left.must_arrive {
+                unfinished.push(Unfinished {
+                    number: left.number,
+                    xid,
+                    message,
+                    one_way,
+                    has_timed_out,
+                });
+            }
+            // It is sent there, unless the connection ends.
+            self.calls.relocate(index, Location::OnSocket);
+            self.calls.slots.release(index);
+        }
         if let Some(reverse) = requester.reverse {
             self.end_reverse(id, reverse);
         }
@@ -110,11 +142,7 @@ impl ClientSession {
                 continue;
             }
             let prefix = Request::Resend { link: id, number }.write(xid);
-            self.send_on_stream(
-                xid,
-                one_way || has_timed_out,
-                Record { prefix, ..Record::of(message) },
-            );
+            self.write(xid, one_way || has_timed_out, Record { prefix, ..Record::of(message) });
         }
         // A call that was cancelled may still be on the link, and must not run after later ones.
         let end = Request::Resend { link: id, number: CallNumber(u64::MAX) }.write(Notice::XID);
@@ -135,7 +163,9 @@ impl ClientSession {
         if self.reconnection.is_some() {
             return self.disconnect(error);
         }
-        self.queue = Default::default();
+        for index in self.queue.take_all(&mut self.calls.slots) {
+            self.calls.slots.release(index);
+        }
         self.calls.fail_all(self.failure.get_or_insert(error));
     }
 }

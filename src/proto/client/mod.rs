@@ -10,22 +10,22 @@ mod pending;
 mod queue;
 mod reconnection;
 mod restarts;
-mod table;
 mod upgrade;
 
+pub use super::slots::{Call, Expect, Location, SlotIndex};
 pub use marks::{Marks, Occasion};
 pub use overlap::Overlap;
-pub use pending::{Location, Outcome, PendingCalls};
+pub use pending::{Outcome, PendingCalls};
 pub use upgrade::{UNDECIDED, Upgrade, why_unable};
 
-use super::rpcrdma::{self, Requester, Staging, Submission, Terms};
+use super::rpcrdma::{self, Requester, Staging, Terms};
 use super::{Ends, LinkSlot, MAX_BACKLOG, Pace, Record};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
 use crate::config::Transport;
 use crate::fabric::Link;
 use crate::message::Message;
-use crate::sys::Time;
+use crate::sys::{Time, cold_path};
 use crate::wire::control::{self, LinkId, Notice, Request};
 use crate::wire::mark::Mark;
 use crate::wire::private_data::{Greeting, PrivateData};
@@ -36,47 +36,12 @@ use estimate::Estimates;
 use queue::SendQueue;
 use reconnection::Reconnection;
 use std::collections::VecDeque;
-use std::time::Duration;
 
 /// Calls to rpcbind stay on the stream, whatever the settings.
 pub const RPCBIND: u32 = 100_000;
 
 /// Beyond this many calls or replies that wait, short ones give their buffers back.
 const FEW: usize = 64;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Expect {
-    /// A reply, within this time.
-    Reply(Duration),
-    /// No reply. The call leaves now.
-    Nothing,
-    /// No reply. The call may wait for a later one.
-    Batched,
-}
-
-#[derive(Clone, Copy)]
-pub struct Call {
-    pub header: CallHeader,
-    pub expect: Expect,
-    pub asynchronous: bool,
-    /// Large results will be given to the program where they arrive.
-    pub lends: bool,
-    /// The program has named a destination for the reply's first large item.
-    pub places: bool,
-    /// It may be sent again on a new connection.
-    pub idempotent: bool,
-}
-
-impl Call {
-    pub fn new(header: CallHeader, expect: Expect) -> Self {
-        Self { header, expect, asynchronous: false, lends: false, places: false, idempotent: false }
-    }
-
-    #[inline]
-    pub fn is_one_way(&self) -> bool {
-        !matches!(self.expect, Expect::Reply(_))
-    }
-}
 
 pub enum Action {
     Send(Record),
@@ -146,6 +111,7 @@ pub struct ClientSession {
     reconnection: Option<Box<Reconnection>>,
 }
 
+#[cold]
 pub fn duplicate_xid() -> RpcError {
     RpcError::with(RPC_CANTSEND, libc::EBUSY).because("a call with the same xid is in flight")
 }
@@ -213,7 +179,9 @@ impl ClientSession {
 
     #[inline]
     pub fn check(&self) -> Result<(), RpcError> {
-        self.failure.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+        let Some(error) = &self.failure else { return Ok(()) };
+        cold_path();
+        Err(error.clone())
     }
 
     /// Whether it holds no call, and so has all its credits.
@@ -240,7 +208,8 @@ impl ClientSession {
 
     /// The mark and the xid of a call that is about to be submitted, if it is to have one.
     pub fn next_mark(&self, one_way: bool, asynchronous: bool) -> Option<(Mark, Xid)> {
-        let (queued, beside) = (self.queue.last_xid(), self.calls.any_unanswered());
+        let (queued, beside) =
+            (self.queue.last_xid(&self.calls.slots), self.calls.any_unanswered());
         let mark = self.overlap.next_mark(queued, one_way, asynchronous, beside);
         mark.filter(|&(_, xid)| !self.is_mark_spent(xid))
     }
@@ -253,27 +222,42 @@ impl ClientSession {
         }
     }
 
-    #[inline]
-    fn has_room(&mut self, link: &mut LinkSlot) -> bool {
-        if self.fence == Fence::Unsure && self.requester.is_some() {
-            self.check_fence();
-        }
-        match (self.way(), &mut self.requester, link) {
-            (Way::Link, Some((requester, _)), Some(link)) => {
-                self.fence == Fence::Clear && requester.has_room(&mut **link)
+    /// Which way can take the call now, if it is next.
+    #[inline(always)]
+    fn way_with_room(&mut self, link: &mut LinkSlot) -> Option<Way> {
+        if self.fence != Fence::Clear && self.requester.is_some() {
+            cold_path();
+            if self.fence == Fence::Unsure {
+                self.check_fence();
             }
-            _ => self.stream_has_room(),
+            match self.fence {
+                Fence::Clear => {}
+                Fence::Raised => return None,
+                _ => return self.stream_has_room().then_some(Way::Stream),
+            }
+        }
+        match (&mut self.requester, link) {
+            (Some((requester, _)), Some(link)) => {
+                requester.has_room(&mut **link).then_some(Way::Link)
+            }
+            _ => self.stream_has_room().then_some(Way::Stream),
         }
     }
 
     /// Whether the link still has an earlier call with this xid. A one-way call is soon done with.
     /// One that timed out may never be, so the link is given up if there is a stream.
-    #[inline]
+    #[inline(always)]
     fn must_wait_for_xid(&mut self, link: &mut LinkSlot, xid: Xid) -> bool {
-        let earlier = self.requester.as_mut().and_then(|(requester, _)| requester.unwanted(xid));
-        match earlier {
+        self.requester.as_ref().is_some_and(|(it, _)| it.may_have_unwanted())
+            && self.check_unwanted(link, xid)
+    }
+
+    #[inline(never)]
+    fn check_unwanted(&mut self, link: &mut LinkSlot, xid: Xid) -> bool {
+        let slots = &self.calls.slots;
+        match self.requester.as_mut().and_then(|(it, _)| it.unwanted(slots, xid)) {
             None => return false,
-            Some(earlier) if earlier.one_way || self.backlog.is_none() => {}
+            Some(earlier) if slots[earlier].call.is_one_way() || self.backlog.is_none() => {}
             Some(_) => self.fail_over(link, "a call has the xid of one that timed out"),
         }
         self.requester.is_some()
@@ -285,24 +269,30 @@ impl ClientSession {
         Some(requester.staging())
     }
 
-    /// Sends a call, or queues it.
-    #[inline]
+    /// Sends a call, or queues it. If it expects a reply, its caller holds the slot.
+    #[inline(always)]
     pub fn submit(
         &mut self,
         link: &mut LinkSlot,
-        call: &Call,
+        call: Call,
         message: Message,
-    ) -> Result<(), RpcError> {
-        self.check()?;
+    ) -> Result<SlotIndex, Box<RpcError>> {
+        if self.has_failed() {
+            return Err(self.refusal());
+        }
         self.announce_overlap(link);
-        if !self.calls.add(call, Location::OnLink) {
-            return Err(duplicate_xid());
-        }
+        let index =
+            self.calls.open(call, message, Location::OnLink).ok_or_else(|| self.refusal())?;
         if call.idempotent {
-            self.keep_for_resending(call, &message);
+            self.keep_for_resending(index);
         }
-        self.send_or_queue(link, call, message);
-        Ok(())
+        self.send_or_queue(link, call, index);
+        Ok(index)
+    }
+
+    #[cold]
+    fn refusal(&self) -> Box<RpcError> {
+        self.failure.clone().unwrap_or_else(duplicate_xid).into()
     }
 
     /// Tells whether a long call may be written to the stream as it is encoded, once the actions
@@ -339,7 +329,7 @@ impl ClientSession {
         self.reconnect_if_due();
     }
 
-    #[inline]
+    #[inline(always)]
     fn announce_overlap(&mut self, link: &mut LinkSlot) {
         if self.overlap.must_announce(self.calls.any_unanswered()) {
             self.send_overlap(link);
@@ -352,24 +342,29 @@ impl ClientSession {
         let header = CallHeader { xid: control::OVERLAP_XID, procedure: Procedure::default() };
         let call = Call::new(header, Expect::Batched);
         match Message::copy_of(Request::Overlap.write(header.xid).bytes()) {
-            Ok(message) => self.send_or_queue(link, &call, message),
+            Ok(message) => {
+                let index = self.calls.slots.open(call, message, Location::OnLink).0;
+                self.send_or_queue(link, call, index)
+            }
             Err(error) => self.fail(link, RpcError::io(RPC_CANTSEND, &error)),
         }
     }
 
-    #[inline]
-    fn send_or_queue(&mut self, link: &mut LinkSlot, call: &Call, message: Message) {
-        let xid = call.header.xid;
-        if !self.must_wait_for_xid(link, xid) && self.queue.is_empty() && self.has_room(link) {
-            return self.send(link, call, message);
+    #[inline(always)]
+    fn send_or_queue(&mut self, link: &mut LinkSlot, call: Call, index: SlotIndex) {
+        if !self.must_wait_for_xid(link, call.header.xid)
+            && self.queue.is_empty()
+            && let Some(way) = self.way_with_room(link)
+        {
+            return self.send(link, way, call, index);
         }
-        self.queue_call(call, message);
+        self.queue_call(index);
     }
 
-    #[inline(never)]
-    fn queue_call(&mut self, call: &Call, message: Message) {
-        let number = self.queue.push(*call, message);
-        self.calls.relocate(call.header.xid, Location::Queued(number));
+    #[cold]
+    fn queue_call(&mut self, index: SlotIndex) {
+        self.queue.push(&mut self.calls.slots, index);
+        self.calls.relocate(index, Location::Queued);
         self.reconnect_if_due();
         // Credits come with replies, and the calls in flight may be waiting for this one.
         if let Some((requester, _)) = &self.requester
@@ -381,32 +376,31 @@ impl ClientSession {
         }
     }
 
-    #[inline]
-    fn send(&mut self, link: &mut LinkSlot, call: &Call, message: Message) {
-        let (xid, one_way) = (call.header.xid, call.is_one_way());
-        if let (Way::Link, Some((requester, _)), Some(open)) =
-            (self.way(), &mut self.requester, link.as_deref_mut())
-        {
-            let expected = self.estimates.get(&call.header.procedure, one_way);
-            if call.asynchronous {
-                requester.expect_several();
-            }
-            if expected > crate::fabric::INLINE_SIZE {
-                open.use_in_place(call.lends);
-            }
-            if let Err(error) =
-                requester.submit(open, Submission { xid, message, expected, one_way })
-            {
-                self.fail_over(link, &error.to_string());
-            }
-            return;
+    #[inline(always)]
+    fn send(&mut self, link: &mut LinkSlot, way: Way, call: Call, index: SlotIndex) {
+        let (Way::Link, Some((requester, _)), Some(open)) =
+            (way, &mut self.requester, link.as_deref_mut())
+        else {
+            return self.send_on_stream(index);
+        };
+        let expected = self.estimates.get(&call.header.procedure, call.is_one_way());
+        if let Err(error) = requester.submit(open, &mut self.calls.slots, index, call, expected) {
+            self.link_failed(link, error);
         }
-        let pace = if call.expect == Expect::Batched { Pace::Held } else { Pace::Now };
-        self.send_on_stream(xid, one_way, Record { pace, ..Record::of(message) });
     }
 
-    fn send_on_stream(&mut self, xid: Xid, one_way: bool, record: Record) {
-        self.calls.relocate(xid, Location::OnSocket);
+    #[inline(never)]
+    fn send_on_stream(&mut self, index: SlotIndex) {
+        let slot = &mut self.calls.slots[index];
+        let (call, message) = (slot.call, std::mem::take(&mut slot.message));
+        self.calls.relocate(index, Location::OnSocket);
+        self.calls.slots.release(index);
+        let pace = if call.expect == Expect::Batched { Pace::Held } else { Pace::Now };
+        self.write(call.header.xid, call.is_one_way(), Record { pace, ..Record::of(message) });
+    }
+
+    #[inline]
+    fn write(&mut self, xid: Xid, one_way: bool, record: Record) {
         self.note_streamed(xid, one_way);
         self.backlog = self.backlog.map(|backlog| backlog + record.message.len());
         self.actions.push_back(Action::Send(record));
@@ -433,13 +427,16 @@ impl ClientSession {
 
     #[inline(never)]
     fn send_from_queue(&mut self, link: &mut LinkSlot) {
-        while let Some(xid) = self.queue.first_xid()
-            && !self.must_wait_for_xid(link, xid)
-            && self.has_room(link)
-            && let Some((call, message)) = self.queue.pop()
+        while let Some(first) = self.queue.first()
+            && !self.must_wait_for_xid(link, self.calls.slots[first].xid())
+            // A fail-over has sent some itself.
+            && let Some(index) = self.queue.first()
+            && let Some(way) = self.way_with_room(link)
         {
-            self.calls.relocate(call.header.xid, Location::OnLink);
-            self.send(link, &call, message);
+            let call = self.calls.slots[index].call;
+            self.queue.remove(&mut self.calls.slots, index);
+            self.calls.relocate(index, Location::OnLink);
+            self.send(link, way, call, index);
         }
     }
 
@@ -466,30 +463,52 @@ impl ClientSession {
     pub fn has_handed_over(&self, link: &LinkSlot, batched: bool) -> bool {
         let on_link = |((requester, _), link): (&(Requester, _), &dyn Link)| match batched {
             true => !requester.is_sending_pieces(),
-            false => requester.has_handed_over(link),
+            false => requester.has_handed_over(link, &self.calls.slots),
         };
         !self.queue.has_one_way()
             && self.requester.as_ref().zip(link.as_deref()).is_none_or(on_link)
     }
 
     /// Handles the link's next message; false if there is none.
-    #[inline]
+    #[inline(always)]
     pub fn poll_link(&mut self, link: &mut LinkSlot) -> bool {
         let (Some((requester, _)), Some(open)) = (&mut self.requester, link.as_deref_mut()) else {
             return false;
         };
-        match requester.poll(open, |xid, outcome| file(&mut self.calls, xid, outcome)) {
-            Ok(false) => return false,
-            Ok(true) => {
-                self.last_answer = self.calls.now;
-                if self.callbacks.is_some() {
-                    self.attend_to_reverse(link);
-                }
-                self.send_queued(link)
+        match open.receive() {
+            Ok(None) => return false,
+            Ok(Some(mut send)) => match requester.take_plain(&mut self.calls.slots, &mut send) {
+                Some(index) => self.calls.answer_with(index, send),
+                None if self.take_send(link, send) => {}
+                None => return true,
+            },
+            Err(error) => {
+                self.link_failed(link, error);
+                return true;
             }
-            Err(error) => self.fail_over(link, &error.to_string()),
         }
+        self.last_answer = self.calls.now;
+        if self.callbacks.is_some() {
+            self.attend_to_reverse(link);
+        }
+        self.send_queued(link);
         true
+    }
+
+    /// False if the link has failed.
+    #[inline(never)]
+    fn take_send(&mut self, link: &mut LinkSlot, send: Message) -> bool {
+        let (Some((requester, _)), Some(open)) = (&mut self.requester, link.as_deref_mut()) else {
+            return false;
+        };
+        let taken = requester.take(open, &mut self.calls.slots, send);
+        let filed = taken.map(|ended| file(&mut self.calls, ended));
+        filed.map_err(|error| self.link_failed(link, error)).is_ok()
+    }
+
+    #[cold]
+    fn link_failed(&mut self, link: &mut LinkSlot, error: std::io::Error) {
+        self.fail_over(link, &error.to_string());
     }
 
     /// Handles a record from the stream.
@@ -521,10 +540,11 @@ impl ClientSession {
             }
             None => {}
         }
-        if let (Some(Location::OnLink), Some((requester, _)), Some(link)) =
-            (self.calls.location(xid), &mut self.requester, link.as_deref_mut())
+        if let (Some((requester, _)), Some(link)) = (&mut self.requester, link.as_deref_mut())
+            && let Some(index) = self.calls.slots.find(xid)
+            && self.calls.slots[index].location() == Some(Location::OnLink)
         {
-            requester.settle(link, xid);
+            requester.settle(link, &mut self.calls.slots[index]);
         }
         self.overlap.note_reply(xid);
         self.calls.deliver(xid, Ok(record));
@@ -579,31 +599,44 @@ impl ClientSession {
     }
 
     /// Ends a call, with whatever outcome it has by now.
-    #[inline]
-    pub fn finish(&mut self, link: &mut LinkSlot, xid: Xid) -> Option<Outcome> {
-        let mut removed = self.calls.remove(xid)?;
+    #[inline(always)]
+    pub fn finish(&mut self, link: &mut LinkSlot, index: SlotIndex) -> Outcome {
+        if self.reconnection.is_none()
+            && let Some((reply, call)) = self.calls.take_reply(index)
+        {
+            self.estimates.learn(&call.header.procedure, reply.len());
+            return Ok(reply);
+        }
+        self.leave(link, index)
+    }
+
+    #[inline(never)]
+    fn leave(&mut self, link: &mut LinkSlot, index: SlotIndex) -> Outcome {
+        let mut removed = self.calls.leave(index);
         if let Some(reconnection) = &mut self.reconnection {
-            reconnection.finish(xid, &mut removed);
+            reconnection.finish(&mut self.calls.slots[index], &mut removed);
         }
-        match (&removed.outcome, removed.abandoned) {
-            (Ok(reply), _) => self.estimates.learn(&removed.procedure, reply.len()),
-            (_, Some(location)) => self.abandon(link, xid, location, removed.asynchronous),
-            _ => {}
+        if let Ok(reply) = &removed.outcome {
+            self.estimates.learn(&self.calls.slots[index].call.header.procedure, reply.len());
         }
-        Some(removed.outcome)
+        match removed.abandoned {
+            Some(location) => self.abandon(link, index, location),
+            None => self.calls.slots.release(index),
+        }
+        removed.outcome
     }
 }
 
-/// Files what a link says of a call.
-#[inline(always)]
-fn file(calls: &mut PendingCalls, xid: Xid, outcome: rpcrdma::Outcome) {
-    match outcome {
-        // It is of an earlier call with the same xid.
-        _ if calls.is_queued(xid) => {}
-        rpcrdma::Outcome::Reply(reply) => calls.deliver(xid, Ok(reply)),
-        rpcrdma::Outcome::Refused(cause) => {
-            calls.deliver(xid, Err(RpcError::with(RPC_CANTRECV, libc::EMSGSIZE).because(cause)))
+/// Files what a link says of a call, if it is done with one.
+fn file(calls: &mut PendingCalls, ended: Option<(SlotIndex, rpcrdma::Outcome)>) {
+    match ended {
+        None => {}
+        Some((index, rpcrdma::Outcome::Reply(reply))) => calls.answer(index, Ok(reply)),
+        Some((index, rpcrdma::Outcome::Refused(cause))) => calls
+            .answer(index, Err(RpcError::with(RPC_CANTRECV, libc::EMSGSIZE).because(cause).into())),
+        Some((index, rpcrdma::Outcome::Taken)) => {
+            calls.relocate(index, Location::Taken);
+            calls.slots.release(index);
         }
-        rpcrdma::Outcome::Taken(call) => calls.relocate(xid, Location::Taken(call)),
     }
 }

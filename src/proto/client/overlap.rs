@@ -163,7 +163,7 @@ impl Overlap {
 
     /// A call is about to be made, maybe `beside` others. Tells whether the server must first be
     /// told, so that it keeps the calls apart.
-    #[inline]
+    #[inline(always)]
     pub fn must_announce(&mut self, beside: bool) -> bool {
         let due = match self.told {
             Told::OneAtATime => beside && self.server_is_rdmarpc(),

@@ -1,66 +1,28 @@
-//! The calls that wait for their replies. Every operation takes the same time however many do.
+//! The calls that wait for their replies, and when each times out. Every operation takes the same time
+//! however many do.
 
 use super::restarts::Restarts;
-use super::table::Table;
-use super::{Call, Expect};
 use crate::abi::RPC_TIMEDOUT;
 use crate::abi::error::RpcError;
 use crate::message::Message;
+use crate::proto::slots::{Call, Expect, Location, Slot, SlotIndex, Slots, State};
 use crate::sys::Time;
-use crate::wire::rpc::{Procedure, Xid};
-use std::collections::VecDeque;
+use crate::wire::rpc::Xid;
 use std::time::Duration;
 
-pub type Outcome = Result<Message, RpcError>;
-
-/// Where an unanswered call is.
-pub enum Location {
-    /// In the session's queue, under this number.
-    Queued(u64),
-    OnLink,
-    OnSocket,
-    /// The server has it from the link, and will reply on the stream. A process that the server
-    /// forked may still read the call from shared memory, so its message is kept.
-    Taken(#[expect(dead_code)] Message),
-}
-
-impl Location {
-    fn awaits_socket(&self) -> bool {
-        matches!(self, Self::OnSocket | Self::Taken(_))
-    }
-}
-
-enum State {
-    Unanswered(Location),
-    Answered(Message),
-    Failed(Box<RpcError>),
-}
-
-struct Entry {
-    procedure: Procedure,
-    number: u64,
-    began: Time,
-    timeout: Duration,
-    asynchronous: bool,
-    /// It is to be listed in `completed`.
-    watched: bool,
-    state: State,
-}
+/// It fits in two registers.
+pub type Outcome = Result<Message, Box<RpcError>>;
 
 /// A call whose caller has left.
 pub struct Removed {
-    pub procedure: Procedure,
     pub outcome: Outcome,
     /// Where it was, if it has timed out.
     pub abandoned: Option<Location>,
-    pub asynchronous: bool,
 }
 
 #[derive(Default)]
 pub struct PendingCalls {
-    entries: Table<Entry>,
-    /// The unanswered calls in the order made, and some that have ended, but never in front.
-    order: VecDeque<Xid>,
+    pub slots: Slots,
     unanswered: usize,
     on_socket: usize,
     asynchronous: usize,
@@ -71,44 +33,48 @@ pub struct PendingCalls {
     restarts: Restarts,
     /// The number of the call that has the stream while it is encoded.
     held_from: Option<u64>,
-    /// False only if no call is in the queue.
-    any_queued: bool,
     /// The watched calls that have had their outcomes since this was last emptied.
     pub completed: Vec<Xid>,
 }
 
 impl PendingCalls {
-    /// Notes a call that expects a reply. False if one with its xid is pending: neither could be
-    /// sure of its own reply.
-    #[inline]
-    pub fn add(&mut self, call: &Call, location: Location) -> bool {
-        let Expect::Reply(timeout) = call.expect else { return true };
-        if self.contains(call.header.xid) {
-            return false;
+    /// Gives a call a slot. `None` if it expects a reply and one with its xid is pending: neither
+    /// could be sure of its own reply.
+    #[inline(always)]
+    pub fn open(&mut self, call: Call, message: Message, location: Location) -> Option<SlotIndex> {
+        if !call.is_one_way() && self.slots.used() > 0 && self.contains(call.header.xid) {
+            return None;
         }
-        self.on_socket += location.awaits_socket() as usize;
-        self.made += 1;
-        self.entries.insert(
-            call.header.xid,
-            Entry {
-                number: self.made,
-                procedure: call.header.procedure,
-                began: self.now,
-                timeout,
-                asynchronous: call.asynchronous,
-                watched: false,
-                state: State::Unanswered(location),
-            },
-        );
-        self.order.push_back(call.header.xid);
-        self.unanswered += 1;
-        self.asynchronous += call.asynchronous as usize;
-        true
+        let (index, slot) = self.slots.open(call, message, location);
+        if !call.is_one_way() {
+            self.made += 1;
+            (slot.number, slot.began) = (self.made, self.now);
+            self.on_socket += location.awaits_socket() as usize;
+            self.unanswered += 1;
+            self.asynchronous += call.asynchronous as usize;
+        }
+        Some(index)
+    }
+
+    /// The same for a call that has been sent.
+    pub fn add(&mut self, call: &Call, location: Location) -> bool {
+        call.is_one_way() || self.open(*call, Message::default(), location).is_some()
+    }
+
+    #[inline(always)]
+    pub fn contains(&self, xid: Xid) -> bool {
+        self.slots.find(xid).is_some()
     }
 
     #[inline]
-    pub fn contains(&self, xid: Xid) -> bool {
-        self.entries.get(xid).is_some()
+    fn get(&self, xid: Xid) -> Option<&Slot> {
+        Some(&self.slots[self.slots.find(xid)?])
+    }
+
+    fn change(&mut self, xid: Xid, change: impl FnOnce(&mut Slot)) {
+        if let Some(index) = self.slots.find(xid) {
+            change(&mut self.slots[index]);
+        }
     }
 
     /// The next call has the stream while it is encoded. Its timeout and those of later calls
@@ -119,8 +85,7 @@ impl PendingCalls {
 
     pub fn release(&mut self) {
         if let Some(first) = self.held_from.take() {
-            self.restarts.note_answer(first - 1, self.now);
-            self.bound_restarts();
+            self.restart_after(first - 1);
         }
     }
 
@@ -129,9 +94,8 @@ impl PendingCalls {
         self.held_from.is_some()
     }
 
-    #[inline]
     pub fn is_queued(&self, xid: Xid) -> bool {
-        self.any_queued && matches!(self.location(xid), Some(Location::Queued(_)))
+        self.location(xid) == Some(Location::Queued)
     }
 
     pub fn unanswered(&self) -> usize {
@@ -155,133 +119,150 @@ impl PendingCalls {
     }
 
     #[inline]
-    pub fn location(&self, xid: Xid) -> Option<&Location> {
-        match &self.entries.get(xid)?.state {
-            State::Unanswered(location) => Some(location),
-            _ => None,
-        }
+    pub fn location(&self, xid: Xid) -> Option<Location> {
+        self.get(xid)?.location()
     }
 
     /// When a call times out, as things stand; `None` if it has its outcome.
-    #[inline(always)]
     pub fn deadline(&self, xid: Xid) -> Option<Time> {
-        let entry = self.entries.get(xid).filter(|it| matches!(it.state, State::Unanswered(_)))?;
-        let began = match self.held_from {
-            Some(first) if entry.number >= first => self.now,
-            _ => entry.began.max(self.restarts.of(entry.number)),
+        self.deadline_of(self.get(xid)?)
+    }
+
+    #[inline]
+    fn deadline_of(&self, slot: &Slot) -> Option<Time> {
+        let (Some(_), Expect::Reply(timeout)) = (slot.location(), slot.call.expect) else {
+            return None;
         };
-        Some(began + entry.timeout)
+        let began = match self.held_from {
+            Some(first) if slot.number >= first => self.now,
+            _ => slot.began.max(self.restarts.of(slot.number)),
+        };
+        Some(began + timeout)
     }
 
     pub fn asynchronous_deadlines(&self) -> impl Iterator<Item = (Time, Xid)> {
-        let calls = self.entries.iter().filter(|(_, entry)| entry.asynchronous);
-        calls.filter_map(|(xid, _)| Some((self.deadline(xid)?, xid)))
+        let calls = self.slots.wanted().filter(|(_, slot)| slot.call.asynchronous);
+        calls.filter_map(|(_, slot)| Some((self.deadline_of(slot)?, slot.xid())))
     }
 
-    pub fn relocate(&mut self, xid: Xid, to: Location) {
-        if let Some(Entry { state: State::Unanswered(location), .. }) = self.entries.get_mut(xid) {
+    #[inline]
+    pub fn relocate(&mut self, index: SlotIndex, to: Location) {
+        if let State::Unanswered(location) = &mut self.slots[index].state {
             self.on_socket += to.awaits_socket() as usize;
-            self.any_queued |= matches!(to, Location::Queued(_));
             self.on_socket -= std::mem::replace(location, to).awaits_socket() as usize;
         }
     }
 
     /// Has the call listed in `completed` when it has its outcome.
     pub fn watch(&mut self, xid: Xid) {
-        if let Some(entry) = self.entries.get_mut(xid) {
-            entry.watched = true;
-        }
-    }
-
-    pub fn is_asynchronous(&self, xid: Xid) -> bool {
-        self.entries.get(xid).is_some_and(|entry| entry.asynchronous)
+        self.change(xid, |slot| slot.is_watched = true);
     }
 
     /// Its timeout starts now.
     pub fn restart(&mut self, xid: Xid) {
-        if let Some(entry) = self.entries.get_mut(xid) {
-            entry.began = self.now;
-        }
+        let now = self.now;
+        self.change(xid, |slot| slot.began = now);
     }
 
     /// Sees that a call which has timed out stays so, even if an earlier one is answered.
     pub fn expire(&mut self, xid: Xid) {
-        if let Some(entry) = self.entries.get_mut(xid) {
-            entry.timeout = Duration::ZERO;
-        }
+        self.change(xid, |slot| slot.call.expect = Expect::Reply(Duration::ZERO));
     }
 
-    /// A reply that nobody waits for is dropped: a late one, or a second.
-    #[inline]
+    /// Files an outcome that has come by another way than a link.
     pub fn deliver(&mut self, xid: Xid, outcome: Outcome) {
-        let Some(entry) = self.entries.get_mut(xid) else {
-            self.restarts.note_late_answer(xid, self.now);
-            return self.bound_restarts();
-        };
-        let State::Unanswered(location) = &entry.state else { return };
-        self.on_socket -= location.awaits_socket() as usize;
-        entry.state = match outcome {
-            Ok(reply) if self.uncollected >= super::FEW => State::Answered(reply.compacted()),
-            Ok(reply) => State::Answered(reply),
-            Err(error) => State::Failed(error.into()),
-        };
-        self.uncollected += entry.asynchronous as usize;
-        if entry.watched {
-            self.completed.push(xid);
-        }
-        let number = entry.number;
-        if self.end(xid) {
-            self.restarts.restart_all(self.now);
-        } else {
-            self.restarts.note_answer(number, self.now);
-            self.bound_restarts();
+        match self.slots.find(xid) {
+            Some(index) => self.answer(index, outcome),
+            None => self.note_late_answer(xid),
         }
     }
 
-    fn bound_restarts(&mut self) {
-        if self.restarts.len() > 2 * self.unanswered + 64 {
-            for xid in &self.order {
-                let entry = self.entries.get_mut(*xid).into_iter();
-                entry.for_each(|entry| {
-                    entry.began = entry.began.max(self.restarts.of(entry.number))
-                });
+    /// Files an outcome, and [releases](Slots::release) the slot.
+    pub fn answer(&mut self, index: SlotIndex, outcome: Outcome) {
+        if self.file(index, outcome.map_or_else(State::Failed, State::Answered)) {
+            self.slots.release(index);
+        }
+    }
+
+    /// The same for a slot that has let go of its message.
+    #[inline(always)]
+    pub fn answer_with(&mut self, index: SlotIndex, reply: Message) {
+        self.file(index, State::Answered(reply));
+    }
+
+    /// An outcome that nobody waits for is dropped, a late one or a second, and its slot released. That
+    /// is false.
+    #[inline(always)]
+    fn file(&mut self, index: SlotIndex, outcome: State) -> bool {
+        let slot = &mut self.slots[index];
+        let Some(location) = slot.location() else {
+            drop(outcome);
+            self.drop_answer(index);
+            return false;
+        };
+        std::mem::forget(std::mem::replace(&mut slot.state, outcome));
+        self.unanswered -= 1;
+        if location != Location::OnLink
+            || slot.call.asynchronous
+            || slot.is_watched
+            || self.unanswered > 0
+        {
+            self.note_answer(index, location);
+        }
+        true
+    }
+
+    /// What a lone synchronous call on a link does not need.
+    #[inline(never)]
+    fn note_answer(&mut self, index: SlotIndex, location: Location) {
+        let slot = &mut self.slots[index];
+        if self.uncollected >= super::FEW
+            && let State::Answered(reply) = &mut slot.state
+        {
+            *reply = std::mem::take(reply).compacted();
+        }
+        self.on_socket -= location.awaits_socket() as usize;
+        self.uncollected += slot.call.asynchronous as usize;
+        if slot.is_watched {
+            self.completed.push(slot.xid());
+        }
+        if self.unanswered > 0 {
+            self.restart_after(self.slots[index].number);
+        }
+    }
+
+    #[cold]
+    fn drop_answer(&mut self, index: SlotIndex) {
+        if matches!(self.slots[index].state, State::Unwanted) {
+            self.note_late_answer(self.slots[index].xid());
+        }
+        self.slots.release(index);
+    }
+
+    fn note_late_answer(&mut self, xid: Xid) {
+        if let Some(number) = self.restarts.take_overdue(xid) {
+            self.restart_after(number);
+        }
+    }
+
+    /// The timeouts of the calls after this one start now.
+    #[inline]
+    fn restart_after(&mut self, number: u64) {
+        self.restarts.note_answer(number, self.now);
+        if self.restarts.len() > 2 * self.slots.capacity() + 64 {
+            for slot in self.slots.iter_mut() {
+                slot.began = slot.began.max(self.restarts.of(slot.number));
             }
             self.restarts.forget_answers();
         }
     }
 
-    /// A call is no longer unanswered. Tells whether it was the oldest.
-    #[inline]
-    fn end(&mut self, xid: Xid) -> bool {
-        self.unanswered -= 1;
-        self.any_queued &= self.unanswered > 0;
-        let oldest = self.order.front() == Some(&xid);
-        if oldest {
-            self.order.pop_front();
-        }
-        if self.order.len() > self.unanswered {
-            self.tidy_order();
-        }
-        oldest
-    }
-
-    #[inline(never)]
-    fn tidy_order(&mut self) {
-        let mut order = std::mem::take(&mut self.order);
-        while order.front().is_some_and(|xid| self.location(*xid).is_none()) {
-            order.pop_front();
-        }
-        if order.len() > 2 * self.unanswered + 64 {
-            // A program may use one xid again and again.
-            let mut seen = rustc_hash::FxHashSet::default();
-            order.retain(|xid| self.location(*xid).is_some() && seen.insert(*xid));
-        }
-        self.order = order;
-    }
-
-    /// The unanswered calls in the order made, among some that have ended.
-    pub fn in_order(&self) -> Vec<Xid> {
-        self.order.iter().copied().collect()
+    /// The unanswered calls, in the order made.
+    pub fn in_order(&self) -> Vec<SlotIndex> {
+        let unanswered = self.slots.wanted().filter(|(_, slot)| slot.location().is_some());
+        let mut all: Vec<_> = unanswered.map(|(index, _)| index).collect();
+        all.sort_unstable_by_key(|&index| self.slots[index].number);
+        all
     }
 
     /// How many calls have awaited replies.
@@ -290,8 +271,8 @@ impl PendingCalls {
     }
 
     pub fn fail_all(&mut self, error: &RpcError) {
-        while let Some(&xid) = self.order.front().filter(|_| self.any_unanswered()) {
-            self.deliver(xid, Err(error.clone()));
+        for index in self.in_order() {
+            self.answer(index, Err(error.clone().into()));
         }
     }
 
@@ -302,22 +283,48 @@ impl PendingCalls {
         }
     }
 
-    /// Ends a call. One that has no outcome has timed out.
-    #[inline]
-    pub fn remove(&mut self, xid: Xid) -> Option<Removed> {
-        let Entry { procedure, number, asynchronous, state, .. } = self.entries.remove(xid)?;
-        self.asynchronous -= asynchronous as usize;
-        let (outcome, abandoned) = match state {
-            State::Answered(reply) => (Ok(reply), None),
-            State::Failed(error) => (Err(*error), None),
+    /// See [`Slots::take_reply`].
+    #[inline(always)]
+    pub fn take_reply(&mut self, index: SlotIndex) -> Option<(Message, &Call)> {
+        let (reply, call) = self.slots.take_reply(index)?;
+        if call.asynchronous {
+            (self.asynchronous, self.uncollected) = (self.asynchronous - 1, self.uncollected - 1);
+        }
+        Some((reply, call))
+    }
+
+    /// The caller leaves. A call that has no outcome has timed out. The slot is yet to be released.
+    pub fn leave(&mut self, index: SlotIndex) -> Removed {
+        let asynchronous = self.slots[index].call.asynchronous as usize;
+        let state = self.slots.leave(index);
+        self.asynchronous -= asynchronous;
+        let outcome = match state {
+            State::Answered(reply) => Ok(reply),
+            State::Failed(error) => Err(error),
             State::Unanswered(location) => {
-                self.on_socket -= location.awaits_socket() as usize;
-                self.end(xid);
-                self.restarts.note_timeout(xid, number);
-                (Err(RpcError::new(RPC_TIMEDOUT)), Some(location))
+                self.time_out(index, location);
+                return Removed {
+                    outcome: Err(RpcError::new(RPC_TIMEDOUT).into()),
+                    abandoned: Some(location),
+                };
             }
+            State::Unwanted => unreachable!("it has a caller"),
         };
-        self.uncollected -= (asynchronous && abandoned.is_none()) as usize;
-        Some(Removed { procedure, outcome, abandoned, asynchronous })
+        self.uncollected -= asynchronous;
+        Removed { outcome, abandoned: None }
+    }
+
+    #[cold]
+    fn time_out(&mut self, index: SlotIndex, location: Location) {
+        self.on_socket -= location.awaits_socket() as usize;
+        self.unanswered -= 1;
+        self.restarts.note_timeout(self.slots[index].xid(), self.slots[index].number);
+    }
+
+    /// Ends a call that no queue or link has.
+    pub fn remove(&mut self, index: SlotIndex) -> Removed {
+        let removed = self.leave(index);
+        self.slots.release(index);
+        removed
     }
 }

@@ -1,14 +1,14 @@
 //! Calls that wait for a credit, or for room on the stream.
 
-use super::{Call, FEW};
-use crate::message::Message;
+use super::FEW;
+use crate::proto::slots::{SlotIndex, Slots};
 use crate::wire::control::OVERLAP_XID;
 use crate::wire::rpc::Xid;
 use std::collections::BTreeMap;
 
 #[derive(Default)]
 pub struct SendQueue {
-    calls: BTreeMap<u64, (Call, Message)>,
+    calls: BTreeMap<u64, SlotIndex>,
     next_number: u64,
     one_way: usize,
 }
@@ -19,39 +19,51 @@ impl SendQueue {
         self.calls.is_empty()
     }
 
-    #[inline]
-    pub fn first_xid(&self) -> Option<Xid> {
-        self.calls.first_key_value().map(|(_, (call, _))| call.header.xid)
+    pub fn first(&self) -> Option<SlotIndex> {
+        self.calls.first_key_value().map(|(_, index)| *index)
     }
 
     /// That of the program's last call.
-    pub fn last_xid(&self) -> Option<Xid> {
-        self.calls.values().map(|(call, _)| call.header.xid).rfind(|&xid| xid != OVERLAP_XID)
+    pub fn last_xid(&self, slots: &Slots) -> Option<Xid> {
+        self.calls.values().map(|&index| slots[index].xid()).rfind(|&xid| xid != OVERLAP_XID)
     }
 
     pub fn has_one_way(&self) -> bool {
         self.one_way > 0
     }
 
-    /// Returns the call's number in the queue.
-    pub fn push(&mut self, call: Call, message: Message) -> u64 {
-        let message = if self.calls.len() >= FEW { message.compacted() } else { message };
+    pub fn push(&mut self, slots: &mut Slots, index: SlotIndex) {
+        let slot = &mut slots[index];
+        if self.calls.len() >= FEW {
+            slot.message = std::mem::take(&mut slot.message).compacted();
+        }
         self.next_number += 1;
-        self.one_way += call.is_one_way() as usize;
-        self.calls.insert(self.next_number, (call, message));
-        self.next_number
+        self.one_way += slot.call.is_one_way() as usize;
+        slot.queued = self.next_number;
+        self.calls.insert(slot.queued, index);
     }
 
-    pub fn drop_one_way(&mut self) {
-        self.calls.retain(|_, (call, _)| !call.is_one_way());
-        self.one_way = 0;
+    /// The caller is to send the call, or to release its slot.
+    pub fn remove(&mut self, slots: &mut Slots, index: SlotIndex) {
+        let slot = &mut slots[index];
+        if self.calls.remove(&std::mem::take(&mut slot.queued)).is_some() {
+            self.one_way -= slot.call.is_one_way() as usize;
+        }
     }
 
-    pub fn pop(&mut self) -> Option<(Call, Message)> {
-        self.remove(*self.calls.first_key_value()?.0)
+    /// Takes every call out, in order.
+    pub fn take_all(&mut self, slots: &mut Slots) -> Vec<SlotIndex> {
+        let all: Vec<_> = self.calls.values().copied().collect();
+        all.iter().for_each(|&index| self.remove(slots, index));
+        all
     }
 
-    pub fn remove(&mut self, number: u64) -> Option<(Call, Message)> {
-        self.calls.remove(&number).inspect(|(call, _)| self.one_way -= call.is_one_way() as usize)
+    pub fn drop_one_way(&mut self, slots: &mut Slots) {
+        for index in self.take_all(slots) {
+            match slots[index].call.is_one_way() {
+                true => slots.release(index),
+                false => self.push(slots, index),
+            }
+        }
     }
 }

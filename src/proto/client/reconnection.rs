@@ -1,30 +1,24 @@
 //! Going on over a new connection when the last has ended, for a program that has asked for that.
 
 use super::pending::Removed;
-use super::{Action, Call, ClientSession, Fence, Location};
+use super::{Action, ClientSession, Fence, Location, SlotIndex};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
 use crate::fabric::Link;
-use crate::message::Message;
 use crate::proto::rpcrdma::{Requester, Terms};
+use crate::proto::slots::{Resend, Slot, Slots};
 use crate::proto::{LinkSlot, Record};
 use crate::sys::Time;
 use crate::wire::control::{self, LinkId, Request};
 use crate::wire::mark::Mark;
 use crate::wire::rpc::Xid;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 use std::time::Duration;
 
 /// The pause between attempts doubles from the first of these to the second, until a call succeeds.
 const PAUSE: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(500)];
 /// An idempotent call is sent again this often. It may be what makes the server fail.
 const MOST_RESENDS: u32 = 3;
-
-struct Kept {
-    call: Call,
-    message: Message,
-    resends: u32,
-}
 
 struct Outage {
     /// What ended the connection, or the last attempt.
@@ -35,8 +29,6 @@ struct Outage {
 
 #[derive(Default)]
 pub struct Reconnection {
-    /// The idempotent calls.
-    kept: FxHashMap<Xid, Kept>,
     /// The marks that follow from the calls that are sent again. Their first successors may have had them.
     spent_marks: FxHashSet<Xid>,
     outage: Option<Outage>,
@@ -50,30 +42,38 @@ impl Reconnection {
         self.pause = (self.pause * 2).clamp(PAUSE[0], PAUSE[1]);
     }
 
-    fn again(&mut self, xid: Xid) -> Option<(Call, Message)> {
-        let kept = self.kept.get_mut(&xid).filter(|kept| kept.resends < MOST_RESENDS)?;
-        kept.resends += 1;
-        Some((kept.call, kept.message.slice(0..kept.message.len()).ok()?))
-    }
-
-    fn note_spent_marks(&mut self) {
-        let resent = self.kept.iter().filter(|(_, kept)| kept.resends > 0);
-        let marks = |(&xid, _)| [Mark::TakesTurns, Mark::Overlaps].map(|mark| mark.after(xid));
+    fn note_spent_marks(&mut self, slots: &Slots) {
+        let resent =
+            slots.wanted().filter(|(_, slot)| was_resent(slot)).map(|(_, slot)| slot.xid());
+        let marks = |xid| [Mark::TakesTurns, Mark::Overlaps].map(|mark| mark.after(xid));
         self.spent_marks = resent.flat_map(marks).collect();
     }
 
     /// A call that has found no connection in its time has not run, and says so.
     #[inline(never)]
-    pub fn finish(&mut self, xid: Xid, removed: &mut Removed) {
-        let was_sent = self.kept.remove(&xid).is_some_and(|kept| kept.resends > 0);
+    pub fn finish(&mut self, slot: &mut Slot, removed: &mut Removed) {
+        let was_sent = was_resent(slot);
+        slot.resend = None;
         match (&self.outage, &removed.abandoned) {
-            (Some(outage), Some(Location::Queued(_))) if !was_sent => {
-                removed.outcome = Err(outage.cause.clone())
+            (Some(outage), Some(Location::Queued)) if !was_sent => {
+                removed.outcome = Err(outage.cause.clone().into())
             }
             _ if removed.outcome.is_ok() => self.pause = Duration::ZERO,
             _ => {}
         }
     }
+}
+
+fn was_resent(slot: &Slot) -> bool {
+    slot.resend.as_ref().is_some_and(|resend| resend.count > 0)
+}
+
+/// Gives a slot its message back, if the call may be sent again.
+fn restore(slot: &mut Slot) -> Option<()> {
+    let resend = slot.resend.as_mut().filter(|resend| resend.count < MOST_RESENDS)?;
+    resend.count += 1;
+    slot.message = resend.message.slice(0..resend.message.len()).ok()?;
+    Some(())
 }
 
 impl ClientSession {
@@ -108,11 +108,13 @@ impl ClientSession {
 
     /// Without the memory for a copy, the call is treated as any other.
     #[inline(never)]
-    pub(super) fn keep_for_resending(&mut self, call: &Call, message: &Message) {
-        if let Some(reconnection) = self.reconnection.as_mut().filter(|_| !call.is_one_way())
-            && let Ok(message) = message.slice(0..message.len())
+    pub(super) fn keep_for_resending(&mut self, index: SlotIndex) {
+        let slot = &mut self.calls.slots[index];
+        if self.reconnection.is_some()
+            && !slot.call.is_one_way()
+            && let Ok(message) = slot.message.slice(0..slot.message.len())
         {
-            reconnection.kept.insert(call.header.xid, Kept { call: *call, message, resends: 0 });
+            slot.resend = Some(Resend { message, count: 0 }.into());
         }
     }
 
@@ -127,19 +129,18 @@ impl ClientSession {
             **callbacks = Default::default();
         }
         self.actions.push_back(Action::Disconnected);
-        let mut unsent = std::mem::take(&mut self.queue);
-        for xid in self.calls.in_order() {
-            if self.calls.location(xid).is_some() && !self.calls.is_queued(xid) {
-                match self.reconnection.as_mut().and_then(|it| it.again(xid)) {
-                    Some((call, message)) => self.queue_call(&call, message),
-                    None => self.calls.deliver(xid, Err(lost.clone())),
+        let unsent = self.queue.take_all(&mut self.calls.slots);
+        for index in self.calls.in_order() {
+            let slot = &mut self.calls.slots[index];
+            if slot.location() != Some(Location::Queued) {
+                match restore(slot) {
+                    Some(()) => self.queue_call(index),
+                    None => self.calls.answer(index, Err(lost.clone().into())),
                 }
             }
         }
-        self.reconnection.get_or_insert_default().note_spent_marks();
-        while let Some((call, message)) = unsent.pop() {
-            self.queue_call(&call, message);
-        }
+        self.reconnection.get_or_insert_default().note_spent_marks(&self.calls.slots);
+        unsent.into_iter().for_each(|index| self.queue_call(index));
     }
 
     /// When to try for a connection, if a call needs one. Not while a call is being written to the last.
@@ -162,14 +163,15 @@ impl ClientSession {
         if let Some(it) = &mut self.reconnection {
             it.pause_after(cause.clone(), self.calls.now);
         }
-        self.queue.drop_one_way();
+        self.queue.drop_one_way(&mut self.calls.slots);
         // An announcement of overlap may have been among them.
         self.overlap.renew(false);
     }
 
     /// Whether a call waits behind one that expects a reply. Every unanswered call must be queued.
     fn is_overlap_queued(&self) -> bool {
-        let last_is_one_way = self.queue.last_xid().is_some_and(|xid| !self.calls.is_queued(xid));
+        let last_is_one_way =
+            self.queue.last_xid(&self.calls.slots).is_some_and(|xid| !self.calls.is_queued(xid));
         self.calls.unanswered() + last_is_one_way as usize > 1
     }
 

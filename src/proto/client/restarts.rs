@@ -3,6 +3,7 @@
 //! Had the calls taken turns, none would have begun before every earlier one was answered. So an
 //! answer restarts the timeouts of all later calls. Calls are numbered in the order made.
 
+use crate::queue::Queue;
 use crate::sys::Time;
 use crate::wire::rpc::Xid;
 use std::collections::VecDeque;
@@ -13,7 +14,7 @@ const OVERDUE: usize = 64;
 #[derive(Default)]
 pub struct Restarts {
     all: Time,
-    /// Answers that came while an earlier call had none. Numbers and times both rise.
+    /// Answers that came while other calls had none. Numbers and times both rise.
     answers: Vec<(u64, Time)>,
     overdue: VecDeque<(Xid, u64)>,
 }
@@ -43,12 +44,9 @@ impl Restarts {
         self.overdue.push_back((xid, number));
     }
 
-    #[cold]
-    pub fn note_late_answer(&mut self, xid: Xid, now: Time) {
-        let index = self.overdue.iter().position(|&(overdue, _)| overdue == xid);
-        if let Some((_, number)) = index.and_then(|index| self.overdue.remove(index)) {
-            self.note_answer(number, now);
-        }
+    /// The number of a call that has timed out, and has now been answered.
+    pub fn take_overdue(&mut self, xid: Xid) -> Option<u64> {
+        self.overdue.take_first(|&(overdue, _)| overdue == xid).map(|(_, number)| number)
     }
 
     pub fn len(&self) -> usize {

@@ -22,8 +22,14 @@ impl Credits {
         Self { granted, posted, reserved: 0, spent: 0, wants_several }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_one(&mut self, link: &mut dyn Link) -> bool {
+        // At least one is granted.
+        self.spent == 0 && self.posted > 1 || self.has_another(link)
+    }
+
+    #[inline]
+    fn has_another(&mut self, link: &mut dyn Link) -> bool {
         self.wants_several |= self.spent > 0;
         // The call that takes the last asks for more, since all the others may be held for long.
         if self.spent + 1 >= self.posted && self.posted + self.reserved < MAX_RECEIVES {
@@ -46,7 +52,7 @@ impl Credits {
     /// There must be [one](Self::has_one).
     #[inline]
     pub fn take(&mut self) -> Credit {
-        assert!(self.spent < self.granted.min(self.posted));
+        debug_assert!(self.spent < self.granted.min(self.posted));
         self.spent += 1;
         Credit(())
     }

@@ -2,11 +2,12 @@
 //! exchanges, and so does such a reply. Their answers come in order.
 
 use super::credits::{Credit, Credits};
-use super::requester::{Call, Outcome, Submission};
+use super::requester::Outcome;
 use super::{Terms, destination, encoded, offer, send};
 use crate::fabric::{Access, Lease, Link, Memory};
 use crate::message::{Message, Part, count_copy};
 use crate::pool::{self, Heap, Span};
+use crate::proto::slots::Slot;
 use crate::stats;
 use crate::wire::Malformed;
 use crate::wire::rpcrdma::{ERR_VERS, Header, Kind, ReadSegment, chunk_len};
@@ -88,16 +89,16 @@ pub struct Sender<'a> {
 impl Sender<'_> {
     /// Sends a call, or its next pieces.
     #[inline(never)]
-    pub fn send_call(&mut self, call: &mut Call) -> io::Result<()> {
-        self.send_several(call, Self::send_part, |call| call.sent < call.submission.message.len())
+    pub fn send_call(&mut self, call: &mut Slot) -> io::Result<()> {
+        self.send_several(call, Self::send_part, |call| call.transfer.sent < call.message.len())
     }
 
     /// Asks for the next bytes of a reply that the responder holds, or has it discarded.
-    fn send_fetches(&mut self, call: &mut Call) -> io::Result<()> {
+    fn send_fetches(&mut self, call: &mut Slot) -> io::Result<()> {
         self.send_several(call, Self::send_fetch, |call| {
-            let chunks = call.chunks.as_ref().expect("it is being fetched");
+            let chunks = call.transfer.chunks.as_ref().expect("it is being fetched");
             let total = chunks.fetching.as_ref().map_or(0, |(total, _)| *total);
-            call.wanted && chunks.bytes_for_reply() < total
+            call.transfer.wanted && chunks.bytes_for_reply() < total
         })
     }
 
@@ -105,12 +106,13 @@ impl Sender<'_> {
     /// It is told whether the exchange may be left for later, and then tells whether it has begun.
     fn send_several(
         &mut self,
-        call: &mut Call,
-        send: fn(&mut Self, &mut Call, bool) -> io::Result<bool>,
-        is_more: fn(&Call) -> bool,
+        call: &mut Slot,
+        send: fn(&mut Self, &mut Slot, bool) -> io::Result<bool>,
+        is_more: fn(&Slot) -> bool,
     ) -> io::Result<()> {
         loop {
-            let under_way = call.chunks.as_ref().map_or(0, |chunks| chunks.exchanges.len());
+            let under_way =
+                call.transfer.chunks.as_ref().map_or(0, |chunks| chunks.exchanges.len());
             if under_way == 0 {
                 send(self, call, false)?;
             } else if under_way < self.terms.most_pieces
@@ -118,7 +120,7 @@ impl Sender<'_> {
                 && self.credits.has_one(self.link)
                 && send(self, call, true)?
             {
-                call.chunks.get_or_insert_default().credits.push(self.credits.take());
+                call.transfer.chunks.get_or_insert_default().credits.push(self.credits.take());
             } else {
                 return Ok(());
             }
@@ -126,12 +128,14 @@ impl Sender<'_> {
     }
 
     /// Sends the whole call, or its next piece.
-    fn send_part(&mut self, call: &mut Call, may_wait: bool) -> io::Result<bool> {
+    fn send_part(&mut self, call: &mut Slot, may_wait: bool) -> io::Result<bool> {
         let Self { memory, terms, .. } = *self;
-        let Submission { xid, ref message, expected, one_way } = call.submission;
+        let (xid, one_way, message) = (call.xid(), call.call.is_one_way(), &call.message);
+        let expected = call.transfer.expected;
         let mut header = Header::new(xid, self.credits.requested(), Kind::Msg);
-        let last_piece = message.len() - call.sent <= terms.largest_chunk;
-        let destination = call.chunks.as_ref().map_or(&[][..], |chunks| &chunks.destination);
+        let last_piece = message.len() - call.transfer.sent <= terms.largest_chunk;
+        let destination =
+            call.transfer.chunks.as_ref().map_or(&[][..], |chunks| &chunks.destination);
         let places = last_piece
             && !destination.is_empty()
             && destination::can_offer(memory, terms, message, destination);
@@ -151,23 +155,25 @@ impl Sender<'_> {
         header.reply =
             reply_place.as_ref().map(|span| offer::placeholder(terms, std::slice::from_ref(span)));
         let header_len = encoded(&header).bytes().len();
-        let is_inline = call.sent == 0 && header_len + message.len() <= terms.send_inline;
-        let items = match call.sent == 0 {
+        let is_inline = call.transfer.sent == 0 && header_len + message.len() <= terms.send_inline;
+        let items = match call.transfer.sent == 0 {
             _ if is_inline => Some(Vec::new()),
             true if terms.extended => offer::items(memory, terms, message, header_len),
             _ => None,
         };
         let reads = if let Some(items) = items {
-            call.sent = message.len();
+            call.transfer.sent = message.len();
             items
         } else {
-            let piece = call.sent..message.len().min(call.sent + terms.largest_chunk);
+            let piece =
+                call.transfer.sent..message.len().min(call.transfer.sent + terms.largest_chunk);
             let spans = match offer::segments(memory, message, piece) {
                 Err(_) if may_wait => return Ok(false),
                 spans => spans?,
             };
-            call.sent += spans.iter().map(Span::len).sum::<usize>();
-            header.kind = if call.sent < message.len() { Kind::Piece } else { Kind::NoMsg };
+            call.transfer.sent += spans.iter().map(Span::len).sum::<usize>();
+            header.kind =
+                if call.transfer.sent < message.len() { Kind::Piece } else { Kind::NoMsg };
             if header.kind == Kind::Piece && !terms.extended {
                 return Err(io::Error::other("the call is too long for one RDMA chunk"));
             }
@@ -195,19 +201,20 @@ impl Sender<'_> {
             header.reads.push(ReadSegment { position: position as u32, target: lease.segment });
             exchange.read_leases.push(lease);
         }
-        call.chunks.get_or_insert_default().exchanges.push_back(exchange);
+        call.transfer.chunks.get_or_insert_default().exchanges.push_back(exchange);
         let inline = message
             .pieces(0..message.len())
             .filter(|(part, _)| is_inline || header.kind == Kind::Msg && part.span().is_none())
             .map(|(part, range)| part.view().slice(range));
-        call.serial = send(self.link, &encoded(&header), inline, one_way)?;
+        call.transfer.serial = send(self.link, &encoded(&header), inline, one_way)?;
         Ok(true)
     }
 
-    fn send_fetch(&mut self, call: &mut Call, may_wait: bool) -> io::Result<bool> {
-        let mut header = Header::new(call.submission.xid, self.credits.requested(), Kind::Fetch);
-        let (chunks, mut exchange) = (call.chunks.get_or_insert_default(), Exchange::default());
-        if let Some((total, _)) = chunks.fetching.as_ref().filter(|_| call.wanted) {
+    fn send_fetch(&mut self, call: &mut Slot, may_wait: bool) -> io::Result<bool> {
+        let mut header = Header::new(call.xid(), self.credits.requested(), Kind::Fetch);
+        let (chunks, mut exchange) =
+            (call.transfer.chunks.get_or_insert_default(), Exchange::default());
+        if let Some((total, _)) = chunks.fetching.as_ref().filter(|_| call.transfer.wanted) {
             let len = self.terms.largest_chunk.min(total - chunks.bytes_for_reply());
             let span = match offer::stage_some(self.memory, len) {
                 Err(_) if may_wait => return Ok(false),
@@ -228,11 +235,11 @@ impl Sender<'_> {
     /// Takes a call one step on, by the answer to its oldest exchange.
     pub fn advance(
         &mut self,
-        call: &mut Call,
+        call: &mut Slot,
         header: &Header,
         inline: Message,
     ) -> io::Result<Step> {
-        let chunks = call.chunks.get_or_insert_default();
+        let chunks = call.transfer.chunks.get_or_insert_default();
         let Exchange { is_piece, read_leases: mut leases, offered, write_leases } =
             chunks.exchanges.pop_front().unwrap_or_default();
         let destination = (!is_piece).then(|| std::mem::take(&mut chunks.destination));
@@ -281,7 +288,7 @@ impl Sender<'_> {
                 "the call or its reply is too long for the server's RDMA transport (ERR_CHUNK)",
             ),
             Kind::Msg if is_last => Outcome::Reply(inline),
-            Kind::Taken if extended => Outcome::Taken(std::mem::take(&mut call.submission.message)),
+            Kind::Taken if extended => Outcome::Taken,
             Kind::Outgrown(total)
                 if extended && is_last && total as usize <= self.terms.max_message =>
             {
@@ -297,7 +304,7 @@ impl Sender<'_> {
         };
         Ok(Step::Done(match (outcome, destination) {
             (Outcome::Reply(reduced), Some(destination)) => {
-                let call = &call.submission.message;
+                let call = &call.message;
                 Outcome::Reply(destination::restore(call, header, reduced, destination)?)
             }
             (outcome, _) => outcome,

@@ -20,7 +20,7 @@ mod tests;
 mod unconfirmed;
 
 pub use pull::{Pull, Unread};
-pub use requester::{Outcome, Requester, Submission, Unfinished};
+pub use requester::{Outcome, Requester, Transfer};
 pub use responder::{Arrived, Delivery, Responder};
 pub use reverse::{Answer, REVERSE_CREDITS, ReverseRequester, ReverseResponder};
 pub use staging::Staging;
@@ -99,8 +99,10 @@ fn send_plain(
     prompt: bool,
 ) -> Option<io::Result<Serial>> {
     let bytes = message.in_one_piece()?;
-    (Header::MIN_LEN + bytes.len() <= terms.send_inline)
-        .then(|| link.send(&[Header::plain(xid, credits).as_flattened(), bytes], prompt))
+    if Header::MIN_LEN + bytes.len() > terms.send_inline {
+        return None;
+    }
+    Some(link.send(&[Header::plain(xid, credits).as_flattened(), bytes], prompt))
 }
 
 fn encoded(header: &Header) -> Writer {

@@ -3,62 +3,70 @@
 use super::credits::{Credit, Credits};
 use super::exchanges::{Chunks, Sender, Step};
 use super::{REVERSE_CREDITS, ReverseResponder, Staging, Terms, send_plain};
-use crate::fabric::{Link, Memory, Serial};
+use crate::fabric::{INLINE_SIZE, Link, Memory, Serial};
 use crate::message::Message;
+use crate::proto::slots::{Call, Slot, SlotIndex, Slots};
 use crate::queue::Queue;
 use crate::wire::control::CallNumber;
-use crate::wire::rpc::Xid;
+use crate::wire::rpc::{CALL, Xid};
 use crate::wire::rpcrdma::Header;
 use crate::wire::{Malformed, Reader};
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-pub struct Submission {
-    pub xid: Xid,
-    pub message: Message,
-    /// How long a reply to make room for.
-    pub expected: usize,
-    /// Nobody waits for the reply, but the call must still arrive.
-    pub one_way: bool,
-}
-
 pub enum Outcome {
     Reply(Message),
-    /// The server has the call, and any reply will come over TCP. A process that it forked may
-    /// still read the call from shared memory, so the message is handed back to be kept.
-    Taken(Message),
+    /// The server has the call, and any reply will come over TCP.
+    Taken,
     /// `RDMA_ERROR`, in words.
     Refused(&'static str),
 }
 
-/// A call that a failed link leaves behind.
-pub struct Unfinished {
-    pub number: CallNumber,
-    pub xid: Xid,
-    pub message: Message,
-    pub one_way: bool,
-    pub has_timed_out: bool,
-}
-
-pub(super) struct Call {
-    pub submission: Submission,
+/// The link's part of a call's slot.
+#[derive(Default)]
+pub struct Transfer {
+    /// The rest means something only while there is one.
+    credit: Option<Credit>,
     /// Whether the caller still waits.
     pub wanted: bool,
     /// Whether it is to be sent again if the link ends.
-    must_arrive: bool,
-    number: CallNumber,
-    credit: Credit,
-    /// The bytes of the call that have been sent, and the Send that did it last.
-    pub sent: usize,
-    pub serial: Serial,
+    pub must_arrive: bool,
+    pub number: CallNumber,
+    /// How long a reply to make room for.
+    pub(super) expected: usize,
+    /// The bytes of a call with chunks that have been sent, and the Send that did it last.
+    pub(super) sent: usize,
+    pub(super) serial: Serial,
     /// `None` for a call that is one plain Send.
-    pub chunks: Option<Box<Chunks>>,
+    pub(super) chunks: Option<Box<Chunks>>,
 }
 
-impl Call {
+impl Transfer {
+    #[inline(always)]
+    pub fn has_credit(&self) -> bool {
+        self.credit.is_some()
+    }
+}
+
+/// These are for a call that a link has.
+impl Slot {
     fn bytes(&self) -> usize {
-        self.submission.message.len() + self.chunks.as_ref().map_or(0, |it| it.bytes_for_reply())
+        self.message.len() + self.transfer.chunks.as_ref().map_or(0, |it| it.bytes_for_reply())
+    }
+
+    /// Whether it has pieces that only later polls would send.
+    pub fn is_partly_sent(&self) -> bool {
+        self.transfer.chunks.is_some() && self.transfer.sent < self.message.len()
+    }
+
+    /// Whether the responder may yet read it from the program's memory, or write its reply there.
+    pub fn is_lent(&self) -> bool {
+        match &self.transfer.chunks {
+            Some(chunks) if chunks.is_fetching() => false,
+            Some(chunks) => self.message.borrows() || chunks.offers_destination(),
+            None => false,
+        }
     }
 }
 
@@ -67,10 +75,12 @@ pub struct Requester {
     terms: Terms,
     credits: Credits,
     /// In the order sent.
-    calls: VecDeque<Call>,
+    calls: VecDeque<(Xid, SlotIndex)>,
     next_number: CallNumber,
     /// False only if every call is wanted.
     any_unwanted: bool,
+    /// A call in pieces has the link to itself, so that calls arrive whole and in order.
+    is_sending_pieces: bool,
     pub reverse: Option<Box<ReverseResponder>>,
 }
 
@@ -80,11 +90,20 @@ impl Requester {
         let credits = Credits::new(link, terms.first_credits.max(1), !terms.extended);
         if terms.extended {
             terms.largest_chunk =
-                terms.largest_chunk.min(memory.largest_chunk()).max(crate::fabric::INLINE_SIZE)
-                    & !3;
+                terms.largest_chunk.min(memory.largest_chunk()).max(INLINE_SIZE) & !3;
         }
         let (calls, next_number) = (VecDeque::new(), CallNumber(0));
-        Self { memory, terms, credits, calls, next_number, any_unwanted: false, reverse: None }
+        let (any_unwanted, is_sending_pieces, reverse) = Default::default();
+        Self {
+            memory,
+            terms,
+            credits,
+            calls,
+            next_number,
+            any_unwanted,
+            is_sending_pieces,
+            reverse,
+        }
     }
 
     /// Posts receives for calls in the reverse direction; false if that cannot be done now.
@@ -109,15 +128,9 @@ impl Requester {
     }
 
     /// Whether a call can be submitted.
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&mut self, link: &mut dyn Link) -> bool {
-        !self.is_sending_pieces() && self.credits.has_one(link)
-    }
-
-    /// Has it ask for credits before it is short of them.
-    #[inline]
-    pub fn expect_several(&mut self) {
-        self.credits.wants_several = true;
+        !self.is_sending_pieces && self.credits.has_one(link)
     }
 
     /// The credits that the responder has granted.
@@ -135,203 +148,198 @@ impl Requester {
         self.calls.is_empty()
     }
 
+    #[inline(always)]
+    pub fn may_have_unwanted(&self) -> bool {
+        self.any_unwanted
+    }
+
+    fn slots<'a>(&'a self, slots: &'a Slots) -> impl Iterator<Item = &'a Slot> {
+        self.calls.iter().map(|&(_, index)| &slots[index])
+    }
+
     /// The call with this xid that nobody waits for. Answers name their calls by xid alone, so
     /// no second may be submitted.
-    #[inline]
-    pub fn unwanted(&mut self, xid: Xid) -> Option<&Submission> {
-        self.any_unwanted = self.any_unwanted && self.calls.iter().any(|call| !call.wanted);
+    pub fn unwanted(&mut self, slots: &Slots, xid: Xid) -> Option<SlotIndex> {
+        self.any_unwanted = self.calls.iter().any(|&(_, index)| !slots[index].transfer.wanted);
         let mut calls = self.any_unwanted.then_some(&self.calls)?.iter();
-        calls.find(|call| call.submission.xid == xid).map(|call| &call.submission)
+        calls.find(|(its, _)| *its == xid).map(|&(_, index)| index)
     }
 
     /// Whether every one-way call would reach the server even if this process ended now.
-    pub fn has_handed_over(&self, link: &dyn Link) -> bool {
-        let self_sufficient = |call: &Call| {
-            let mut leases = call.chunks.iter().flat_map(|chunks| chunks.read_leases());
+    pub fn has_handed_over(&self, link: &dyn Link, slots: &Slots) -> bool {
+        let self_sufficient = |slot: &Slot| {
+            let mut leases = slot.transfer.chunks.iter().flat_map(|chunks| chunks.read_leases());
             leases.all(|lease| self.memory.map(lease.segment).is_some())
-                && call.sent == call.submission.message.len()
-                && call.serial <= link.finished()
+                && !slot.is_partly_sent()
+                && slot.transfer.serial <= link.finished()
         };
-        self.calls.iter().filter(|call| call.submission.one_way).all(self_sufficient)
+        self.slots(slots).filter(|slot| slot.call.is_one_way()).all(self_sufficient)
     }
 
-    /// A call in pieces has the link to itself, so that calls arrive whole and in order.
-    #[inline]
     pub fn is_sending_pieces(&self) -> bool {
-        let last = self.calls.back();
-        last.is_some_and(|call| call.sent < call.submission.message.len())
+        self.is_sending_pieces
     }
 
-    /// There must be [room](Self::has_room). Even after an error, the call is among the
-    /// [unfinished](Self::end).
+    /// Sends the `call` of a slot, with room for a reply of `expected` bytes. There must be
+    /// [room](Self::has_room). Even after an error, the requester has the call.
     #[inline(always)]
-    pub fn submit(&mut self, link: &mut dyn Link, mut submission: Submission) -> io::Result<()> {
-        let chunks = submission.message.take_destination().map(Chunks::with_destination);
-        let credit = self.credits.take();
-        let (wanted, number) = (!submission.one_way, self.next_number);
-        self.next_number.0 += 1;
-        self.any_unwanted |= !wanted;
-        let Submission { xid, ref message, expected, one_way } = submission;
-        let start = (xid, self.credits.requested());
-        let expects_little = Header::MIN_LEN + expected <= self.terms.receive_inline;
-        let plain = match expects_little && chunks.is_none() {
-            true => send_plain(link, &self.terms, start, message, one_way),
-            false => None,
-        };
-        let (sent, serial) = match plain {
-            Some(Ok(serial)) => (message.len(), serial),
-            _ => Default::default(),
-        };
-        let must_arrive = true;
-        self.calls.push_back(Call {
-            submission,
-            wanted,
-            must_arrive,
-            number,
-            credit,
-            sent,
-            serial,
-            chunks,
-        });
-        match plain {
-            Some(sent) => sent.map(drop),
-            None => {
-                let (mut sender, call) = self.sender(link, self.calls.len() - 1);
-                sender.send_call(call)
-            }
-        }
-    }
-
-    fn sender<'a>(
-        &'a mut self,
-        link: &'a mut dyn Link,
-        index: usize,
-    ) -> (Sender<'a>, &'a mut Call) {
-        let Self { memory, terms, calls, credits, .. } = self;
-        (Sender { link, memory: &**memory, terms, credits }, &mut calls[index])
-    }
-
-    /// Handles the next Send from the responder, if there is one.
-    #[inline]
-    pub fn poll(
+    pub fn submit(
         &mut self,
         link: &mut dyn Link,
-        deliver: impl FnOnce(Xid, Outcome),
-    ) -> io::Result<bool> {
-        let Some(mut message) = link.receive()? else { return Ok(false) };
-        if let Some(reverse) = &mut self.reverse {
-            let Some(forward) = reverse.take(link, message)? else { return Ok(true) };
-            message = forward;
-        }
-        let is_plain = |call: &Call, xid| call.submission.xid == xid && call.chunks.is_none();
-        if let Some((xid, credits)) = Header::read_plain(message.head())
-            && let Some(call) = self.calls.take_first(|call| is_plain(call, xid))
+        slots: &mut Slots,
+        index: SlotIndex,
+        call: Call,
+        expected: usize,
+    ) -> io::Result<()> {
+        let (xid, one_way) = (call.header.xid, call.is_one_way());
+        self.calls.push_back((xid, index));
+        let Slot { transfer, message, .. } = &mut slots[index];
+        (transfer.credit, transfer.number) = (Some(self.credits.take()), self.next_number);
+        (transfer.wanted, transfer.must_arrive) = (!one_way, true);
+        self.next_number.0 += 1;
+        self.any_unwanted |= one_way;
+        // It asks for credits before it is short of them.
+        self.credits.wants_several |= call.asynchronous;
+        if Header::MIN_LEN + expected <= self.terms.receive_inline
+            && !message.has_destination()
+            && let start = (xid, self.credits.requested())
+            && let Some(sent) = send_plain(link, &self.terms, start, message, one_way)
         {
-            self.credits.grant(credits);
-            self.credits.restore(call.credit);
-            message.skip(Header::MIN_LEN);
-            deliver(xid, Outcome::Reply(message));
-        } else {
-            self.take(link, message, deliver)?;
+            transfer.serial = sent?;
+            return Ok(());
         }
-        Ok(true)
+        self.submit_with_chunks(link, &mut slots[index], expected)
     }
 
     #[inline(never)]
-    fn take(
+    fn submit_with_chunks(
         &mut self,
         link: &mut dyn Link,
-        mut inline: Message,
-        deliver: impl FnOnce(Xid, Outcome),
+        slot: &mut Slot,
+        expected: usize,
     ) -> io::Result<()> {
+        if expected > INLINE_SIZE {
+            link.use_in_place(slot.call.lends);
+        }
+        let destination = slot.message.take_destination().unwrap_or_default();
+        slot.transfer.chunks = Some(Chunks::with_destination(destination));
+        (slot.transfer.expected, slot.transfer.sent) = (expected, 0);
+        let sent = self.sender(link).send_call(slot);
+        self.is_sending_pieces = slot.is_partly_sent();
+        sent
+    }
+
+    fn sender<'a>(&'a mut self, link: &'a mut dyn Link) -> Sender<'a> {
+        let Self { memory, terms, credits, .. } = self;
+        Sender { link, memory: &**memory, terms, credits }
+    }
+
+    /// If a Send from the responder is a reply with no chunks, to a call with none, makes it that reply.
+    /// The link is then done with the call that it returns. Any other Send is for [`take`](Self::take).
+    #[inline(always)]
+    pub fn take_plain(&mut self, slots: &mut Slots, send: &mut Message) -> Option<SlotIndex> {
+        let (xid, credits) = Header::read_plain(send.in_one_piece()?)?;
+        if self.reverse.is_some() && send.word(Header::MIN_LEN + 4) == Some(CALL) {
+            return None;
+        }
+        let is_it =
+            |&(its, index): &(Xid, SlotIndex)| its == xid && slots[index].transfer.chunks.is_none();
+        let (_, index) = self.calls.take_first(is_it)?;
+        let slot = &mut slots[index];
+        send.skip(Header::MIN_LEN);
+        self.credits.grant(credits);
+        self.restore_credit(slot);
+        slot.message = Message::default();
+        Some(index)
+    }
+
+    #[inline(always)]
+    fn restore_credit(&mut self, slot: &mut Slot) {
+        if let Some(credit) = slot.transfer.credit.take() {
+            self.credits.restore(credit);
+        }
+    }
+
+    /// Handles a Send from the responder. If the link is done with a call, its slot is to be released.
+    pub fn take(
+        &mut self,
+        link: &mut dyn Link,
+        slots: &mut Slots,
+        mut inline: Message,
+    ) -> io::Result<Option<(SlotIndex, Outcome)>> {
+        if let Some(reverse) = &mut self.reverse {
+            let Some(forward) = reverse.take(link, inline)? else { return Ok(None) };
+            inline = forward;
+        }
         let reader = &mut Reader::new(inline.head());
         let header = Header::read(reader).map_err(|rejected| rejected.why)?;
         inline.skip(inline.len() - reader.rest().len());
-        let index = self.calls.iter().position(|call| call.submission.xid == header.xid);
-        let index = index.ok_or(Malformed("a reply answers no call"))?;
-        self.credits.grant(header.credits);
-        let (mut sender, call) = self.sender(link, index);
-        if let Step::Done(outcome) = sender.advance(call, &header, inline)? {
-            self.credits.restore(self.calls.remove(index).expect("just found").credit);
-            deliver(header.xid, outcome);
+        let position = self.calls.iter().position(|&(xid, _)| xid == header.xid);
+        let position = position.ok_or(Malformed("a reply answers no call"))?;
+        let (_, index) = self.calls[position];
+        let slot = &mut slots[index];
+        if slot.transfer.chunks.is_none() {
+            slot.transfer.sent = slot.message.len();
         }
-        Ok(())
-    }
-
-    /// Whether the call has pieces that only later polls would send.
-    pub fn is_partly_sent(&self, xid: Xid) -> bool {
-        self.is_sending_pieces() && self.calls.back().is_some_and(|it| it.submission.xid == xid)
-    }
-
-    /// Whether the responder may yet read the call from the program's memory, or write its reply there.
-    pub fn is_lent(&self, xid: Xid) -> bool {
-        let is_lent = |call: &Call| match &call.chunks {
-            Some(chunks) if chunks.is_fetching() => false,
-            Some(chunks) => call.submission.message.borrows() || chunks.offers_destination(),
-            None => false,
+        self.credits.grant(header.credits);
+        let ended = match self.sender(link).advance(slot, &header, inline)? {
+            Step::Done(outcome) => {
+                self.calls.remove(position);
+                self.restore_credit(slot);
+                slot.transfer.chunks = None;
+                Some((index, outcome))
+            }
+            Step::UnderWay => None,
         };
-        self.calls.iter().any(|call| call.submission.xid == xid && is_lent(call))
+        self.is_sending_pieces =
+            self.calls.back().is_some_and(|&(_, last)| slots[last].is_partly_sent());
+        Ok(ended)
     }
 
     /// The memory of the calls that have been abandoned, and of this one.
-    pub fn abandoned_bytes(&self, xid: Xid) -> usize {
-        let counts =
-            |call: &&Call| call.submission.xid == xid || !call.wanted && !call.submission.one_way;
-        self.calls.iter().filter(counts).map(Call::bytes).sum()
+    pub fn abandoned_bytes(&self, slots: &Slots, index: SlotIndex) -> usize {
+        let is_abandoned = |slot: &Slot| !slot.transfer.wanted && !slot.call.is_one_way();
+        let counted = self.calls.iter().filter(|&&(_, it)| it == index || is_abandoned(&slots[it]));
+        counted.map(|&(_, it)| slots[it].bytes()).sum()
     }
 
     /// The caller is leaving. The call keeps its credit and the library's memory until it is
-    /// answered. Fails if the responder may yet reach the
-    /// program's memory: only ending the link keeps it from running the call with bytes that the
-    /// program has changed since, or from writing over them.
-    pub fn abandon(&mut self, link: &mut dyn Link, xid: Xid, must_arrive: bool) -> io::Result<()> {
-        if let Some(call) = self.give_up(xid) {
-            let fetching = call.chunks.as_ref().is_some_and(|chunks| chunks.is_fetching());
-            call.must_arrive = must_arrive && !fetching;
-            let writable = call.chunks.as_mut().map(|chunks| chunks.withdraw_destination(link));
-            if call.submission.message.borrows() && !fetching
-                || writable.is_some_and(|leases| !leases.is_empty())
-            {
-                return Err(io::Error::other(
-                    "a call ended while its buffer was lent to the server",
-                ));
-            }
+    /// answered. Fails if the responder may yet reach the program's memory: only ending the link keeps
+    /// it from running the call with bytes that the program has changed since, or from writing over them.
+    pub fn abandon(&mut self, link: &mut dyn Link, slot: &mut Slot) -> io::Result<()> {
+        self.give_up(slot);
+        let Slot { transfer, message, call, .. } = slot;
+        let fetching = transfer.chunks.as_ref().is_some_and(|chunks| chunks.is_fetching());
+        transfer.must_arrive = !call.asynchronous && !fetching;
+        let writable = transfer.chunks.as_mut().map(|chunks| chunks.withdraw_destination(link));
+        if message.borrows() && !fetching || writable.is_some_and(|leases| !leases.is_empty()) {
+            return Err(io::Error::other("a call ended while its buffer was lent to the server"));
         }
         Ok(())
     }
 
     /// The call has been answered over TCP, so the server has read and written all that it will.
-    pub fn settle(&mut self, link: &mut dyn Link, xid: Xid) {
-        let Some(call) = self.give_up(xid) else { return };
-        if let Some(chunks) = &mut call.chunks {
+    pub fn settle(&mut self, link: &mut dyn Link, slot: &mut Slot) {
+        self.give_up(slot);
+        if let Some(chunks) = &mut slot.transfer.chunks {
             let mut leases = chunks.withdraw_destination(link);
             leases.extend(chunks.take_read_leases());
             link.revoke(leases);
         }
     }
 
-    fn give_up(&mut self, xid: Xid) -> Option<&mut Call> {
-        let call = self.calls.iter_mut().find(|call| call.submission.xid == xid && call.wanted)?;
-        (call.wanted, call.must_arrive, self.any_unwanted) = (false, false, true);
-        Some(call)
+    fn give_up(&mut self, slot: &mut Slot) {
+        (slot.transfer.wanted, slot.transfer.must_arrive, self.any_unwanted) = (false, false, true);
     }
 
-    /// Ends the link, delivers what had arrived, and returns the calls that still matter, in order.
-    pub fn end(
-        &mut self,
-        link: &mut dyn Link,
-        mut deliver: impl FnMut(Xid, Outcome),
-    ) -> Vec<Unfinished> {
-        link.abort();
-        // An answer that needs another Send fails here, but leaves its call in the list.
-        for _ in 0..self.calls.len() * self.terms.most_pieces + REVERSE_CREDITS {
-            let _ = self.poll(link, &mut deliver);
-        }
-        let sent = self.calls.drain(..).filter(|call| call.must_arrive);
-        sent.map(|Call { number, wanted, submission, .. }| {
-            let Submission { xid, message, one_way, .. } = submission;
-            Unfinished { number, xid, message, one_way, has_timed_out: !wanted && !one_way }
-        })
-        .collect()
+    /// No more Sends than this can be waiting.
+    pub fn most_answers(&self) -> usize {
+        self.calls.len() * self.terms.most_pieces + REVERSE_CREDITS
+    }
+
+    /// For a link that has ended: lets go of its oldest call, whose slot is to be released.
+    pub fn take_oldest(&mut self, slots: &mut Slots) -> Option<(SlotIndex, Transfer)> {
+        let (_, index) = self.calls.pop_front()?;
+        Some((index, std::mem::take(&mut slots[index].transfer)))
     }
 }

@@ -11,7 +11,7 @@ use crate::message::{Message, Part, count_copy};
 use crate::pool::{Heap, Span};
 use crate::queue::Queue;
 use crate::wire::control::CallNumber;
-use crate::wire::rpc::Xid;
+use crate::wire::rpc::{REPLY, Xid};
 use crate::wire::rpcrdma::{ERR_CHUNK, Header, Kind, chunk_len};
 use crate::wire::{Malformed, Reader};
 use std::collections::VecDeque;
@@ -77,12 +77,12 @@ pub struct Responder {
     /// Calls are accepted in order, so these wait for the first one's chunks.
     arriving: VecDeque<Arrival>,
     /// The pieces so far of a call that comes in several.
-    pieces: Message,
+    pieces: Option<Message>,
     accepted: CallNumber,
     open: VecDeque<Open>,
     held: Vec<Held>,
     unconfirmed: Unconfirmed,
-    /// An error that came up outside [`poll`](Self::poll), which reports it.
+    /// An error that came up outside [`take_all`](Self::take_all), which reports it.
     failure: Option<io::Error>,
     pub reverse: Option<Box<ReverseRequester>>,
 }
@@ -154,41 +154,81 @@ impl Responder {
         self.arriving.front().is_some_and(|next| next.pull.is_none()) || link.is_short_of_memory()
     }
 
-    /// Handles the next Send and finished Reads, and delivers whole calls. False if no Send came and
-    /// no call was delivered.
-    #[inline]
-    pub fn poll(
-        &mut self,
-        link: &mut dyn Link,
-        mut deliver: impl FnMut(Arrived),
-    ) -> io::Result<bool> {
-        let arrived = link.receive().map_err(|error| self.failure.take().unwrap_or(error))?;
-        let received = arrived.is_some();
-        if let Some(mut message) = arrived.and_then(|send| self.if_forward(send)) {
-            match Header::read_plain(message.head()) {
-                Some((xid, credits)) if self.arriving.is_empty() && self.pieces.len() == 0 => {
-                    self.grant(link, credits);
-                    self.check_credit()?;
-                    message.skip(Header::MIN_LEN);
-                    deliver(Arrived {
-                        number: self.open_call(xid, None),
-                        message,
-                        reply_place: None,
-                        unread: None,
-                    });
-                }
-                _ => self.take(link, message)?,
-            }
+    /// For a poll that has found no Send. Tells whether that has nothing else to do.
+    #[inline(always)]
+    pub fn is_quiet(&mut self, link: &dyn Link) -> bool {
+        self.confirm(link);
+        self.arriving.is_empty()
+    }
+
+    /// If a Send is a call with no chunks that can be accepted at once, accepts it and makes it that
+    /// call. Any other is for [`take_all`](Self::take_all).
+    #[inline(always)]
+    pub fn take_plain(&mut self, link: &mut dyn Link, send: &mut Message) -> Option<CallNumber> {
+        let (xid, credits) = Header::read_plain(send.in_one_piece()?)?;
+        if self.reverse.is_some() && send.word(Header::MIN_LEN + 4) == Some(REPLY)
+            || !self.arriving.is_empty()
+            || self.pieces.is_some()
+        {
+            return None;
         }
+        self.grant(link, credits);
+        self.check_credit().ok()?;
+        send.skip(Header::MIN_LEN);
+        self.confirm(link);
+        Some(self.open_call(xid, None))
+    }
+
+    #[inline(always)]
+    fn confirm(&mut self, link: &dyn Link) {
         if !self.unconfirmed.is_empty() {
             self.unconfirmed.confirm(link.finished());
         }
+    }
+
+    /// Handles what the link has `received` and its finished Reads, and delivers whole calls. False if no
+    /// Send came and no call was delivered.
+    #[inline(always)]
+    pub fn take_all(
+        &mut self,
+        link: &mut dyn Link,
+        received: io::Result<Option<Message>>,
+        mut deliver: impl FnMut(Arrived),
+    ) -> io::Result<bool> {
+        let arrived = received.map_err(|error| self.failure.take().unwrap_or(error))?;
+        let received = arrived.is_some();
+        if let Some(message) = arrived.and_then(|send| self.if_forward(send)) {
+            self.take(link, message)?;
+        }
+        self.confirm(link);
         if !self.arriving.is_empty() {
             let before = self.accepted;
             self.accept_arrivals(link, received, &mut deliver)?;
             return Ok(received || before < self.accepted);
         }
         Ok(received)
+    }
+
+    /// Both, for the link's next Send.
+    #[cfg(any(test, fuzzing))]
+    pub fn poll(
+        &mut self,
+        link: &mut dyn Link,
+        mut deliver: impl FnMut(Arrived),
+    ) -> io::Result<bool> {
+        let mut received = link.receive();
+        if let Ok(Some(send)) = &mut received
+            && let Some(number) = self.take_plain(link, send)
+        {
+            deliver(Arrived {
+                number,
+                message: std::mem::take(send),
+                reply_place: None,
+                unread: None,
+            });
+            return Ok(true);
+        }
+        self.take_all(link, received, deliver)
     }
 
     #[inline(never)]
@@ -236,10 +276,10 @@ impl Responder {
     }
 
     /// Returns the credits that there are then.
-    #[inline]
+    #[inline(always)]
     pub fn grant(&mut self, link: &mut dyn Link, requested: u32) -> usize {
-        let wanted = self.terms.most_credits.min(requested as usize);
-        if wanted > self.credits {
+        if requested as usize > self.credits && self.terms.most_credits > self.credits {
+            let wanted = self.terms.most_credits.min(requested as usize);
             let reserved = self.reverse.as_ref().map_or(0, |reverse| reverse.receives);
             self.credits = link.ensure_receives(wanted + reserved) - reserved;
         }
@@ -382,18 +422,19 @@ impl Responder {
         (mut message, unread): (Message, Option<Box<Unread>>),
         deliver: &mut impl FnMut(Arrived),
     ) -> io::Result<()> {
-        if header.kind == Kind::Piece || self.pieces.len() > 0 {
-            if self.pieces.len() + message.len() > self.terms.max_message {
+        if header.kind == Kind::Piece || self.pieces.is_some() {
+            let pieces = self.pieces.get_or_insert_default();
+            if pieces.len() + message.len() > self.terms.max_message {
                 return Err(Malformed("a call is longer than RDMARPC_MAX_MESSAGE").into());
             }
             for slice in message.all_slices() {
                 count_copy(slice.len());
-                self.pieces.push(Part::Heap(Heap::copy_of(slice)?));
+                pieces.push(Part::Heap(Heap::copy_of(slice)?));
             }
             if header.kind == Kind::Piece {
                 return self.answer(link, header.xid, Kind::Taken);
             }
-            message = std::mem::take(&mut self.pieces);
+            message = self.pieces.take().unwrap_or_default();
         }
         let sole_handle = header.sole_handle().filter(|_| !self.terms.extended);
         let Header { xid, writes, reply, .. } = header;
@@ -410,7 +451,7 @@ impl Responder {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn close_call(&mut self, number: CallNumber) -> Option<Open> {
         self.open.take_first(|open| open.number == number)
     }
@@ -430,22 +471,39 @@ impl Responder {
         }
     }
 
-    /// The items that the call's binding makes eligible go in its Write chunks, in order.
-    #[inline]
-    pub fn reply(&mut self, link: &mut dyn Link, number: CallNumber, message: Message) -> Delivery {
-        let Some(open) = self.close_call(number) else { return Delivery::Returned(message) };
-        let start = (open.xid, self.announce());
-        if open.offered.is_none()
-            && let Some(Ok(serial)) = send_plain(link, &self.terms, start, &message, false)
-        {
-            self.keep(link, serial, message);
-            return Delivery::Sent;
-        }
-        self.reply_somehow(link, open, message)
+    /// Sends a reply that needs no chunk, to a call that has offered none. Gives any other back, for
+    /// [`reply`](Self::reply).
+    #[inline(always)]
+    pub fn reply_plain(
+        &mut self,
+        link: &mut dyn Link,
+        number: CallNumber,
+        message: Message,
+    ) -> Option<Message> {
+        let Some(&Open { xid, offered: None, .. }) =
+            self.open.find_first(|open| open.number == number)
+        else {
+            return Some(message);
+        };
+        let start = (xid, self.announce());
+        let Some(Ok(serial)) = send_plain(link, &self.terms, start, &message, false) else {
+            return Some(message);
+        };
+        // It has offered nothing that would have to be dropped.
+        std::mem::forget(self.open.pop_front());
+        self.keep(link, serial, message);
+        None
     }
 
-    #[inline(never)]
-    fn reply_somehow(&mut self, link: &mut dyn Link, open: Open, mut message: Message) -> Delivery {
+    /// The items that the call's binding makes eligible go in its Write chunks, in order.
+    pub fn reply(
+        &mut self,
+        link: &mut dyn Link,
+        number: CallNumber,
+        mut message: Message,
+    ) -> Delivery {
+        let Some(open) = self.close_call(number) else { return Delivery::Returned(message) };
+        self.announce();
         let (xid, offered) = (open.xid, open.offered.map(|offered| *offered).unwrap_or_default());
         let start = (xid, self.credits as u32);
         let (answer, delivery) =

@@ -133,7 +133,10 @@ impl ServerSession {
                 Answer::Taken => {}
                 Answer::Refused => {
                     let error = RpcError::with(RPC_CANTRECV, libc::EMSGSIZE);
-                    self.conclude(xid, Err(error.because("the client has answered RDMA_ERROR")))
+                    self.conclude(
+                        xid,
+                        Err(error.because("the client has answered RDMA_ERROR").into()),
+                    )
                 }
             }
         }
@@ -174,7 +177,7 @@ impl ServerSession {
         let Some(callbacks) = &mut self.callbacks else { return };
         (callbacks.queue, callbacks.queued_bytes) = Default::default();
         for xid in callbacks.awaited.clone() {
-            self.conclude(xid, Err(RpcError::with(RPC_CANTRECV, libc::ECONNRESET)));
+            self.conclude(xid, Err(RpcError::with(RPC_CANTRECV, libc::ECONNRESET).into()));
         }
     }
 }

@@ -71,7 +71,11 @@ impl ServerSession {
             }
         }
         self.streamed += 1;
-        self.ready.push_back(Call { message: record, ticket: None, noticed: None });
+        self.ready.push_back(Call {
+            message: record,
+            ticket: None,
+            noticed: crate::sys::Time::ZERO,
+        });
     }
 
     #[inline]

@@ -16,9 +16,9 @@ use super::{LinkSlot, MAX_BACKLOG, Record};
 use crate::fabric::{Link, MAX_RECEIVES, Serial};
 use crate::message::Message;
 use crate::pool::Span;
-use crate::sys::Time;
+use crate::sys::{Time, cold_path};
 use crate::wire::Malformed;
-use crate::wire::control::{CallNumber, LinkId, Request};
+use crate::wire::control::{CallNumber, LinkId, OVERLAP_XID, Request};
 use crate::wire::rpc::Xid;
 use crate::wire::upgrade::Question;
 use callbacks::Callbacks;
@@ -33,18 +33,40 @@ const READ_AHEAD: (usize, usize) = (1024, 64 << 20);
 pub struct Ticket {
     link: LinkId,
     number: CallNumber,
+    /// Most calls have neither.
+    chunks: Option<Box<Chunks>>,
+}
+
+struct Chunks {
     /// The Reply chunk itself, where the fabric maps it: the reply can be encoded in place.
-    pub reply_place: Option<Box<Span>>,
+    reply_place: Option<Box<Span>>,
     /// If there is this, the call's message is only its start.
-    pub on_demand: Option<Box<OnDemand>>,
+    on_demand: Option<Box<OnDemand>>,
+}
+
+impl Ticket {
+    /// Whether it holds nothing that would have to be dropped.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.chunks.is_none()
+    }
+
+    pub fn reply_place(&self) -> Option<&Span> {
+        self.chunks.as_ref()?.reply_place.as_deref()
+    }
+
+    #[inline(always)]
+    pub fn take_on_demand(&mut self) -> Option<Box<OnDemand>> {
+        self.chunks.as_mut()?.on_demand.take()
+    }
 }
 
 pub struct Call {
     pub message: Message,
     /// `None` for a call from the stream.
     pub ticket: Option<Ticket>,
-    /// For the runtime, which notes when a call that must wait was found.
-    pub noticed: Option<Time>,
+    /// For the runtime, which notes when a call that must wait was found. Zero until then.
+    pub noticed: Time,
 }
 
 pub enum Action {
@@ -65,6 +87,20 @@ pub enum Action {
     Dropped(String),
     /// A call to the client has its outcome.
     Answered,
+}
+
+pub enum Polled {
+    Nothing,
+    Progress,
+    /// It is to be [started](ServerSession::start) or [kept](ServerSession::keep_ready).
+    Call(Call),
+}
+
+impl From<bool> for Polled {
+    #[inline(always)]
+    fn from(has_progressed: bool) -> Self {
+        if has_progressed { Self::Progress } else { Self::Nothing }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -127,6 +163,8 @@ pub struct ServerSession {
     holds_notice: bool,
     /// The bytes that the stream has yet to write; `None` if there is no stream.
     backlog: Option<usize>,
+    /// Whether those are so many that no call starts.
+    is_backlogged: bool,
     max_call: usize,
     ready: VecDeque<Call>,
     /// How many of those came by the stream.
@@ -165,6 +203,7 @@ impl ServerSession {
             overlaps: false,
             holds_notice: false,
             backlog: Some(0),
+            is_backlogged: false,
             max_call,
             ready: VecDeque::new(),
             streamed: 0,
@@ -191,16 +230,26 @@ impl ServerSession {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn status(&self) -> Status {
+        if self.life != Life::Open || self.is_backlogged {
+            return self.status_if_not_open();
+        }
+        match () {
+            () if self.ready.is_empty() => Status::Idle,
+            () if self.running > 0 && !self.workers => Status::Blocked,
+            () => Status::Ready,
+        }
+    }
+
+    #[cold]
+    fn status_if_not_open(&self) -> Status {
         let backlog = self.backlog.unwrap_or(0);
         match self.life {
             Life::Dead => Status::Closed,
             Life::Ending if self.ready.is_empty() && self.running + backlog == 0 => Status::Closed,
             Life::Ending if self.ready.is_empty() => Status::Blocked,
-            _ if backlog > MAX_BACKLOG => Status::Blocked,
-            _ if self.ready.is_empty() => Status::Idle,
-            _ if self.running > 0 && !self.workers => Status::Blocked,
+            _ if self.is_backlogged || self.running > 0 && !self.workers => Status::Blocked,
             _ => Status::Ready,
         }
     }
@@ -245,8 +294,8 @@ impl ServerSession {
 
     /// The calls that are ready were found by then.
     pub fn notice_calls(&mut self, time: Time) {
-        let new = self.ready.iter_mut().rev().take_while(|call| call.noticed.is_none());
-        new.for_each(|call| call.noticed = Some(time));
+        let new = self.ready.iter_mut().rev().take_while(|call| call.noticed == Time::ZERO);
+        new.for_each(|call| call.noticed = time);
     }
 
     #[inline]
@@ -273,7 +322,11 @@ impl ServerSession {
     }
 
     pub fn stream_written(&mut self, backlog: usize) {
-        self.backlog = self.backlog.and(Some(backlog));
+        self.set_backlog(self.backlog.and(Some(backlog)));
+    }
+
+    fn set_backlog(&mut self, backlog: Option<usize>) {
+        (self.backlog, self.is_backlogged) = (backlog, backlog > Some(MAX_BACKLOG));
     }
 
     pub fn stream_ended(&mut self, link: &mut LinkSlot) {
@@ -292,19 +345,84 @@ impl ServerSession {
                     self.overlaps = true;
                 } else {
                     self.streamed += 1;
-                    self.ready.push_back(Call { message, ticket: None, noticed: None });
+                    self.ready.push_back(Call { message, ticket: None, noticed: Time::ZERO });
                 }
             }
         }
     }
 
     /// Handles the link's next message and its finished Reads; false if they brought nothing.
-    #[inline]
     pub fn poll_link(&mut self, link: &mut LinkSlot) -> bool {
-        self.receive(link).unwrap_or_else(|error| {
-            self.end_link(link, Some(&error));
-            true
-        })
+        match self.poll_for_call(link, || true) {
+            Polled::Nothing => return false,
+            Polled::Progress => {}
+            Polled::Call(call) => self.keep_ready(call),
+        }
+        true
+    }
+
+    /// The same, again and again for as long as that finds nothing and it is not `time_to_stop`.
+    #[inline(always)]
+    pub fn poll_for_call(
+        &mut self,
+        link: &mut LinkSlot,
+        mut time_to_stop: impl FnMut() -> bool,
+    ) -> Polled {
+        let (Some((responder, id)), Some(open)) = (&mut self.responder, link.as_deref_mut()) else {
+            return Polled::Nothing;
+        };
+        let mut message = loop {
+            match open.receive() {
+                Ok(Some(send)) => break send,
+                Ok(None) if responder.is_quiet(open) && self.callbacks.is_none() => {}
+                other => return self.take_other(link, other).into(),
+            }
+            if time_to_stop() {
+                return Polled::Nothing;
+            }
+        };
+        let Some(number) = responder.take_plain(open, &mut message) else {
+            return self.take_other(link, Ok(Some(message))).into();
+        };
+        let ticket = Some(Ticket { link: *id, number, chunks: None });
+        let call = Call { message, ticket, noticed: Time::ZERO };
+        if self.callbacks.is_some() || call.message.xid() == Some(OVERLAP_XID) {
+            self.take_rare_call(link, call);
+            return Polled::Progress;
+        }
+        Polled::Call(call)
+    }
+
+    #[inline(never)]
+    fn take_rare_call(&mut self, link: &mut LinkSlot, call: Call) {
+        self.keep_ready(call);
+        self.take_overlap_notice(link, self.ready.len() - 1);
+        if self.callbacks.is_some() {
+            self.advance_callbacks(link);
+        }
+    }
+
+    /// A call that has been polled is to wait behind any others.
+    #[inline(never)]
+    pub fn keep_ready(&mut self, call: Call) {
+        self.ready.push_back(call);
+    }
+
+    /// Whether a call that came now could start at once.
+    #[inline(always)]
+    pub fn can_start_new(&self) -> bool {
+        self.awaits_calls() && !self.is_backlogged && (self.running == 0 || self.workers)
+    }
+
+    #[inline(never)]
+    fn take_other(&mut self, link: &mut LinkSlot, received: io::Result<Option<Message>>) -> bool {
+        self.take_all(link, received).unwrap_or_else(|error| self.link_failed(link, error))
+    }
+
+    #[cold]
+    fn link_failed(&mut self, link: &mut LinkSlot, error: io::Error) -> bool {
+        self.end_link(link, Some(&error));
+        true
     }
 
     /// Ends a link that works. The calls that it holds are accepted first: a client counts a one-way
@@ -314,27 +432,37 @@ impl ServerSession {
             open.abort();
         }
         for _ in 0..MAX_RECEIVES {
-            if !self.receive(link).unwrap_or(false) {
+            let received = link.as_mut().map_or(Ok(None), |link| link.receive());
+            if !self.take_all(link, received).unwrap_or(false) {
                 break;
             }
         }
         self.end_link(link, Some(cause));
     }
 
-    #[inline(always)]
-    fn receive(&mut self, link: &mut LinkSlot) -> io::Result<bool> {
+    fn take_all(
+        &mut self,
+        link: &mut LinkSlot,
+        received: io::Result<Option<Message>>,
+    ) -> io::Result<bool> {
         let (Some((responder, id)), Some(open)) = (&mut self.responder, link.as_deref_mut()) else {
             return Ok(false);
         };
         let (id, mut first_notice) = (*id, None);
-        let polled = responder.poll(open, |Arrived { number, message, reply_place, unread }| {
-            if Request::is_overlap(message.head()) {
-                first_notice.get_or_insert(self.ready.len());
-            }
-            let on_demand = unread.map(|unread| self.on_demand.add(id, number, *unread));
-            let ticket = Some(Ticket { link: id, number, reply_place, on_demand });
-            self.ready.push_back(Call { message, ticket, noticed: None });
-        });
+        let polled = responder.take_all(
+            open,
+            received,
+            |Arrived { number, message, reply_place, unread }| {
+                if Request::is_overlap(message.head()) {
+                    first_notice.get_or_insert(self.ready.len());
+                }
+                let on_demand = unread.map(|unread| self.on_demand.add(id, number, *unread));
+                let has_chunks = reply_place.is_some() || on_demand.is_some();
+                let chunks = has_chunks.then(|| Box::new(Chunks { reply_place, on_demand }));
+                let ticket = Some(Ticket { link: id, number, chunks });
+                self.ready.push_back(Call { message, ticket, noticed: Time::ZERO });
+            },
+        );
         if let Some(index) = first_notice {
             self.take_overlap_notice(link, index);
         }
@@ -347,6 +475,9 @@ impl ServerSession {
     /// It is the one control call that comes by the link.
     #[cold]
     fn take_overlap_notice(&mut self, link: &mut LinkSlot, index: usize) {
+        if !Request::is_overlap(self.ready[index].message.head()) {
+            return;
+        }
         self.overlaps = true;
         if let Some(ticket) = self.ready.remove(index).and_then(|call| call.ticket) {
             self.decline(link, &ticket);
@@ -358,7 +489,14 @@ impl ServerSession {
     pub fn start_call(&mut self, link: &mut LinkSlot) -> Option<Call> {
         let call = self.ready.pop_front()?;
         self.streamed -= call.ticket.is_none() as usize;
+        self.start(link, call)
+    }
+
+    /// The same for a call that has just been polled, if it [can start](Self::can_start_new).
+    #[inline(always)]
+    pub fn start(&mut self, link: &mut LinkSlot, call: Call) -> Option<Call> {
         if call.message.len() > self.max_call {
+            cold_path();
             self.fail(link, &Malformed("a call is longer than the server's limit").into());
             return None;
         }
@@ -374,12 +512,14 @@ impl ServerSession {
     pub fn finish_call(&mut self) {
         // In a child, the handler may have begun in the parent.
         self.running = self.running.saturating_sub(1);
-        if std::mem::take(&mut self.holds_notice) {
+        if self.holds_notice {
+            cold_path();
+            self.holds_notice = false;
             self.actions.push_back(Action::Flush);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn responder_of<'a>(
         &'a mut self,
         link: &'a mut LinkSlot,
@@ -395,8 +535,22 @@ impl ServerSession {
         Some(responder.staging())
     }
 
-    #[inline]
-    pub fn reply(&mut self, link: &mut LinkSlot, ticket: Ticket, message: Message) -> Replied {
+    #[inline(always)]
+    pub fn reply(&mut self, link: &mut LinkSlot, ticket: &Ticket, message: Message) -> Replied {
+        let left = match self.responder_of(link, ticket.link) {
+            Some((responder, link)) => responder.reply_plain(link, ticket.number, message),
+            None => Some(message),
+        };
+        left.map_or(Replied::Sent, |message| self.reply_with_chunks(link, ticket, message))
+    }
+
+    #[inline(never)]
+    fn reply_with_chunks(
+        &mut self,
+        link: &mut LinkSlot,
+        ticket: &Ticket,
+        message: Message,
+    ) -> Replied {
         let delivery = match self.responder_of(link, ticket.link) {
             Some((responder, link)) => responder.reply(link, ticket.number, message),
             None => Delivery::Returned(message),
@@ -459,7 +613,7 @@ impl ServerSession {
     }
 
     /// Whether a call waits for memory. Nothing will announce that there is some, so poll again.
-    #[inline]
+    #[inline(always)]
     pub fn is_short_of_memory(&self, link: &LinkSlot) -> bool {
         let both = self.responder.as_ref().zip(link.as_deref());
         both.is_some_and(|((responder, _), link)| responder.is_short_of_memory(link))

@@ -265,7 +265,8 @@ impl World {
             self.write_client_record(Record { pace: Pace::Now, ..Record::of(message) });
             self.client_event(|session, link| session.finish_streamed(link));
         } else {
-            self.client_event(|session, link| session.submit(link, &call, message)).unwrap();
+            self.client_event(|session, link| session.submit(link, call, message).map(drop))
+                .unwrap();
         }
         if call.asynchronous {
             self.request_overlap();
@@ -329,10 +330,10 @@ impl World {
         let (xid, reply_len) = (state.call.header.xid, state.plan.reply_len);
         if let Some(location) = self.client.session.calls.location(xid) {
             self.reached.note(match location {
-                Location::Queued(_) => Path::TimedOutInQueue,
+                Location::Queued => Path::TimedOutInQueue,
                 Location::OnLink => Path::TimedOutOnLink,
                 Location::OnSocket => Path::TimedOutOnStream,
-                Location::Taken(_) => Path::TimedOutTaken,
+                Location::Taken => Path::TimedOutTaken,
             });
             // Only the end of the link takes the program's memory back.
             let on_link = matches!(location, Location::OnLink);
@@ -342,7 +343,8 @@ impl World {
         }
         let was_leased = self.is_leased(&self.calls[index].destination);
         self.reached.note_if(was_leased, Path::DestinationTakenBack);
-        match self.client_event(|session, link| session.finish(link, xid)).expect("it is pending") {
+        let slot = self.client.session.calls.slots.find(xid).expect("it is pending");
+        match self.client_event(|session, link| session.finish(link, slot)) {
             Ok(reply) => {
                 assert!(reply.to_vec() == content::reply(xid, reply_len), "reply {index} is wrong");
                 self.reached.note_if(!self.scenario.terms.extended, Path::StandardReply);

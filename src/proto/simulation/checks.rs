@@ -205,6 +205,7 @@ impl World {
         assert_eq!(self.client.session.calls.asynchronous(), (0, 0));
         assert!(!self.client.session.calls.awaits_socket());
         assert!(self.client.session.is_idle(), "a credit never came back");
+        assert_eq!(self.client.session.calls.slots.used(), 0, "a slot was not freed");
         let leased = self.wires.iter().any(|wire| !wire.lock().ends[CLIENT].leases.is_empty());
         assert!(!leased, "a lease was not revoked");
         assert_eq!(self.memory[CLIENT].blocks.0.lock().in_use, 0, "the client keeps memory");

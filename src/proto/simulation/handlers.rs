@@ -102,7 +102,7 @@ impl World {
         let Call { message, mut ticket, .. } =
             self.server_event(|session, link| session.start_call(link)).expect("it was ready");
         let index = self.index_of(message.xid().unwrap());
-        let on_demand = ticket.as_mut().and_then(|ticket| ticket.on_demand.take());
+        let on_demand = ticket.as_mut().and_then(|ticket| ticket.take_on_demand());
         self.check_start(index, &message, on_demand.as_deref());
         self.plan_callbacks(index);
         let step = match (ticket, on_demand) {
@@ -216,7 +216,7 @@ impl World {
             None => (Message::copy_of(&bytes).unwrap(), Vec::new()),
         };
         content::note_item(&mut message);
-        let replied = self.server_event(|session, link| session.reply(link, ticket, message));
+        let replied = self.server_event(|session, link| session.reply(link, &ticket, message));
         let is_written = matches!(replied, Replied::Sent | Replied::Leaving(Leaving::Borrowed(..)));
         self.calls[index].must_be_placed = is_written && self.fits_destination(index);
         match replied {

@@ -9,11 +9,10 @@ use crate::abi::RPC_CANTSEND;
 use crate::abi::error::RpcError;
 use crate::config::config;
 use crate::message::{Encoder, HeapOnly};
-use crate::proto::client::{self, Call, Location, Outcome, Overlap, PendingCalls};
+use crate::proto::client::{self, Call, Location, Outcome, Overlap, PendingCalls, SlotIndex};
 use crate::runtime::server::{Endpoint, Peer};
 use crate::sys::sync::{Inherit, replace_inherited};
 use crate::sys::{self, Descriptor, Time};
-use crate::wire::rpc::Xid;
 use rustix::event::{EventfdFlags, eventfd};
 use std::ffi::CStr;
 use std::os::fd::RawFd;
@@ -72,6 +71,10 @@ impl Source for Replies {
         self.has_link
     }
 
+    fn awaits_only_link(&self) -> bool {
+        false
+    }
+
     fn arm(&mut self) -> Interests {
         if self.answered.is_none() && self.calls.any_unanswered() {
             let made = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
@@ -94,12 +97,12 @@ impl Source for Replies {
         self.look(true);
     }
 
-    fn finish(&mut self, xid: Xid) -> Option<Outcome> {
-        let removed = self.calls.remove(xid)?;
+    fn finish(&mut self, slot: SlotIndex) -> Outcome {
+        let (xid, removed) = (self.calls.slots[slot].xid(), self.calls.remove(slot));
         if removed.abandoned.is_some() {
             self.peer.abandon(xid);
         }
-        Some(removed.outcome)
+        removed.outcome
     }
 
     fn take_closed(&mut self) -> Option<Box<dyn Send>> {

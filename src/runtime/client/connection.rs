@@ -1,25 +1,24 @@
 //! Making a call on a connection: encoding it towards the way that it will take, and sending it.
 
 use super::departure::Departure;
+use super::long_call::LongCall;
 use super::reconnect::{self, Target};
 use super::transports::Transports;
 use super::turns::Turns;
 use super::waiters::{Guard, Waiters};
-use super::{Calls, Channel, Encode, Marking, destination, unencodable};
+use super::{Calls, Channel, Encode, Marking, destination};
 use crate::abi::error::RpcError;
-use crate::abi::{RPC_CANTSEND, RPC_TIMEDOUT};
+use crate::abi::{RPC_CANTSEND, RPC_TIMEDOUT, Xdr};
 use crate::config::config;
-use crate::message::{Encoder, Message, Sink};
-use crate::pool::{self, Span};
+use crate::message::{Encoder, Message};
+use crate::pool;
 use crate::proto::Ends;
-use crate::proto::client::{Call, ClientSession, Expect};
-use crate::proto::rpcrdma::Staging;
+use crate::proto::client::{Call, ClientSession, Expect, Outcome};
 use crate::runtime::spin;
-use crate::runtime::stream::{Outbox, RecordWriter, STALL};
+use crate::runtime::stream::{Outbox, STALL};
 use crate::stats;
 use crate::sys::limits::Descriptors;
-use crate::sys::{self, Time, View, inherited_mutex, socket::Borrowed};
-use std::cell::{Cell, OnceCell};
+use crate::sys::{self, Time, inherited_mutex, socket::Borrowed};
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{Shutdown, SocketAddr};
@@ -91,7 +90,7 @@ fn give_links_back_if_needed() {
 /// A handle's share in a connection.
 pub struct SharedConnection {
     pub(super) connection: Arc<Connection>,
-    send_size: usize,
+    pub(super) send_size: usize,
 }
 
 impl SharedConnection {
@@ -173,32 +172,8 @@ impl Channel for SharedConnection {
         session.overlap.is_marking().then_some(Marking { mark, turn })
     }
 
-    #[inline]
     fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
-        let connection = &*self.connection;
-        let _turn = call.is_one_way().then(|| connection.one_way.take());
-        let route = Route {
-            connection,
-            call,
-            record: connection.outbox.as_deref().map(Outbox::record),
-            send_size: self.send_size,
-            staging: OnceCell::new(),
-            streamed: Cell::new(false),
-        };
-        let destination = call.places.then(destination::take);
-        let mut encoded = Encoder::run(&route, config().max_message, encode).map_err(unencodable);
-        if let (Some(destination), Ok(message), false) =
-            (destination, &mut encoded, call.is_one_way())
-        {
-            message.set_destination(destination);
-        }
-        if route.streamed.get() {
-            return connection.finish_streamed(call, encoded, route);
-        }
-        match route.staging.get() {
-            Some(Err(error)) => Err(error.clone()),
-            prepared => connection.send(call, encoded?, prepared.is_some()),
-        }
+        self.call(*call, false, encode).map(drop).map_err(|error| *error)
     }
 
     #[inline]
@@ -227,62 +202,81 @@ impl Channel for SharedConnection {
     }
 }
 
-impl Connection {
-    #[inline]
-    fn send(&self, call: &Call, message: Message, prepared: bool) -> Result<(), RpcError> {
-        if self.outbox.is_none() && message.len() > pool::LARGEST_CHUNK {
-            let cause = format!("a standard RDMA call holds at most {} bytes", pool::LARGEST_CHUNK);
-            return Err(RpcError::with(RPC_CANTSEND, libc::EMSGSIZE).because(cause));
+impl SharedConnection {
+    /// Encodes and sends a call. If it `waits` and the call expects a reply, returns the outcome.
+    /// Otherwise the message is empty.
+    #[inline(always)]
+    pub fn call(&self, call: Call, waits: bool, encode: impl FnMut(*mut Xdr) -> bool) -> Outcome {
+        let (connection, waits) = (&*self.connection, waits && !call.is_one_way());
+        let _turn = if call.is_one_way() { connection.one_way.take() } else { None };
+        let destination = if call.places { Some(destination::take()) } else { None };
+        let mut long = LongCall::new(self, call);
+        let encoded = Encoder::run(&long, config().max_message, encode);
+        let is_prepared = long.is_begun();
+        let mut message = match encoded {
+            Ok(message) if !is_prepared => message,
+            encoded => match long.finish(encoded)? {
+                Some(whole) => whole,
+                None if waits => return self.calls().finish(call.header.xid),
+                None => return Ok(Message::default()),
+            },
+        };
+        // It has nothing left to drop.
+        std::mem::forget(long);
+        if let Some(destination) = destination
+            && !call.is_one_way()
+        {
+            message.set_destination(destination);
         }
         spin::note_message(message.len());
-        let mut shared = self.waiters.lock_now();
-        if shared.source.is_time_to_check_descriptors() {
-            shared.unlocked(give_links_back_if_needed);
+        let shared = &mut connection.waiters.lock_now();
+        if shared.source.is_upkeep_due() {
+            connection.keep_up(shared);
         }
-        shared.source.keep_alive();
-        if shared.source.link.is_none() && !prepared {
-            self.prepare(&mut shared, call)?;
+        if shared.source.link.is_none() && !is_prepared {
+            connection.prepare(shared, &{ call })?;
         }
-        shared.source.count(call);
-        let submitted = shared.source.event(|session, link| session.submit(link, call, message));
+        shared.source.count(&call);
+        let submitted = shared.source.event(
+            #[inline(always)]
+            |session, link| session.submit(link, call, message),
+        );
         // The credit that it lacks may have come, and its caller may not be back for a while.
         if shared.source.session.has_queued() && !shared.has_leader() {
             shared.drain();
         }
-        self.waiters.started(&mut shared, call);
+        if waits && let Ok(slot) = submitted {
+            return connection.waiters.await_slot(shared, slot);
+        }
+        connection.waiters.started(shared, &call);
         submitted?;
-        if call.is_one_way() { self.await_departure(&mut shared, call.expect) } else { Ok(()) }
+        if call.is_one_way() {
+            connection.await_departure(shared, call.expect)?;
+        }
+        Ok(Message::default())
     }
+}
 
-    /// Sends what the encoder has left of a call that has begun to leave.
-    fn finish_streamed(
-        &self,
-        call: &Call,
-        rest: Result<Message, RpcError>,
-        route: Route,
-    ) -> Result<(), RpcError> {
-        let record = route.record.expect("it has been written to");
-        let sent = rest.as_ref().map_or(Ok(()), |rest| record.finish(rest));
-        drop(record);
-        let mut shared = self.waiters.lock_now();
-        shared.source.note_streamed(call.header.xid);
-        shared.source.note_written(sent);
-        shared.source.event(|session, link| session.finish_streamed(link));
-        shared.source.count(call);
-        shared
-            .source
-            .event(|session, link| rest.is_err().then(|| session.finish(link, call.header.xid)));
-        self.waiters.started(&mut shared, call);
-        rest?;
-        if call.is_one_way() { self.await_departure(&mut shared, call.expect) } else { Ok(()) }
+impl Connection {
+    /// What calls do by the clock.
+    #[cold]
+    fn keep_up(&self, shared: &mut Guard<Transports>) {
+        if shared.source.is_time_to_check_descriptors() {
+            shared.unlocked(give_links_back_if_needed);
+        }
+        shared.source.keep_alive();
     }
 
     /// Readies the way for a call, and waits for the transport that the settings name.
     #[inline(never)]
-    fn prepare(&self, shared: &mut Guard<Transports>, call: &Call) -> Result<(), RpcError> {
+    pub(super) fn prepare(
+        &self,
+        shared: &mut Guard<Transports>,
+        call: &Call,
+    ) -> Result<(), Box<RpcError>> {
         let reads = !shared.has_leader();
         let Some(named) = shared.source.prepare(call, reads) else {
-            return shared.source.session.check();
+            return Ok(shared.source.session.check()?);
         };
         let timeout = if let Expect::Reply(timeout) = call.expect { timeout } else { PATIENCE };
         let deadline = Time::now() + timeout;
@@ -292,12 +286,14 @@ impl Connection {
         let Transports { session, link, .. } = &shared.source;
         let error = match finished.map_err(|error| RpcError::io(RPC_CANTSEND, &error))? {
             _ if link.is_some() || session.has_failed() || session.is_disconnected() => {
-                return session.check();
+                return Ok(session.check()?);
             }
             true => RpcError::with(RPC_CANTSEND, libc::EPROTONOSUPPORT),
             false => RpcError::new(RPC_TIMEDOUT),
         };
-        Err(error.because(format!("RDMARPC_TRANSPORT={named}, but {}", session.upgrade.reason())))
+        Err(error
+            .because(format!("RDMARPC_TRANSPORT={named}, but {}", session.upgrade.reason()))
+            .into())
     }
 
     /// Waits while the link is behind with one-way calls, and gives it up if that lasts.
@@ -320,7 +316,8 @@ impl Connection {
     }
 
     /// Returns when a one-way call has left, or for a batched one, is in line to.
-    fn await_departure(
+    #[inline(never)]
+    pub(super) fn await_departure(
         &self,
         shared: &mut Guard<Transports>,
         expect: Expect,
@@ -360,74 +357,5 @@ impl Drop for SharedConnection {
             let _ = connection.outbox.as_ref().map(|outbox| outbox.flush_all(LINGER));
         }
         shared.source.abandon();
-    }
-}
-
-/// Where a long call is encoded to. A short one never asks.
-struct Route<'a> {
-    connection: &'a Connection,
-    call: &'a Call,
-    record: Option<RecordWriter<'a>>,
-    send_size: usize,
-    /// The link's memory, or `None` for the stream, once the call has been prepared.
-    staging: OnceCell<Result<Option<Staging>, RpcError>>,
-    /// The session counts the call as sent.
-    streamed: Cell<bool>,
-}
-
-impl Route<'_> {
-    fn staging(&self) -> Option<Option<&Staging>> {
-        let staging = self.staging.get_or_init(|| {
-            let mut shared = self.connection.waiters.lock_now();
-            self.connection.prepare(&mut shared, self.call)?;
-            Ok(shared.source.session.staging())
-        });
-        staging.as_ref().ok().map(Option::as_ref)
-    }
-
-    /// Takes the stream for the call, if it is free and the session agrees.
-    fn open(&self, record: &RecordWriter) -> bool {
-        let mut shared = self.connection.waiters.lock_now();
-        let opened = shared.source.event(|session, link| session.may_stream(link, self.call))
-            && record.open();
-        if opened {
-            self.streamed.set(true);
-            shared.source.session.submit_streamed(self.call);
-        }
-        opened
-    }
-}
-
-impl Sink for Route<'_> {
-    fn stage(&self, position: usize, len: usize) -> Option<Span> {
-        self.staging()?.filter(|_| !self.streamed.get())?.stage(position, len)
-    }
-
-    fn admit(&self, bytes: View) -> Option<Span> {
-        // A one-way call returns before the server has read it. A timeout takes lent memory back
-        // by ending the link, which a standard connection would not survive.
-        let lendable = !self.call.is_one_way() && self.record.is_some();
-        let span = pool::borrow_back(bytes).filter(|_| lendable)?;
-        self.staging()??.memory.admit(&span).then_some(span)
-    }
-
-    fn fill(&self, span: &mut Span, bytes: View) {
-        self.staging().flatten().expect("the span was staged there").memory.fill(span, bytes)
-    }
-
-    fn drain(&self, slices: &[View]) -> bool {
-        let Some(record) = &self.record else { return false };
-        let len: usize = slices.iter().map(|slice| slice.len()).sum();
-        let takes_stream =
-            |staging: Option<&Staging>| staging.is_none_or(|it| it.prefers_stream(len));
-        let open = self.streamed.get()
-            || len >= self.send_size
-                && self.staging().is_some_and(takes_stream)
-                && self.open(record);
-        if open {
-            spin::note_message(len);
-            record.send_fragments(slices);
-        }
-        open
     }
 }

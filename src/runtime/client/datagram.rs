@@ -254,7 +254,7 @@ impl Exchange {
     fn send_or_fail(&mut self, xid: Xid, call: Kept) {
         if let Err(error) = self.send(xid, call) {
             self.outgoing.window.remove(xid);
-            self.calls.deliver(xid, Err(RpcError::io(RPC_CANTSEND, &error)));
+            self.calls.deliver(xid, Err(RpcError::io(RPC_CANTSEND, &error).into()));
         }
     }
 
@@ -294,7 +294,7 @@ impl Exchange {
             return self.calls.fail_all(&error);
         }
         for (&xid, _) in self.outgoing.calls.iter().filter(|(_, call)| is_hit(call)) {
-            self.calls.deliver(xid, Err(error.clone()));
+            self.calls.deliver(xid, Err(error.clone().into()));
         }
     }
 
@@ -397,17 +397,16 @@ impl Source for Exchange {
         self.outgoing.timer()
     }
 
-    fn finish(&mut self, xid: Xid) -> Option<Outcome> {
-        let (kept, removed) = (self.outgoing.remove(xid), self.calls.remove(xid));
-        if let Some(kept) =
-            kept.filter(|_| removed.as_ref().is_some_and(|it| it.abandoned.is_some()))
-        {
+    fn finish(&mut self, slot: client::SlotIndex) -> Outcome {
+        let kept = self.outgoing.remove(self.calls.slots[slot].xid());
+        let removed = self.calls.remove(slot);
+        if let Some(kept) = kept.filter(|_| removed.abandoned.is_some()) {
             let shown = self.shown_to(&kept.settings.server);
             shown.is_overdue = true;
             shown.marks.begin_again();
         }
         self.send_waiting();
-        removed.map(|removed| removed.outcome)
+        removed.outcome
     }
 
     fn status(&self) -> (&'static CStr, String) {
@@ -441,7 +440,7 @@ impl Channel for Datagram {
         let mark = shared.source.shown_to(&settings.server).marks.note_sent(xid);
         let kept = Kept { bytes: message.to_vec(), settings, due: None, mark };
         if let Err(error) = shared.source.submit(call, kept) {
-            shared.source.finish(xid);
+            let _ = shared.source.calls.slots.find(xid).map(|slot| shared.source.finish(slot));
             return Err(RpcError::io(RPC_CANTSEND, &error));
         }
         self.waiters.started(&mut shared, call);

@@ -1,13 +1,18 @@
 //! The one descriptor that a program's event loop watches for its asynchronous calls.
+//!
+//! While replies come sooner than a sleep would end, the link is not armed. The descriptor is simply
+//! readable, and the look that the program then takes polls for the reply.
 
 use super::deadlines::Deadlines;
 use crate::proto::client::PendingCalls;
+use crate::sys::limits::Descriptors;
 use crate::sys::socket::Borrowed;
 use crate::sys::sync::replace_inherited;
 use crate::sys::{self, Descriptor, Time};
 use crate::wire::rpc::Xid;
 use libc::pollfd;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::time::{TimerfdClockId, TimerfdFlags};
 use std::io;
 use std::os::fd::RawFd;
@@ -22,6 +27,13 @@ pub struct EventFd {
     due: Option<Time>,
     /// Of every unanswered asynchronous call.
     deadlines: Deadlines,
+    /// An eventfd in the set, from the first time that it [stays readable](Self::stay_readable).
+    signal: Option<Descriptor>,
+    is_signalled: bool,
+    /// The program has looked since, so an edge-triggered loop has used the signal up.
+    pub was_seen: bool,
+    /// Until then, replies are expected to come soon.
+    pub quick_until: Time,
 }
 
 fn new_timer(epoll: &Descriptor) -> io::Result<Descriptor> {
@@ -35,7 +47,8 @@ impl EventFd {
         let epoll = Descriptor::new(epoll::create(CreateFlags::CLOEXEC)?)?;
         let timer = new_timer(&epoll)?;
         let deadlines = calls.asynchronous_deadlines().collect();
-        Ok(Self { epoll, timer, watched: Vec::new(), due: None, deadlines })
+        let (watched, due, signal, is_signalled, was_seen, quick_until) = Default::default();
+        Ok(Self { epoll, timer, watched, due, deadlines, signal, is_signalled, was_seen, quick_until })
     }
 
     /// Gives a forked child a set and a timer of its own, under the number that the program knows.
@@ -46,7 +59,8 @@ impl EventFd {
         std::mem::swap(&mut self.timer, &mut new.timer);
         replace_inherited(&mut self.watched, new.watched, intact);
         replace_inherited(&mut self.deadlines, new.deadlines, intact);
-        self.due = None;
+        replace_inherited(&mut self.signal, None, intact);
+        (self.due, self.is_signalled) = (None, false);
         Ok(())
     }
 
@@ -56,7 +70,7 @@ impl EventFd {
 
     /// Notes a new asynchronous call.
     pub fn add(&mut self, xid: Xid, calls: &PendingCalls) {
-        if self.deadlines.is_stale(calls.asynchronous().0) {
+        if self.deadlines.is_stale(calls.slots.capacity()) {
             self.deadlines = calls.asynchronous_deadlines().collect();
         } else {
             self.deadlines.add(xid, calls);
@@ -70,10 +84,41 @@ impl EventFd {
         }
     }
 
+    pub fn is_signalled(&self) -> bool {
+        self.is_signalled
+    }
+
+    /// Makes the descriptor readable until the next [`update`](Self::update); false if it cannot.
+    pub fn stay_readable(&mut self) -> bool {
+        if self.is_signalled && !self.was_seen {
+            return true;
+        }
+        if self.signal.is_none() {
+            self.signal = self.new_signal().ok();
+        }
+        let signal = self.signal.as_ref().and_then(|signal| signal.get().ok());
+        let written = signal.is_some_and(|it| rustix::io::write(&*it, &1u64.to_ne_bytes()).is_ok());
+        (self.is_signalled, self.was_seen) = (written, false);
+        self.signal.take_if(|_| !written);
+        written
+    }
+
+    fn new_signal(&self) -> io::Result<Descriptor> {
+        Descriptors::FiveEighths.check()?;
+        let signal = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        epoll::add(&*self.epoll.get()?, &signal, EventData::new_u64(0), EventFlags::IN)?;
+        Descriptor::new(signal)
+    }
+
     /// Has the descriptor readable when one of `fds` is ready, at `timer`, and when an asynchronous
     /// call can be collected. If one cannot be watched it is so at once: the program then polls,
     /// but never hangs.
     pub fn update(&mut self, fds: &[pollfd], timer: Option<Time>, calls: &PendingCalls) {
+        if let Some(signal) =
+            self.signal.as_ref().filter(|_| std::mem::take(&mut self.is_signalled))
+        {
+            let _ = signal.get().map(|signal| rustix::io::read(&*signal, &mut [0; 8]));
+        }
         let mut at_once = calls.asynchronous().1 > 0;
         let wanted = fds.iter().filter(|fd| fd.fd >= 0).map(|fd| (fd.fd, fd.events));
         if !self.watched.iter().copied().eq(wanted.clone()) {

@@ -3,6 +3,7 @@
 //! A [`Channel`] sends. Replies come from its [source](waiters::Source), where any number of threads
 //! [wait](waiters) for their own.
 
+mod any_channel;
 mod backchannel;
 mod callbacks;
 mod completions;
@@ -12,6 +13,7 @@ mod deadlines;
 mod departure;
 pub mod destination;
 mod event_fd;
+mod long_call;
 mod raw;
 mod reconnect;
 mod rsocket;
@@ -20,6 +22,7 @@ mod turns;
 mod upgrade;
 mod waiters;
 
+pub use any_channel::AnyChannel;
 pub use backchannel::Backchannel;
 pub use callbacks::Callback;
 pub use connection::{DEFAULT_LARGEST_REPLY, SharedConnection};
@@ -47,7 +50,7 @@ pub struct Marking<'a> {
     pub turn: Option<Turn<'a>>,
 }
 
-pub trait Channel: Send + Sync {
+pub trait Channel: std::any::Any + Send + Sync {
     /// Must come before each call, until it returns `None`.
     fn next_mark(&self, _one_way: bool, _asynchronous: bool) -> Option<Marking<'_>> {
         None
@@ -75,8 +78,8 @@ pub trait Channel: Send + Sync {
 
 /// The calls in flight on a channel.
 pub trait Calls {
-    /// Waits for the turn to make a call, unless calls may overlap.
-    fn take_turn(&self) -> Option<Turn<'_>>;
+    /// They are open while calls may overlap.
+    fn turns(&self) -> &Turns;
 
     /// Sets whether the program wants calls to overlap, if it says, and tells whether they do.
     fn overlap(&self, requested: Option<bool>) -> bool;
@@ -108,6 +111,7 @@ pub trait Calls {
     fn status(&self) -> (&'static CStr, String);
 }
 
+#[cold]
 fn unencodable(cause: Option<io::Error>) -> RpcError {
     let error = RpcError::new(RPC_CANTENCODEARGS);
     cause.into_iter().fold(error, RpcError::because)

@@ -62,7 +62,7 @@ impl Channel for Raw {
         let message = Encoder::run(&HeapOnly, config().max_message, encode).map_err(unencodable)?;
         let unanswered =
             || RpcError::new(RPC_CANTDECODERES).because("the raw transport sent no reply");
-        let reply = (self.serve)(message).ok_or_else(unanswered);
+        let reply = (self.serve)(message).ok_or_else(|| unanswered().into());
         self.waiters.expect(call)?;
         let mut shared = self.waiters.lock();
         shared.source.0.deliver(call.header.xid, reply);

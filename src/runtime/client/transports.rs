@@ -10,21 +10,23 @@ use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
 use crate::config::{Polling, Transport, config};
 use crate::direct::Protection;
 use crate::fabric::verbs;
-use crate::proto::client::{Action, Call, ClientSession, Outcome, Overlap, PendingCalls};
+use crate::proto::client::{
+    Action, Call, ClientSession, Outcome, Overlap, PendingCalls, SlotIndex,
+};
 use crate::proto::rpcrdma::Terms;
+use crate::proto::slots::{Slot, State};
 use crate::proto::{LinkSlot, Record};
 use crate::runtime::stream::{Inbox, Outbox};
 use crate::runtime::{KEEPALIVE_INTERVAL, ends_of};
 use crate::stats::{self, Row};
-use crate::sys::Time;
 use crate::sys::limits::DescriptorChecks;
 use crate::sys::sync::{Event, Inherit, replace_inherited};
+use crate::sys::{Time, cold_path};
 use crate::wire::control::{self, Notice, Request};
 use crate::wire::rpc::Xid;
 use crate::wire::upgrade::Offer;
 use crate::{log, sys};
 use libc::{POLLIN, POLLOUT, pollfd};
-use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::ffi::CStr;
 use std::io;
@@ -61,7 +63,6 @@ struct Stream {
     unwritten: VecDeque<(Xid, u64)>,
     next_read: Time,
     next_probe: Time,
-    next_keepalive: Time,
     /// As of the latest upgrade, unless both ends waive every check.
     protection: Option<Protection>,
 }
@@ -79,6 +80,7 @@ pub struct Transports {
     last_path: Option<verbs::Path>,
     row: Row,
     descriptor_checks: DescriptorChecks,
+    next_keepalive: Time,
     /// The stream may hold the parent's unsent calls.
     pub inherited: bool,
     /// The process's count of them, when a mark was last chosen.
@@ -106,7 +108,6 @@ impl Transports {
             unwritten: VecDeque::new(),
             next_read: Time::ZERO,
             next_probe: Time::ZERO,
-            next_keepalive: Time::ZERO,
             protection: None,
         };
         Self { stream: Some(stream.into()), ..Self::on_link(new_session(), None) }
@@ -125,6 +126,7 @@ impl Transports {
             last_path,
             row,
             descriptor_checks: DescriptorChecks::default(),
+            next_keepalive: Time::ZERO,
             inherited,
             forks: 0,
             target,
@@ -154,13 +156,19 @@ impl Transports {
         self.event(|session, _| session.prepare(call, || ends_of(fd)))
     }
 
-    #[inline]
-    pub fn is_time_to_check_descriptors(&mut self) -> bool {
+    /// Must come before each call. If so, one of the next two has work.
+    #[inline(always)]
+    pub fn is_upkeep_due(&mut self) -> bool {
+        let now = self.session.calls.now;
         self.descriptor_checks.note_call();
+        self.descriptor_checks.is_due(now) || self.next_keepalive <= now && self.link.is_some()
+    }
+
+    pub fn is_time_to_check_descriptors(&mut self) -> bool {
         self.descriptor_checks.take_due(self.session.calls.now) && self.stream.is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn count(&mut self, call: &Call) {
         self.row.start((!call.is_one_way()).then_some(call.header.xid.0));
     }
@@ -366,19 +374,21 @@ impl Transports {
         if session.has_failed() || session.is_disconnected() {
             return Ok(false);
         }
-        let mut records = SmallVec::<[_; 2]>::new();
-        let read = stream.inbox.read(stream.outbox.fd(), |record| records.push(record));
+        let mut any = false;
+        let read = stream.inbox.read(stream.outbox.fd(), |record| {
+            any = true;
+            session.take_record(link, record)
+        });
         stream.next_read = session.calls.now + STREAM_INTERVAL;
-        if records.is_empty() && matches!(read, Ok(true)) {
+        if !any && matches!(read, Ok(true)) {
             session.calls.note_progress();
         }
-        records.into_iter().for_each(|record| session.take_record(link, record));
         read
     }
 
     fn ask(&mut self, fabric: Transport) {
         let Some(stream) = &mut self.stream else { return };
-        stream.next_keepalive = self.session.calls.now + KEEPALIVE_INTERVAL;
+        self.next_keepalive = self.session.calls.now + KEEPALIVE_INTERVAL;
         let request = upgrade::request(stream.outbox.fd(), fabric, &mut self.session.upgrade);
         self.send(Record::control(request.write(control::UPGRADE_XID)));
     }
@@ -397,7 +407,7 @@ impl Transports {
     #[inline]
     pub fn keep_alive(&mut self) {
         let now = self.session.calls.now;
-        if self.link.is_some() && self.stream.as_ref().is_some_and(|it| it.next_keepalive <= now) {
+        if self.next_keepalive <= now && self.link.is_some() {
             self.send_keepalive();
         }
     }
@@ -405,8 +415,8 @@ impl Transports {
     /// Also ends the link if the connection may have been given protection since it was made.
     #[cold]
     fn send_keepalive(&mut self) {
-        let Some(stream) = &mut self.stream else { return };
-        stream.next_keepalive = self.session.calls.now + KEEPALIVE_INTERVAL;
+        self.next_keepalive = self.session.calls.now + KEEPALIVE_INTERVAL;
+        let Some(stream) = &self.stream else { return };
         let (fd, earlier) = (stream.outbox.fd(), stream.protection);
         if self.backlog() == 0 {
             self.send(Record::control(Request::KeepAlive.write(Notice::XID)));
@@ -418,7 +428,7 @@ impl Transports {
     }
 
     /// Handles the link's next message; false if there is none.
-    #[inline]
+    #[inline(never)]
     fn poll_link(&mut self) -> bool {
         let found = self.session.poll_link(&mut self.link);
         if found && self.session.actions.is_empty() {
@@ -565,6 +575,22 @@ impl Source for Transports {
         found
     }
 
+    #[inline(always)]
+    fn awaits_only_link(&self) -> bool {
+        self.link.is_some()
+            && !self.session.calls.awaits_socket()
+            && self.callbacks_waiting().is_none()
+    }
+
+    #[inline(always)]
+    fn poll_only_link(&mut self) -> bool {
+        let found = self.session.poll_link(&mut self.link);
+        if found {
+            self.event(|_, _| ());
+        }
+        found
+    }
+
     #[inline]
     fn is_cheap(&self) -> bool {
         self.link.is_some()
@@ -645,11 +671,22 @@ impl Source for Transports {
         Ok(departure.was_delayed())
     }
 
-    #[inline]
-    fn finish(&mut self, xid: Xid) -> Option<Outcome> {
-        let outcome = self.event(|session, link| session.finish(link, xid))?;
-        self.row.finish(xid.0, outcome.is_ok());
-        Some(outcome)
+    #[inline(always)]
+    fn finish(&mut self, slot: SlotIndex) -> Outcome {
+        if self.row.is_timing() {
+            cold_path();
+            let Slot { call, state, .. } = &self.session.calls.slots[slot];
+            self.row.finish(call.header.xid.0, matches!(state, State::Answered(_)));
+        }
+        self.event(
+            #[inline(always)]
+            |session, link| session.finish(link, slot),
+        )
+    }
+
+    #[inline(always)]
+    fn any_closed(&self) -> bool {
+        !self.closed.is_empty()
     }
 
     #[inline]

@@ -7,10 +7,10 @@
 use super::Calls;
 use super::completions::{Completions, Owner};
 use super::event_fd::EventFd;
-use super::turns::{Turn, Turns};
+use super::turns::Turns;
 use crate::abi::RPC_CANTRECV;
 use crate::abi::error::RpcError;
-use crate::proto::client::{self, Call, Location, Outcome, Overlap, PendingCalls};
+use crate::proto::client::{self, Call, Location, Outcome, Overlap, PendingCalls, SlotIndex};
 use crate::runtime::spin::{self, Look, Spinner};
 use crate::stats;
 use crate::sys::sync::{Event, Inherit, ProcessGuard, ProcessMutex, replace_inherited};
@@ -23,6 +23,7 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// What to sleep on.
 #[derive(Default)]
@@ -44,6 +45,16 @@ pub trait Source: Inherit + Send + Sized {
     /// Whether `poll` makes no system call, as a rule.
     fn is_cheap(&self) -> bool {
         false
+    }
+
+    /// Whether all that it waits for is to come by a link.
+    fn awaits_only_link(&self) -> bool {
+        self.is_cheap()
+    }
+
+    /// For a [`poll`](Self::poll) that follows another at once, while that is so.
+    fn poll_only_link(&mut self) -> bool {
+        self.poll()
     }
 
     /// Prepares for a sleep. A cheap source must be polled again before it.
@@ -69,8 +80,13 @@ pub trait Source: Inherit + Send + Sized {
     }
 
     /// Ends a call, with whatever outcome it has by now.
-    fn finish(&mut self, xid: Xid) -> Option<Outcome> {
-        self.calls().remove(xid).map(|removed| removed.outcome)
+    fn finish(&mut self, slot: SlotIndex) -> Outcome {
+        self.calls().remove(slot).outcome
+    }
+
+    /// False only if [`take_closed`](Self::take_closed) would find nothing.
+    fn any_closed(&self) -> bool {
+        true
     }
 
     /// A link or an attempt at one that has ended, whose descriptors are to be closed.
@@ -85,6 +101,11 @@ pub trait Source: Inherit + Send + Sized {
 
     /// The name of the transport, and why it is that one.
     fn status(&self) -> (&'static CStr, String);
+}
+
+/// A reply that comes within this is better polled for than slept for.
+fn quick() -> Duration {
+    3 * spin::sleep_cost()
 }
 
 /// What a follower waits for.
@@ -139,13 +160,13 @@ impl<S: Source> Waiters<S> {
         Self { shared: ProcessMutex::new(shared), turns, marking: Turns::new() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> Guard<'_, S> {
         self.shared.lock()
     }
 
     /// Locks, for an event that needs the time.
-    #[inline]
+    #[inline(always)]
     pub fn lock_now(&self) -> Guard<'_, S> {
         let (now, mut shared) = (Time::now(), self.lock());
         shared.set_time(now);
@@ -153,7 +174,7 @@ impl<S: Source> Waiters<S> {
     }
 
     /// Must follow the start of each call.
-    #[inline]
+    #[inline(always)]
     pub fn started(&self, shared: &mut Shared<S>, call: &Call) {
         if call.asynchronous {
             shared.source.overlap().requested = true;
@@ -165,8 +186,19 @@ impl<S: Source> Waiters<S> {
     }
 
     /// Tells other threads, and the program's event loop, of what has changed.
-    #[inline]
+    #[inline(always)]
     pub fn publish(&self, shared: &mut Shared<S>) {
+        if shared.event_fd.is_some()
+            || shared.source.any_closed()
+            || !shared.source.calls().completed.is_empty()
+            || shared.source.overlap().is_allowed() != self.turns.is_open()
+        {
+            self.publish_changes(shared);
+        }
+    }
+
+    #[inline(never)]
+    fn publish_changes(&self, shared: &mut Shared<S>) {
         if shared.event_fd.is_some() {
             shared.update_event_fd();
         }
@@ -200,7 +232,6 @@ impl<S: Source> Waiters<S> {
         Ok(())
     }
 
-    #[inline]
     fn wait(
         &self,
         shared: &mut Guard<S>,
@@ -300,42 +331,116 @@ impl<S: Source> Waiters<S> {
         Ok(())
     }
 
-    /// An error has ended the call.
+    /// Waits for the outcome of the call in `slot`, and ends it.
+    ///
+    /// Most replies come within a few polls. Those are made without letting go of the lock, unless
+    /// another thread wants it, so that a call takes it once.
+    #[inline(always)]
+    pub fn await_slot(&self, shared: &mut Guard<S>, slot: SlotIndex) -> Outcome {
+        let is_unanswered =
+            |shared: &mut Shared<S>| shared.source.calls().slots[slot].location().is_some();
+        let mut polls = if shared.spinner.is_eager() { spin::BURST } else { 1 };
+        if shared.has_leader || !shared.source.awaits_only_link() {
+            polls = 0;
+        }
+        while is_unanswered(shared) {
+            loop {
+                if polls == 0 {
+                    let xid = shared.source.calls().slots[slot].xid();
+                    return self.await_xid(shared, xid);
+                }
+                polls -= 1;
+                if shared.source.poll_only_link() {
+                    shared.spinner.note_quick_wait();
+                    break;
+                } else if shared.is_wanted() {
+                    polls = 0;
+                } else if polls > 0 {
+                    std::hint::spin_loop();
+                }
+            }
+        }
+        self.collect_slot(shared, slot)
+    }
+
+    /// If the event loop was woken only to do so, polls until some asynchronous call has its outcome.
+    /// False if the descriptors are to be looked at instead.
+    fn poll_for_event_loop(&self, shared: &mut Guard<S>) -> bool {
+        let now = shared.source.calls().now;
+        let is_polling = shared.event_fd.as_ref().is_some_and(|it| it.is_signalled() && now < it.quick_until);
+        if !is_polling || !shared.source.awaits_only_link()
+        {
+            return false;
+        }
+        let any = |shared: &mut Shared<S>| {
+            shared.has_leader || shared.source.calls().asynchronous().1 > 0
+        };
+        let mut spinner = shared.spinner;
+        let look = |now| {
+            let shared = &mut *self.lock();
+            shared.set_time(now);
+            if any(shared) || shared.source.poll() && any(shared) {
+                Look::Done
+            } else {
+                Look::Nothing
+            }
+        };
+        if any(shared) {
+            return true;
+        }
+        let found = shared.unlocked(|| spinner.spin(now, Some(now + quick()), true, look));
+        shared.spinner = spinner;
+        if !found && let Some(event_fd) = &mut shared.event_fd {
+            event_fd.quick_until = Time::ZERO;
+        }
+        found || shared.has_leader
+    }
+
     #[inline(never)]
-    fn await_outcome(&self, shared: &mut Guard<S>, xid: Xid) -> Result<(), RpcError> {
+    fn await_xid(&self, shared: &mut Guard<S>, xid: Xid) -> Outcome {
+        self.publish(shared);
         loop {
             let is_over = self
                 .wait(shared, Awaited::Reply(xid), |source| source.calls().deadline(xid))
                 .and_then(|answered| Ok(answered || !S::send_overdue(self, shared, xid)?));
             match is_over {
-                Ok(true) => return Ok(()),
+                Ok(true) => return self.collect(shared, xid),
                 Ok(false) => shared.source.calls().restart(xid),
                 Err(error) => {
                     let _ = self.collect(shared, xid);
-                    return Err(RpcError::io(RPC_CANTRECV, &error));
+                    return Err(RpcError::io(RPC_CANTRECV, &error).into());
                 }
             }
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn collect(&self, shared: &mut Shared<S>, xid: Xid) -> Outcome {
-        let outcome = shared.source.finish(xid);
-        if let Some(completions) = &mut shared.completions {
-            completions.remove(xid);
+        match shared.source.calls().slots.find(xid) {
+            Some(slot) => self.collect_slot(shared, slot),
+            // It has stayed with the parent.
+            None => {
+                self.publish(shared);
+                Err(RpcError::with(RPC_CANTRECV, libc::ECANCELED).into())
+            }
         }
+    }
+
+    #[inline(always)]
+    fn collect_slot(&self, shared: &mut Shared<S>, slot: SlotIndex) -> Outcome {
+        if shared.completions.is_some() || shared.event_fd.is_some() {
+            shared.note_collected(slot);
+        }
+        let outcome = shared.source.finish(slot);
         self.publish(shared);
-        let reply =
-            outcome.unwrap_or_else(|| Err(RpcError::with(RPC_CANTRECV, libc::ECANCELED)))?;
-        spin::note_message(reply.len());
-        Ok(reply)
+        outcome.inspect(|reply| spin::note_message(reply.len()))
     }
 }
 
 impl<S: Source> Calls for Waiters<S> {
-    #[inline]
-    fn take_turn(&self) -> Option<Turn<'_>> {
-        self.turns.take()
+    #[inline(always)]
+    fn turns(&self) -> &Turns {
+        &self.turns
     }
 
     fn overlap(&self, requested: Option<bool>) -> bool {
@@ -358,17 +463,12 @@ impl<S: Source> Calls for Waiters<S> {
         added.then_some(()).ok_or_else(client::duplicate_xid)
     }
 
-    #[inline]
     fn finish(&self, xid: Xid) -> Outcome {
-        let mut shared = self.lock();
-        if shared.source.calls().location(xid).is_some() {
-            // With several calls in flight, the reply has often come.
-            let polled = !shared.has_leader && shared.source.is_cheap() && shared.source.poll();
-            if !polled || shared.source.calls().location(xid).is_some() {
-                self.await_outcome(&mut shared, xid)?;
-            }
+        let shared = &mut self.lock();
+        match shared.source.calls().slots.find(xid) {
+            Some(slot) => self.await_slot(shared, slot),
+            None => self.collect(shared, xid),
         }
-        self.collect(&mut shared, xid)
     }
 
     fn try_finish(&self, xid: Xid) -> Option<Outcome> {
@@ -378,10 +478,11 @@ impl<S: Source> Calls for Waiters<S> {
             shared.source.write();
         } else if unanswered(&mut shared).is_some() {
             shared.drain();
-            if unanswered(&mut shared).is_some() {
+            if unanswered(&mut shared).is_some() && !self.poll_for_event_loop(&mut shared) {
                 shared.poll_descriptors();
             }
         }
+        shared.note_look();
         if unanswered(&mut shared).is_some_and(|deadline| shared.source.calls().now < deadline) {
             self.publish(&mut shared);
             return None;
@@ -400,19 +501,22 @@ impl<S: Source> Calls for Waiters<S> {
     }
 
     fn completed(&self, owner: Owner, contexts: &mut [usize]) -> usize {
-        let shared = &mut *self.lock_now();
+        let shared = &mut self.lock_now();
         let take = |shared: &mut Shared<S>, contexts: &mut [usize]| {
+            shared.note_look();
             self.publish(shared);
             let next = || shared.completions.as_mut()?.take(owner, shared.source.calls());
             contexts.iter_mut().zip(std::iter::from_fn(next)).map(|(to, it)| *to = it).count()
         };
+        let mut has_polled = false;
         if shared.has_leader {
             shared.source.write();
         } else {
             shared.drain();
+            has_polled = self.poll_for_event_loop(shared);
         }
         let found = take(shared, contexts);
-        if found > 0 || shared.has_leader {
+        if found > 0 || shared.has_leader || has_polled {
             return found;
         }
         shared.poll_descriptors();
@@ -444,6 +548,29 @@ impl<S: Source> Shared<S> {
         let calls = self.source.calls();
         calls.now = calls.now.max(now);
         calls.now
+    }
+
+    /// The program has asked for the outcomes of its calls.
+    fn note_look(&mut self) {
+        if let Some(event_fd) = &mut self.event_fd {
+            event_fd.was_seen = true;
+        }
+    }
+
+    #[inline(never)]
+    fn note_collected(&mut self, slot: SlotIndex) {
+        let calls = self.source.calls();
+        if let Some(completions) = &mut self.completions {
+            completions.remove(calls.slots[slot].xid());
+        }
+        if let Some(event_fd) = &mut self.event_fd
+            && calls.slots[slot].call.asynchronous
+        {
+            event_fd.was_seen = true;
+            if calls.now < calls.slots[slot].began + quick() {
+                event_fd.quick_until = calls.now + 10 * quick();
+            }
+        }
     }
 
     #[inline(never)]
@@ -482,6 +609,7 @@ impl<S: Source> Shared<S> {
     }
 
     /// Files what a link holds.
+    #[inline(never)]
     pub fn drain(&mut self) {
         while self.source.is_cheap() && self.source.poll() {}
     }
@@ -500,6 +628,16 @@ impl<S: Source> Shared<S> {
     fn update_event_fd(&mut self) {
         let mut interests = Interests::default();
         let (asynchronous, uncollected) = self.source.calls().asynchronous();
+        if let Some(event_fd) = &mut self.event_fd
+            && self.source.calls().now < event_fd.quick_until
+            && asynchronous > 0
+            && !self.has_leader
+            && self.source.awaits_only_link()
+            && (event_fd.is_signalled() || self.spinner.is_worth_polling())
+            && event_fd.stay_readable()
+        {
+            return;
+        }
         let expects = asynchronous > uncollected || self.source.callbacks_waiting().is_some();
         if expects && self.has_leader {
             interests.timer = self.source.write();

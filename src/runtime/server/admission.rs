@@ -30,11 +30,11 @@ pub struct Admission {
 
 impl Admission {
     /// Whether `claim` is sure to get the call `first`, however many are behind it.
-    #[inline]
-    pub fn is_granted(&self, claim: Claim, first: &Message) -> bool {
+    #[inline(always)]
+    pub fn is_granted<'a>(&self, claim: Claim, first: impl FnOnce() -> &'a Message) -> bool {
         match claim {
             Claim::Any | Claim::Offered => true,
-            Claim::Owner { .. } => self.offered == 0 && history::is_quick(history::key(first)),
+            Claim::Owner { .. } => self.offered == 0 && history::is_quick(history::key(first())),
             Claim::Peek | Claim::Standby => false,
         }
     }
@@ -59,7 +59,7 @@ impl Admission {
     pub fn started(&mut self, claim: Claim, ready: usize) {
         self.offered = match claim {
             // The workers that had the offers have gone.
-            Claim::Any => 0,
+            _ if self.offered == 0 || claim == Claim::Any => 0,
             _ => self.offered.saturating_sub((claim == Claim::Offered).into()).min(ready),
         };
         self.blocked = false;

@@ -136,7 +136,7 @@ impl Source for DatagramSocket {
             state.admission.none_can_start(false);
             return Next::Idle;
         };
-        if !state.admission.is_granted(claim, message)
+        if !state.admission.is_granted(claim, || message)
             && let Err(calls) = state.admission.decide(claim, 1)
         {
             return Next::Held(calls);
@@ -163,7 +163,7 @@ impl Source for DatagramSocket {
             message,
             request,
             company,
-            is_last: false,
+            more: super::More::Likely,
             noticed: super::reactor::round(),
         })
     }
@@ -173,7 +173,7 @@ impl Source for DatagramSocket {
         state.ready.is_none() || state.admission.is_stalled()
     }
 
-    fn reply(&self, endpoint: &Arc<Endpoint>, reply: Reply) -> Result<(), Unsent> {
+    fn reply(&self, endpoint: &Arc<Endpoint>, reply: &mut Reply) -> Result<(), Unsent> {
         let Route::Datagram(sender) = &*reply.route else { return Err(Unsent::Failed) };
         let message = Encoder::run(&HeapOnly, self.size, |xdrs| (reply.encode)(xdrs, reply.xid))
             .map_err(|_| Unsent::Unencodable)?;

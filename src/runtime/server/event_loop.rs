@@ -61,7 +61,7 @@ impl Role for Program {
         if workers::count() > 0 { Claim::Peek } else { Claim::Any }
     }
 
-    #[inline]
+    #[inline(always)]
     fn run(&mut self, endpoint: &Arc<Endpoint>, call: Incoming) {
         // Another thread must poll the links meanwhile.
         if self.running.is_some_and(|threads| threads.load(Relaxed) > 1) {

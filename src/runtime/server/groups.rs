@@ -125,11 +125,20 @@ impl Source for Shared {
         true
     }
 
-    #[inline]
-    fn next(&self, endpoint: &Arc<Endpoint>, _: Claim) -> Next {
-        let Poll::Ready { owner, more } = self.0.poll() else {
-            self.follow_channel(endpoint);
-            return Next::Idle;
+    fn next(&self, endpoint: &Arc<Endpoint>, claim: Claim) -> Next {
+        self.next_within(endpoint, claim, 1)
+    }
+
+    fn next_within(&self, endpoint: &Arc<Endpoint>, _: Claim, mut polls: u32) -> Next {
+        let (owner, more) = loop {
+            if let Poll::Ready { owner, more } = self.0.poll() {
+                break (owner, more);
+            } else if polls <= 1 {
+                self.follow_channel(endpoint);
+                return Next::Idle;
+            }
+            polls -= 1;
+            std::hint::spin_loop();
         };
         let member = owner.downcast::<Endpoint>().expect("only endpoints own links");
         if member.shares_reactor_with(endpoint) {

@@ -21,14 +21,19 @@ static SCORES: [AtomicU32; 1024] = [const { AtomicU32::new(0) }; 1024];
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Key(u32);
 
-#[inline]
+#[inline(always)]
 pub fn key(call: &Message) -> Key {
-    let mut copy = [0; 12];
-    let words = call.head().get(12..24).unwrap_or_else(|| call.copy_into(12, &mut copy));
-    let mix = |hash: u32, word: &[u8; 4]| {
-        (hash.rotate_left(15) ^ u32::from_be_bytes(*word)).wrapping_mul(0x9e37_79b1)
-    };
-    Key(words.as_chunks().0.iter().fold(1, mix) & !BEST)
+    #[cold]
+    fn gather(call: &Message) -> [u8; 12] {
+        let mut words = [0; 12];
+        call.copy_into(12, &mut words);
+        words
+    }
+    let words = call.in_one_piece().and_then(|bytes| bytes.get(12..)?.first_chunk().copied());
+    let [service @ .., a, b, c, d] = words.unwrap_or_else(|| gather(call));
+    let number = u64::from(u32::from_be_bytes([a, b, c, d]));
+    let hash = (u64::from_be_bytes(service) ^ number << 16 ^ 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    Key((hash >> 32) as u32 & !BEST)
 }
 
 #[inline]

@@ -48,7 +48,10 @@ impl Meter {
     #[inline]
     pub fn add(&mut self, idle: Duration, now: Time) -> Option<u64> {
         self.idle += idle;
-        let window = Some(now - self.began).filter(|window| *window >= WINDOW)?;
+        if now < self.began + WINDOW {
+            return None;
+        }
+        let window = now - self.began;
         let busy = window.saturating_sub(std::mem::replace(self, Self::new(now)).idle);
         Some((busy.as_micros() * 100 / window.as_micros()) as u64)
     }

@@ -29,7 +29,7 @@ pub fn incoming(endpoint: &Arc<Endpoint>, number: u32, company: Company) -> Inco
         message: message(number),
         request,
         company,
-        is_last: false,
+        more: super::More::Likely,
         noticed: crate::sys::Time::now(),
     }
 }
@@ -85,7 +85,8 @@ impl Source for Mock {
             admission.none_can_start(false);
             return Next::Idle;
         };
-        if !admission.is_granted(claim, &message(number))
+        let first = message(number);
+        if !admission.is_granted(claim, || &first)
             && let Err(calls) = admission.decide(claim, ready.len())
         {
             return Next::Held(calls);
@@ -108,7 +109,7 @@ impl Source for Mock {
         self.state.lock().armed = false;
     }
 
-    fn reply(&self, _: &Arc<Endpoint>, reply: Reply) -> Result<(), Unsent> {
+    fn reply(&self, _: &Arc<Endpoint>, reply: &mut Reply) -> Result<(), Unsent> {
         model::step();
         if self.refuses.swap(false, SeqCst) {
             return Err(Unsent::Unencodable);

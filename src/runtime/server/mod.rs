@@ -40,11 +40,11 @@ pub use connection::{Peer, open_connection};
 pub use datagram::{DatagramSocket, open_datagram};
 pub use endpoint::{Endpoint, OVERLAP_CONSENT};
 pub use listener::{Listener, MAX_RECORD, open_listener};
-pub use request::Request;
+pub use request::{Request, Unsent};
 
 use crate::message::Message;
 use crate::sys::Time;
-use request::{Reply, Route, Unsent};
+use request::{Reply, Route};
 use rustix::event::epoll::EventFlags;
 use socket2::SockAddr;
 use std::any::Any;
@@ -57,10 +57,19 @@ pub struct Incoming {
     pub message: Message,
     pub request: Request,
     pub company: Company,
-    /// Its endpoint need not be asked for another, since its group will tell of any.
-    pub is_last: bool,
+    pub more: More,
     /// When the [round](reactor::round) began that found it.
     pub noticed: Time,
+}
+
+/// Whether another call of its endpoint is likely to be there when a call's handler returns.
+#[derive(Clone, Copy, PartialEq)]
+pub enum More {
+    /// None that its descriptors or its group will not tell of.
+    No,
+    /// It is worth asking only if the endpoint is not being polled.
+    Unlikely,
+    Likely,
 }
 
 /// What other calls of its endpoint a call must be kept apart from.
@@ -100,6 +109,11 @@ pub trait Source: Any + Send + Sync {
         Next::Idle
     }
 
+    /// The same, for a thread that has nothing else to poll. It may poll up to so many times.
+    fn next_within(&self, endpoint: &Arc<Endpoint>, claim: Claim, _polls: u32) -> Next {
+        self.next(endpoint, claim)
+    }
+
     /// Prepares not to be polled; false if there is work after all.
     fn arm(&self, _endpoint: &Arc<Endpoint>) -> bool {
         true
@@ -115,7 +129,7 @@ pub trait Source: Any + Send + Sync {
     }
 
     /// Runs the program's routines, so no lock may be held around it.
-    fn reply(&self, _endpoint: &Arc<Endpoint>, _reply: Reply) -> Result<(), Unsent> {
+    fn reply(&self, _endpoint: &Arc<Endpoint>, _reply: &mut Reply) -> Result<(), Unsent> {
         Err(Unsent::Failed)
     }
 

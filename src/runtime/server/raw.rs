@@ -16,7 +16,7 @@ thread_local! {
 struct Raw;
 
 impl Source for Raw {
-    fn reply(&self, _: &Arc<Endpoint>, reply: Reply) -> Result<(), Unsent> {
+    fn reply(&self, _: &Arc<Endpoint>, reply: &mut Reply) -> Result<(), Unsent> {
         let encode = |xdrs| (reply.encode)(xdrs, reply.xid);
         let message = Encoder::run(&HeapOnly, config().max_message, encode);
         message.map(|message| REPLY.set(Some(message))).map_err(|_| Unsent::Unencodable)
@@ -47,7 +47,7 @@ pub fn serve(message: Message) -> Option<Message> {
             message,
             request,
             company: Company::Running,
-            is_last: false,
+            more: super::More::Likely,
             noticed: crate::sys::Time::now(),
         },
     );

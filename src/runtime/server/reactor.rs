@@ -1,13 +1,13 @@
 //! A set of endpoints that one thread serves, and the loop that it does so in.
 
-use super::{Claim, Endpoint, Incoming, Listing, Next, Service};
+use super::{Claim, Endpoint, Incoming, Listing, More, Next, Service};
 use crate::config::{Polling, config};
 use crate::fabric::poller::{Poller, Ready, Snapshot};
-use crate::runtime::spin::{Look, Spinner};
+use crate::runtime::spin::{BURST, Look, Spinner};
 use crate::stats;
 use crate::sys::limits::DescriptorChecks;
 use crate::sys::sync::Mutex;
-use crate::sys::{self, Descriptor, PerProcess, Time};
+use crate::sys::{self, Descriptor, PerProcess, Time, thread_state};
 use rustix::event::epoll::EventFlags;
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
 use std::cell::Cell;
@@ -40,9 +40,9 @@ pub struct Reactor {
     watches_listed: AtomicBool,
 }
 
-thread_local! {
-    static ROUND: Cell<Time> = const { Cell::new(Time::ZERO) };
-    static IS_ASLEEP: Cell<bool> = const { Cell::new(false) };
+thread_state! {
+    static ROUND: Cell<Time>;
+    static IS_ASLEEP: Cell<bool>;
 }
 
 /// For a signal handler: whether it has found this thread's reactor asleep, and so holding no lock.
@@ -271,23 +271,33 @@ pub struct Driver<'a, R> {
 }
 
 /// Runs some of an endpoint's calls.
-#[inline]
+#[inline(never)]
 pub fn serve<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>) -> Turn {
+    take_turn(role, endpoint, None)
+}
+
+/// The same. If the reactor is going to poll the endpoint anyway, it may do so up to `polls` times
+/// for the first call.
+#[inline(always)]
+fn take_turn<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>, polls: Option<u32>) -> Turn {
     let (mut found, mut tick, mut claim) = (Look::Nothing, None, role.claim());
-    for _ in 0..BATCH {
+    for round in 0..BATCH {
         let (registered, wrapped) = (endpoint.is_registered(), endpoint.service.is_wrapped());
-        match endpoint
-            .source
-            .next(endpoint, if registered && !wrapped { claim } else { Claim::Peek })
-        {
-            Next::Call(call) => {
-                let began = (!call.is_last).then(|| *tick.get_or_insert_with(Time::last_tick));
+        let claimed = if registered && !wrapped { claim } else { Claim::Peek };
+        let patience = polls.filter(|_| round == 0).unwrap_or(1);
+        match endpoint.source.next_within(endpoint, claimed, patience) {
+            Next::Call(call @ Incoming { more, .. }) => {
+                let is_last = more == More::No || more == More::Unlikely && polls.is_some();
+                if !is_last && tick.is_none() {
+                    tick = Some(Time::last_tick());
+                }
                 role.run(endpoint, call);
-                match began {
-                    _ if role.is_over() => return Turn::Cut,
-                    None => return Turn::Idle(Look::Done),
-                    Some(began) if Time::last_tick() != began => return Turn::Cut,
-                    Some(_) => {}
+                if role.is_over() {
+                    return Turn::Cut;
+                } else if is_last {
+                    return Turn::Idle(Look::Done);
+                } else if tick != Some(Time::last_tick()) {
+                    return Turn::Cut;
                 }
                 (found, claim) = (Look::Done, role.claim());
             }
@@ -322,7 +332,7 @@ pub fn serve<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>) -> Turn {
 /// Serves an endpoint that its group has named, which will not name it again for the same news.
 #[inline(never)]
 fn serve_member<R: Role>(role: &mut R, member: &Arc<Endpoint>) -> Turn {
-    let turn = serve(role, member);
+    let turn = take_turn(role, member, None);
     if !matches!(turn, Turn::Idle(_)) {
         member.start_polling();
     }
@@ -417,12 +427,19 @@ impl<'a, R: Role> Driver<'a, R> {
     }
 
     /// Gives each polled endpoint a turn.
-    #[inline]
+    #[inline(never)]
     pub fn poll(&mut self) -> Look {
+        self.poll_patiently(1)
+    }
+
+    /// The same. If there is only one, it may be polled so many times.
+    #[inline(always)]
+    fn poll_patiently(&mut self, polls: u32) -> Look {
         self.reactor.poller.refresh(&mut self.polled);
-        let mut found = Look::Nothing;
+        let (mut found, polls) =
+            (Look::Nothing, if self.polled.items.len() == 1 { polls } else { 1 });
         for endpoint in &self.polled.items {
-            let look = serve(&mut self.role, endpoint).found();
+            let look = take_turn(&mut self.role, endpoint, Some(polls)).found();
             if look != Look::Nothing {
                 endpoint.active.store(true, Relaxed);
                 self.schedule.descriptors.note_call();
@@ -486,26 +503,43 @@ impl<'a, R: Role> Driver<'a, R> {
     pub fn run(&mut self) -> io::Result<()> {
         let mut spinner = Spinner::new();
         while !self.is_over() {
-            let (now, cheap) = (Time::now(), self.polls_any());
-            let mut last_look = now;
-            let found = spinner.spin(now, None, cheap, |now| {
-                last_look = now;
-                self.look(now)
-            });
-            self.role.note_idle(last_look - now, last_look);
-            if found {
-                continue;
-            }
-            if !self.arm_all() || self.is_over() || self.role.run_offered() {
-                self.look(Time::now());
-                continue;
-            }
-            stats::SLEEPS.add(1);
-            self.check(None);
-            if !self.is_over() {
-                self.poll();
+            let now = Time::now();
+            set_round(now);
+            // Most calls come within a few polls.
+            if spinner.is_eager()
+                && now < self.schedule.next_check
+                && self.poll_patiently(BURST) == Look::Done
+            {
+                _ = self.is_over() || self.role.run_offered();
+                spinner.note_quick_wait();
+                self.role.note_idle(Duration::ZERO, now);
+            } else {
+                self.wait(&mut spinner, now);
             }
         }
         self.failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Polls until there has been work, or sleeps once.
+    #[inline(never)]
+    fn wait(&mut self, spinner: &mut Spinner, now: Time) {
+        let (mut last_look, cheap) = (now, self.polls_any());
+        let found = spinner.spin(now, None, cheap, |now| {
+            last_look = now;
+            self.look(now)
+        });
+        self.role.note_idle(last_look - now, last_look);
+        if found {
+            return;
+        }
+        if !self.arm_all() || self.is_over() || self.role.run_offered() {
+            self.look(Time::now());
+            return;
+        }
+        stats::SLEEPS.add(1);
+        self.check(None);
+        if !self.is_over() {
+            self.poll();
+        }
     }
 }

@@ -7,6 +7,7 @@ use crate::proto::server::Ticket;
 use crate::sys::Process;
 use crate::wire::rpc::Xid;
 use socket2::SockAddr;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -42,6 +43,17 @@ pub enum Route {
     Datagram(Box<Sender>),
 }
 
+impl Route {
+    /// Any further reply takes the stream.
+    #[inline(always)]
+    pub fn use_up(&mut self) {
+        match self {
+            Self::Link(ticket) if ticket.is_plain() => std::mem::forget(std::mem::take(self)),
+            _ => *self = Self::Stream,
+        }
+    }
+}
+
 /// Writes a whole reply with the given xid. It runs the program's routines.
 pub type Encode<'a> = &'a mut dyn FnMut(*mut Xdr, Xid) -> bool;
 
@@ -57,30 +69,35 @@ pub struct Reply<'a> {
     pub encode: Encode<'a>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
 pub enum Unsent {
     /// The results could not be encoded, so the call may be answered otherwise.
     Unencodable,
     Failed,
 }
 
-/// Replying consumes it. Dropping it gives the call up.
+/// Dropping it before a reply gives the call up.
 pub struct Request {
     endpoint: Arc<Endpoint>,
     xid: Xid,
-    route: Route,
+    /// `drop` leaves it with nothing to drop.
+    route: ManuallyDrop<Route>,
     process: Process,
     deferral: Option<Deferral>,
 }
 
 impl Request {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(endpoint: &Arc<Endpoint>, xid: Xid, route: Route) -> Self {
+        let route = ManuallyDrop::new(route);
         Self { endpoint: endpoint.clone(), xid, route, process: Process::current(), deferral: None }
     }
 
     /// For another reply to a call that `process` received. libtirpc sends one if asked.
     pub fn again(endpoint: &Arc<Endpoint>, xid: Xid, process: Process) -> Self {
-        Self { endpoint: endpoint.clone(), xid, route: Route::Stream, process, deferral: None }
+        let mut request = Self::new(endpoint, xid, Route::Stream);
+        request.process = process;
+        request
     }
 
     #[inline]
@@ -90,41 +107,46 @@ impl Request {
 
     #[inline]
     pub fn is_on_link(&self) -> bool {
-        matches!(self.route, Route::Link(_))
+        matches!(*self.route, Route::Link(_))
     }
 
     /// Where a datagram came from.
     #[inline]
     pub fn sender(&self) -> Option<&SockAddr> {
-        if let Route::Datagram(sender) = &self.route { Some(&sender.address) } else { None }
+        if let Route::Datagram(sender) = &*self.route { Some(&sender.address) } else { None }
     }
 
     /// Has a datagram's reply go to `address` with `xid`, which may be those of an earlier call.
     pub fn redirect(&mut self, address: SockAddr, xid: Xid) {
-        if self.xid != xid || !matches!(&self.route, Route::Datagram(sender) if sender.is(&address))
+        if self.xid != xid
+            || !matches!(&*self.route, Route::Datagram(sender) if sender.is(&address))
         {
             self.defer();
-            (self.xid, self.route) = (xid, Route::Datagram(Box::new(Sender::from(address))));
+            (self.xid, *self.route) = (xid, Route::Datagram(Box::new(Sender::from(address))));
         }
     }
 
-    /// Gives the request back if it can still be answered.
-    #[inline]
-    pub fn reply(mut self, in_handler: bool, encode: Encode) -> Result<(), Option<Self>> {
+    /// It can still be answered only if the results were unencodable.
+    #[inline(always)]
+    pub fn reply(&mut self, in_handler: bool, encode: Encode) -> Result<(), Unsent> {
         let (xid, forked) = (self.xid, !self.process.is_current());
         self.deferral = None;
-        let reply = Reply { xid, route: &mut self.route, forked, in_handler, encode };
-        match self.endpoint.source.reply(&self.endpoint, reply) {
-            Ok(()) => Ok(()),
-            Err(Unsent::Unencodable) => Err(Some(self)),
-            Err(Unsent::Failed) => Err(None),
-        }
+        let reply = &mut Reply { xid, route: &mut self.route, forked, in_handler, encode };
+        self.endpoint.source.reply(&self.endpoint, reply)
     }
 
     /// Whether its link can wait for a reply that the program has promised.
     pub fn may_keep_open(&mut self) -> bool {
         self.deferral.get_or_insert_with(Deferral::new);
         self.process.is_current() && self.endpoint.source.may_keep_open(&self.endpoint, &self.route)
+    }
+
+    #[inline(never)]
+    fn decline(&mut self) {
+        let route = std::mem::take(&mut *self.route);
+        if self.process.is_current() {
+            self.endpoint.source.decline(&self.endpoint, route);
+        }
     }
 
     /// The handler has returned, and the reply may come at any time, or never.
@@ -137,10 +159,10 @@ impl Request {
 }
 
 impl Drop for Request {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if !matches!(self.route, Route::Stream) && self.process.is_current() {
-            self.endpoint.source.decline(&self.endpoint, std::mem::take(&mut self.route));
+        if !matches!(*self.route, Route::Stream) {
+            self.decline();
         }
     }
 }

@@ -20,7 +20,7 @@ pub trait Caller: Send + Sync {
 struct Reverse(Box<dyn Caller>);
 
 impl Source for Reverse {
-    fn reply(&self, _: &Arc<Endpoint>, reply: Reply) -> Result<(), Unsent> {
+    fn reply(&self, _: &Arc<Endpoint>, reply: &mut Reply) -> Result<(), Unsent> {
         let encode = |xdrs| (reply.encode)(xdrs, reply.xid);
         let message = Encoder::run(&HeapOnly, config().max_message, encode);
         let message = message.map_err(|_| Unsent::Unencodable)?;
@@ -52,7 +52,7 @@ impl ReverseTransport {
             message,
             request,
             company: Company::Running,
-            is_last: false,
+            more: super::More::Likely,
             noticed: crate::sys::Time::now(),
         };
         endpoint.service.run(endpoint, call);

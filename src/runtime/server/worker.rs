@@ -6,7 +6,7 @@ use super::reactor::{Driver, Reactor, Role};
 use super::workers::WorkerPool;
 use super::{Claim, Endpoint, Incoming, Next, history};
 use crate::log;
-use crate::sys::{Process, Time};
+use crate::sys::{Process, Time, outlive_thread_exit};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -68,6 +68,22 @@ enum Plan {
 }
 
 impl Owner<'_> {
+    /// The reactor has been so busy in the last window.
+    #[cold]
+    fn make_plan(&mut self, percent: u64, now: Time) {
+        self.worker.load.set(percent, now);
+        let half = self.worker.reactor.endpoints.load(Relaxed) / 2;
+        let earlier = self.pool.workers().take_while(|other| !Arc::ptr_eq(other, self.worker));
+        let mut with_room = earlier.filter(|other| other.has_room(now));
+        self.plan = match percent {
+            load::BUSY.. if half > 0 => Plan::Share { first: None, left: half },
+            ..load::QUIET => {
+                with_room.next().map_or(Plan::Keep, |to| Plan::Join(to.reactor.clone()))
+            }
+            _ => Plan::Keep,
+        };
+    }
+
     #[cold]
     fn follow_plan(&mut self, endpoint: &Arc<Endpoint>) {
         let to = match &mut self.plan {
@@ -111,7 +127,7 @@ impl Role for Owner<'_> {
         }
         standby.note_handler();
         let began = (!quick || entered.is_sampled()).then(Time::now);
-        endpoint.service.run(endpoint, call);
+        outlive_thread_exit(|| endpoint.service.run(endpoint, call));
         if !self.process.is_current() {
             return;
         }
@@ -132,20 +148,11 @@ impl Role for Owner<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn note_idle(&mut self, idle: Duration, now: Time) {
-        let Some(percent) = self.meter.add(idle, now) else { return };
-        self.worker.load.set(percent, now);
-        let half = self.worker.reactor.endpoints.load(Relaxed) / 2;
-        let earlier = self.pool.workers().take_while(|other| !Arc::ptr_eq(other, self.worker));
-        let mut with_room = earlier.filter(|other| other.has_room(now));
-        self.plan = match percent {
-            load::BUSY.. if half > 0 => Plan::Share { first: None, left: half },
-            ..load::QUIET => {
-                with_room.next().map_or(Plan::Keep, |to| Plan::Join(to.reactor.clone()))
-            }
-            _ => Plan::Keep,
-        };
+        if let Some(percent) = self.meter.add(idle, now) {
+            self.make_plan(percent, now);
+        }
     }
 
     fn hand_off(&mut self, endpoint: &Arc<Endpoint>, calls: usize) -> bool {
@@ -179,7 +186,7 @@ fn take_offered(endpoint: &Arc<Endpoint>) -> Option<Incoming> {
 pub fn run_as_spare(endpoint: &Arc<Endpoint>) {
     if let Some(call) = take_offered(endpoint) {
         let (key, began) = (history::key(&call.message), Time::now());
-        endpoint.service.run(endpoint, call);
+        outlive_thread_exit(|| endpoint.service.run(endpoint, call));
         history::record(key, Time::now() - began);
     }
 }

@@ -29,10 +29,15 @@ const UNSET: usize = usize::MAX;
 static COUNT: AtomicUsize = AtomicUsize::new(UNSET);
 
 /// How many workers there may be.
-#[inline]
+#[inline(always)]
 pub fn count() -> usize {
+    #[cold]
+    fn from_settings() -> usize {
+        let count = config().threads;
+        COUNT.compare_exchange(UNSET, count, Relaxed, Relaxed).map_or_else(|set| set, |_| count)
+    }
     match COUNT.load(Relaxed) {
-        UNSET => config().threads,
+        UNSET => from_settings(),
         count => count,
     }
 }

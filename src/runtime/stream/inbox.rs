@@ -95,6 +95,17 @@ impl Inbox {
 
     /// Takes the next bytes of the stream.
     pub fn feed(&mut self, mut bytes: &[u8], deliver: &mut impl FnMut(Message)) -> io::Result<()> {
+        // Most reads bring one short record.
+        if self.header_len == 0
+            && self.buffer.is_none()
+            && self.record.len() == 0
+            && let Some((header, record)) = bytes.split_first_chunk()
+            && record.len() <= self.limit.min(Heap::SMALL)
+            && u32::from_be_bytes(*header) == record.len() as u32 | LAST_FRAGMENT
+        {
+            deliver(Message::copy_of(record)?);
+            return Ok(());
+        }
         loop {
             if self.header_len < 4 {
                 let (some, rest) = bytes.split_at(bytes.len().min(4 - self.header_len));

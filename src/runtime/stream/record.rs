@@ -4,12 +4,12 @@ use super::backlog::Backlog;
 use super::outbox::{Outbox, State};
 use super::{LAST_FRAGMENT, STALL};
 use crate::message::Message;
-use crate::pool::Heap;
 use crate::proto::Pace;
 use crate::sys::{self, View};
 use smallvec::SmallVec;
 use std::cell::Cell;
 use std::io;
+use std::mem::MaybeUninit;
 
 /// Up to this size, gathering the bytes costs less than having the kernel do it.
 const GATHERED: usize = 512;
@@ -116,25 +116,34 @@ impl<'a> RecordWriter<'a> {
         patient: bool,
     ) -> io::Result<()> {
         let header = ((prefix.len() + rest.len()) as u32 | LAST_FRAGMENT).to_be_bytes();
-        let mut gathered;
-        let mut pieces = [View::from(&header), prefix.into()]
-            .into_iter()
-            .chain(rest.all_slices())
-            .filter(|piece| !piece.is_empty());
-        let mut slices = SmallVec::<[View; 4]>::new();
-        if header.len() + prefix.len() + rest.len() <= GATHERED {
-            gathered = Heap::with_capacity(Heap::SMALL)?;
-            pieces.try_for_each(|piece| gathered.extend(piece))?;
-            slices.push(View::from(&gathered));
-        } else {
-            slices.extend(pieces);
-        }
+        let (mut gathered, mut one, mut several) =
+            (MaybeUninit::<[u8; GATHERED]>::uninit(), None, SmallVec::<[View; 4]>::new());
+        let slices: &mut [View] = match rest.head() {
+            bytes if bytes.len() == rest.len() && header.len() + prefix.len() + bytes.len() <= GATHERED => {
+                let (start, mut len) = (gathered.as_mut_ptr().cast::<u8>(), 0);
+                for piece in [&header, prefix, bytes] {
+                    if !piece.is_empty() {
+                        // SAFETY: there is room for all of them.
+                        unsafe { start.add(len).copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
+                        len += piece.len();
+                    }
+                }
+                // SAFETY: so many bytes have been written.
+                one.insert([unsafe { View::new(start, len) }])
+            }
+            _ => {
+                let pieces =
+                    [View::from(&header), prefix.into()].into_iter().chain(rest.all_slices());
+                several.extend(pieces.filter(|piece| !piece.is_empty()));
+                &mut several
+            }
+        };
         let was_open = self.open.replace(false);
         self.outbox.with(|state| match &mut state.behind {
-            Some(behind) if !was_open => behind.push(&slices),
-            None => self.outbox.write(state, &mut slices, pace, patient),
+            Some(behind) if !was_open => behind.push(slices),
+            None => self.outbox.write(state, slices, pace, patient),
             Some(_) => {
-                self.outbox.write(state, &mut slices, Pace::Now, patient)?;
+                self.outbox.write(state, slices, Pace::Now, patient)?;
                 state.backlog.append(state.behind.take().unwrap_or_default());
                 self.outbox.write_backlog(state)
             }

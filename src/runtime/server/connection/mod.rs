@@ -17,19 +17,19 @@ pub use upgrade::{attach_link, end_link, probe, trim};
 use super::acceptor::OpenOffer;
 use super::admission::Admission;
 use super::request::{Reply, Route, Unsent};
-use super::{Claim, Company, Endpoint, Incoming, Next, OVERLAP_CONSENT, Request, Source};
+use super::{Claim, Company, Endpoint, Incoming, More, Next, OVERLAP_CONSENT, Request, Source};
 use super::{event_loop, reactor};
 use crate::config::Transport;
-use crate::proto::server::{Action, Call, Comparison, ServerSession, Status};
+use crate::proto::server::{Action, Call, Comparison, Polled, ServerSession, Status};
 use crate::proto::{Ends, LinkSlot, Pace, Record};
 use crate::runtime::spin;
 use crate::runtime::stream::{Inbox, Outbox, STALL};
 use crate::stats::{self, Row};
 use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
+use crate::sys::{Time, cold_path};
 use crate::wire::{Malformed, control};
 use crate::{fabric, log, sys};
 use rustix::event::epoll::EventFlags;
-use smallvec::SmallVec;
 use std::any::Any;
 use std::ffi::CStr;
 use std::fmt::Arguments;
@@ -235,11 +235,9 @@ impl Connection {
 
     fn read_stream(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
         let State { session, link, inbox, notices, .. } = state;
-        let mut records = SmallVec::<[_; 2]>::new();
-        let read = inbox.read(endpoint.fd, |record| records.push(record));
         (session.workers, session.consents) =
             (endpoint.has_workers(), OVERLAP_CONSENT.load(Relaxed));
-        records.into_iter().for_each(|record| session.take_record(link, record));
+        let read = inbox.read(endpoint.fd, |record| session.take_record(link, record));
         if inbox.may_have_more {
             notices.note_read();
             signal_unread(endpoint);
@@ -285,6 +283,7 @@ impl Connection {
     }
 
     /// Whether the reactor has something to do here.
+    #[inline(always)]
     fn has_work(state: &State) -> bool {
         match state.session.status() {
             Status::Ready => state.admission.has_unoffered(state.session.ready().len()),
@@ -292,30 +291,33 @@ impl Connection {
         }
     }
 
-    #[inline]
-    fn start_call(
+    /// Decides on a claim that was not granted outright. `None` grants it.
+    #[inline(never)]
+    fn refuse(state: &mut State, claim: Claim) -> Option<Next> {
+        let State { session, link, admission, .. } = state;
+        // The credits bound their number.
+        (0..fabric::MAX_RECEIVES).take_while(|_| session.poll_link(link)).for_each(drop);
+        if session.status() != Status::Ready {
+            return Some(Next::Progress);
+        }
+        admission.decide(claim, session.ready().len()).err().map(Next::Held)
+    }
+
+    /// Hands out a call that the session has started.
+    #[inline(always)]
+    fn hand_out(
         &self,
         endpoint: &Arc<Endpoint>,
         state: &mut State,
+        call: Call,
         claim: Claim,
         has_polled: bool,
     ) -> Next {
-        let State { session, link, admission, .. } = state;
-        if !admission.is_granted(claim, &session.ready()[0].message) {
-            // The credits bound their number.
-            (0..fabric::MAX_RECEIVES).take_while(|_| session.poll_link(link)).for_each(drop);
-            if session.status() != Status::Ready {
-                return Next::Progress;
-            }
-            if let Err(calls) = admission.decide(claim, session.ready().len()) {
-                return Next::Held(calls);
-            }
-        }
-        let alone = session.running() == 0;
-        let Some(Call { mut message, mut ticket, noticed }) = session.start_call(link) else {
-            return Next::Closed;
-        };
-        if let Some(call) = ticket.as_mut().and_then(|ticket| ticket.on_demand.take()) {
+        let (State { session, link, admission, .. }, Call { mut message, mut ticket, noticed }) =
+            (&mut *state, call);
+        let alone = session.running() == 1;
+        if let Some(call) = ticket.as_mut().and_then(|ticket| ticket.take_on_demand()) {
+            cold_path();
             message.set_remainder(arguments::Arguments::new(endpoint, call));
         }
         admission.started(claim, session.ready().len());
@@ -324,22 +326,99 @@ impl Connection {
             true => Company::Deferred,
             false => Company::Alone,
         };
-        let is_last =
-            has_polled && endpoint.is_grouped() && !session.workers && session.awaits_calls();
+        let more = match () {
+            () if !session.awaits_calls() => More::Likely,
+            () if !session.workers && (link.is_none() || has_polled && endpoint.is_grouped()) => {
+                More::No
+            }
+            () if session.client_overlaps() => More::Likely,
+            () => More::Unlikely,
+        };
         if !state.row.is_described() {
+            cold_path();
             self.describe(state, Transport::Tcp, format_args!("the client asked for no upgrade"));
         }
         state.row.start(alone.then_some(0));
         spin::note_message(message.len());
-        let route = ticket.map_or(Route::Stream, Route::Link);
-        let request = Request::new(endpoint, message.xid().unwrap_or_default(), route);
-        Next::Call(Incoming {
-            message,
-            request,
-            company,
-            is_last,
-            noticed: noticed.unwrap_or_else(reactor::round),
-        })
+        self.follow_up(endpoint, state);
+        // The handler may block, and then another thread must find the calls that are left.
+        if state.session.workers && Self::has_work(state) {
+            if claim == Claim::Offered { endpoint.notify() } else { endpoint.start_polling() }
+        }
+        let noticed = if noticed == Time::ZERO { reactor::round() } else { noticed };
+        let xid = message.xid().unwrap_or_default();
+        let request = Request::new(endpoint, xid, ticket.map_or(Route::Stream, Route::Link));
+        Next::Call(Incoming { message, request, company, more, noticed })
+    }
+
+    /// The next of the calls that are ready, after a poll of the link that has `moved` or not.
+    #[inline(never)]
+    fn next_ready(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        state: &mut State,
+        claim: Claim,
+        moved: bool,
+    ) -> Next {
+        let next = match state.session.status() {
+            Status::Ready => {
+                if !state.admission.is_granted(claim, || &state.session.ready()[0].message)
+                    && let Some(refusal) = Self::refuse(state, claim)
+                {
+                    refusal
+                } else if let Some(call) = state.session.start_call(&mut state.link) {
+                    return self.hand_out(endpoint, state, call, claim, moved);
+                } else {
+                    Next::Closed
+                }
+            }
+            Status::Closed => Next::Closed,
+            status => {
+                state.admission.none_can_start(status == Status::Blocked);
+                // Such an endpoint is left without being armed.
+                if endpoint.is_grouped() {
+                    Self::await_memory(endpoint, state);
+                }
+                if moved { Next::Progress } else { Next::Idle }
+            }
+        };
+        self.follow_up(endpoint, state);
+        next
+    }
+
+    /// Must follow each look for a call.
+    #[inline(always)]
+    fn follow_up(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
+        if !state.session.actions.is_empty() || !state.session.ready().is_empty() || !state.reading
+        {
+            self.attend_to_waiting(endpoint, state);
+        }
+    }
+
+    #[inline(never)]
+    fn attend_to_waiting(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
+        self.perform(endpoint, state);
+        if state.session.ready().back().is_some_and(|call| call.noticed == Time::ZERO) {
+            state.session.notice_calls(reactor::round());
+        }
+        if !state.reading && state.session.wants_records() {
+            state.reading = true;
+            endpoint.set_reading(true);
+            signal_unread(endpoint);
+        }
+    }
+
+    /// What the return of a handler rarely needs.
+    #[cold]
+    fn finish_rest(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
+        state.row.finish(0, true);
+        if state.session.running() == 0 {
+            state.closing = None;
+        }
+        self.perform(endpoint, state);
+        if state.admission.is_stalled() {
+            self.notify_if_needed(endpoint, state);
+        }
     }
 
     fn describe(&self, state: &mut State, transport: Transport, reason: Arguments) {
@@ -384,40 +463,45 @@ impl Source for Connection {
         false
     }
 
-    #[inline]
     fn next(&self, endpoint: &Arc<Endpoint>, claim: Claim) -> Next {
-        let state = &mut *self.state.lock();
+        self.next_within(endpoint, claim, 1)
+    }
+
+    fn next_within(&self, endpoint: &Arc<Endpoint>, claim: Claim, mut polls: u32) -> Next {
+        let mut guard = self.state.lock();
+        let (state, is_wanted) = guard.with_is_wanted();
         let State { session, link, .. } = state;
         (session.workers, session.consents) =
             (endpoint.has_workers(), OVERLAP_CONSENT.load(Relaxed));
-        let moved = session.status() != Status::Ready
-            && (session.poll_link(link) || link.as_ref().is_some_and(|link| link.is_receiving()));
-        let next = match session.status() {
-            Status::Ready => self.start_call(endpoint, state, claim, moved),
-            Status::Closed => Next::Closed,
-            status => {
-                state.admission.none_can_start(status == Status::Blocked);
-                // Such an endpoint is left without being armed.
-                if endpoint.is_grouped() {
-                    Self::await_memory(endpoint, state);
-                }
-                if moved { Next::Progress } else { Next::Idle }
+        let time_to_stop = || {
+            polls -= 1;
+            let stops = polls == 0 || is_wanted();
+            if !stops {
+                std::hint::spin_loop();
             }
+            stops
         };
-        self.perform(endpoint, state);
-        if state.session.ready().back().is_some_and(|call| call.noticed.is_none()) {
-            state.session.notice_calls(reactor::round());
+        if session.status() == Status::Ready {
+            return self.next_ready(endpoint, state, claim, false);
         }
-        if !state.reading && state.session.wants_records() {
-            state.reading = true;
-            endpoint.set_reading(true);
-            signal_unread(endpoint);
-        }
-        // The handler may block, and then another thread must find the calls that are left.
-        if state.session.workers && matches!(next, Next::Call(_)) && Self::has_work(state) {
-            if claim == Claim::Offered { endpoint.notify() } else { endpoint.start_polling() }
-        }
-        next
+        let moved = match session.poll_for_call(link, time_to_stop) {
+            Polled::Call(call)
+                if session.can_start_new()
+                    && state.admission.is_granted(claim, || &call.message) =>
+            {
+                if let Some(call) = session.start(link, call) {
+                    return self.hand_out(endpoint, state, call, claim, true);
+                }
+                true
+            }
+            Polled::Call(call) => {
+                session.keep_ready(call);
+                true
+            }
+            Polled::Progress => true,
+            Polled::Nothing => link.as_ref().is_some_and(|link| link.is_receiving()),
+        };
+        self.next_ready(endpoint, state, claim, moved)
     }
 
     fn arm(&self, endpoint: &Arc<Endpoint>) -> bool {
@@ -448,8 +532,7 @@ impl Source for Connection {
         state.link.is_some() || state.session.client_overlaps()
     }
 
-    #[inline]
-    fn reply(&self, endpoint: &Arc<Endpoint>, reply: Reply) -> Result<(), Unsent> {
+    fn reply(&self, endpoint: &Arc<Endpoint>, reply: &mut Reply) -> Result<(), Unsent> {
         self.send_reply(endpoint, reply)
     }
 
@@ -475,13 +558,12 @@ impl Source for Connection {
     fn finish(&self, endpoint: &Arc<Endpoint>) {
         let state = &mut *self.state.lock();
         state.session.finish_call();
-        state.row.finish(0, true);
-        if state.closing.is_some() && state.session.running() == 0 {
-            state.closing = None;
-        }
-        self.perform(endpoint, state);
-        if state.admission.is_stalled() {
-            self.notify_if_needed(endpoint, state);
+        if state.row.is_timing()
+            || state.closing.is_some()
+            || !state.session.actions.is_empty()
+            || state.admission.is_stalled()
+        {
+            self.finish_rest(endpoint, state);
         }
     }
 

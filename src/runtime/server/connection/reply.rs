@@ -4,16 +4,17 @@ use super::Connection;
 use super::notices::Notices;
 use crate::config::config;
 use crate::log;
-use crate::message::{Encoder, Message, Sink};
+use crate::message::{Encoder, Failure, Message, Sink};
 use crate::pool::{self, Span};
 use crate::proto::rpcrdma::Staging;
 use crate::proto::server::{Leaving, Replied, Status, Ticket};
-use crate::runtime::server::request::{Reply, Route, Unsent};
+use crate::runtime::server::request::{Encode, Reply, Route, Unsent};
 use crate::runtime::server::{Endpoint, event_loop, slow_client};
 use crate::runtime::spin::{self, Look, Spinner};
 use crate::runtime::stream::{Outbox, RecordWriter, STALL};
 use crate::sys::{self, Time, View};
-use std::cell::{Cell, LazyCell, OnceCell};
+use crate::wire::rpc::Xid;
+use std::cell::{Cell, OnceCell};
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -41,23 +42,48 @@ impl Sink for RecordWriter<'_> {
     }
 }
 
-/// Where a long reply to a link's call is encoded to. A short one never asks for the staging.
-struct LinkSink<'a, 'c, F> {
+/// Where a long reply to a link's call is encoded to.
+struct LinkSink<'a, 'c> {
     connection: &'c Connection,
     endpoint: &'a Arc<Endpoint>,
     ticket: &'a Ticket,
-    staging: LazyCell<Option<Staging>, F>,
+    /// A short reply never makes it.
+    way: OnceCell<Box<Way<'c>>>,
+}
+
+struct Way<'a> {
+    staging: Option<Staging>,
     /// Whether some of the reply may be in the client's memory.
     has_staged: Cell<bool>,
     /// Its record, if it has taken the stream instead.
-    record: &'a OnceCell<RecordWriter<'c>>,
+    record: OnceCell<RecordWriter<'a>>,
 }
 
-impl<F: FnOnce() -> Option<Staging>> Sink for LinkSink<'_, '_, F> {
+impl<'a, 'c> LinkSink<'a, 'c> {
+    #[inline(always)]
+    fn into_record(self) -> Option<RecordWriter<'c>> {
+        #[inline(never)]
+        #[expect(clippy::boxed_local, reason = "the box is freed here")]
+        fn take(way: Box<Way<'_>>) -> Option<RecordWriter<'_>> {
+            way.record.into_inner()
+        }
+        take(self.way.into_inner()?)
+    }
+
+    fn way(&self) -> &Way<'c> {
+        self.way.get_or_init(|| {
+            let staging = self.connection.state.lock().session.staging(self.ticket);
+            Box::new(Way { staging, has_staged: Cell::new(false), record: OnceCell::new() })
+        })
+    }
+}
+
+impl Sink for LinkSink<'_, '_> {
     fn stage(&self, position: usize, len: usize) -> Option<Span> {
-        let staging = self.staging.as_ref().filter(|_| self.record.get().is_none())?;
-        self.has_staged.set(true);
-        match &self.ticket.reply_place {
+        let way = self.way();
+        let staging = way.staging.as_ref().filter(|_| way.record.get().is_none())?;
+        way.has_staged.set(true);
+        match self.ticket.reply_place() {
             Some(place) if position + 4 <= place.len() => {
                 Some(place.slice(position..place.len().min(position + len)))
             }
@@ -66,85 +92,91 @@ impl<F: FnOnce() -> Option<Staging>> Sink for LinkSink<'_, '_, F> {
     }
 
     fn drain(&self, slices: &[View]) -> bool {
-        if let Some(record) = self.record.get() {
+        let way = self.way();
+        if let Some(record) = way.record.get() {
             return record.drain(slices);
         }
         let len = slices.iter().map(|slice| slice.len()).sum();
-        let prefers_stream = self.staging.as_ref().is_some_and(|it| it.prefers_stream(len));
+        let prefers_stream = way.staging.as_ref().is_some_and(|it| it.prefers_stream(len));
         let outbox = self.connection.outbox.as_ref();
-        let Some(outbox) = outbox.filter(|_| prefers_stream && !self.has_staged.get()) else {
+        let Some(outbox) = outbox.filter(|_| prefers_stream && !way.has_staged.get()) else {
             return false;
         };
         self.connection.outside(self.endpoint, |session, link| session.decline(link, self.ticket));
-        self.record.get_or_init(|| outbox.record()).drain(slices)
+        way.record.get_or_init(|| outbox.record()).drain(slices)
     }
 
     fn admit(&self, bytes: View) -> Option<Span> {
-        pool::borrow_back(bytes)
-            .filter(|span| self.staging.as_ref().is_some_and(|staging| staging.memory.admit(span)))
+        pool::borrow_back(bytes).filter(|span| {
+            self.way().staging.as_ref().is_some_and(|staging| staging.memory.admit(span))
+        })
     }
 
     fn fill(&self, span: &mut Span, bytes: View) {
-        self.staging.as_ref().expect("the span was staged there").memory.fill(span, bytes)
+        self.way().staging.as_ref().expect("the span was staged there").memory.fill(span, bytes)
     }
 }
 
 #[inline(always)]
-fn encode(sink: &dyn Sink, reply: &mut Reply) -> Result<Message, Unsent> {
-    let message = Encoder::run(sink, config().max_message, |xdrs| (reply.encode)(xdrs, reply.xid));
-    message.map_err(|cause| {
+fn encode(sink: &dyn Sink, write: Encode, xid: Xid) -> Result<Message, Unsent> {
+    #[cold]
+    fn report(cause: Failure) -> Unsent {
         if let Some(cause) = &cause {
             log::error!("cannot encode a reply: {cause}");
         }
         Unsent::Unencodable
-    })
+    }
+    Encoder::run(sink, config().max_message, |xdrs| write(xdrs, xid)).map_err(report)
 }
 
 /// A child touches neither its parent's link nor its locks.
-fn reply_from_child(outbox: Outbox, mut reply: Reply) -> Result<(), Unsent> {
+fn reply_from_child(outbox: Outbox, reply: &mut Reply) -> Result<(), Unsent> {
     let record = outbox.record();
-    let sent = encode(&record, &mut reply).map(|rest| record.finish(&rest));
+    let sent = encode(&record, reply.encode, reply.xid).map(|rest| record.finish(&rest));
     drop(record);
     let flushed = outbox.flush_all(STALL);
     sent?.and(flushed).map_err(|_| Unsent::Failed)
 }
 
 impl Connection {
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_reply(
         &self,
         endpoint: &Arc<Endpoint>,
-        mut reply: Reply,
+        reply: &mut Reply,
     ) -> Result<(), Unsent> {
-        let Route::Link(ticket) = std::mem::take(reply.route) else {
+        let (Route::Link(ticket), false) = (&*reply.route, reply.forked) else {
             return self.reply_on_stream(endpoint, reply, None);
         };
-        if reply.forked {
-            return self.reply_on_stream(endpoint, reply, None);
+        let sink = LinkSink { connection: self, endpoint, ticket, way: OnceCell::new() };
+        let encoded = encode(&sink, reply.encode, reply.xid);
+        if let Some(record) = sink.into_record() {
+            let sent = self.finish_on_stream(endpoint, record, None, reply.in_handler, encoded);
+            *reply.route = Route::Stream;
+            return sent;
         }
-        let staging = LazyCell::new(|| self.state.lock().session.staging(&ticket));
-        let (has_staged, record) = (Cell::new(false), &mut OnceCell::new());
-        let sink =
-            LinkSink { connection: self, endpoint, ticket: &ticket, staging, has_staged, record };
-        let encoded = encode(&sink, &mut reply);
-        drop(sink);
-        if let Some(record) = record.take() {
-            return self.finish_on_stream(endpoint, record, None, reply.in_handler, encoded);
-        }
-        let Ok(message) = encoded else {
-            *reply.route = Route::Link(ticket);
-            return Err(Unsent::Unencodable);
-        };
+        let message = encoded?;
         let (len, mut state) = (message.len(), self.state.lock());
         let super::State { session, link, .. } = &mut *state;
         let replied = session.reply(link, ticket, message);
-        let short_of_memory = session.is_short_of_memory(link);
+        let is_done = matches!(replied, Replied::Sent) && !session.is_short_of_memory(link);
         drop(state);
         spin::note_message(len);
-        if short_of_memory || !matches!(replied, Replied::Sent) {
-            // A link that has failed says so when it is polled.
-            endpoint.notify();
-        }
+        reply.route.use_up();
+        if is_done { Ok(()) } else { self.see_reply_off(endpoint, reply, replied, len) }
+    }
+
+    /// For a reply that the link has not simply taken.
+    #[inline(never)]
+    fn see_reply_off(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        reply: &mut Reply,
+        replied: Replied,
+        len: usize,
+    ) -> Result<(), Unsent> {
+        // A link that has failed says so when it is polled.
+        endpoint.notify();
         match replied {
             Replied::Sent => Ok(()),
             Replied::Leaving(leaving) => self.await_reply(endpoint, leaving, len, reply.in_handler),
@@ -165,15 +197,16 @@ impl Connection {
     fn reply_on_stream(
         &self,
         endpoint: &Arc<Endpoint>,
-        mut reply: Reply,
+        reply: &mut Reply,
         encoded: Option<Message>,
     ) -> Result<(), Unsent> {
+        reply.route.use_up();
         let outbox = self.outbox.as_ref().ok_or(Unsent::Failed)?;
         if reply.forked {
             return reply_from_child(Outbox::for_child(outbox.fd()), reply);
         }
         let (record, before) = (outbox.record(), outbox.unwritten());
-        let rest = encoded.map_or_else(|| encode(&record, &mut reply), Ok);
+        let rest = encoded.map_or_else(|| encode(&record, reply.encode, reply.xid), Ok);
         self.finish_on_stream(endpoint, record, Some(before), reply.in_handler, rest)
     }
 
