@@ -8,7 +8,7 @@ use crate::proto::rpcrdma::{Requester, Responder, Terms};
 use crate::proto::slots::{Call, Expect, Location, Slots};
 use crate::rpcbind::{address, netconfig::Database};
 use crate::runtime::stream::Inbox;
-use crate::wire::control::{Notice, Request, Token};
+use crate::wire::control::{ControlCall, Notice, Token};
 use crate::wire::private_data::PrivateData;
 use crate::wire::rpc::{self, CallHeader, Xid};
 use crate::wire::rpcrdma::Header;
@@ -196,10 +196,10 @@ pub fn rpcrdma(input: &[u8]) {
 
 /// Whatever is read is written back as something that reads the same.
 pub fn upgrade(input: &[u8]) {
-    if let Some((xid, request, _)) = Request::read(input) {
-        let again = Request::read(request.write(xid).bytes()).map(|read| read.1);
+    if let Some((xid, request, _)) = ControlCall::read(input) {
+        let again = ControlCall::read(request.write(xid).bytes()).map(|read| read.1);
         // A long doubt is cut.
-        assert!(again == Some(request) || matches!(again, Some(Request::Upgrade(_))));
+        assert!(again == Some(request) || matches!(again, Some(ControlCall::Upgrade(_))));
     }
     if let Ok(answer) = Answer::read(input) {
         assert_eq!(Answer::read(answer.write(Xid(1)).bytes()), Ok(answer));

@@ -2,7 +2,7 @@
 
 use crate::abi::error::{RpcError, set_create_error};
 use crate::abi::*;
-use crate::auth::gss::api::{Buffer, Context, Handle, Name, Request, Status};
+use crate::auth::gss::api::{Buffer, Context, ContextRequest, Handle, Name, Status};
 use crate::auth::gss::client::{self, Failure, Security};
 use crate::auth::gss::protocol::{self, Protection, Service};
 use crate::auth::gss::{peer, server::Call};
@@ -24,7 +24,8 @@ unsafe fn create(client: *mut Client, target: Result<Name, Status>, sec: *mut Gs
         let error = RpcError::with(RPC_SYSTEMERROR, libc::EINVAL);
         return creation_failed(error.because(format_args!("{svc} is no RPCSEC_GSS service")));
     };
-    let request = Request { mechanism, credential, flags, lifetime: 0, bindings: ptr::null_mut() };
+    let request =
+        ContextRequest { mechanism, credential, flags, lifetime: 0, bindings: ptr::null_mut() };
     let target = target.map_err(Failure::Gss);
     match target.and_then(|target| client::create(client, target, request, service, qop)) {
         Ok((auth, _)) => auth,

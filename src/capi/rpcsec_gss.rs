@@ -2,7 +2,7 @@
 
 use super::auth_gss::creation_failed;
 use crate::abi::*;
-use crate::auth::gss::api::{self, KERBEROS, Name, Request};
+use crate::auth::gss::api::{self, ContextRequest, KERBEROS, Name};
 use crate::auth::gss::client::{self, Failure, Security};
 use crate::auth::gss::protocol::{self, Service};
 use crate::auth::gss::{MECHANISM, QOP, peer, server::Call};
@@ -56,10 +56,10 @@ fn service(service: c_int) -> Outcome<Service> {
     if service == 0 { Ok(Service::Integrity) } else { Service::from_c(service).ok_or(ENOENT) }
 }
 
-fn request(options: Option<&GssOptionsReq>) -> Request {
+fn request(options: Option<&GssOptionsReq>) -> ContextRequest {
     let default = GssOptionsReq { req_flags: api::MUTUAL_FLAG as c_int, ..Default::default() };
     let options = options.unwrap_or(&default);
-    Request {
+    ContextRequest {
         mechanism: &KERBEROS.0,
         credential: options.my_cred,
         flags: options.req_flags as u32,

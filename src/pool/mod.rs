@@ -1,6 +1,6 @@
 //! Memory that fabrics send from and receive into, registered once and reused.
 //!
-//! A [`Span`] is a counted view of a block. Blocks come in size classes and go back to their home
+//! A [`Span`] is a counted view of a block. Blocks come in size classes and go back to their owner
 //! when the last span is dropped. A region is registered with a device when it is first used there,
 //! and stays so while it waits for reuse, within a budget taken from `RLIMIT_MEMLOCK`.
 //!
@@ -30,6 +30,6 @@ pub use pins::{
     DomainId, Keys, LARGEST_CHUNK, Registrar, Registration, check_headroom, check_reserve,
     largest_chunk,
 };
-pub use span::{Home, PeerId, Span};
+pub use span::{BlockOwner, PeerId, Span};
 pub use spares::Spares;
 pub use store::{forget_domain, register, release_unused, with_room};

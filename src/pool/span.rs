@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// Where a block of a fabric's own mapping goes when its last span is dropped.
-pub trait Home: Send + Sync {
+pub trait BlockOwner: Send + Sync {
     fn take_back(&self, mapping: &Arc<Mapping>, block: Range<usize>);
 
     /// Whether the program may keep a block for as long as it likes.
@@ -47,7 +47,7 @@ enum Owner {
     Alias {
         _original: Span,
     },
-    Fabric(Option<Arc<dyn Home>>),
+    Fabric(Option<Arc<dyn BlockOwner>>),
     Program,
 }
 
@@ -68,7 +68,7 @@ impl Drop for Block {
                 let peer = NonZeroU64::new(*peer.get_mut()).map(PeerId);
                 super::cache::put(FreeBlock { mapping, range, peer });
             }
-            Owner::Fabric(Some(home)) => home.take_back(&mapping, range),
+            Owner::Fabric(Some(owner)) => owner.take_back(&mapping, range),
             Owner::Fabric(None) | Owner::Alias { .. } | Owner::Program => {}
         }
     }
@@ -100,8 +100,12 @@ impl Span {
     }
 
     /// A block of a mapping that a peer has too.
-    pub fn shared(mapping: Arc<Mapping>, range: Range<usize>, home: Option<Arc<dyn Home>>) -> Self {
-        Self::whole(mapping, range, Owner::Fabric(home))
+    pub fn shared(
+        mapping: Arc<Mapping>,
+        range: Range<usize>,
+        owner: Option<Arc<dyn BlockOwner>>,
+    ) -> Self {
+        Self::whole(mapping, range, Owner::Fabric(owner))
     }
 
     /// All of a range that the program has registered.
@@ -157,7 +161,7 @@ impl Span {
     pub fn is_lendable(&self) -> bool {
         match &self.block.owner {
             Owner::Pool { .. } => true,
-            Owner::Fabric(Some(home)) => home.can_spare(&self.block.range),
+            Owner::Fabric(Some(owner)) => owner.can_spare(&self.block.range),
             Owner::Fabric(None) | Owner::Alias { .. } | Owner::Program => false,
         }
     }

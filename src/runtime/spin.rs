@@ -41,7 +41,7 @@ pub const BURST: u32 = 16;
 
 /// What one look found.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Look {
+pub enum PollStatus {
     Nothing,
     /// Work towards the event, which starts the wait afresh.
     Progress,
@@ -185,7 +185,7 @@ impl Spinner {
         mut now: Time,
         deadline: Option<Time>,
         cheap: bool,
-        mut look: impl FnMut(Time) -> Look,
+        mut look: impl FnMut(Time) -> PollStatus,
     ) -> bool {
         if self.mode == Polling::Never {
             return false;
@@ -225,9 +225,9 @@ impl Spinner {
             let mut progressed = false;
             for _ in 0..if cheap && self.skipping == 0 { BURST } else { 1 } {
                 match look(now) {
-                    Look::Nothing => std::hint::spin_loop(),
-                    Look::Progress => progressed = true,
-                    Look::Done => break 'polling true,
+                    PollStatus::Nothing => std::hint::spin_loop(),
+                    PollStatus::Progress => progressed = true,
+                    PollStatus::Done => break 'polling true,
                 }
             }
             let before = std::mem::replace(&mut now, Time::now());

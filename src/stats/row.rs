@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU64, fence};
 const SAMPLE_EVERY: u64 = 61;
 const FIRST_SAMPLES: u32 = 8;
 
-struct Slots {
+struct PageRows {
     /// The process that has tried to make a page, and that the rest is about.
     process: Option<Process>,
     free: Vec<usize>,
@@ -22,26 +22,26 @@ struct Slots {
     claims: u64,
 }
 
-impl Slots {
+impl PageRows {
     const NONE: Self = Self { process: None, free: Vec::new(), used: 0, claims: 0 };
 }
 
 inherited_mutex! {
-    fn slots() -> Slots = Slots::NONE;
+    fn slots() -> PageRows = PageRows::NONE;
 }
 
-struct Slot {
+struct PageRow {
     words: &'static [AtomicU64; slot::LEN],
     index: usize,
     id: u64,
 }
 
-impl Slot {
+impl PageRow {
     fn claim(process: Process) -> Option<Self> {
         page::watch_forks();
         let mut slots = slots();
         if slots.process != Some(process) {
-            *slots = Slots { process: Some(process), ..Slots::NONE };
+            *slots = PageRows { process: Some(process), ..PageRows::NONE };
             if let Err(error) = page::make() {
                 log::error!("`rdmarpc stat` will not see this process: {error}");
             }
@@ -92,7 +92,7 @@ pub fn latency() -> u64 {
 #[derive(Default)]
 pub struct Row {
     described_by: Option<Process>,
-    slot: Option<Slot>,
+    slot: Option<PageRow>,
     calls: u64,
     next_sample: u64,
     samples: u32,
@@ -111,7 +111,7 @@ impl Row {
     #[cold]
     pub fn describe(&mut self, role: &str, peer: &str, transport: Transport, reason: impl Display) {
         if self.described_by.is_none() {
-            self.slot = Slot::claim(*self.described_by.insert(Process::current()));
+            self.slot = PageRow::claim(*self.described_by.insert(Process::current()));
             super::CONNECTIONS.add(1);
         }
         (self.next_sample, self.samples, self.timing) = (0, 0, None);

@@ -36,7 +36,7 @@ pub struct LinkId(pub u32);
 pub struct CallNumber(pub u64);
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Request {
+pub enum ControlCall {
     /// Asks for a link, or for a second stream over an rsocket.
     Upgrade(Box<Question>),
     /// The rest of the record is a call that was sent on a link which has since failed. With no
@@ -56,7 +56,7 @@ pub enum Request {
     OtherVersion(u32),
 }
 
-impl Request {
+impl ControlCall {
     /// What a `Resend` puts in front of its call.
     pub const RESEND_LEN: usize = 52;
     /// No other request is longer.
@@ -180,16 +180,16 @@ mod tests {
 
     #[test]
     fn requests_round_trip() {
-        let resend = Request::Resend { link: LinkId(3), number: CallNumber(1 << 40) };
-        assert_eq!(resend.write(Xid(9)).bytes().len(), Request::RESEND_LEN);
-        let (credits, callbacks) = (Request::Credits(5), Request::Callbacks(LinkId(6)));
-        let plain = [Request::KeepAlive, Request::Overlap, Request::Fence];
+        let resend = ControlCall::Resend { link: LinkId(3), number: CallNumber(1 << 40) };
+        assert_eq!(resend.write(Xid(9)).bytes().len(), ControlCall::RESEND_LEN);
+        let (credits, callbacks) = (ControlCall::Credits(5), ControlCall::Callbacks(LinkId(6)));
+        let plain = [ControlCall::KeepAlive, ControlCall::Overlap, ControlCall::Fence];
         for request in
-            [resend, credits, callbacks, Request::OtherVersion(3)].into_iter().chain(plain)
+            [resend, credits, callbacks, ControlCall::OtherVersion(3)].into_iter().chain(plain)
         {
             let written = request.write(Xid(9));
             assert_eq!(
-                Request::read(written.bytes()),
+                ControlCall::read(written.bytes()),
                 Some((Xid(9), request, written.bytes().len()))
             );
         }

@@ -8,7 +8,7 @@ use super::rpc::Xid;
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Mark {
     TakesTurns = 1,
-    /// An earlier call may still be wanted. It stands for [`Overlap`](super::control::Request::Overlap).
+    /// An earlier call may still be wanted. It stands for [`Overlap`](super::control::ControlCall::Overlap).
     Overlaps = 2,
 }
 

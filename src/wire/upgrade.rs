@@ -210,7 +210,7 @@ fn read_text(from: &mut Reader) -> Result<String, Malformed> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::control::{self, Request};
+    use crate::wire::control::{self, ControlCall};
 
     fn addresses() -> [SocketAddr; 2] {
         ["192.0.2.1:5", "[2001:db8::1]:6"].map(|at| at.parse().unwrap())
@@ -224,9 +224,9 @@ mod tests {
             waiver: Waiver::Nat,
             doubt: Some("x".repeat(len)),
         };
-        let written = Request::Upgrade(question(999).into()).write(Xid(1));
-        let cut = Request::Upgrade(question(Question::LONGEST_DOUBT).into());
-        assert_eq!(Request::read(written.bytes()), Some((Xid(1), cut, Request::MAX_LEN)));
+        let written = ControlCall::Upgrade(question(999).into()).write(Xid(1));
+        let cut = ControlCall::Upgrade(question(Question::LONGEST_DOUBT).into());
+        assert_eq!(ControlCall::read(written.bytes()), Some((Xid(1), cut, ControlCall::MAX_LEN)));
     }
 
     #[test]

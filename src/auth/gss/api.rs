@@ -259,7 +259,7 @@ impl Credential {
 
 /// What a client asks of a context. The pointers are the program's, and null means the default.
 #[derive(Clone, Copy)]
-pub struct Request {
+pub struct ContextRequest {
     pub mechanism: *const GssOid,
     pub credential: Handle,
     pub flags: u32,
@@ -300,8 +300,8 @@ impl Context {
     }
 
     /// The pointers in `request` must be valid.
-    pub unsafe fn initiate(&self, target: &Name, request: Request, token: &[u8]) -> Step {
-        let Request { mechanism, credential, flags, lifetime, bindings } = request;
+    pub unsafe fn initiate(&self, target: &Name, request: ContextRequest, token: &[u8]) -> Step {
+        let ContextRequest { mechanism, credential, flags, lifetime, bindings } = request;
         let mut step = Step::default();
         let input = lend(token);
         step.status = Status::of(|minor| {

@@ -3,7 +3,7 @@
 //! A handle remembers the sequence number of its last call, so calls that overlap each keep a
 //! [`Sent`]. The operations need the pointers that `struct auth_ops` describes, and a handle from [`create`].
 
-use super::api::{self, Buffer, Context, Name, Request, Status};
+use super::api::{self, Buffer, Context, ContextRequest, Name, Status};
 use super::protocol::{self, Protection, Service, logged};
 use crate::abi::error::RpcError;
 use crate::abi::*;
@@ -83,7 +83,7 @@ pub struct Security {
     auth: *mut Auth,
     client: *mut Client,
     target: Name,
-    request: Request,
+    request: ContextRequest,
     owner: Process,
     state: Mutex<State>,
 }
@@ -93,7 +93,7 @@ pub struct Security {
 pub unsafe fn create(
     client: *mut Client,
     target: Name,
-    request: Request,
+    request: ContextRequest,
     service: Service,
     qop: u32,
 ) -> Result<(*mut Auth, Granted), Failure> {

@@ -57,7 +57,7 @@ pub struct Handle {
 
 /// What the program has asked for.
 #[derive(Clone, Copy)]
-struct Request {
+struct Invocation {
     auth: *mut Auth,
     procedure: Procedure,
     arguments: Object,
@@ -73,7 +73,7 @@ pub struct Pending {
     meter: Option<Meter>,
 }
 
-impl Request {
+impl Invocation {
     /// It has its turn.
     #[inline(always)]
     fn dequeue(self) -> Self {
@@ -224,7 +224,7 @@ impl Handle {
         &self,
         xdrs: *mut Xdr,
         header: CallHeader,
-        Request { auth, arguments: (routine, arguments), meter, .. }: Request,
+        Invocation { auth, arguments: (routine, arguments), meter, .. }: Invocation,
     ) -> bool {
         #[cold]
         unsafe fn put_words(xdrs: *mut Xdr, words: [u32; 6]) -> bool {
@@ -263,35 +263,39 @@ impl Handle {
     #[inline(always)]
     unsafe fn exchange(
         &self,
-        request: Request,
+        invocation: Invocation,
         expect: Expect,
         asynchronous: bool,
     ) -> (Xid, Outcome) {
-        let (procedure, lends) = (request.procedure, self.lend.load(Relaxed));
+        let (procedure, lends) = (invocation.procedure, self.lend.load(Relaxed));
         let call =
             |xid| Call { asynchronous, lends, ..Call::new(CallHeader { xid, procedure }, expect) };
         let (AnyChannel::Connection(connection), false) = (&self.channel, self.features.any())
         else {
             cold_path();
-            return self.exchange_with_features(&mut call(Xid(0)), &{ request });
+            return self.exchange_with_features(&mut call(Xid(0)), &{ invocation });
         };
         let call = call(self.xids.next());
         let outcome = connection.call(
             call,
             !asynchronous,
             #[inline(always)]
-            move |xdrs| self.encode(xdrs, call.header, request),
+            move |xdrs| self.encode(xdrs, call.header, invocation),
         );
         (call.header.xid, outcome)
     }
 
     /// The same on any channel, for any handle.
     #[inline(never)]
-    unsafe fn exchange_with_features(&self, call: &mut Call, request: &Request) -> (Xid, Outcome) {
+    unsafe fn exchange_with_features(
+        &self,
+        call: &mut Call,
+        invocation: &Invocation,
+    ) -> (Xid, Outcome) {
         let marking = self.apply_features(call);
-        let started = match request.arguments {
+        let started = match invocation.arguments {
             (None, _) if self.features.has(Feature::Splits) => self.channel.calls().expect(call),
-            _ => self.channel.start(call, &mut |xdrs| self.encode(xdrs, call.header, *request)),
+            _ => self.channel.start(call, &mut |xdrs| self.encode(xdrs, call.header, *invocation)),
         };
         drop(marking);
         let outcome = match started {
@@ -370,13 +374,13 @@ impl Handle {
         asked: Option<Duration>,
     ) -> ClntStat {
         let procedure = self.procedure(number);
-        let request =
-            Request { auth, procedure, arguments, meter: Meter::start(Role::Client, procedure) };
+        let invocation =
+            Invocation { auth, procedure, arguments, meter: Meter::start(Role::Client, procedure) };
         let (AnyChannel::Connection(connection), Some(asked)) = (&self.channel, asked) else {
-            return self.call_generally(callers, &{ request }, results, asked);
+            return self.call_generally(callers, &{ invocation }, results, asked);
         };
         if asked.is_zero() || (*auth).ah_cred.oa_flavor == RPCSEC_GSS {
-            return self.call_generally(callers, &{ request }, results, Some(asked));
+            return self.call_generally(callers, &{ invocation }, results, Some(asked));
         }
         let turns = connection.calls().turns();
         // In the order of their ends.
@@ -387,7 +391,7 @@ impl Handle {
             turn = turns.take();
         }
         let status =
-            self.call_and_wait(request.dequeue(), results, self.timeout(Some(asked)), REFRESHES);
+            self.call_and_wait(invocation.dequeue(), results, self.timeout(Some(asked)), REFRESHES);
         drop(turn);
         status
     }
@@ -397,24 +401,24 @@ impl Handle {
     unsafe fn call_generally(
         &self,
         callers: &Users,
-        request: &Request,
+        invocation: &Invocation,
         results: Object,
         asked: Option<Duration>,
     ) -> ClntStat {
         let _counted = callers.enter();
-        let is_gss = (*request.auth).ah_cred.oa_flavor == RPCSEC_GSS;
+        let is_gss = (*invocation.auth).ah_cred.oa_flavor == RPCSEC_GSS;
         let _gss_turn = is_gss.then(|| self.gss_turn.take());
         let _turn = self.channel.calls().turns().take();
-        let (request, timeout) = (request.dequeue(), self.timeout(asked));
+        let (invocation, timeout) = (invocation.dequeue(), self.timeout(asked));
         // On a stream the argument decides, even after CLSET_TIMEOUT.
         let expect = match if self.is_datagram { Some(timeout) } else { asked } {
             Some(Duration::ZERO) if results.0.is_none() && !self.is_datagram => Expect::Batched,
             Some(Duration::ZERO) => Expect::Nothing,
-            _ => return self.call_out_of_line(&request, results, timeout, REFRESHES),
+            _ => return self.call_out_of_line(&invocation, results, timeout, REFRESHES),
         };
         let mut refreshes = REFRESHES;
-        while let (_, Err(error)) = self.exchange(request, expect, false) {
-            request.count_error();
+        while let (_, Err(error)) = self.exchange(invocation, expect, false) {
+            invocation.count_error();
             if refreshes == 0 || !self.was_misdirected(&error) {
                 return self.record_error(*error);
             }
@@ -431,16 +435,16 @@ impl Handle {
     #[inline(always)]
     unsafe fn call_and_wait(
         &self,
-        request: Request,
+        invocation: Invocation,
         results: Object,
         timeout: Duration,
         refreshes: usize,
     ) -> ClntStat {
         let mut again = false;
-        let error = match self.exchange(request, Expect::Reply(timeout), false).1 {
+        let error = match self.exchange(invocation, Expect::Reply(timeout), false).1 {
             Ok(reply) => {
                 let refreshed = (refreshes > 0).then_some(&mut again);
-                match self.read(request.auth, reply, results, refreshed, request.meter) {
+                match self.read(invocation.auth, reply, results, refreshed, invocation.meter) {
                     Ok(()) => return self.record(Ok(())),
                     Err(error) => error,
                 }
@@ -450,9 +454,9 @@ impl Handle {
                 error
             }
         };
-        request.count_error();
+        invocation.count_error();
         match again {
-            true => self.call_out_of_line(&{ request }, results, timeout, refreshes - 1),
+            true => self.call_out_of_line(&{ invocation }, results, timeout, refreshes - 1),
             false => self.record_error(*error),
         }
     }
@@ -460,12 +464,12 @@ impl Handle {
     #[inline(never)]
     unsafe fn call_out_of_line(
         &self,
-        request: &Request,
+        invocation: &Invocation,
         results: Object,
         timeout: Duration,
         refreshes: usize,
     ) -> ClntStat {
-        self.call_and_wait(*request, results, timeout, refreshes)
+        self.call_and_wait(*invocation, results, timeout, refreshes)
     }
 
     /// Starts an asynchronous call. `auth` and `results` must last until it has been finished.
@@ -484,16 +488,16 @@ impl Handle {
                 .because("calls cannot overlap under the program's own RPCSEC_GSS operations"));
         }
         let procedure = self.procedure(number);
-        let request =
-            Request { auth, procedure, arguments, meter: Meter::start(Role::Client, procedure) };
+        let invocation =
+            Invocation { auth, procedure, arguments, meter: Meter::start(Role::Client, procedure) };
         let _gss_turn = is_gss.then(|| self.gss_turn.take());
-        let request = request.dequeue();
-        let (xid, started) = self.exchange(request, Expect::Reply(self.timeout(asked)), true);
+        let invocation = invocation.dequeue();
+        let (xid, started) = self.exchange(invocation, Expect::Reply(self.timeout(asked)), true);
         if let Err(error) = started {
-            request.count_error();
+            invocation.count_error();
             return Err(*error);
         }
-        let meter = request.meter;
+        let meter = invocation.meter;
         Ok(Pending { xid, auth, results, gss: security.map(Security::last_sent), meter })
     }
 

@@ -3,7 +3,7 @@
 use super::arena::{self, Place};
 use super::handle::{Closed, Handle, Parts};
 use super::places::Places;
-use super::slot::Standing;
+use super::slot::CallStatus;
 use super::{Xprt, ops};
 use crate::sys::{inherited_mutex, thread_state};
 use rustc_hash::FxHashMap;
@@ -171,7 +171,7 @@ impl HandlePool {
     pub fn defer(&mut self, handle: Handle, len: usize) {
         let procedure = handle.slot().procedure();
         let has_arguments =
-            handle.slot().standing() == Standing::Unanswered { has_arguments: true };
+            handle.slot().status() == CallStatus::Unanswered { has_arguments: true };
         let bytes = if has_arguments { len } else { 0 };
         if self.unanswered.len() >= self.next_sweep
             || bytes > 0 && self.bytes + bytes > MAX_ARGUMENTS
@@ -187,17 +187,17 @@ impl HandlePool {
     fn sweep(&mut self, limit: usize, bytes: usize) {
         let (mut calls, mut memory) = (Shares::default(), Shares::default());
         let is_done = |call: &mut Unanswered| {
-            let standing = call.handle.slot().standing();
-            if standing != (Standing::Unanswered { has_arguments: true }) {
+            let status = call.handle.slot().status();
+            if status != (CallStatus::Unanswered { has_arguments: true }) {
                 call.bytes = 0;
             }
-            if let Standing::Unanswered { .. } = standing {
+            if let CallStatus::Unanswered { .. } = status {
                 calls.add(call.procedure, 1);
                 memory.add(call.procedure, call.bytes);
             }
-            let answered = standing == Standing::Answered;
+            let answered = status == CallStatus::Answered;
             std::mem::replace(&mut call.answered, answered) && answered
-                || standing == Standing::Orphaned
+                || status == CallStatus::Orphaned
         };
         let mut done: Vec<_> = self.unanswered.extract_if(.., is_done).collect();
         calls.keep_excess(limit);

@@ -86,7 +86,7 @@ unsafe impl Sync for Slot {}
 
 /// What an unanswered call's slot holds now.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Standing {
+pub enum CallStatus {
     Answered,
     Replying,
     Unanswered {
@@ -310,15 +310,15 @@ impl Slot {
     }
 
     #[inline]
-    pub fn standing(&self) -> Standing {
+    pub fn status(&self) -> CallStatus {
         let state = self.state.lock();
         match &state.endpoint {
-            _ if self.is_replying() => Standing::Replying,
-            _ if state.request.is_none() => Standing::Answered,
+            _ if self.is_replying() => CallStatus::Replying,
+            _ if state.request.is_none() => CallStatus::Answered,
             Some(endpoint) if !endpoint.is_closed() => {
-                Standing::Unanswered { has_arguments: state.arguments.is_some() }
+                CallStatus::Unanswered { has_arguments: state.arguments.is_some() }
             }
-            _ => Standing::Orphaned,
+            _ => CallStatus::Orphaned,
         }
     }
 

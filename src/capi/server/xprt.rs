@@ -5,7 +5,7 @@ use super::ops::OPS;
 use super::places::Places;
 use super::serial::Serial;
 use super::services::Programs;
-use super::slot::{Slot, Standing};
+use super::slot::{CallStatus, Slot};
 use super::{dispatch, fdset, pool};
 use crate::abi::*;
 use crate::runtime::server::*;
@@ -189,10 +189,10 @@ impl Xprt {
     pub(super) unsafe fn receive(&self, endpoint: &Arc<Endpoint>, header: *mut RpcMsg) -> bool {
         // Such a program does not say when its handler has returned.
         self.finish_own(endpoint);
-        let next = match endpoint.source.next(endpoint, Claim::Any) {
+        let next = match endpoint.source.next(endpoint, Dispatcher::Any) {
             Next::Idle => {
                 endpoint.source.event(endpoint, endpoint.fd, rustix::event::epoll::EventFlags::IN);
-                endpoint.source.next(endpoint, Claim::Any)
+                endpoint.source.next(endpoint, Dispatcher::Any)
             }
             next => next,
         };
@@ -206,7 +206,7 @@ impl Xprt {
     pub(super) fn status(&self, endpoint: &Arc<Endpoint>) -> libc::c_int {
         // A program that has received a call itself asks this when it is done with it.
         self.finish_own(endpoint);
-        match endpoint.source.next(endpoint, Claim::Peek) {
+        match endpoint.source.next(endpoint, Dispatcher::Peek) {
             Next::Held(_) => XPRT_MOREREQS,
             Next::Closed => XPRT_DIED,
             _ => XPRT_IDLE,
@@ -244,15 +244,17 @@ impl Service for Xprt {
 
     #[inline]
     fn run(&self, endpoint: &Arc<Endpoint>, call: Incoming) {
-        let apart = match call.company {
-            Company::Alone if !self.overlapped.load(Relaxed) => false,
-            Company::Alone | Company::Deferred => self.own.slot().standing() != Standing::Answered,
-            Company::Running => true,
+        let apart = match call.concurrency {
+            Concurrency::Alone if !self.overlapped.load(Relaxed) => false,
+            Concurrency::Alone | Concurrency::Deferred => {
+                self.own.slot().status() != CallStatus::Answered
+            }
+            Concurrency::Running => true,
         };
         if apart {
             self.run_apart(endpoint, call);
         } else {
-            self.overlapped.store(matches!(call.company, Company::Deferred), Relaxed);
+            self.overlapped.store(matches!(call.concurrency, Concurrency::Deferred), Relaxed);
             self.run_on(self.own.view(), endpoint, call, |_| ());
         }
     }

@@ -1,7 +1,7 @@
 //! The client's allocator for the arena.
 
 use super::layout::{ARENA, DISCARDING, Shared};
-use crate::pool::{Home, Span, capacity_for};
+use crate::pool::{BlockOwner, Span, capacity_for};
 use crate::sys::sync::Mutex;
 use crate::sys::{Mapping, Process};
 use std::io;
@@ -71,7 +71,7 @@ impl Arena {
     }
 }
 
-impl Home for Arena {
+impl BlockOwner for Arena {
     fn take_back(&self, mapping: &Arc<Mapping>, block: Range<usize>) {
         // In a forked child, the block is still the parent's.
         if !self.process.is_current() || self.closed.load(Ordering::Relaxed) {

@@ -119,9 +119,11 @@ impl Listener {
         self.socket.number()
     }
 
-    pub fn next(&self) -> io::Result<Option<Request>> {
+    pub fn next(&self) -> io::Result<Option<ConnectRequest>> {
         match net::accept_with(&*self.socket.get()?, FLAGS) {
-            Ok(socket) => Ok(Some(Request { socket: Descriptor::new(socket)?, files: Vec::new() })),
+            Ok(socket) => {
+                Ok(Some(ConnectRequest { socket: Descriptor::new(socket)?, files: Vec::new() }))
+            }
             Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => Ok(None),
             Err(error) => Err(error.into()),
         }
@@ -129,12 +131,12 @@ impl Listener {
 }
 
 /// A client that has connected. Dropping it refuses the link.
-pub struct Request {
+pub struct ConnectRequest {
     socket: Descriptor,
     files: Vec<OwnedFd>,
 }
 
-impl Request {
+impl ConnectRequest {
     pub fn descriptor(&self) -> RawFd {
         self.socket.number()
     }

@@ -15,7 +15,7 @@ mod ring;
 #[cfg(test)]
 pub mod tests;
 
-pub use handshake::{Connector, Listener, Request};
+pub use handshake::{ConnectRequest, Connector, Listener};
 pub use layout::CELLS as CREDITS;
 
 /// A longer message travels in pieces, or by the stream.

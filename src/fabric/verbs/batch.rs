@@ -4,7 +4,7 @@
 //! them. That is a bet, since the program runs in between. A thread posts what is held too long, and
 //! a link that loses the bet makes it more and more rarely.
 
-use super::queue_pair::{Request, SendQueue};
+use super::queue_pair::{SendQueue, WorkRequest};
 use crate::sys::Time;
 use crate::sys::sync::Mutex;
 use crate::sys::ticker::{Ticked, Ticker};
@@ -29,7 +29,7 @@ struct Held(Mutex<State>);
 
 struct State {
     /// Empty once the pair may be gone.
-    chain: Vec<Request>,
+    chain: Vec<WorkRequest>,
     queue: SendQueue,
     /// Whether a batch has begun since the last tick.
     is_fresh: bool,
@@ -103,7 +103,7 @@ impl Batch {
     /// The pair must be live, and it and what the requests name must stay so until they finish, or
     /// until [`discard`](Self::discard).
     #[inline(always)]
-    pub unsafe fn post(&mut self, chain: &mut [Request], more: usize) -> io::Result<()> {
+    pub unsafe fn post(&mut self, chain: &mut [WorkRequest], more: usize) -> io::Result<()> {
         if more == 0 && !self.is_holding() {
             return self.queue.post(chain);
         }
@@ -111,7 +111,7 @@ impl Batch {
     }
 
     #[inline(never)]
-    unsafe fn post_or_hold(&mut self, chain: &mut [Request], more: usize) -> io::Result<()> {
+    unsafe fn post_or_hold(&mut self, chain: &mut [WorkRequest], more: usize) -> io::Result<()> {
         let hold = more > 0 && self.has_room();
         if !(self.is_holding() || hold && self.begin(more)) {
             return self.queue.post(chain);

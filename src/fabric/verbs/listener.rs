@@ -2,7 +2,7 @@
 
 use super::cm::{Event, Id};
 use super::domain::Domain;
-use super::request::Request;
+use super::request::ConnectRequest;
 use super::{PORT_TRIES, device, is_port_taken, paths};
 use crate::sys::Descriptor;
 use crate::sys::socket::Borrowed;
@@ -122,7 +122,7 @@ impl Listener {
     }
 
     /// After an error it takes no more requests, and is to be replaced.
-    pub fn next(&mut self) -> io::Result<Option<Request>> {
+    pub fn next(&mut self) -> io::Result<Option<ConnectRequest>> {
         let watcher = self.watcher.get()?;
         for gone in self.used.extract_if(.., |used| !used.is_present()) {
             gone.descriptors().for_each(|fd| _ = epoll::delete(&*watcher, &*Borrowed::new(fd)));
@@ -132,7 +132,7 @@ impl Listener {
                 (_, Some(id)) => {
                     let domain =
                         paths::check_interface(id.local().ip()).and_then(|()| self.domain(&id));
-                    return Ok(Some(Request::new(id, domain, event.parameters)));
+                    return Ok(Some(ConnectRequest::new(id, domain, event.parameters)));
                 }
                 (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => "its device was removed",
                 (RDMA_CM_EVENT_ADDR_CHANGE, _) => "its interface has moved to another port",

@@ -45,7 +45,7 @@ pub use link::Client;
 pub use listener::Listener;
 pub use paths::{Path, Stream, own_addresses};
 pub use port::Port;
-pub use request::{Needs, Request};
+pub use request::{ConnectRequest, Needs};
 pub use vendor::KnownVerbs;
 
 use std::fmt::Display;

@@ -5,7 +5,7 @@
 //! peers give each other a word to read.
 
 use super::domain::{Domain, Exposure};
-use super::queue_pair::Request;
+use super::queue_pair::WorkRequest;
 use super::work::request;
 use crate::fabric::rdma_core::ibverbs::*;
 use crate::pool;
@@ -54,7 +54,7 @@ impl Probe {
     }
 
     /// `any` is an element with a valid key.
-    pub fn describe(self, id: u64, any: ibv_sge) -> Request {
+    pub fn describe(self, id: u64, any: ibv_sge) -> WorkRequest {
         let empty = ibv_sge { length: 0, ..any };
         match self {
             Self::EmptyWrite => request(ibv_wr_opcode::IBV_WR_RDMA_WRITE, id, empty),

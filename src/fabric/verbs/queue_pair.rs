@@ -179,7 +179,7 @@ unsafe fn flush(pair: *mut ibv_qp) -> bool {
 }
 
 /// A work request, and the element that it is to point to.
-pub type Request = (ibv_send_wr, ibv_sge);
+pub type WorkRequest = (ibv_send_wr, ibv_sge);
 
 #[derive(Clone)]
 pub struct SendQueue {
@@ -199,7 +199,7 @@ impl SendQueue {
     /// Posts a chain, with one doorbell. The pair must be live, and what the requests name must live
     /// until they finish or the pair is gone.
     #[inline(always)]
-    pub unsafe fn post(&self, chain: &mut [Request]) -> io::Result<()> {
+    pub unsafe fn post(&self, chain: &mut [WorkRequest]) -> io::Result<()> {
         let mut first = null_mut();
         for (request, element) in chain.iter_mut().rev() {
             (request.sg_list, request.next) = (element, first);

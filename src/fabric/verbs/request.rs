@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 /// Dropping it refuses.
-pub struct Request {
+pub struct ConnectRequest {
     /// Taken by `accept`.
     open: Option<(Id, io::Result<Arc<Domain>>)>,
     parameters: ConnectionParameters,
@@ -32,7 +32,7 @@ impl Needs<'_> {
     }
 }
 
-impl Request {
+impl ConnectRequest {
     pub(super) fn new(
         id: Id,
         domain: io::Result<Arc<Domain>>,
@@ -72,7 +72,7 @@ impl Request {
     }
 }
 
-impl Drop for Request {
+impl Drop for ConnectRequest {
     fn drop(&mut self) {
         if let Some((id, _)) = self.open.as_ref().filter(|(id, _)| !id.is_inherited()) {
             id.reject(&write_refusal(""));

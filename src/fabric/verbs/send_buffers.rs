@@ -1,7 +1,7 @@
 //! The memory that a link's Sends are posted from.
 
 use super::domain::{Buffer, Domain};
-use super::queue_pair::{Capacity, Request};
+use super::queue_pair::{Capacity, WorkRequest};
 use super::work;
 use crate::fabric::INLINE_SIZE;
 use crate::fabric::rdma_core::ibverbs::*;
@@ -36,7 +36,7 @@ impl SendBuffers {
 
     /// The request for a short Send of `len` bytes. The slot of its serial must be free.
     #[inline(always)]
-    pub fn short(&self, pieces: &[&[u8]], len: usize, serial: u64) -> Request {
+    pub fn short(&self, pieces: &[&[u8]], len: usize, serial: u64) -> WorkRequest {
         let Capacity { short_slots, short_len, inline, .. } = self.capacity;
         let start = (serial as usize & (short_slots - 1)) * short_len;
         pieces.iter().fold(start, |at, piece| {

@@ -3,7 +3,7 @@
 use super::batch::Batch;
 use super::domain::Domain;
 use super::probe::Probe;
-use super::queue_pair::{Capacity, QueuePair, Request};
+use super::queue_pair::{Capacity, QueuePair, WorkRequest};
 use super::send_buffers::SendBuffers;
 use super::work::{self, Work};
 use crate::fabric::rdma_core::ibverbs::*;
@@ -23,7 +23,7 @@ const BUFFER_WEIGHT: usize = 4;
 /// completion says nothing.
 const PIECE: u64 = 1 << 62;
 
-type Chain = SmallVec<[Request; 20]>;
+type Chain = SmallVec<[WorkRequest; 20]>;
 
 struct Entry {
     work: Work,
@@ -182,7 +182,7 @@ impl Sends {
             && self.invalidates.is_none()
             && !self.domain.device.iwarp;
         if !is_plain {
-            return self.send_somehow(pieces, len, prompt, more);
+            return self.queue_send(pieces, len, prompt, more);
         }
         (self.posted, self.unsignalled) = (self.posted + 1, self.unsignalled + 1);
         let mut chain = [self.buffers.short(pieces, len, self.posted)];
@@ -195,7 +195,7 @@ impl Sends {
     }
 
     #[inline(never)]
-    fn send_somehow(
+    fn queue_send(
         &mut self,
         pieces: &[&[u8]],
         len: usize,
@@ -295,11 +295,11 @@ impl Sends {
         unsafe { self.batch.post(&mut chain, if self.backlogged { 0 } else { more }) }
     }
 
-    fn probe(&self, id: u64) -> Request {
+    fn probe(&self, id: u64) -> WorkRequest {
         self.probe.describe(id, self.buffers.element())
     }
 
-    fn adapt_to_iwarp(&self, (request, element): &mut Request) {
+    fn adapt_to_iwarp(&self, (request, element): &mut WorkRequest) {
         if request.opcode == IBV_WR_RDMA_READ {
             // Its completion stands for those of earlier Reads, so it must not pass them.
         } else if request.send_flags & ibv_send_flags::IBV_SEND_SIGNALED.0 != 0 {

@@ -9,7 +9,7 @@ use super::domain::Domain;
 use super::leases::Handle;
 use super::work::Work;
 use crate::fabric::MAX_RECEIVES;
-use crate::pool::{self, Home, PeerId, Span};
+use crate::pool::{self, BlockOwner, PeerId, Span};
 use crate::stats;
 use crate::sys::sync::Mutex;
 use crate::sys::ticker::{Ticked, Ticker};
@@ -106,8 +106,8 @@ impl Standing {
         let capacity = pool::capacity_for(len.max(pool::LARGEST_SHARED + 1));
         let lend = |buffer: &mut Buffer| {
             (buffer.is_in_use, buffer.was_used) = (true, true);
-            let (mapping, home) = (buffer.block.mapping().clone(), self.clone());
-            Span::shared(mapping, 0..capacity, Some(home)).with_len(len)
+            let (mapping, owner) = (buffer.block.mapping().clone(), self.clone());
+            Span::shared(mapping, 0..capacity, Some(owner)).with_len(len)
         };
         let mut state = self.state.lock();
         if state.is_closed {
@@ -191,7 +191,7 @@ impl Standing {
     }
 }
 
-impl Home for Standing {
+impl BlockOwner for Standing {
     fn take_back(&self, mapping: &Arc<Mapping>, _: Range<usize>) {
         // In a child, the lock may be held by a thread that is not there.
         if !self.process.is_current() {

@@ -3,7 +3,7 @@
 
 mod upgraded;
 
-use super::{Client, Connector, Group, Listener, Poll, Request, Secrets};
+use super::{Client, ConnectRequest, Connector, Group, Listener, Poll, Secrets};
 use crate::fabric::Access;
 use crate::fabric::tests::*;
 use crate::stats;
@@ -32,7 +32,7 @@ fn listen() -> Listener {
 fn dial(
     listener: &mut Listener,
     peer: SocketAddr,
-    answer: impl FnMut(Request),
+    answer: impl FnMut(ConnectRequest),
 ) -> io::Result<(End, PrivateData)> {
     drive(&mut Connector::start(peer)?, listener, answer)
 }
@@ -40,7 +40,7 @@ fn dial(
 fn drive(
     connector: &mut Connector,
     listener: &mut Listener,
-    mut answer: impl FnMut(Request),
+    mut answer: impl FnMut(ConnectRequest),
 ) -> io::Result<(End, PrivateData)> {
     loop {
         let fds = connector.descriptors().chain([listener.descriptor()]);
@@ -55,7 +55,11 @@ fn drive(
 }
 
 /// In `group`, which is made if there is none.
-fn accept(request: Request, client: Client, group: &mut Option<Arc<Group>>) -> io::Result<End> {
+fn accept(
+    request: ConnectRequest,
+    client: Client,
+    group: &mut Option<Arc<Group>>,
+) -> io::Result<End> {
     request.accept(client, |needs| {
         let group = match group {
             Some(group) => group,

@@ -2,7 +2,7 @@
 
 use super::domain::{Buffer, Exposure};
 use super::pieces::Pieces;
-use super::queue_pair::Request;
+use super::queue_pair::WorkRequest;
 use crate::fabric::rdma_core::ibverbs::*;
 use crate::pool::{Heap, Span};
 use crate::stats;
@@ -35,7 +35,7 @@ pub enum Work {
 unsafe impl Send for Work {}
 
 #[inline(always)]
-pub fn request(opcode: Type, id: u64, element: ibv_sge) -> Request {
+pub fn request(opcode: Type, id: u64, element: ibv_sge) -> WorkRequest {
     // Some devices take an element of no length to mean 2 GiB.
     let num_sge = i32::from(element.length > 0);
     // SAFETY: the structure is plain data.
@@ -43,12 +43,12 @@ pub fn request(opcode: Type, id: u64, element: ibv_sge) -> Request {
 }
 
 #[inline(always)]
-pub fn send(id: u64, element: ibv_sge) -> Request {
+pub fn send(id: u64, element: ibv_sge) -> WorkRequest {
     stats::SENDS.add(1);
     request(IBV_WR_SEND, id, element)
 }
 
-pub fn with_invalidate((request, _): &mut Request, handle: u32) {
+pub fn with_invalidate((request, _): &mut WorkRequest, handle: u32) {
     stats::REMOTE_INVALIDATIONS.add(1);
     request.opcode = IBV_WR_SEND_WITH_INV;
     // Soft-iWARP's provider takes the key from here, which others ignore in a Send.
@@ -56,7 +56,7 @@ pub fn with_invalidate((request, _): &mut Request, handle: u32) {
     request.imm_data_invalidated_rkey_union.invalidated_rkey = handle;
 }
 
-fn transfer(opcode: Type, id: u64, local: &Buffer, remote: &Segment) -> Request {
+fn transfer(opcode: Type, id: u64, local: &Buffer, remote: &Segment) -> WorkRequest {
     let mut made = request(opcode, id, local.element());
     made.0.wr.rdma = rdma_t { remote_addr: remote.offset, rkey: remote.handle };
     made
@@ -64,7 +64,7 @@ fn transfer(opcode: Type, id: u64, local: &Buffer, remote: &Segment) -> Request 
 
 impl Work {
     /// For work that has its own memory, or needs none.
-    pub fn describe(&self, id: u64) -> Request {
+    pub fn describe(&self, id: u64) -> WorkRequest {
         let bare = |opcode| request(opcode, id, ibv_sge { addr: 0, length: 0, lkey: 0 });
         match self {
             Self::Buffered(buffer) => send(id, buffer.element()),

@@ -4,7 +4,7 @@ use super::{Action, ClientSession, FEW};
 use crate::message::Message;
 use crate::proto::rpcrdma::ReverseResponder;
 use crate::proto::{LinkSlot, Record};
-use crate::wire::control::{LinkId, Notice, Request};
+use crate::wire::control::{ControlCall, LinkId, Notice};
 use crate::wire::rpc::{self, Xid};
 use std::collections::VecDeque;
 
@@ -53,7 +53,7 @@ impl ClientSession {
                 self.queue_callback(link, call);
             }
         } else if requester.open_reverse(open) && self.overlap.server_is_rdmarpc() {
-            let request = Request::Callbacks(*id).write(Notice::XID);
+            let request = ControlCall::Callbacks(*id).write(Notice::XID);
             self.actions.push_back(Action::Send(Record::control(request)));
         }
     }
@@ -89,7 +89,8 @@ impl ClientSession {
         if self.callbacks.is_none() || record.word(4) != Some(rpc::CALL) {
             return;
         }
-        if let Some((xid, Request::Resend { link: id, number }, len)) = Request::read(record.head())
+        if let Some((xid, ControlCall::Resend { link: id, number }, len)) =
+            ControlCall::read(record.head())
         {
             if self.requester.as_ref().is_some_and(|(_, live)| *live == id) {
                 self.fail_over(link, "the server has given the link up");

@@ -5,7 +5,7 @@ use crate::abi::RPC_CANTRECV;
 use crate::abi::error::RpcError;
 use crate::message::Message;
 use crate::proto::{LinkSlot, Record};
-use crate::wire::control::{CallNumber, LinkId, Notice, Request};
+use crate::wire::control::{CallNumber, ControlCall, LinkId, Notice};
 use crate::wire::rpc::Xid;
 
 /// A call that has timed out keeps its memory until the server answers. Beyond this many bytes of
@@ -141,11 +141,11 @@ impl ClientSession {
             if has_timed_out && self.calls.contains(xid) {
                 continue;
             }
-            let prefix = Request::Resend { link: id, number }.write(xid);
+            let prefix = ControlCall::Resend { link: id, number }.write(xid);
             self.write(xid, one_way || has_timed_out, Record { prefix, ..Record::of(message) });
         }
         // A call that was cancelled may still be on the link, and must not run after later ones.
-        let end = Request::Resend { link: id, number: CallNumber(u64::MAX) }.write(Notice::XID);
+        let end = ControlCall::Resend { link: id, number: CallNumber(u64::MAX) }.write(Notice::XID);
         self.actions.push_back(Action::Send(Record::control(end)));
         self.send_queued(link);
     }

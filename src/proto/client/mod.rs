@@ -26,7 +26,7 @@ use crate::config::Transport;
 use crate::fabric::Link;
 use crate::message::Message;
 use crate::sys::{Time, cold_path};
-use crate::wire::control::{self, LinkId, Notice, Request};
+use crate::wire::control::{self, ControlCall, LinkId, Notice};
 use crate::wire::mark::Mark;
 use crate::wire::private_data::{Greeting, PrivateData};
 use crate::wire::rpc::{CallHeader, Procedure, REPLY, Xid};
@@ -75,7 +75,7 @@ enum Fence {
     Behind(Xid),
     /// Calls that are awaited may be on the stream, which matters once one would take the link.
     Unsure,
-    /// Calls wait until the server has answered a `Request::Fence`.
+    /// Calls wait until the server has answered a `ControlCall::Fence`.
     Raised,
 }
 
@@ -341,7 +341,7 @@ impl ClientSession {
     fn send_overlap(&mut self, link: &mut LinkSlot) {
         let header = CallHeader { xid: control::OVERLAP_XID, procedure: Procedure::default() };
         let call = Call::new(header, Expect::Batched);
-        match Message::copy_of(Request::Overlap.write(header.xid).bytes()) {
+        match Message::copy_of(ControlCall::Overlap.write(header.xid).bytes()) {
             Ok(message) => {
                 let index = self.calls.slots.open(call, message, Location::OnLink).0;
                 self.send_or_queue(link, call, index)
@@ -371,7 +371,7 @@ impl ClientSession {
             && let Some(owed) = self.credits_owed.take()
             && requester.granted() < owed as usize
         {
-            let request = Request::Credits(owed).write(control::CREDITS_XID);
+            let request = ControlCall::Credits(owed).write(control::CREDITS_XID);
             self.actions.push_back(Action::Send(Record::control(request)));
         }
     }
@@ -561,7 +561,7 @@ impl ClientSession {
         self.fence = Fence::Clear;
         if self.calls.awaits_socket() && self.overlap.server_is_rdmarpc() {
             self.fence = Fence::Raised;
-            let fence = Request::Fence.write(control::FENCE_XID);
+            let fence = ControlCall::Fence.write(control::FENCE_XID);
             self.actions.push_back(Action::Send(Record::control(fence)));
         }
     }

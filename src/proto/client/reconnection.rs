@@ -9,7 +9,7 @@ use crate::proto::rpcrdma::{Requester, Terms};
 use crate::proto::slots::{Resend, Slot, Slots};
 use crate::proto::{LinkSlot, Record};
 use crate::sys::Time;
-use crate::wire::control::{self, LinkId, Request};
+use crate::wire::control::{self, ControlCall, LinkId};
 use crate::wire::mark::Mark;
 use crate::wire::rpc::Xid;
 use rustc_hash::FxHashSet;
@@ -185,7 +185,7 @@ impl ClientSession {
             self.requester = Some((Requester::new(&mut **link.insert(made), terms), LinkId(0)));
             self.attend_to_reverse(link);
         } else if self.is_overlap_queued() && self.overlap.must_announce_first() {
-            let overlap = Request::Overlap.write(control::OVERLAP_XID);
+            let overlap = ControlCall::Overlap.write(control::OVERLAP_XID);
             self.actions.push_back(Action::Send(Record::control(overlap)));
         }
         self.send_queued(link);

@@ -9,7 +9,7 @@ use crate::proto::client::Outcome;
 use crate::proto::rpcrdma::{Answer, ReverseRequester};
 use crate::proto::{LinkSlot, Record};
 use crate::queue::Queue;
-use crate::wire::control::{LinkId, Request};
+use crate::wire::control::{ControlCall, LinkId};
 use crate::wire::rpc::Xid;
 use rustc_hash::FxHashSet;
 use std::collections::VecDeque;
@@ -166,7 +166,7 @@ impl ServerSession {
     pub(super) fn resend_callbacks(&mut self, id: LinkId, reverse: ReverseRequester) {
         self.take_answers(reverse.answers);
         for (number, xid, message) in reverse.unanswered {
-            let prefix = Request::Resend { link: id, number }.write(xid);
+            let prefix = ControlCall::Resend { link: id, number }.write(xid);
             self.call_on_stream(xid, Record { prefix, ..Record::of(message) });
         }
         self.advance_callbacks(&mut None);

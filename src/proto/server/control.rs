@@ -6,7 +6,7 @@ use crate::message::Message;
 use crate::proto::rpcrdma::{Responder, Terms};
 use crate::proto::{LinkSlot, Pace, Record};
 use crate::wire::Malformed;
-use crate::wire::control::{self, CallNumber, LinkId, Notice, Request};
+use crate::wire::control::{self, CallNumber, ControlCall, LinkId, Notice};
 use crate::wire::mark::Mark;
 use crate::wire::rpc::{self, Xid};
 use std::io;
@@ -23,37 +23,37 @@ impl ServerSession {
         if self.callbacks.is_some() && record.word(4) == Some(rpc::REPLY) {
             return self.take_callback_reply(link, record);
         }
-        let request = Request::read(record.head());
-        if !matches!(request, Some((_, Request::KeepAlive, _))) {
+        let request = ControlCall::read(record.head());
+        if !matches!(request, Some((_, ControlCall::KeepAlive, _))) {
             self.stranded.clear();
         }
         match request {
             None => self.look_for_mark(record.xid().unwrap_or_default()),
-            Some((_, Request::KeepAlive, _)) => return,
-            Some((xid, Request::Upgrade(question), _)) => {
+            Some((_, ControlCall::KeepAlive, _)) => return,
+            Some((xid, ControlCall::Upgrade(question), _)) => {
                 self.note_told();
                 self.unconfirmed.clear();
                 self.links_offered = self.links_offered.wrapping_add(1);
                 let link = LinkId(self.links_offered);
                 return self.actions.push_back(Action::Offer { xid, link, question });
             }
-            Some((xid, Request::OtherVersion(version), _)) => {
+            Some((xid, ControlCall::OtherVersion(version), _)) => {
                 self.actions.push_back(Action::OtherVersion(version));
                 return self.send(Record::control(control::version_mismatch(xid)));
             }
-            Some((xid, Request::Fence, _)) => {
+            Some((xid, ControlCall::Fence, _)) => {
                 return self.send(Record::control(rpc::accepted(xid, 0)));
             }
-            Some((_, Request::Credits(wanted), _)) => {
+            Some((_, ControlCall::Credits(wanted), _)) => {
                 let both = self.responder.as_mut().zip(link.as_deref_mut());
                 if let Some(((responder, _), link)) = both {
                     _ = responder.grant(link, wanted);
                 }
                 return self.tell_of_credits();
             }
-            Some((_, Request::Overlap, _)) => return self.overlaps = true,
-            Some((_, Request::Callbacks(id), _)) => return self.callback_link = Some(id),
-            Some((_, Request::Resend { link: id, number }, prefix_len)) => {
+            Some((_, ControlCall::Overlap, _)) => return self.overlaps = true,
+            Some((_, ControlCall::Callbacks(id), _)) => return self.callback_link = Some(id),
+            Some((_, ControlCall::Resend { link: id, number }, prefix_len)) => {
                 let Some(first_unaccepted) = self.first_unaccepted(link, id) else {
                     return self
                         .fail(link, &Malformed("it resends a call of an unknown link").into());
@@ -65,7 +65,7 @@ impl ServerSession {
                     return;
                 }
                 record.skip(prefix_len);
-                if Request::is_overlap(record.head()) {
+                if ControlCall::is_overlap(record.head()) {
                     return self.overlaps = true;
                 }
             }

@@ -18,7 +18,7 @@ use crate::message::Message;
 use crate::pool::Span;
 use crate::sys::{Time, cold_path};
 use crate::wire::Malformed;
-use crate::wire::control::{CallNumber, LinkId, OVERLAP_XID, Request};
+use crate::wire::control::{CallNumber, ControlCall, LinkId, OVERLAP_XID};
 use crate::wire::rpc::Xid;
 use crate::wire::upgrade::Question;
 use callbacks::Callbacks;
@@ -341,7 +341,7 @@ impl ServerSession {
                 self.end_link(link, Some(&io::ErrorKind::ConnectionReset.into()));
             }
             for message in std::mem::take(&mut self.stranded) {
-                if Request::is_overlap(message.head()) {
+                if ControlCall::is_overlap(message.head()) {
                     self.overlaps = true;
                 } else {
                     self.streamed += 1;
@@ -453,7 +453,7 @@ impl ServerSession {
             open,
             received,
             |Arrived { number, message, reply_place, unread }| {
-                if Request::is_overlap(message.head()) {
+                if ControlCall::is_overlap(message.head()) {
                     first_notice.get_or_insert(self.ready.len());
                 }
                 let on_demand = unread.map(|unread| self.on_demand.add(id, number, *unread));
@@ -475,7 +475,7 @@ impl ServerSession {
     /// It is the one control call that comes by the link.
     #[cold]
     fn take_overlap_notice(&mut self, link: &mut LinkSlot, index: usize) {
-        if !Request::is_overlap(self.ready[index].message.head()) {
+        if !ControlCall::is_overlap(self.ready[index].message.head()) {
             return;
         }
         self.overlaps = true;

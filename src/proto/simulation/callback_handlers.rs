@@ -6,7 +6,7 @@ use super::departure::Stage;
 use super::scenario::{Answer, Peer};
 use super::world::World;
 use crate::message::Message;
-use crate::wire::control::Request;
+use crate::wire::control::ControlCall;
 use crate::wire::rpc::Xid;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,7 +71,8 @@ impl World {
     pub fn note_streamed_callback(&mut self, xid: Xid, bytes: &[u8]) {
         let index = self.callbacks.index_of(xid);
         let callback = &mut self.callbacks.all[index];
-        callback.was_resent = matches!(Request::read(bytes), Some((_, Request::Resend { .. }, _)));
+        callback.was_resent =
+            matches!(ControlCall::read(bytes), Some((_, ControlCall::Resend { .. }, _)));
         callback.came_by_stream = !callback.was_resent;
         self.reached.note_if(callback.was_resent && callback.has_run, Path::CallbackResendLeftOut);
     }

@@ -12,7 +12,7 @@ use crate::message::Message;
 use crate::proto::client::{Action, Call, ClientSession};
 use crate::proto::{Ends, LinkSlot, MAX_BACKLOG, Pace, Record};
 use crate::sys::Time;
-use crate::wire::control::{self, Notice, Request};
+use crate::wire::control::{self, ControlCall, Notice};
 use crate::wire::mark::Mark;
 use crate::wire::rpc::{self, Xid};
 use crate::wire::upgrade::{Answer, Question};
@@ -115,7 +115,8 @@ impl World {
         self.check_question_is_due();
         let upgrade = &self.client.session.upgrade;
         let (addresses, waiver) = (upgrade.ends.addresses(), upgrade.waiver);
-        let request = Request::Upgrade(Question { fabric, addresses, waiver, doubt: None }.into());
+        let request =
+            ControlCall::Upgrade(Question { fabric, addresses, waiver, doubt: None }.into());
         self.write_client_record(Record::control(request.write(control::UPGRADE_XID)));
     }
 
@@ -127,8 +128,8 @@ impl World {
         }
         let (bytes, backlog) =
             ([prefix.bytes(), &message.to_vec()].concat(), self.streams[CLIENT].backlog());
-        match Request::read(&bytes) {
-            Some((_, Request::Fence, _)) => self.reached.note(Path::FenceRaised),
+        match ControlCall::read(&bytes) {
+            Some((_, ControlCall::Fence, _)) => self.reached.note(Path::FenceRaised),
             Some(_) => {}
             None if message.word(4) == Some(rpc::REPLY) => {}
             None => {

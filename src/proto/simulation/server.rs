@@ -11,7 +11,7 @@ use crate::config::Transport;
 use crate::message::Message;
 use crate::proto::server::{Action, ServerSession, Status};
 use crate::proto::{LinkSlot, MAX_BACKLOG, Pace, Record};
-use crate::wire::control::{self, LinkId, Notice, Request, Token};
+use crate::wire::control::{self, ControlCall, LinkId, Notice, Token};
 use crate::wire::rpc::{self, Xid};
 use crate::wire::upgrade::{Answer, Listener, Offer};
 use parking_lot::Mutex;
@@ -168,8 +168,8 @@ impl World {
 
     fn take_client_record(&mut self, bytes: &[u8]) {
         let (record, mut resent) = (Message::copy_of(bytes).unwrap(), false);
-        match (Request::read(bytes), self.scenario.peer) {
-            (Some((xid, Request::Upgrade(_), _)), Peer::Stock) => {
+        match (ControlCall::read(bytes), self.scenario.peer) {
+            (Some((xid, ControlCall::Upgrade(_), _)), Peer::Stock) => {
                 assert!(
                     self.scenario.named.is_some() || !self.reached.has(Path::StockRefusal),
                     "a stock server is asked again"
@@ -178,7 +178,7 @@ impl World {
                 let refusal = rpc::accepted(xid, PROG_UNAVAIL);
                 return self.write_server_record(refusal.bytes().into(), Pace::Now);
             }
-            (Some((xid, Request::Upgrade(_), _)), Peer::OtherVersion) => {
+            (Some((xid, ControlCall::Upgrade(_), _)), Peer::OtherVersion) => {
                 self.reached.note(Path::VersionRefusal);
                 let mut refusal = rpc::accepted(xid, rpc::PROG_MISMATCH);
                 return self.write_server_record(
@@ -189,9 +189,9 @@ impl World {
             (Some((_, request, _)), Peer::Stock | Peer::OtherVersion) => {
                 panic!("{request:?} was sent to a server that does not know it")
             }
-            (Some((_, Request::Overlap, _)), _) => self.reached.note(Path::AnnouncedOnStream),
-            (Some((_, Request::Resend { .. }, len)), _) => {
-                let announces = Request::is_overlap(&bytes[len..]);
+            (Some((_, ControlCall::Overlap, _)), _) => self.reached.note(Path::AnnouncedOnStream),
+            (Some((_, ControlCall::Resend { .. }, len)), _) => {
+                let announces = ControlCall::is_overlap(&bytes[len..]);
                 self.reached.note_if(announces, Path::AnnouncementResent);
                 resent = len < bytes.len() && !announces;
             }

@@ -6,7 +6,7 @@
 use crate::config::Transport;
 use crate::fabric::{Access, FIRST_RECEIVES, Lease, Link, Memory, Serial};
 use crate::message::Message;
-use crate::pool::{Home, Span};
+use crate::pool::{BlockOwner, Span};
 use crate::sys::Mapping;
 use crate::wire::rpcrdma::Segment;
 use parking_lot::{Mutex, MutexGuard};
@@ -35,7 +35,7 @@ pub struct Ledger {
 #[derive(Default)]
 pub struct Blocks(pub Mutex<Ledger>);
 
-impl Home for Blocks {
+impl BlockOwner for Blocks {
     fn take_back(&self, mapping: &Arc<Mapping>, block: Range<usize>) {
         self.0.lock().in_use -= block.len();
         spoil(&Span::shared(mapping.clone(), block, None));

@@ -48,7 +48,17 @@ impl EventFd {
         let timer = new_timer(&epoll)?;
         let deadlines = calls.asynchronous_deadlines().collect();
         let (watched, due, signal, is_signalled, was_seen, quick_until) = Default::default();
-        Ok(Self { epoll, timer, watched, due, deadlines, signal, is_signalled, was_seen, quick_until })
+        Ok(Self {
+            epoll,
+            timer,
+            watched,
+            due,
+            deadlines,
+            signal,
+            is_signalled,
+            was_seen,
+            quick_until,
+        })
     }
 
     /// Gives a forked child a set and a timer of its own, under the number that the program knows.

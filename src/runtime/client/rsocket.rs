@@ -13,7 +13,7 @@ use crate::runtime::stream::{Inbox, Outbox};
 use crate::runtime::{KEEPALIVE_INTERVAL, ends_of};
 use crate::sys::sync::Mutex;
 use crate::sys::{self, Process};
-use crate::wire::control::{Notice, Request, UPGRADE_XID};
+use crate::wire::control::{ControlCall, Notice, UPGRADE_XID};
 use crate::wire::rpc::Xid;
 use crate::wire::upgrade::{Answer, Listener, Offer};
 use crate::{log, stats};
@@ -54,7 +54,7 @@ impl Drop for FarEnd {
     }
 }
 
-fn send(outbox: &Outbox, request: &Request, xid: Xid) -> io::Result<()> {
+fn send(outbox: &Outbox, request: &ControlCall, xid: Xid) -> io::Result<()> {
     outbox.send(request.write(xid).bytes(), &Message::default(), Pace::Now)
 }
 
@@ -66,7 +66,7 @@ impl OverRsocket {
         Ok(Self { stream, _near: near, far_end: FarEnd { far, relay: OnceLock::new() }, fd })
     }
 
-    fn ask(&self, request: &Request, deadline: Instant) -> io::Result<Answer> {
+    fn ask(&self, request: &ControlCall, deadline: Instant) -> io::Result<Answer> {
         send(&Outbox::new(self.fd), request, UPGRADE_XID)?;
         let (mut inbox, mut answer) = (Inbox::new(config().max_message), None);
         loop {
@@ -92,7 +92,7 @@ impl OverRsocket {
         let on_traffic = Box::new(move || {
             let now = Instant::now();
             if due <= now {
-                send(&outbox, &Request::KeepAlive, Notice::XID)?;
+                send(&outbox, &ControlCall::KeepAlive, Notice::XID)?;
                 if is_checked && Protection::of(fd).differs_from(&earlier) {
                     return Err(io::Error::other("the connection's path has changed"));
                 }

@@ -22,7 +22,7 @@ use crate::stats::{self, Row};
 use crate::sys::limits::DescriptorChecks;
 use crate::sys::sync::{Event, Inherit, replace_inherited};
 use crate::sys::{Time, cold_path};
-use crate::wire::control::{self, Notice, Request};
+use crate::wire::control::{self, ControlCall, Notice};
 use crate::wire::rpc::Xid;
 use crate::wire::upgrade::Offer;
 use crate::{log, sys};
@@ -419,7 +419,7 @@ impl Transports {
         let Some(stream) = &self.stream else { return };
         let (fd, earlier) = (stream.outbox.fd(), stream.protection);
         if self.backlog() == 0 {
-            self.send(Record::control(Request::KeepAlive.write(Notice::XID)));
+            self.send(Record::control(ControlCall::KeepAlive.write(Notice::XID)));
         }
         if earlier.is_some_and(|earlier| Protection::of(fd).differs_from(&earlier)) {
             self.session.fail_over(&mut self.link, "the connection's path has changed");

@@ -6,17 +6,17 @@ use crate::fabric::{shm, verbs};
 use crate::proto::Ends;
 use crate::proto::client::Upgrade;
 use crate::sys::limits::Descriptors;
-use crate::wire::control::Request;
+use crate::wire::control::ControlCall;
 use crate::wire::upgrade::{Listener, Offer, Question};
 use std::io;
 use std::os::fd::{AsFd, RawFd};
 
 /// The request for `fabric` on the stream `fd`. The server hears of any doubt, so that it can give the
 /// reason too, and so that the client's waiver alone is not enough.
-pub fn request(fd: RawFd, fabric: Transport, upgrade: &mut Upgrade) -> Request {
+pub fn request(fd: RawFd, fabric: Transport, upgrade: &mut Upgrade) -> ControlCall {
     upgrade.doubt = Egress::of(fd).doubt().map(String::from);
     let (addresses, doubt) = (upgrade.ends.addresses(), upgrade.doubt.clone());
-    Request::Upgrade(Question { fabric, addresses, waiver: upgrade.waiver, doubt }.into())
+    ControlCall::Upgrade(Question { fabric, addresses, waiver: upgrade.waiver, doubt }.into())
 }
 
 /// False if both ends waive every check.

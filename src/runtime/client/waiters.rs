@@ -11,7 +11,7 @@ use super::turns::Turns;
 use crate::abi::RPC_CANTRECV;
 use crate::abi::error::RpcError;
 use crate::proto::client::{self, Call, Location, Outcome, Overlap, PendingCalls, SlotIndex};
-use crate::runtime::spin::{self, Look, Spinner};
+use crate::runtime::spin::{self, PollStatus, Spinner};
 use crate::stats;
 use crate::sys::sync::{Event, Inherit, ProcessGuard, ProcessMutex, replace_inherited};
 use crate::sys::{self, Time};
@@ -297,12 +297,12 @@ impl<S: Source> Waiters<S> {
         pending: impl Fn(&mut S) -> Option<Time>,
     ) -> io::Result<()> {
         let look = |shared: &mut Shared<S>| match shared.source.poll() {
-            _ if pending(&mut shared.source).is_none() => Look::Done,
-            false => Look::Nothing,
+            _ if pending(&mut shared.source).is_none() => PollStatus::Done,
+            false => PollStatus::Nothing,
             true => {
                 self.publish(shared);
                 shared.wake_for_progress();
-                Look::Progress
+                PollStatus::Progress
             }
         };
         let (mut spinner, cheap) = (shared.spinner, shared.source.is_cheap());
@@ -318,7 +318,7 @@ impl<S: Source> Waiters<S> {
             return Ok(());
         }
         let Interests { mut fds, timer } = shared.source.arm();
-        let found = shared.source.is_cheap() && look(shared) != Look::Nothing;
+        let found = shared.source.is_cheap() && look(shared) != PollStatus::Nothing;
         if !found && pending(&mut shared.source).is_some() {
             self.publish(shared);
             stats::SLEEPS.add(1);
@@ -367,9 +367,9 @@ impl<S: Source> Waiters<S> {
     /// False if the descriptors are to be looked at instead.
     fn poll_for_event_loop(&self, shared: &mut Guard<S>) -> bool {
         let now = shared.source.calls().now;
-        let is_polling = shared.event_fd.as_ref().is_some_and(|it| it.is_signalled() && now < it.quick_until);
-        if !is_polling || !shared.source.awaits_only_link()
-        {
+        let is_polling =
+            shared.event_fd.as_ref().is_some_and(|it| it.is_signalled() && now < it.quick_until);
+        if !is_polling || !shared.source.awaits_only_link() {
             return false;
         }
         let any = |shared: &mut Shared<S>| {
@@ -380,9 +380,9 @@ impl<S: Source> Waiters<S> {
             let shared = &mut *self.lock();
             shared.set_time(now);
             if any(shared) || shared.source.poll() && any(shared) {
-                Look::Done
+                PollStatus::Done
             } else {
-                Look::Nothing
+                PollStatus::Nothing
             }
         };
         if any(shared) {

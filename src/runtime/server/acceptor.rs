@@ -45,7 +45,7 @@ enum Condition {
 struct State {
     offers: HashMap<Token, Offered>,
     shm: Option<shm::Listener>,
-    strangers: VecDeque<shm::Request>,
+    strangers: VecDeque<shm::ConnectRequest>,
     ports: Ports,
 }
 
@@ -182,7 +182,11 @@ impl State {
         taken
     }
 
-    fn hear(&mut self, mut request: shm::Request, acceptor: &Arc<Endpoint>) -> Option<Taken> {
+    fn hear(
+        &mut self,
+        mut request: shm::ConnectRequest,
+        acceptor: &Arc<Endpoint>,
+    ) -> Option<Taken> {
         let Some(token) = request.read_token().ok()? else {
             acceptor.watch(request.descriptor(), EventFlags::IN).ok()?;
             self.strangers.push_back(request);

@@ -17,9 +17,9 @@ pub struct Activity {
 
 /// Equal only within one handler, or between the same two.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Moment(u64);
+pub struct HandlerState(u64);
 
-impl Moment {
+impl HandlerState {
     pub fn is_in_handler(self) -> bool {
         self.0 & IN_HANDLER != 0
     }
@@ -40,19 +40,19 @@ impl Moment {
 }
 
 impl Activity {
-    pub fn now(&self) -> Moment {
-        Moment(self.word.load(SeqCst))
+    pub fn now(&self) -> HandlerState {
+        HandlerState(self.word.load(SeqCst))
     }
 
     /// For the worker.
     #[inline]
-    pub fn enter_handler(&self) -> Moment {
-        Moment(self.word.fetch_add(STEP + IN_HANDLER, SeqCst) + STEP + IN_HANDLER)
+    pub fn enter_handler(&self) -> HandlerState {
+        HandlerState(self.word.fetch_add(STEP + IN_HANDLER, SeqCst) + STEP + IN_HANDLER)
     }
 
     /// For the worker. If its reactor was lent, runs `reclaim` once nobody else drives it.
     #[inline]
-    pub fn leave_handler(&self, entered: Moment, reclaim: impl FnOnce()) {
+    pub fn leave_handler(&self, entered: HandlerState, reclaim: impl FnOnce()) {
         let left = entered.0 - IN_HANDLER;
         if self.word.compare_exchange(entered.0, left, SeqCst, SeqCst).is_err() {
             // Under the lock, or the standby would spin on a reactor that it may not drive.
@@ -62,11 +62,11 @@ impl Activity {
         }
     }
 
-    /// Runs `lend` if the worker is still in the handler of `moment`, and its reactor not yet lent.
-    pub fn lend(&self, moment: Moment, lend: impl FnOnce()) {
+    /// Runs `lend` if the worker is still in the handler of `state`, and its reactor not yet lent.
+    pub fn lend(&self, state: HandlerState, lend: impl FnOnce()) {
         let _loan = self.loan.lock();
-        if moment.is_unattended()
-            && self.word.compare_exchange(moment.0, moment.0 | LENT, SeqCst, SeqCst).is_ok()
+        if state.is_unattended()
+            && self.word.compare_exchange(state.0, state.0 | LENT, SeqCst, SeqCst).is_ok()
         {
             lend();
         }

@@ -5,7 +5,7 @@ use crate::message::Message;
 
 /// Who asks for a call.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Claim {
+pub enum Dispatcher {
     /// A thread that runs whatever comes.
     Any,
     /// One that only wants to know whether there is a call.
@@ -29,24 +29,30 @@ pub struct Admission {
 }
 
 impl Admission {
-    /// Whether `claim` is sure to get the call `first`, however many are behind it.
+    /// Whether `dispatcher` is sure to get the call `first`, however many are behind it.
     #[inline(always)]
-    pub fn is_granted<'a>(&self, claim: Claim, first: impl FnOnce() -> &'a Message) -> bool {
-        match claim {
-            Claim::Any | Claim::Offered => true,
-            Claim::Owner { .. } => self.offered == 0 && history::is_quick(history::key(first())),
-            Claim::Peek | Claim::Standby => false,
+    pub fn is_granted<'a>(
+        &self,
+        dispatcher: Dispatcher,
+        first: impl FnOnce() -> &'a Message,
+    ) -> bool {
+        match dispatcher {
+            Dispatcher::Any | Dispatcher::Offered => true,
+            Dispatcher::Owner { .. } => {
+                self.offered == 0 && history::is_quick(history::key(first()))
+            }
+            Dispatcher::Peek | Dispatcher::Standby => false,
         }
     }
 
-    /// For a claim that was not granted outright. An error is how many more of the `ready` calls
+    /// For a dispatcher that was not granted one outright. An error is how many more of the `ready` calls
     /// are to be offered.
-    pub fn decide(&mut self, claim: Claim, ready: usize) -> Result<(), usize> {
+    pub fn decide(&mut self, dispatcher: Dispatcher, ready: usize) -> Result<(), usize> {
         self.blocked = false;
-        match claim {
-            Claim::Owner { may_block: true } if self.offered == 0 && ready == 1 => Ok(()),
+        match dispatcher {
+            Dispatcher::Owner { may_block: true } if self.offered == 0 && ready == 1 => Ok(()),
             // The endpoint is about to move, and the offers may have been to workers that have gone.
-            Claim::Peek => {
+            Dispatcher::Peek => {
                 self.offered = 0;
                 Err(0)
             }
@@ -56,11 +62,11 @@ impl Admission {
 
     /// A call has started, and `ready` are left.
     #[inline]
-    pub fn started(&mut self, claim: Claim, ready: usize) {
-        self.offered = match claim {
+    pub fn started(&mut self, dispatcher: Dispatcher, ready: usize) {
+        self.offered = match dispatcher {
             // The workers that had the offers have gone.
-            _ if self.offered == 0 || claim == Claim::Any => 0,
-            _ => self.offered.saturating_sub((claim == Claim::Offered).into()).min(ready),
+            _ if self.offered == 0 || dispatcher == Dispatcher::Any => 0,
+            _ => self.offered.saturating_sub((dispatcher == Dispatcher::Offered).into()).min(ready),
         };
         self.blocked = false;
     }

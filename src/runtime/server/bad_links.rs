@@ -6,7 +6,7 @@ use crate::direct::peer_socket;
 use crate::fabric::tests::{End, deadline, next};
 use crate::fabric::{Access, shm, verbs};
 use crate::sys::{interest, poll};
-use crate::wire::control::{Notice, Request, Token};
+use crate::wire::control::{ControlCall, Notice, Token};
 use crate::wire::rpc::{self, CallHeader, Procedure, Xid};
 use crate::wire::rpcrdma::{Header, Kind, ReadSegment, Segment};
 use crate::wire::upgrade::{Answer, Listener, Offer, Question};
@@ -83,7 +83,8 @@ impl Stream {
     fn ask_as(&mut self, client: SocketAddr) -> Result<Offer, String> {
         let (fabric, waiver) = (config().transport.unwrap(), Waiver::Any);
         let addresses = Some([client, self.0.peer_addr().unwrap()]);
-        let request = Request::Upgrade(Question { fabric, addresses, waiver, doubt: None }.into());
+        let request =
+            ControlCall::Upgrade(Question { fabric, addresses, waiver, doubt: None }.into());
         Answer::read(&self.ask(&request.write(Xid(1)))).unwrap().offer
     }
 

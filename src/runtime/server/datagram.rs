@@ -4,7 +4,9 @@ use super::admission::Admission;
 use super::cache::{Cache, Key, Seen};
 use super::datagram_clients::Clients;
 use super::request::{Reply, Route, Unsent};
-use super::{Claim, Company, Description, Endpoint, Incoming, NewService, Next, Request, Source};
+use super::{
+    Concurrency, Description, Dispatcher, Endpoint, Incoming, NewService, Next, Request, Source,
+};
 use crate::message::{Encoder, HeapOnly, Message};
 use crate::pool::Heap;
 use crate::sys::socket::{Borrowed, address_bytes};
@@ -130,25 +132,25 @@ impl Source for DatagramSocket {
         false
     }
 
-    fn next(&self, endpoint: &Arc<Endpoint>, claim: Claim) -> Next {
+    fn next(&self, endpoint: &Arc<Endpoint>, dispatcher: Dispatcher) -> Next {
         let (state, workers) = (&mut *self.state.lock(), endpoint.has_workers());
         let Some((message, _)) = &state.ready else {
             state.admission.none_can_start(false);
             return Next::Idle;
         };
-        if !state.admission.is_granted(claim, || message)
-            && let Err(calls) = state.admission.decide(claim, 1)
+        if !state.admission.is_granted(dispatcher, || message)
+            && let Err(calls) = state.admission.decide(dispatcher, 1)
         {
             return Next::Held(calls);
         }
         let (message, sender) = state.ready.take().expect("just seen");
-        state.admission.started(claim, 0);
+        state.admission.started(dispatcher, 0);
         state.running += 1;
         // Without workers, a second call runs if a handler has an event loop of its own.
-        let company = match workers || state.running > 1 {
-            true => Company::Running,
-            false if sender.overlaps => Company::Deferred,
-            false => Company::Alone,
+        let concurrency = match workers || state.running > 1 {
+            true => Concurrency::Running,
+            false if sender.overlaps => Concurrency::Deferred,
+            false => Concurrency::Alone,
         };
         if std::mem::take(&mut state.paused) {
             endpoint.set_reading(true);
@@ -162,7 +164,7 @@ impl Source for DatagramSocket {
         Next::Call(Incoming {
             message,
             request,
-            company,
+            concurrency,
             more: super::More::Likely,
             noticed: super::reactor::round(),
         })

@@ -1,9 +1,9 @@
 //! The program's threads on its reactor: in `svc_run`, or in a loop of its own.
 
-use super::reactor::{self, Driver, Reactor, Role, Schedule, Turn};
-use super::{Claim, Endpoint, Incoming, Listing, acceptor, endpoints, workers};
+use super::reactor::{self, Driver, Reactor, Role, Schedule, Served};
+use super::{Dispatcher, Endpoint, Incoming, Listing, acceptor, endpoints, workers};
 use crate::log;
-use crate::runtime::spin::{Look, Spinner};
+use crate::runtime::spin::{PollStatus, Spinner};
 use crate::sys::{self, PerProcess, Process, Time};
 use rustix::event::epoll::EventFlags;
 use std::cell::Cell;
@@ -57,8 +57,8 @@ impl Role for Program {
     const IS_PROGRAM: bool = true;
 
     #[inline]
-    fn claim(&self) -> Claim {
-        if workers::count() > 0 { Claim::Peek } else { Claim::Any }
+    fn dispatcher(&self) -> Dispatcher {
+        if workers::count() > 0 { Dispatcher::Peek } else { Dispatcher::Any }
     }
 
     #[inline(always)]
@@ -205,11 +205,11 @@ fn serve_listed(fd: RawFd) {
         if endpoint.is_some() { main.poller.fail() } else { serve_reactor(main) }
     }
     if let Some(endpoint) = endpoint {
-        let mut turn = reactor::serve_socket(role, &endpoint, EventFlags::IN);
-        while turn == Turn::Cut && !endpoint.source.may_postpone() && !role.is_over() {
-            turn = reactor::serve(role, &endpoint);
+        let mut served = reactor::serve_socket(role, &endpoint, EventFlags::IN);
+        while served == Served::Cut && !endpoint.source.may_postpone() && !role.is_over() {
+            served = reactor::serve(role, &endpoint);
         }
-        if turn == Turn::Cut {
+        if served == Served::Cut {
             endpoint.notify();
         }
     }
@@ -227,7 +227,7 @@ fn serve_reactor(main: &'static Reactor) {
     let (mut driver, now) = (Driver::new(main, Program::new(None)), Time::now());
     driver.schedule = schedule;
     driver.polls_any();
-    let busy = driver.look(now) == Look::Done
+    let busy = driver.look(now) == PollStatus::Done
         || driver.polls_any()
             && spinner.spin(now, Some(now + LONGEST_POLL), true, |now| driver.look(now));
     // In a new child the reactor is the parent's.

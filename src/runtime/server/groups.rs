@@ -5,7 +5,7 @@
 //! member is therefore polled only while it is busy. A group and its members move between reactors
 //! together.
 
-use super::{Claim, Description, Endpoint, Next, Source, workers};
+use super::{Description, Dispatcher, Endpoint, Next, Source, workers};
 use crate::fabric::Link;
 use crate::fabric::verbs::{self, Client, Needs, Poll};
 use crate::log;
@@ -45,7 +45,7 @@ pub struct Accepted {
     pub group: Option<Arc<Endpoint>>,
 }
 
-pub(super) fn accept(request: verbs::Request, client: Client) -> io::Result<Accepted> {
+pub(super) fn accept(request: verbs::ConnectRequest, client: Client) -> io::Result<Accepted> {
     let mut group = None;
     let link = request.accept(client, |needs| {
         let chosen = choose(needs)?;
@@ -125,11 +125,11 @@ impl Source for Shared {
         true
     }
 
-    fn next(&self, endpoint: &Arc<Endpoint>, claim: Claim) -> Next {
-        self.next_within(endpoint, claim, 1)
+    fn next(&self, endpoint: &Arc<Endpoint>, dispatcher: Dispatcher) -> Next {
+        self.next_within(endpoint, dispatcher, 1)
     }
 
-    fn next_within(&self, endpoint: &Arc<Endpoint>, _: Claim, mut polls: u32) -> Next {
+    fn next_within(&self, endpoint: &Arc<Endpoint>, _: Dispatcher, mut polls: u32) -> Next {
         let (owner, more) = loop {
             if let Poll::Ready { owner, more } = self.0.poll() {
                 break (owner, more);

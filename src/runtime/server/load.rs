@@ -34,12 +34,12 @@ impl Load {
 }
 
 /// Measures the share of time in which a thread is not waiting for work.
-pub struct Meter {
+pub struct LoadMeter {
     began: Time,
     idle: Duration,
 }
 
-impl Meter {
+impl LoadMeter {
     pub fn new(now: Time) -> Self {
         Self { began: now, idle: Duration::ZERO }
     }
@@ -63,7 +63,8 @@ mod tests {
 
     #[test]
     fn a_measure_is_of_one_window_and_lapses() {
-        let (mut meter, load, end) = (Meter::new(Time::ZERO), Load::default(), Time::ZERO + WINDOW);
+        let (mut meter, load, end) =
+            (LoadMeter::new(Time::ZERO), Load::default(), Time::ZERO + WINDOW);
         assert_eq!(meter.add(WINDOW / 8, Time::ZERO + WINDOW / 2), None);
         load.set(meter.add(WINDOW / 8, end).unwrap(), end);
         assert_eq!([load.percent(end + WINDOW), load.percent(end + 2 * WINDOW)], [75, 0]);

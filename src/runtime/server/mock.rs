@@ -2,7 +2,7 @@
 
 use super::admission::Admission;
 use super::request::{Reply, Route, Unsent};
-use super::{Claim, Company, Endpoint, Incoming, Next, Request, Source};
+use super::{Concurrency, Dispatcher, Endpoint, Incoming, Next, Request, Source};
 use crate::message::{Encoder, HeapOnly, Message};
 use crate::sys::model;
 use crate::sys::sync::Mutex;
@@ -23,12 +23,12 @@ pub fn message(number: u32) -> Message {
     Message::copy_of(words.map(u32::to_be_bytes).as_flattened()).unwrap()
 }
 
-pub fn incoming(endpoint: &Arc<Endpoint>, number: u32, company: Company) -> Incoming {
+pub fn incoming(endpoint: &Arc<Endpoint>, number: u32, concurrency: Concurrency) -> Incoming {
     let request = Request::new(endpoint, Xid(number), Route::Stream);
     Incoming {
         message: message(number),
         request,
-        company,
+        concurrency,
         more: super::More::Likely,
         noticed: crate::sys::Time::now(),
     }
@@ -79,24 +79,28 @@ impl Source for Mock {
         true
     }
 
-    fn next(&self, endpoint: &Arc<Endpoint>, claim: Claim) -> Next {
+    fn next(&self, endpoint: &Arc<Endpoint>, dispatcher: Dispatcher) -> Next {
         let State { ready, admission, .. } = &mut *self.state.lock();
         let Some(&number) = ready.front() else {
             admission.none_can_start(false);
             return Next::Idle;
         };
         let first = message(number);
-        if !admission.is_granted(claim, || &first)
-            && let Err(calls) = admission.decide(claim, ready.len())
+        if !admission.is_granted(dispatcher, || &first)
+            && let Err(calls) = admission.decide(dispatcher, ready.len())
         {
             return Next::Held(calls);
         }
         ready.pop_front();
-        admission.started(claim, ready.len());
+        admission.started(dispatcher, ready.len());
         if admission.has_unoffered(ready.len()) {
-            if claim == Claim::Offered { endpoint.notify() } else { endpoint.start_polling() }
+            if dispatcher == Dispatcher::Offered {
+                endpoint.notify()
+            } else {
+                endpoint.start_polling()
+            }
         }
-        Next::Call(incoming(endpoint, number, Company::Running))
+        Next::Call(incoming(endpoint, number, Concurrency::Running))
     }
 
     fn arm(&self, _: &Arc<Endpoint>) -> bool {

@@ -35,7 +35,7 @@ mod upkeep;
 mod worker;
 pub mod workers;
 
-pub use admission::Claim;
+pub use admission::Dispatcher;
 pub use connection::{Peer, open_connection};
 pub use datagram::{DatagramSocket, open_datagram};
 pub use endpoint::{Endpoint, OVERLAP_CONSENT};
@@ -56,7 +56,7 @@ use std::sync::Arc;
 pub struct Incoming {
     pub message: Message,
     pub request: Request,
-    pub company: Company,
+    pub concurrency: Concurrency,
     pub more: More,
     /// When the [round](reactor::round) began that found it.
     pub noticed: Time,
@@ -74,7 +74,7 @@ pub enum More {
 
 /// What other calls of its endpoint a call must be kept apart from.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Company {
+pub enum Concurrency {
     /// None: its client is done with any earlier one.
     Alone,
     /// Earlier ones that have had no reply.
@@ -85,7 +85,7 @@ pub enum Company {
 
 pub enum Next {
     Call(Incoming),
-    /// There are calls, but not for this claim. This many are to be offered to the workers.
+    /// There are calls, but not for this dispatcher. This many are to be offered to the workers.
     Held(usize),
     /// The source is a group, and this endpoint may have calls. So may others, if there are `more`.
     Member {
@@ -105,13 +105,13 @@ pub trait Source: Any + Send + Sync {
         false
     }
 
-    fn next(&self, _endpoint: &Arc<Endpoint>, _claim: Claim) -> Next {
+    fn next(&self, _endpoint: &Arc<Endpoint>, _claim: Dispatcher) -> Next {
         Next::Idle
     }
 
     /// The same, for a thread that has nothing else to poll. It may poll up to so many times.
-    fn next_within(&self, endpoint: &Arc<Endpoint>, claim: Claim, _polls: u32) -> Next {
-        self.next(endpoint, claim)
+    fn next_within(&self, endpoint: &Arc<Endpoint>, dispatcher: Dispatcher, _polls: u32) -> Next {
+        self.next(endpoint, dispatcher)
     }
 
     /// Prepares not to be polled; false if there is work after all.

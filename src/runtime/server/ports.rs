@@ -90,7 +90,7 @@ impl Ports {
 
     /// The next request of the listener that has `fd`. One that has failed is made again for the
     /// next offer.
-    pub fn next(&mut self, acceptor: &Endpoint, fd: RawFd) -> Option<verbs::Request> {
+    pub fn next(&mut self, acceptor: &Endpoint, fd: RawFd) -> Option<verbs::ConnectRequest> {
         let (&local, listener) = self.listeners.iter_mut().find(|(_, it)| it.descriptor() == fd)?;
         listener.next().unwrap_or_else(|error| {
             log::info!("no longer listening for RDMA at {}: {error}", local.ip());

@@ -1,7 +1,7 @@
 //! The transport whose calls come from the same process.
 
 use super::request::{Reply, Route, Unsent};
-use super::{Company, Description, Endpoint, Incoming, NewService, Request, Source};
+use super::{Concurrency, Description, Endpoint, Incoming, NewService, Request, Source};
 use crate::config::config;
 use crate::message::{Encoder, HeapOnly, Message};
 use once_cell::sync::OnceCell;
@@ -46,7 +46,7 @@ pub fn serve(message: Message) -> Option<Message> {
         Incoming {
             message,
             request,
-            company: Company::Running,
+            concurrency: Concurrency::Running,
             more: super::More::Likely,
             noticed: crate::sys::Time::now(),
         },

@@ -1,9 +1,9 @@
 //! A set of endpoints that one thread serves, and the loop that it does so in.
 
-use super::{Claim, Endpoint, Incoming, Listing, More, Next, Service};
+use super::{Dispatcher, Endpoint, Incoming, Listing, More, Next, Service};
 use crate::config::{Polling, config};
 use crate::fabric::poller::{Poller, Ready, Snapshot};
-use crate::runtime::spin::{BURST, Look, Spinner};
+use crate::runtime::spin::{BURST, PollStatus, Spinner};
 use crate::stats;
 use crate::sys::limits::DescriptorChecks;
 use crate::sys::sync::Mutex;
@@ -161,7 +161,7 @@ impl Reactor {
     /// Like [`arm`](Self::arm), but a group's news of `own` is no work.
     fn arm_for(&self, endpoint: &Arc<Endpoint>, own: &Arc<Endpoint>) -> bool {
         while !self.arm(endpoint) {
-            match endpoint.is_internal().then(|| endpoint.source.next(endpoint, Claim::Peek)) {
+            match endpoint.is_internal().then(|| endpoint.source.next(endpoint, Dispatcher::Peek)) {
                 Some(Next::Member { member, .. }) => {
                     member.start_polling();
                     if !Arc::ptr_eq(&member, own) && !self.arm(&member) {
@@ -203,7 +203,7 @@ pub trait Role {
     /// Whether this is one of the program's threads. Only those close and unwrap transports.
     const IS_PROGRAM: bool = false;
 
-    fn claim(&self) -> Claim;
+    fn dispatcher(&self) -> Dispatcher;
 
     fn run(&mut self, endpoint: &Arc<Endpoint>, call: Incoming);
 
@@ -230,17 +230,17 @@ pub trait Role {
 
 /// How an endpoint's turn ended.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Turn {
+pub enum Served {
     /// It has nothing more.
-    Idle(Look),
-    Over(Look),
+    Idle(PollStatus),
+    Over(PollStatus),
     /// It may have more calls.
     Cut,
 }
 
-impl Turn {
-    fn found(self) -> Look {
-        if let Self::Idle(found) | Self::Over(found) = self { found } else { Look::Done }
+impl Served {
+    fn found(self) -> PollStatus {
+        if let Self::Idle(found) | Self::Over(found) = self { found } else { PollStatus::Done }
     }
 }
 
@@ -272,20 +272,20 @@ pub struct Driver<'a, R> {
 
 /// Runs some of an endpoint's calls.
 #[inline(never)]
-pub fn serve<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>) -> Turn {
+pub fn serve<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>) -> Served {
     take_turn(role, endpoint, None)
 }
 
 /// The same. If the reactor is going to poll the endpoint anyway, it may do so up to `polls` times
 /// for the first call.
 #[inline(always)]
-fn take_turn<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>, polls: Option<u32>) -> Turn {
-    let (mut found, mut tick, mut claim) = (Look::Nothing, None, role.claim());
+fn take_turn<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>, polls: Option<u32>) -> Served {
+    let (mut found, mut tick, mut dispatcher) = (PollStatus::Nothing, None, role.dispatcher());
     for round in 0..BATCH {
         let (registered, wrapped) = (endpoint.is_registered(), endpoint.service.is_wrapped());
-        let claimed = if registered && !wrapped { claim } else { Claim::Peek };
+        let asking = if registered && !wrapped { dispatcher } else { Dispatcher::Peek };
         let patience = polls.filter(|_| round == 0).unwrap_or(1);
-        match endpoint.source.next_within(endpoint, claimed, patience) {
+        match endpoint.source.next_within(endpoint, asking, patience) {
             Next::Call(call @ Incoming { more, .. }) => {
                 let is_last = more == More::No || more == More::Unlikely && polls.is_some();
                 if !is_last && tick.is_none() {
@@ -293,72 +293,72 @@ fn take_turn<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>, polls: Option<u32>
                 }
                 role.run(endpoint, call);
                 if role.is_over() {
-                    return Turn::Cut;
+                    return Served::Cut;
                 } else if is_last {
-                    return Turn::Idle(Look::Done);
+                    return Served::Idle(PollStatus::Done);
                 } else if tick != Some(Time::last_tick()) {
-                    return Turn::Cut;
+                    return Served::Cut;
                 }
-                (found, claim) = (Look::Done, role.claim());
+                (found, dispatcher) = (PollStatus::Done, role.dispatcher());
             }
             Next::Member { member, more } => {
                 let began = more.then(|| *tick.get_or_insert_with(Time::last_tick));
-                let turn = serve_member(role, &member);
-                found = found.max(turn.found()).max(Look::Progress);
-                if turn == Turn::Cut || began.is_none_or(|began| began != Time::last_tick()) {
-                    return Turn::Over(found);
+                let served = serve_member(role, &member);
+                found = found.max(served.found()).max(PollStatus::Progress);
+                if served == Served::Cut || began.is_none_or(|began| began != Time::last_tick()) {
+                    return Served::Over(found);
                 }
             }
-            Next::Progress if endpoint.is_grouped() => found = found.max(Look::Progress),
-            Next::Progress => return Turn::Over(found.max(Look::Progress)),
-            Next::Idle => return Turn::Idle(found),
-            _ if !registered => return Turn::Over(found),
+            Next::Progress if endpoint.is_grouped() => found = found.max(PollStatus::Progress),
+            Next::Progress => return Served::Over(found.max(PollStatus::Progress)),
+            Next::Idle => return Served::Idle(found),
+            _ if !registered => return Served::Over(found),
             Next::Held(_) | Next::Closed if wrapped => return serve_wrapped::<R>(endpoint),
-            Next::Held(calls) if role.hand_off(endpoint, calls) => return Turn::Over(found),
-            Next::Held(_) => claim = Claim::Any,
+            Next::Held(calls) if role.hand_off(endpoint, calls) => return Served::Over(found),
+            Next::Held(_) => dispatcher = Dispatcher::Any,
             Next::Closed => {
                 if R::IS_PROGRAM {
                     endpoint.service.destroy(endpoint)
                 } else {
                     endpoint.move_to(None)
                 }
-                return Turn::Over(Look::Done);
+                return Served::Over(PollStatus::Done);
             }
         }
     }
-    Turn::Cut
+    Served::Cut
 }
 
 /// Serves an endpoint that its group has named, which will not name it again for the same news.
 #[inline(never)]
-fn serve_member<R: Role>(role: &mut R, member: &Arc<Endpoint>) -> Turn {
-    let turn = take_turn(role, member, None);
-    if !matches!(turn, Turn::Idle(_)) {
+fn serve_member<R: Role>(role: &mut R, member: &Arc<Endpoint>) -> Served {
+    let served = take_turn(role, member, None);
+    if !matches!(served, Served::Idle(_)) {
         member.start_polling();
     }
-    turn
+    served
 }
 
 /// Runs a call through the program's own operations.
-fn serve_wrapped<R: Role>(endpoint: &Arc<Endpoint>) -> Turn {
+fn serve_wrapped<R: Role>(endpoint: &Arc<Endpoint>) -> Served {
     if !R::IS_PROGRAM {
         endpoint.move_to(None);
     } else if endpoint.service.run_wrapped(endpoint) {
-        return Turn::Cut;
+        return Served::Cut;
     }
-    Turn::Over(Look::Done)
+    Served::Over(PollStatus::Done)
 }
 
 /// Serves an endpoint whose own socket is ready.
-pub fn serve_socket<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>, events: EventFlags) -> Turn {
+pub fn serve_socket<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>, events: EventFlags) -> Served {
     if endpoint.service.is_wrapped() && endpoint.is_registered() && events != EventFlags::OUT {
-        let mut turn = serve_wrapped::<R>(endpoint);
+        let mut served = serve_wrapped::<R>(endpoint);
         // Only the program's own receive may read, and only the library's own transports write.
         endpoint.source.event(endpoint, endpoint.fd, events & EventFlags::OUT);
-        while turn == Turn::Cut && !endpoint.source.may_postpone() && !role.is_over() {
-            turn = serve_wrapped::<R>(endpoint);
+        while served == Served::Cut && !endpoint.source.may_postpone() && !role.is_over() {
+            served = serve_wrapped::<R>(endpoint);
         }
-        return turn;
+        return served;
     }
     if !endpoint.is_registered() {
         endpoint.refresh();
@@ -414,7 +414,7 @@ impl<'a, R: Role> Driver<'a, R> {
                         events -= EventFlags::IN;
                     }
                     if !events.is_empty()
-                        && serve_socket(&mut self.role, &endpoint, events) == Turn::Cut
+                        && serve_socket(&mut self.role, &endpoint, events) == Served::Cut
                     {
                         endpoint.start_polling();
                     }
@@ -428,19 +428,19 @@ impl<'a, R: Role> Driver<'a, R> {
 
     /// Gives each polled endpoint a turn.
     #[inline(never)]
-    pub fn poll(&mut self) -> Look {
+    pub fn poll(&mut self) -> PollStatus {
         self.poll_patiently(1)
     }
 
     /// The same. If there is only one, it may be polled so many times.
     #[inline(always)]
-    fn poll_patiently(&mut self, polls: u32) -> Look {
+    fn poll_patiently(&mut self, polls: u32) -> PollStatus {
         self.reactor.poller.refresh(&mut self.polled);
         let (mut found, polls) =
-            (Look::Nothing, if self.polled.items.len() == 1 { polls } else { 1 });
+            (PollStatus::Nothing, if self.polled.items.len() == 1 { polls } else { 1 });
         for endpoint in &self.polled.items {
             let look = take_turn(&mut self.role, endpoint, Some(polls)).found();
-            if look != Look::Nothing {
+            if look != PollStatus::Nothing {
                 endpoint.active.store(true, Relaxed);
                 self.schedule.descriptors.note_call();
                 found = found.max(look);
@@ -448,7 +448,7 @@ impl<'a, R: Role> Driver<'a, R> {
                     break;
                 }
             } else if endpoint.is_grouped() && !self.reactor.arm(endpoint) {
-                found = found.max(Look::Progress);
+                found = found.max(PollStatus::Progress);
             }
         }
         found
@@ -456,8 +456,8 @@ impl<'a, R: Role> Driver<'a, R> {
 
     /// One round: the descriptors if it is time, the polled endpoints, and a call on offer.
     #[inline]
-    pub fn look(&mut self, now: Time) -> Look {
-        let mut found = Look::Nothing;
+    pub fn look(&mut self, now: Time) -> PollStatus {
+        let mut found = PollStatus::Nothing;
         set_round(now);
         if now >= self.schedule.next_check || self.polled.items.is_empty() {
             found = self.check_on_schedule(now);
@@ -465,11 +465,11 @@ impl<'a, R: Role> Driver<'a, R> {
         if !self.is_over() {
             found = found.max(self.poll());
         }
-        if self.is_over() || self.role.run_offered() { Look::Done } else { found }
+        if self.is_over() || self.role.run_offered() { PollStatus::Done } else { found }
     }
 
     #[inline(never)]
-    fn check_on_schedule(&mut self, now: Time) -> Look {
+    fn check_on_schedule(&mut self, now: Time) -> PollStatus {
         let any = self.check(Some(Duration::ZERO));
         let schedule = &mut self.schedule;
         schedule.next_check = now + schedule.interval;
@@ -482,7 +482,7 @@ impl<'a, R: Role> Driver<'a, R> {
             }
             self.arm(|endpoint| !endpoint.active.swap(false, Relaxed));
         }
-        if any { Look::Done } else { Look::Nothing }
+        if any { PollStatus::Done } else { PollStatus::Nothing }
     }
 
     /// Stops polling the endpoints that are `idle`; false if one had work after all.
@@ -508,7 +508,7 @@ impl<'a, R: Role> Driver<'a, R> {
             // Most calls come within a few polls.
             if spinner.is_eager()
                 && now < self.schedule.next_check
-                && self.poll_patiently(BURST) == Look::Done
+                && self.poll_patiently(BURST) == PollStatus::Done
             {
                 _ = self.is_over() || self.role.run_offered();
                 spinner.note_quick_wait();

@@ -1,7 +1,7 @@
 //! The transport on which a client runs the calls that its server makes.
 
 use super::request::{Reply, Route, Unsent};
-use super::{Company, Description, Endpoint, Incoming, NewService, Request, Source};
+use super::{Concurrency, Description, Endpoint, Incoming, NewService, Request, Source};
 use crate::config::config;
 use crate::message::{Encoder, HeapOnly, Message};
 use crate::wire::rpc::Xid;
@@ -51,7 +51,7 @@ impl ReverseTransport {
         let call = Incoming {
             message,
             request,
-            company: Company::Running,
+            concurrency: Concurrency::Running,
             more: super::More::Likely,
             noticed: crate::sys::Time::now(),
         };

@@ -3,11 +3,11 @@
 //! A worker lends it its reactor before a handler that has been slow. For one that is slow without
 //! warning, it looks at the workers at intervals, as long as they are running handlers at all.
 
-use super::activity::Moment;
+use super::activity::HandlerState;
 use super::reactor::{Driver, Role};
 use super::worker::Worker;
 use super::workers::WorkerPool;
-use super::{Claim, Endpoint, Incoming};
+use super::{Dispatcher, Endpoint, Incoming};
 use crate::fabric::poller::Poller;
 use crate::log;
 use crate::sys::Time;
@@ -35,12 +35,12 @@ struct Receiver<'a> {
 }
 
 impl Role for Receiver<'_> {
-    fn claim(&self) -> Claim {
-        Claim::Standby
+    fn dispatcher(&self) -> Dispatcher {
+        Dispatcher::Standby
     }
 
     fn run(&mut self, _: &Arc<Endpoint>, _: Incoming) {
-        unreachable!("its claim gets no call");
+        unreachable!("it is granted no call");
     }
 
     fn hand_off(&mut self, endpoint: &Arc<Endpoint>, calls: usize) -> bool {
@@ -84,10 +84,10 @@ impl Standby {
         }
     }
 
-    /// Attends to a worker's reactor until the handler of `moment` returns. The thread is woken
+    /// Attends to a worker's reactor until the handler of `state` returns. The thread is woken
     /// only if work comes.
-    pub fn take_over(&self, pool: &Arc<WorkerPool>, worker: &Arc<Worker>, moment: Moment) {
-        worker.activity.lend(moment, || {
+    pub fn take_over(&self, pool: &Arc<WorkerPool>, worker: &Arc<Worker>, state: HandlerState) {
+        worker.activity.lend(state, || {
             receive(Receiver { pool, evacuates: false }, worker, false);
             let fd = worker.reactor.poller.descriptor();
             if let Err(error) = self.poller.watch(fd, EventFlags::IN, worker) {
@@ -123,8 +123,8 @@ impl Standby {
                     self.take_over(pool, worker, *before);
                 }
             }
-            let is_quiet = |seen: &[Moment]| {
-                look().eq(seen.iter().copied()) && !seen.iter().any(|moment| moment.is_unattended())
+            let is_quiet = |seen: &[HandlerState]| {
+                look().eq(seen.iter().copied()) && !seen.iter().any(|state| state.is_unattended())
             };
             // Either this sees a worker's new handler, or the worker sees that this is parked.
             if is_quiet(&seen) {

@@ -1,10 +1,10 @@
 //! A worker's loop: its reactor's calls, and those on offer.
 
 use super::activity::Activity;
-use super::load::{self, Load, Meter};
+use super::load::{self, Load, LoadMeter};
 use super::reactor::{Driver, Reactor, Role};
 use super::workers::WorkerPool;
-use super::{Claim, Endpoint, Incoming, Next, history};
+use super::{Dispatcher, Endpoint, Incoming, Next, history};
 use crate::log;
 use crate::sys::{Process, Time, outlive_thread_exit};
 use std::sync::Arc;
@@ -39,7 +39,7 @@ impl Worker {
 
     pub fn run(self: &Arc<Self>, pool: &Arc<WorkerPool>) {
         self.thread.store(crate::sys::this_thread(), Relaxed);
-        let (process, meter) = (Process::current(), Meter::new(Time::now()));
+        let (process, meter) = (Process::current(), LoadMeter::new(Time::now()));
         let role = Owner { worker: self, pool, process, meter, plan: Plan::Keep };
         if let Err(error) = Driver::new(&self.reactor, role).run() {
             log::error!("a worker cannot wait: {error}");
@@ -52,7 +52,7 @@ struct Owner<'a> {
     worker: &'a Arc<Worker>,
     pool: &'a Arc<WorkerPool>,
     process: Process,
-    meter: Meter,
+    meter: LoadMeter,
     plan: Plan,
 }
 
@@ -111,10 +111,10 @@ impl Owner<'_> {
 
 impl Role for Owner<'_> {
     #[inline]
-    fn claim(&self) -> Claim {
+    fn dispatcher(&self) -> Dispatcher {
         // Calls on offer came first. A spare worker leaves this one free for its other endpoints.
         let shared = self.worker.reactor.endpoints.load(Relaxed) > 1 && self.pool.has_spares();
-        Claim::Owner { may_block: !shared && self.pool.queue.unclaimed() == 0 }
+        Dispatcher::Owner { may_block: !shared && self.pool.queue.unclaimed() == 0 }
     }
 
     #[inline]
@@ -179,7 +179,8 @@ impl Role for Owner<'_> {
 }
 
 fn take_offered(endpoint: &Arc<Endpoint>) -> Option<Incoming> {
-    let next = endpoint.is_registered().then(|| endpoint.source.next(endpoint, Claim::Offered));
+    let next =
+        endpoint.is_registered().then(|| endpoint.source.next(endpoint, Dispatcher::Offered));
     if let Next::Call(call) = next? { Some(call) } else { None }
 }
 

@@ -8,7 +8,7 @@ use super::reactor::Reactor;
 use super::run_queue::RunQueue;
 use super::standby::Standby;
 use super::worker::{self, Worker};
-use super::{Claim, Endpoint, Next, endpoints, groups};
+use super::{Dispatcher, Endpoint, Next, endpoints, groups};
 use crate::config::config;
 use crate::log;
 use crate::sys::sync::Mutex;
@@ -87,7 +87,7 @@ pub(super) fn adopt(endpoint: &Arc<Endpoint>) -> bool {
         return true;
     }
     // There are no descriptors for a reactor, so the program's receives for spare workers.
-    if let Next::Held(calls) = endpoint.source.next(endpoint, Claim::Standby) {
+    if let Next::Held(calls) = endpoint.source.next(endpoint, Dispatcher::Standby) {
         pool.offer(endpoint, calls, 0);
     }
     pool.spares.load(Relaxed) > 0
@@ -130,7 +130,7 @@ pub(super) fn dismiss() {
 
 /// No worker will take the endpoint's calls, so its reactor must not count on that.
 fn withdraw_offers(endpoint: &Arc<Endpoint>) {
-    endpoint.source.next(endpoint, Claim::Peek);
+    endpoint.source.next(endpoint, Dispatcher::Peek);
     endpoint.notify();
 }
 

@@ -119,12 +119,17 @@ impl<'a> RecordWriter<'a> {
         let (mut gathered, mut one, mut several) =
             (MaybeUninit::<[u8; GATHERED]>::uninit(), None, SmallVec::<[View; 4]>::new());
         let slices: &mut [View] = match rest.head() {
-            bytes if bytes.len() == rest.len() && header.len() + prefix.len() + bytes.len() <= GATHERED => {
+            bytes
+                if bytes.len() == rest.len()
+                    && header.len() + prefix.len() + bytes.len() <= GATHERED =>
+            {
                 let (start, mut len) = (gathered.as_mut_ptr().cast::<u8>(), 0);
                 for piece in [&header, prefix, bytes] {
                     if !piece.is_empty() {
                         // SAFETY: there is room for all of them.
-                        unsafe { start.add(len).copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
+                        unsafe {
+                            start.add(len).copy_from_nonoverlapping(piece.as_ptr(), piece.len())
+                        };
                         len += piece.len();
                     }
                 }

@@ -5,7 +5,7 @@ use crate::abi::*;
 use crate::capi::server::{Xprt, dispatch, services};
 use crate::rpcbind::Service;
 use crate::runtime::server::mock::{self, Mock};
-use crate::runtime::server::{Company, Description, Endpoint};
+use crate::runtime::server::{Concurrency, Description, Endpoint};
 use crate::sys::model;
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering::SeqCst;
@@ -47,9 +47,9 @@ fn serve(limit: usize) -> usize {
     OWN.set(Xprt::c_of(&endpoint));
     RETURNED.set(0);
     Mock::of(&endpoint).refuses.store(fastrand::bool(), SeqCst);
-    let company = if fastrand::bool() { Company::Deferred } else { Company::Running };
+    let concurrency = if fastrand::bool() { Concurrency::Deferred } else { Concurrency::Running };
     for number in 0..CALLS {
-        endpoint.service.run(&endpoint, mock::incoming(&endpoint, number, company));
+        endpoint.service.run(&endpoint, mock::incoming(&endpoint, number, concurrency));
         RETURNED.set(number + 1);
         (0..fastrand::u8(..3)).for_each(|_| with_local(|pool| pool.sweep(limit, 0)));
     }

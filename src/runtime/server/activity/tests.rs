@@ -17,8 +17,8 @@ impl Worker {
         model::step();
     }
 
-    fn lend(&self, moment: Moment) {
-        self.activity.lend(moment, || {
+    fn lend(&self, state: HandlerState) {
+        self.activity.lend(state, || {
             self.drive();
             assert!(!std::mem::replace(&mut *self.watched.lock(), true), "it is lent twice");
         });

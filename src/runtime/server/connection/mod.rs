@@ -17,7 +17,9 @@ pub use upgrade::{attach_link, end_link, probe, trim};
 use super::acceptor::OpenOffer;
 use super::admission::Admission;
 use super::request::{Reply, Route, Unsent};
-use super::{Claim, Company, Endpoint, Incoming, More, Next, OVERLAP_CONSENT, Request, Source};
+use super::{
+    Concurrency, Dispatcher, Endpoint, Incoming, More, Next, OVERLAP_CONSENT, Request, Source,
+};
 use super::{event_loop, reactor};
 use crate::config::Transport;
 use crate::proto::server::{Action, Call, Comparison, Polled, ServerSession, Status};
@@ -291,16 +293,16 @@ impl Connection {
         }
     }
 
-    /// Decides on a claim that was not granted outright. `None` grants it.
+    /// Decides for a dispatcher that was not granted a call outright. `None` grants it.
     #[inline(never)]
-    fn refuse(state: &mut State, claim: Claim) -> Option<Next> {
+    fn refuse(state: &mut State, dispatcher: Dispatcher) -> Option<Next> {
         let State { session, link, admission, .. } = state;
         // The credits bound their number.
         (0..fabric::MAX_RECEIVES).take_while(|_| session.poll_link(link)).for_each(drop);
         if session.status() != Status::Ready {
             return Some(Next::Progress);
         }
-        admission.decide(claim, session.ready().len()).err().map(Next::Held)
+        admission.decide(dispatcher, session.ready().len()).err().map(Next::Held)
     }
 
     /// Hands out a call that the session has started.
@@ -310,7 +312,7 @@ impl Connection {
         endpoint: &Arc<Endpoint>,
         state: &mut State,
         call: Call,
-        claim: Claim,
+        dispatcher: Dispatcher,
         has_polled: bool,
     ) -> Next {
         let (State { session, link, admission, .. }, Call { mut message, mut ticket, noticed }) =
@@ -320,11 +322,11 @@ impl Connection {
             cold_path();
             message.set_remainder(arguments::Arguments::new(endpoint, call));
         }
-        admission.started(claim, session.ready().len());
-        let company = match session.client_overlaps() {
-            _ if session.workers => Company::Running,
-            true => Company::Deferred,
-            false => Company::Alone,
+        admission.started(dispatcher, session.ready().len());
+        let concurrency = match session.client_overlaps() {
+            _ if session.workers => Concurrency::Running,
+            true => Concurrency::Deferred,
+            false => Concurrency::Alone,
         };
         let more = match () {
             () if !session.awaits_calls() => More::Likely,
@@ -343,12 +345,16 @@ impl Connection {
         self.follow_up(endpoint, state);
         // The handler may block, and then another thread must find the calls that are left.
         if state.session.workers && Self::has_work(state) {
-            if claim == Claim::Offered { endpoint.notify() } else { endpoint.start_polling() }
+            if dispatcher == Dispatcher::Offered {
+                endpoint.notify()
+            } else {
+                endpoint.start_polling()
+            }
         }
         let noticed = if noticed == Time::ZERO { reactor::round() } else { noticed };
         let xid = message.xid().unwrap_or_default();
         let request = Request::new(endpoint, xid, ticket.map_or(Route::Stream, Route::Link));
-        Next::Call(Incoming { message, request, company, more, noticed })
+        Next::Call(Incoming { message, request, concurrency, more, noticed })
     }
 
     /// The next of the calls that are ready, after a poll of the link that has `moved` or not.
@@ -357,17 +363,17 @@ impl Connection {
         &self,
         endpoint: &Arc<Endpoint>,
         state: &mut State,
-        claim: Claim,
+        dispatcher: Dispatcher,
         moved: bool,
     ) -> Next {
         let next = match state.session.status() {
             Status::Ready => {
-                if !state.admission.is_granted(claim, || &state.session.ready()[0].message)
-                    && let Some(refusal) = Self::refuse(state, claim)
+                if !state.admission.is_granted(dispatcher, || &state.session.ready()[0].message)
+                    && let Some(refusal) = Self::refuse(state, dispatcher)
                 {
                     refusal
                 } else if let Some(call) = state.session.start_call(&mut state.link) {
-                    return self.hand_out(endpoint, state, call, claim, moved);
+                    return self.hand_out(endpoint, state, call, dispatcher, moved);
                 } else {
                     Next::Closed
                 }
@@ -463,11 +469,16 @@ impl Source for Connection {
         false
     }
 
-    fn next(&self, endpoint: &Arc<Endpoint>, claim: Claim) -> Next {
-        self.next_within(endpoint, claim, 1)
+    fn next(&self, endpoint: &Arc<Endpoint>, dispatcher: Dispatcher) -> Next {
+        self.next_within(endpoint, dispatcher, 1)
     }
 
-    fn next_within(&self, endpoint: &Arc<Endpoint>, claim: Claim, mut polls: u32) -> Next {
+    fn next_within(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        dispatcher: Dispatcher,
+        mut polls: u32,
+    ) -> Next {
         let mut guard = self.state.lock();
         let (state, is_wanted) = guard.with_is_wanted();
         let State { session, link, .. } = state;
@@ -482,15 +493,15 @@ impl Source for Connection {
             stops
         };
         if session.status() == Status::Ready {
-            return self.next_ready(endpoint, state, claim, false);
+            return self.next_ready(endpoint, state, dispatcher, false);
         }
         let moved = match session.poll_for_call(link, time_to_stop) {
             Polled::Call(call)
                 if session.can_start_new()
-                    && state.admission.is_granted(claim, || &call.message) =>
+                    && state.admission.is_granted(dispatcher, || &call.message) =>
             {
                 if let Some(call) = session.start(link, call) {
-                    return self.hand_out(endpoint, state, call, claim, true);
+                    return self.hand_out(endpoint, state, call, dispatcher, true);
                 }
                 true
             }
@@ -501,7 +512,7 @@ impl Source for Connection {
             Polled::Progress => true,
             Polled::Nothing => link.as_ref().is_some_and(|link| link.is_receiving()),
         };
-        self.next_ready(endpoint, state, claim, moved)
+        self.next_ready(endpoint, state, dispatcher, moved)
     }
 
     fn arm(&self, endpoint: &Arc<Endpoint>) -> bool {

@@ -12,7 +12,7 @@ use crate::runtime::server::{Description, Endpoint, MAX_RECORD, NewService, work
 use crate::runtime::stream::{Inbox, Outbox};
 use crate::sys::socket::Borrowed;
 use crate::sys::sync::ProcessMutex;
-use crate::wire::control::Request;
+use crate::wire::control::ControlCall;
 use crate::wire::private_data::PrivateData;
 use socket2::{Domain, Socket, Type};
 use std::io;
@@ -23,7 +23,8 @@ use std::sync::atomic::Ordering::Relaxed;
 impl State {
     pub(super) fn new(session: ServerSession, link: LinkSlot, reading: bool) -> Self {
         let (admission, offer, rsocket, closing, logged, row) = Default::default();
-        let inbox = Inbox::new(Request::MAX_LEN.max(session.max_call() + Request::RESEND_LEN));
+        let inbox =
+            Inbox::new(ControlCall::MAX_LEN.max(session.max_call() + ControlCall::RESEND_LEN));
         let flushing = Flushing::No;
         Self {
             session,
@@ -86,7 +87,10 @@ pub fn adopt_connection(
 }
 
 /// Accepts a standard client.
-pub fn accept_standard(request: verbs::Request, service: NewService) -> io::Result<Arc<Endpoint>> {
+pub fn accept_standard(
+    request: verbs::ConnectRequest,
+    service: NewService,
+) -> io::Result<Arc<Endpoint>> {
     let (peer, local) = (request.peer(), request.local());
     let mut terms = Terms::standard(PrivateData::read(request.private_data()));
     if let Ok(limit @ 1..) = usize::try_from(MAX_RECORD.load(Relaxed)) {

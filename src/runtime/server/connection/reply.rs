@@ -10,7 +10,7 @@ use crate::proto::rpcrdma::Staging;
 use crate::proto::server::{Leaving, Replied, Status, Ticket};
 use crate::runtime::server::request::{Encode, Reply, Route, Unsent};
 use crate::runtime::server::{Endpoint, event_loop, slow_client};
-use crate::runtime::spin::{self, Look, Spinner};
+use crate::runtime::spin::{self, PollStatus, Spinner};
 use crate::runtime::stream::{Outbox, RecordWriter, STALL};
 use crate::sys::{self, Time, View};
 use crate::wire::rpc::Xid;
@@ -313,9 +313,9 @@ impl Connection {
                 && let Some(until) = wait.next_look()
             {
                 match self.sleep_until_left(endpoint, reply, until) {
-                    Look::Done => left = true,
-                    Look::Progress => wait.note_progress(),
-                    Look::Nothing => {}
+                    PollStatus::Done => left = true,
+                    PollStatus::Progress => wait.note_progress(),
+                    PollStatus::Nothing => {}
                 }
             }
             // The last piece has only been posted.
@@ -353,21 +353,26 @@ impl Connection {
         let now = Time::now();
         let (deadline, look) = (now + patience, |_| self.look_at_link(endpoint, reply, false).0);
         let left = Spinner::new().spin(now, Some(deadline), true, look)
-            || self.sleep_until_left(endpoint, reply, deadline) == Look::Done;
+            || self.sleep_until_left(endpoint, reply, deadline) == PollStatus::Done;
         // Calls may have come meanwhile, and we may have taken their wake-up.
         endpoint.notify();
         left
     }
 
-    fn sleep_until_left(&self, endpoint: &Arc<Endpoint>, reply: Leaving, deadline: Time) -> Look {
+    fn sleep_until_left(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        reply: Leaving,
+        deadline: Time,
+    ) -> PollStatus {
         // Brief, because the reactor may take the wake-up.
         const TICK: Duration = Duration::from_millis(1);
-        let mut found = Look::Nothing;
+        let mut found = PollStatus::Nothing;
         while Time::now() < deadline {
             match self.look_at_link(endpoint, reply, true) {
-                (Look::Done, _) => return Look::Done,
-                (Look::Progress, _) => found = Look::Progress,
-                (Look::Nothing, fds) => {
+                (PollStatus::Done, _) => return PollStatus::Done,
+                (PollStatus::Progress, _) => found = PollStatus::Progress,
+                (PollStatus::Nothing, fds) => {
                     let mut fds = fds.map(|fd| sys::interest(fd, libc::POLLIN));
                     // The program's memory may be in use, so not even a cancelled thread can leave.
                     if sys::poll(&mut fds, Some((Time::now() + TICK).instant())).is_err() {
@@ -385,7 +390,7 @@ impl Connection {
         endpoint: &Arc<Endpoint>,
         reply: Leaving,
         arms: bool,
-    ) -> (Look, [RawFd; 3]) {
+    ) -> (PollStatus, [RawFd; 3]) {
         let state = &mut *self.state.lock();
         if arms {
             self.acknowledge(endpoint, state);
@@ -396,9 +401,9 @@ impl Connection {
         self.perform(endpoint, state);
         let fds = state.link.as_ref().map_or([-1; 3], |link| link.descriptors());
         match moved {
-            _ if state.session.has_left(&state.link, reply) => (Look::Done, fds),
-            true => (Look::Progress, fds),
-            false => (Look::Nothing, fds),
+            _ if state.session.has_left(&state.link, reply) => (PollStatus::Done, fds),
+            true => (PollStatus::Progress, fds),
+            false => (PollStatus::Nothing, fds),
         }
     }
 
