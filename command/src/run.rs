@@ -136,6 +136,8 @@ pub fn main(arguments: &ArgMatches) -> Outcome {
     } else {
         prepend(&mut program, "LD_PRELOAD", library.as_os_str());
     }
+    // AddressSanitizer refuses to start behind a preloaded library, lest that replace `malloc`.
+    prepend(&mut program, "ASAN_OPTIONS", OsStr::new("verify_asan_link_order=0"));
     warn_if_set_id(name);
     Err(NotStarted(name.into(), program.args(words).exec()).into())
 }

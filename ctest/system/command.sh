@@ -17,6 +17,9 @@ contains out '^3 /.*/librdmarpc.so:libm.so.6 --log$'
 [ "$(rdmarpc run sh -c 'exit 7' || echo $?)" = 7 ]
 [ "$(rdmarpc run ./absent 2>out || echo $?)" = 127 ]
 contains out 'cannot run ./absent'
+echo 'int main(void) { return 0; }' | cc -fsanitize=address -x c - -o with-asan
+# The sanitizer of GCC 12 cannot start where addresses are as random as newer kernels make them.
+ASAN_OPTIONS=detect_leaks=0 setarch -R rdmarpc run ./with-asan
 
 # without_device ARGUMENT...: `rdmarpc check`, with any devices of this machine hidden.
 without_device() {

@@ -38,6 +38,7 @@ harmless sed 's/^/# a comment\n\n \t\n  # another\n/; s/$/ # and one more/'
 harmless sed '1s/^/\xef\xbb\xbf# caf\xe9\n/'
 harmless sed "1i #$(printf '%5000s' '')x"
 harmless head -c -1
+harmless tr '[:lower:]' '[:upper:]'
 
 with grep -v inet6
 diff <(grep -v inet6 expected | sed 's/^4 /2 /') out
@@ -69,7 +70,8 @@ for edit in 's/tpi_/tli_/' 's/ /,/g' 's/./&\x00/g'; do
 done
 
 refuses with true
-contains err '^clnt_create: RPC: Unknown protocol'
+contains err '^clnt_create: RPC: Unknown protocol.*/etc/netconfig has no entries'
+contains err '^getnetconfigent: .*/etc/netconfig has no entries'
 mount -t tmpfs tmpfs /etc
 refuses run
 contains err '^clnt_create: .*Netconfig database not found: /etc/netconfig'

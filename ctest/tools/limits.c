@@ -114,6 +114,23 @@ static void files(void)
 		check_echo(clients[i], 100, i);
 }
 
+/* The few descriptors that stay open have the highest numbers. */
+static void after_a_burst(void)
+{
+	enum { BURST = DESCRIPTORS * 3 / 4, KEPT = 20 };
+	struct service service = start_service(dispatch, svc_run);
+	CLIENT *clients[BURST];
+
+	set_limit(service.pid, RLIMIT_NOFILE, DESCRIPTORS);
+	set_limit(0, RLIMIT_NOFILE, DESCRIPTORS);
+	for (int i = 0; i < BURST; i++)
+		ping(clients[i] = connect_to(service));
+	for (int i = 0; i < BURST - KEPT; i++)
+		clnt_destroy(clients[i]);
+	await_rest(service.pid);
+	check_echo(upgraded_client(service), 100, 1);
+}
+
 /* After its clients have come, a server can still have most of what `ulimit -v` allows. */
 static void address_space(void)
 {
@@ -209,7 +226,8 @@ int main(int argc, char **argv)
 		const char *name;
 		void (*run)(void);
 	} cases[] = { NAMED(server_connections), NAMED(client_connections), NAMED(files),
-		      NAMED(address_space),	 NAMED(idle_memory),	    NAMED(small_stacks) };
+		      NAMED(address_space),	 NAMED(idle_memory),	    NAMED(small_stacks),
+		      NAMED(after_a_burst) };
 
 	CHECK(argc == 3);
 	expected = argv[1];

@@ -87,6 +87,8 @@ static void forbid_system_calls(int server)
 		/* Twice a second the client shows the stream to be in use, and checks its path. */
 		RULE(1, server ? SYS_recvfrom : SYS_sendto, by_the_clock),
 		RULE(!server, SYS_getsockopt, by_the_clock),
+		/* Every 2 ms it looks whether the program has replaced the socket. */
+		RULE(!server, SYS_fstat, by_the_clock),
 		/* In auto, every 2 ms the client looks whether descriptors are short, in five calls. */
 		RULE(is_auto(), SYS_prlimit64, by_the_clock),
 		RULE(is_auto() || server, SYS_fcntl, by_the_clock),
@@ -176,7 +178,7 @@ int main(void)
 	CHECK(had_a_clean_round);
 	/* Each look for idle memory allocates. */
 	CHECK(sides[CLIENT_SIDE].allocations == 0 && sides[SERVER].allocations <= 10 + 5 * *taken);
-	CHECK(sides[CLIENT_SIDE].system_calls <= 20 + (is_auto() ? 2510 : 10) * *taken);
+	CHECK(sides[CLIENT_SIDE].system_calls <= 20 + (is_auto() ? 3010 : 510) * *taken);
 	CHECK(sides[SERVER].system_calls <= 50 + 2500 * *taken);
 	return 0;
 }

@@ -46,7 +46,7 @@ fn serve_polled(ready: &[pollfd]) {
         fdset::set(closed.fd, server::Listing::Unlisted);
         event_loop::note_closed(closed.fd);
     }
-    serve_descriptors(ready.iter().map(|slot| slot.fd));
+    ready.iter().for_each(|slot| event_loop::serve_descriptor(slot.fd));
 }
 
 /// Serves for a while with no reactor, and no system call that libtirpc would not make.

@@ -177,6 +177,12 @@ pub trait Link: Send {
     /// `patience` more calls find no answer.
     fn probe(&mut self, _patience: u32) {}
 
+    /// If the peer has gone without ending the link, how many of the last Sends it is known not to have
+    /// read. Must come before `abort`.
+    fn sends_unread(&self) -> usize {
+        0
+    }
+
     /// Ends the link and wakes whoever sleeps on it, here and at the peer. When this returns, the
     /// device touches none of its memory.
     fn abort(&mut self);

@@ -7,7 +7,8 @@ use super::regions::{REGIONS, Region};
 use super::span::{FreeBlock, Span};
 use crate::stats;
 use crate::sys::{Mapping, Process, inherited_mutex, physical_memory};
-use std::collections::BTreeMap;
+use smallvec::SmallVec;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 
@@ -19,26 +20,47 @@ const IDLE_LIMIT: usize = 128 << 20;
 struct Usage {
     len: usize,
     capacity: usize,
+    /// The last freed is at the end.
+    free: SmallVec<[FreeBlock; 1]>,
+    /// When that was, by the store's count.
+    freed_at: u64,
     /// In use, or in a cache.
     blocks_out: usize,
     /// Whether unmapping it may make room for a registration.
     registered: bool,
 }
 
+/// Which unused regions may be unmapped.
+#[derive(Clone, Copy, PartialEq)]
+enum Evict {
+    Any,
+    Registered,
+    Unregistered,
+}
+
 struct Store {
     /// By start address.
     regions: BTreeMap<usize, Usage>,
-    /// By capacity, the last freed at the end.
-    free: BTreeMap<usize, Vec<FreeBlock>>,
-    /// The size of the regions with no block out.
+    /// The starts of those that have free blocks, by capacity and then by `freed_at`.
+    with_room: BTreeMap<(usize, u64), usize>,
+    frees: u64,
+    /// The length and start of those with no block out: the unregistered, and the registered.
+    unused: [BTreeSet<(usize, usize)>; 2],
+    /// The sum of their lengths.
     idle: usize,
     /// The process that last registered anything.
     registrant: Option<Process>,
 }
 
 inherited_mutex! {
-    fn store() -> Store =
-        Store { regions: BTreeMap::new(), free: BTreeMap::new(), idle: 0, registrant: None };
+    fn store() -> Store = Store {
+        regions: BTreeMap::new(),
+        with_room: BTreeMap::new(),
+        frees: 0,
+        unused: [BTreeSet::new(), BTreeSet::new()],
+        idle: 0,
+        registrant: None,
+    };
 }
 
 impl Store {
@@ -50,12 +72,12 @@ impl Store {
         let mapping = Arc::new(Mapping::private(len)?);
         let (start, region) = (mapping.start().addr(), Region::new(&mapping, capacity));
         REGIONS.write(|regions| regions.pooled.insert(start, region));
+        let (free, blocks_out) = (SmallVec::new(), len / capacity);
+        let usage = Usage { len, capacity, free, freed_at: 0, blocks_out, registered: false };
+        self.regions.insert(start, usage);
         let block =
             |at| FreeBlock { mapping: mapping.clone(), range: at..at + capacity, peer: None };
-        let starts = (0..=len - capacity).step_by(capacity);
-        self.free.entry(capacity).or_default().extend(starts.map(block));
-        self.regions.insert(start, Usage { len, capacity, blocks_out: 0, registered: false });
-        self.idle += len;
+        self.put((0..=len - capacity).step_by(capacity).map(block));
         stats::POOL_BYTES.add(len);
         Ok(())
     }
@@ -65,51 +87,58 @@ impl Store {
     }
 
     fn take(&mut self, capacity: usize) -> Option<FreeBlock> {
-        let block = self.free.get_mut(&capacity)?.pop()?;
-        let usage = self.usage(&block.mapping);
+        let (&key, &start) = self.with_room.range((capacity, 0)..(capacity + 1, 0)).next_back()?;
+        let usage = self.regions.get_mut(&start).expect("a region outlives its blocks");
+        if usage.free.len() == 1 {
+            self.with_room.remove(&key);
+        }
         usage.blocks_out += 1;
         if usage.blocks_out == 1 {
-            self.idle -= block.mapping.len();
+            self.unused[usage.registered as usize].remove(&(usage.len, start));
+            self.idle -= usage.len;
         }
-        Some(block)
+        usage.free.pop()
     }
 
     fn put(&mut self, blocks: impl IntoIterator<Item = FreeBlock>) {
         for block in blocks {
-            let usage = self.usage(&block.mapping);
-            usage.blocks_out -= 1;
+            let start = block.mapping.start().addr();
+            let usage = self.regions.get_mut(&start).expect("a region outlives its blocks");
+            self.with_room.remove(&(usage.capacity, usage.freed_at));
+            self.frees += 1;
+            self.with_room.insert((usage.capacity, self.frees), start);
+            usage.free.push(block);
+            (usage.freed_at, usage.blocks_out) = (self.frees, usage.blocks_out - 1);
             if usage.blocks_out == 0 {
-                self.idle += block.mapping.len();
+                self.unused[usage.registered as usize].insert((usage.len, start));
+                self.idle += usage.len;
             }
-            self.free.entry(block.range.len()).or_default().push(block);
         }
     }
 
     fn trim(&mut self) {
-        while self.idle > IDLE_LIMIT && self.evict(|_| true) {}
+        while self.idle > IDLE_LIMIT && self.evict(Evict::Any) {}
     }
 
-    /// Unmaps the largest unused region that `wanted` accepts; false if there is none.
-    fn evict(&mut self, wanted: impl Fn(&Usage) -> bool) -> bool {
-        let unused =
-            self.regions.iter().filter(|(_, usage)| usage.blocks_out == 0 && wanted(usage));
-        let Some((&start, _)) = unused.max_by_key(|(_, usage)| usage.len) else {
-            return false;
-        };
-        let Usage { len, capacity, .. } = self.regions.remove(&start).expect("just found");
+    /// Unmaps the largest unused region of a kind; false if there is none.
+    fn evict(&mut self, kind: Evict) -> bool {
+        let sets = self.unused.iter_mut().zip([Evict::Unregistered, Evict::Registered]);
+        let sets = sets.filter(|(_, its)| kind == Evict::Any || kind == *its).map(|(set, _)| set);
+        let largest = sets.max_by_key(|set| set.last().copied()).and_then(BTreeSet::pop_last);
+        let Some((len, start)) = largest else { return false };
+        let usage = self.regions.remove(&start).expect("it is listed as unused");
         drop(REGIONS.write(|regions| regions.pooled.remove(&start)));
-        let free = self.free.entry(capacity).or_default();
-        free.retain(|block| block.mapping.start().addr() != start);
+        self.with_room.remove(&(usage.capacity, usage.freed_at));
         self.idle -= len;
         stats::POOL_BYTES.subtract(len);
         true
     }
 
     /// Like `evict`, but takes the threads' cached blocks back sooner than fail.
-    fn make_room(&mut self, wanted: impl Fn(&Usage) -> bool) -> bool {
-        self.evict(&wanted) || {
+    fn make_room(&mut self, kind: Evict) -> bool {
+        self.evict(kind) || {
             self.put(cache::drain_all());
-            let evicted = self.evict(&wanted);
+            let evicted = self.evict(kind);
             self.trim();
             evicted
         }
@@ -126,7 +155,7 @@ pub(super) fn take(capacity: usize) -> io::Result<FreeBlock> {
         if capacity > physical_memory() {
             return Err(exhausted());
         }
-        if store.grow(capacity).is_err() && !store.make_room(|_| true) {
+        if store.grow(capacity).is_err() && !store.make_room(Evict::Any) {
             // A cache may have given back a block of a slab that is still in use.
             return store.take(capacity).ok_or_else(exhausted);
         }
@@ -142,7 +171,7 @@ pub(super) fn put(blocks: impl IntoIterator<Item = FreeBlock>) {
 /// Unmaps the unused regions that cost nothing but a mapping to make again.
 pub fn release_unused() {
     let mut store = store();
-    while store.make_room(|usage| !usage.registered) {}
+    while store.make_room(Evict::Unregistered) {}
 }
 
 /// The keys of `span` in a domain, registering its region if this is its first use there.
@@ -172,7 +201,7 @@ pub fn register(span: &Span, registrar: &dyn Registrar) -> io::Result<Keys> {
         match Pin::new(registrar, mapping) {
             Err(error)
                 if error.kind() == io::ErrorKind::OutOfMemory
-                    && store.make_room(|usage| usage.registered) => {}
+                    && store.make_room(Evict::Registered) => {}
             pin => break pin?,
         }
     };
@@ -188,7 +217,7 @@ pub fn with_room<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T>
         match attempt() {
             Err(error)
                 if error.kind() == io::ErrorKind::OutOfMemory
-                    && store().make_room(|usage| usage.registered) => {}
+                    && store().make_room(Evict::Registered) => {}
             result => return result,
         }
     }

@@ -42,15 +42,21 @@ impl Entry {
         let text = |field: &[u8]| CString::new(field).map_err(|_| "it holds a NUL byte".to_owned());
         let libraries = libraries.split(|&byte| byte == b',').filter(|name| *name != b"-");
         Ok(Self {
-            netid: text(netid)?,
+            netid: text(usual_spelling(netid))?,
             semantics: parse_semantics(semantics)?,
             flags: parse_flags(flags)?,
-            family: text(family)?,
-            protocol: text(protocol)?,
+            family: text(&family.to_ascii_lowercase())?,
+            protocol: text(&protocol.to_ascii_lowercase())?,
             device: text(device)?,
             libraries: libraries.map(text).collect::<Result<_, _>>()?,
         })
     }
+}
+
+/// Other netids are the administrator's own names.
+fn usual_spelling(netid: &[u8]) -> &[u8] {
+    let usual = ["udp", "tcp", "udp6", "tcp6", "rawip", "local", "unix"].map(str::as_bytes);
+    usual.into_iter().find(|usual| usual.eq_ignore_ascii_case(netid)).unwrap_or(netid)
 }
 
 fn parse_semantics(field: &[u8]) -> Result<c_ulong, String> {
@@ -84,6 +90,7 @@ fn quoted(field: &[u8]) -> String {
 pub enum Error {
     Unreadable(io::ErrorKind),
     BadLine { number: usize, problem: String },
+    Empty,
     NoSuchNetid,
     NoHandle,
 }
@@ -95,6 +102,9 @@ impl fmt::Display for Error {
             Self::BadLine { number, problem } => {
                 write!(f, "Netconfig database has invalid format: {PATH} line {number}: {problem}")
             }
+            Self::Empty => {
+                write!(f, "Netid not found in netconfig database: {PATH} has no entries")
+            }
             Self::NoSuchNetid => f.write_str("Netid not found in netconfig database"),
             Self::NoHandle => f.write_str("Not initialized"),
         }
@@ -105,7 +115,8 @@ impl fmt::Display for Error {
 #[derive(Debug, Default, PartialEq)]
 pub struct Database {
     pub entries: Vec<Entry>,
-    pub first_bad_line: Option<Error>,
+    /// The first bad line, or that there is no line.
+    pub fault: Option<Error>,
 }
 
 impl Database {
@@ -113,7 +124,7 @@ impl Database {
     pub fn load() -> Result<Self, Error> {
         let text = fs::read(PATH).map_err(|error| Error::Unreadable(error.kind()))?;
         let database = Self::parse(&text);
-        if let Some(error) = &database.first_bad_line {
+        if let Some(error) = &database.fault {
             log::error!("{error}");
         }
         Ok(database)
@@ -134,9 +145,12 @@ impl Database {
             match Entry::parse(&fields) {
                 Ok(entry) => database.entries.push(entry),
                 Err(problem) => {
-                    database.first_bad_line.get_or_insert(Error::BadLine { number, problem });
+                    database.fault.get_or_insert(Error::BadLine { number, problem });
                 }
             }
+        }
+        if database.entries.is_empty() {
+            database.fault.get_or_insert(Error::Empty);
         }
         database
     }
@@ -144,7 +158,7 @@ impl Database {
     /// The first entry that is `wanted`.
     pub fn find(&self, wanted: impl Fn(&Entry) -> bool) -> Result<&Entry, Error> {
         let found = self.entries.iter().find(|entry| wanted(entry));
-        found.ok_or_else(|| self.first_bad_line.clone().unwrap_or(Error::NoSuchNetid))
+        found.ok_or_else(|| self.fault.clone().unwrap_or(Error::NoSuchNetid))
     }
 }
 
@@ -188,7 +202,7 @@ mod tests {
             PLAIN.replace(' ', "\t \t"),
             PLAIN.replace('\n', "\r\n"),
             PLAIN.replace('\n', " # why\n\n  \n  # and\n  "),
-            PLAIN.replace("tpi_clts v", "TPI_CLTS V"),
+            PLAIN.to_uppercase(),
             PLAIN.trim_end().to_owned(),
             format!("\u{feff}{PLAIN}"),
         ] {

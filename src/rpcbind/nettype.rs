@@ -68,14 +68,14 @@ pub fn select(database: &Database, nettype: &[u8]) -> Option<Vec<Entry>> {
     Some(entries)
 }
 
-/// The system's entries of a class, beside the bad line that may explain a missing one. If there
-/// are none, that line is the error.
+/// The system's entries of a class, beside the fault that may explain a missing one. If there
+/// are none, that is the error.
 pub fn load(nettype: &[u8]) -> Result<Database, Failure> {
     let database = Database::load()?;
     let entries = select(&database, nettype).ok_or(RPC_UNKNOWNPROTO)?;
-    match database.first_bad_line {
-        Some(bad_line) if entries.is_empty() => Err(bad_line.into()),
-        first_bad_line => Ok(Database { entries, first_bad_line }),
+    match database.fault {
+        Some(fault) if entries.is_empty() => Err(fault.into()),
+        fault => Ok(Database { entries, fault }),
     }
 }
 

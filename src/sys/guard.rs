@@ -3,6 +3,7 @@
 //! So does an exception or a `pthread_exit` that leaves a handler. It becomes a panic as far as the
 //! program's call into the library, and goes on from there.
 
+use super::process::notice_fork;
 use super::thread_state;
 use libc::{c_int, c_void};
 use std::cell::Cell;
@@ -76,7 +77,7 @@ pub fn catch_panic<T>(body: impl FnOnce() -> T) -> Option<T> {
     panic::catch_unwind(AssertUnwindSafe(body)).ok()
 }
 
-/// A [`guard`] for an event loop, which a handler may leave by `longjmp`.
+/// A [`guard`] for an event loop, which a handler may leave by `longjmp`. Its caller must be the program.
 pub fn guard_handlers(body: impl FnOnce()) {
     let is_outermost = enter();
     let leave = || _ = is_outermost.then(leave);
@@ -92,7 +93,9 @@ pub unsafe fn run_handler<A, B>(handler: Handler<A, B>, request: *mut A, transpo
     if cfg!(any(test, miri)) {
         return handler(request, transport);
     }
-    if rdmarpc_run_handler(request.cast(), transport.cast(), handler as *const ()) {
+    let is_left = rdmarpc_run_handler(request.cast(), transport.cast(), handler as *const ());
+    notice_fork();
+    if is_left {
         panic::resume_unwind(Box::new(()));
     }
 }
@@ -102,17 +105,18 @@ pub fn is_unwinding() -> bool {
     cfg!(not(miri)) && !rdmarpc_held_unwind().get().exception.is_null()
 }
 
-/// Runs `body` on a thread of the library's own, which outlives a handler's `pthread_exit`.
+/// Runs `body` on a thread of the library's own. True if a handler has called `pthread_exit`. The thread
+/// must then return without running another, since glibc no longer counts it as alive.
 #[inline(always)]
-pub fn outlive_thread_exit(body: impl FnOnce()) {
+pub fn catch_thread_exit(body: impl FnOnce()) -> bool {
     #[cold]
-    fn go_on() {
+    fn take_exit() -> bool {
         if !rdmarpc_held_unwind().get().ends_thread {
             panic::resume_unwind(Box::new(()));
         }
-        rdmarpc_held_unwind().take();
+        rdmarpc_held_unwind().take().ends_thread
     }
-    catch_panic(body).unwrap_or_else(go_on);
+    catch_panic(body).is_none() && take_exit()
 }
 
 #[inline(never)]
@@ -136,6 +140,7 @@ pub fn test_cancel() {
 /// Tells whether this is the outermost guard.
 #[inline(always)]
 fn enter() -> bool {
+    notice_fork();
     let cancellation = &*CANCELLATION;
     match cancellation.get() {
         Cancellation::Outside => {}

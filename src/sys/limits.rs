@@ -71,6 +71,17 @@ impl DescriptorChecks {
     }
 }
 
+/// From an even sample of the numbers below `limit`. It is not too low if they have no gaps.
+#[cold]
+fn estimate_open(limit: RawFd) -> Option<usize> {
+    const SAMPLES: usize = 256;
+    let step = (limit as usize).div_ceil(SAMPLES);
+    let mut sample: Vec<_> = (0..limit).step_by(step).map(|fd| super::interest(fd, 0)).collect();
+    // SAFETY: the list is valid to write, and the call does not wait.
+    super::check(unsafe { libc::poll(sample.as_mut_ptr(), sample.len() as _, 0) }).ok()?;
+    Some(sample.iter().filter(|fd| fd.revents != libc::POLLNVAL).count() * step)
+}
+
 /// How many of its descriptors the process uses.
 #[derive(Clone, Copy)]
 pub enum Descriptors {
@@ -83,7 +94,8 @@ pub enum Descriptors {
 }
 
 impl Descriptors {
-    /// Whether it has come to so many. The kernel gives the lowest free number, so a few tell.
+    /// Whether it has come to so many. The kernel gives the lowest free number, so it has not
+    /// unless the last few below the count are open.
     pub fn are_used(self) -> bool {
         let limit = limit(libc::RLIMIT_NOFILE).unwrap_or(u64::MAX).min(RawFd::MAX as u64) as RawFd;
         let count = match self {
@@ -94,7 +106,9 @@ impl Descriptors {
         SPACING.store((limit as u32 / 64).min(MOST_SPACING), Relaxed);
         // SAFETY: the call only asks.
         let is_open = |fd: &RawFd| unsafe { libc::fcntl(*fd, libc::F_GETFD) } >= 0;
-        count < 4 || (count - 4..count).filter(is_open).nth(1).is_some()
+        count < 4
+            || (count - 4..count).filter(is_open).nth(1).is_some()
+                && estimate_open(limit).is_none_or(|open| open >= (count - 2) as usize)
     }
 
     pub fn check(self) -> io::Result<()> {

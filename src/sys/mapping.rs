@@ -153,9 +153,9 @@ pub fn pinned_memory() -> usize {
 #[inline]
 pub unsafe fn prefer_huge_pages(block: *mut u8, len: usize) {
     if len >= 32 << 20 && !cfg!(miri) {
-        // All of its pages, or `realloc` could not move the mapping in one piece.
+        // All of its pages, with glibc's padding, or `realloc` could not move the mapping in one piece.
         let offset = block.addr() % super::page_size();
-        let len = offset + libc::malloc_usable_size(block.cast());
+        let len = offset + ((len + 7) & !15) + 8;
         libc::madvise(block.wrapping_sub(offset).cast(), len, libc::MADV_HUGEPAGE);
     }
 }

@@ -1,5 +1,6 @@
 //! The operating system, behind safe functions.
 
+mod allocator;
 pub mod capability;
 mod copy;
 pub mod datagram;
@@ -34,7 +35,7 @@ mod view;
 pub use copy::{copy_payload, prepare_to_read, prepare_to_write};
 pub use descriptor::Descriptor;
 pub use guard::{
-    cancelled, catch_panic, guard, guard_handlers, is_unwinding, outlive_thread_exit, run_handler,
+    cancelled, catch_panic, catch_thread_exit, guard, guard_handlers, is_unwinding, run_handler,
     test_cancel,
 };
 pub(crate) use inherited::inherited_mutex;

@@ -1,6 +1,6 @@
 //! Telling a forked child from its parent, without a system call.
 
-use super::{futex, inherited, sanitizer};
+use super::{futex, inherited, page_size, sanitizer};
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
@@ -44,6 +44,7 @@ impl ForkHook {
 #[cfg_attr(not(miri), unsafe(link_section = ".init_array"))]
 static WATCH_FORKS: extern "C" fn() = {
     extern "C" fn before() {
+        notice_fork();
         BEFORE_FORK.run();
         FORKS_MADE.fetch_add(1, Ordering::SeqCst);
         inherited::hold_all();
@@ -52,18 +53,71 @@ static WATCH_FORKS: extern "C" fn() = {
         inherited::release_all();
     }
     unsafe extern "C" fn in_child() {
-        FORKS.fetch_add(1, Ordering::Relaxed);
-        futex::note_new_process();
+        count_fork();
+        fork_mark().store(SET, Ordering::Release);
         inherited::release_all();
         IN_CHILD.run();
     }
     extern "C" fn watch() {
+        place_fork_mark();
         futex::note_new_process();
         // SAFETY: either of the last two follows the first, and the library is never unloaded.
         unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
     }
     watch
 };
+
+/// A word that the kernel clears in each child. It shows the forks that run no handlers, such as `_Fork`.
+static FORK_MARK: AtomicPtr<AtomicU32> = AtomicPtr::new((&raw const NEVER_CLEARED).cast_mut());
+static NEVER_CLEARED: AtomicU32 = AtomicU32::new(SET);
+const CLEARED: u32 = 0;
+const BEING_SET: u32 = 1;
+const SET: u32 = 2;
+
+fn place_fork_mark() {
+    let (access, flags) =
+        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // SAFETY: the page is new, and is never unmapped.
+    unsafe {
+        let page = libc::mmap(null_mut(), page_size(), access, flags, -1, 0);
+        if page != libc::MAP_FAILED && libc::madvise(page, page_size(), libc::MADV_WIPEONFORK) == 0
+        {
+            page.cast::<u32>().write(SET);
+            FORK_MARK.store(page.cast(), Ordering::Release);
+        }
+    }
+}
+
+#[inline(always)]
+fn fork_mark() -> &'static AtomicU32 {
+    // SAFETY: both words that it may point to live for ever.
+    unsafe { &*FORK_MARK.load(Ordering::Relaxed) }
+}
+
+fn count_fork() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+    futex::note_new_process();
+}
+
+/// Must come whenever the program's code has run.
+#[inline(always)]
+pub(super) fn notice_fork() {
+    #[cold]
+    fn adopt(mark: &AtomicU32) {
+        if mark.compare_exchange(CLEARED, BEING_SET, Ordering::Acquire, Ordering::Acquire).is_ok() {
+            count_fork();
+            mark.store(SET, Ordering::Release);
+            IN_CHILD.run();
+        }
+        while mark.load(Ordering::Acquire) != SET {
+            std::thread::yield_now();
+        }
+    }
+    let mark = fork_mark();
+    if mark.load(Ordering::Acquire) != SET {
+        adopt(mark);
+    }
+}
 
 /// Changes just before each fork.
 #[inline]

@@ -1,8 +1,6 @@
 //! Showing our synchronisation to ThreadSanitizer, in a program that was built with it. It sees
 //! our calls of `malloc` and `memcpy` but not our atomics, and would report races.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-
 type Hook = Option<unsafe extern "C" fn(*const ())>;
 
 #[cfg(not(miri))]
@@ -57,7 +55,7 @@ pub static REPLIES: u8 = 0;
 
 /// Runs `action`, whose reads and writes the sanitizer is not to check.
 #[inline(always)]
-fn unchecked<T>(action: impl FnOnce() -> T) -> T {
+pub(super) fn unchecked<T>(action: impl FnOnce() -> T) -> T {
     #[cold]
     #[inline(never)]
     fn between<T>(begin: extern "C" fn(), action: impl FnOnce() -> T) -> T {
@@ -71,35 +69,5 @@ fn unchecked<T>(action: impl FnOnce() -> T) -> T {
     match IGNORE_BEGIN {
         None => action(),
         Some(begin) => between(begin, action),
-    }
-}
-
-/// The C library's allocator. The sanitizer counts allocating and freeing as writes, but cannot see
-/// what orders them here, such as the count of an `Arc`. The program's memory does not come by this.
-struct Allocator;
-
-#[global_allocator]
-static ALLOCATOR: Allocator = Allocator;
-
-// SAFETY: every method is the system allocator's.
-unsafe impl GlobalAlloc for Allocator {
-    #[inline]
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        unchecked(move || System.alloc(layout))
-    }
-
-    #[inline]
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        unchecked(move || System.alloc_zeroed(layout))
-    }
-
-    #[inline]
-    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        unchecked(move || System.realloc(block, layout, size))
-    }
-
-    #[inline]
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        unchecked(move || System.dealloc(block, layout));
     }
 }

@@ -16,6 +16,7 @@ const OVERLAP: u32 = 4;
 const FENCE: u32 = 5;
 const CREDITS: u32 = 6;
 const CALLBACKS: u32 = 7;
+const RESEND_UNREAD: u32 = 8;
 
 /// A client has at most one of each in flight.
 pub const UPGRADE_XID: Xid = Xid(PROGRAM + UPGRADE);
@@ -41,7 +42,12 @@ pub enum ControlCall {
     Upgrade(Box<Question>),
     /// The rest of the record is a call that was sent on a link which has since failed. With no
     /// call, it ends the link, and says that no call of a lower number follows.
-    Resend { link: LinkId, number: CallNumber },
+    Resend {
+        link: LinkId,
+        number: CallNumber,
+        /// The link is known to have ended before its other end had read the call.
+        is_unread: bool,
+    },
     /// Shows whatever watches the stream that the connection is in use. It has no reply.
     KeepAlive,
     /// From now on, a call does not mean that the client is done with earlier ones. It has no reply.
@@ -65,7 +71,8 @@ impl ControlCall {
     pub fn write(&self, xid: Xid) -> Writer {
         let (version, number) = match *self {
             Self::Upgrade(_) => (VERSION, UPGRADE),
-            Self::Resend { .. } => (VERSION, RESEND),
+            Self::Resend { is_unread: false, .. } => (VERSION, RESEND),
+            Self::Resend { is_unread: true, .. } => (VERSION, RESEND_UNREAD),
             Self::KeepAlive => (VERSION, KEEPALIVE),
             Self::Overlap => (VERSION, OVERLAP),
             Self::Fence => (VERSION, FENCE),
@@ -78,7 +85,7 @@ impl ControlCall {
         call.words(CallHeader { xid, procedure }.words()).words([0; 4]);
         match self {
             Self::Upgrade(question) => question.write(&mut call),
-            Self::Resend { link, number } => _ = call.words([link.0]).u64(number.0),
+            Self::Resend { link, number, .. } => _ = call.words([link.0]).u64(number.0),
             Self::Credits(word) | Self::Callbacks(LinkId(word)) => _ = call.words([*word]),
             Self::KeepAlive | Self::Overlap | Self::Fence | Self::OtherVersion(_) => {}
         }
@@ -94,7 +101,8 @@ impl ControlCall {
         let request = match number {
             _ if version != VERSION => Self::OtherVersion(version),
             UPGRADE => Self::Upgrade(Question::read(from).ok()?.into()),
-            RESEND => Self::Resend {
+            RESEND | RESEND_UNREAD => Self::Resend {
+                is_unread: number == RESEND_UNREAD,
                 link: LinkId(from.u32().ok()?),
                 number: CallNumber(from.u64().ok()?),
             },
@@ -137,6 +145,8 @@ pub enum Notice {
     Workers(bool),
     /// Those that the link has now.
     Credits(u32),
+    /// The call was sent again from a link that the server does not know, and may have run.
+    Lost(Xid),
     /// Any notice of this other version.
     OtherVersion(u32),
 }
@@ -151,6 +161,7 @@ impl Notice {
             Self::LinkEnded(link) => [VERSION, 0, link.0],
             Self::Workers(workers) => [VERSION, 1, workers.into()],
             Self::Credits(count) => [VERSION, 2, count],
+            Self::Lost(xid) => [VERSION, 3, xid.0],
             Self::OtherVersion(version) => [version, 0, 0],
         };
         let mut notice = Writer::default();
@@ -167,6 +178,7 @@ impl Notice {
                 [0, link] => Some(Self::LinkEnded(LinkId(link))),
                 [1, workers] => Some(Self::Workers(workers != 0)),
                 [2, count] => Some(Self::Credits(count)),
+                [3, xid] => Some(Self::Lost(Xid(xid))),
                 _ => None,
             },
             other => Some(Self::OtherVersion(other)),
@@ -180,12 +192,15 @@ mod tests {
 
     #[test]
     fn requests_round_trip() {
-        let resend = ControlCall::Resend { link: LinkId(3), number: CallNumber(1 << 40) };
+        let (link, number) = (LinkId(3), CallNumber(1 << 40));
+        let [resend, unread] =
+            [false, true].map(|is_unread| ControlCall::Resend { link, number, is_unread });
         assert_eq!(resend.write(Xid(9)).bytes().len(), ControlCall::RESEND_LEN);
         let (credits, callbacks) = (ControlCall::Credits(5), ControlCall::Callbacks(LinkId(6)));
         let plain = [ControlCall::KeepAlive, ControlCall::Overlap, ControlCall::Fence];
-        for request in
-            [resend, credits, callbacks, ControlCall::OtherVersion(3)].into_iter().chain(plain)
+        for request in [resend, unread, credits, callbacks, ControlCall::OtherVersion(3)]
+            .into_iter()
+            .chain(plain)
         {
             let written = request.write(Xid(9));
             assert_eq!(
@@ -197,8 +212,10 @@ mod tests {
 
     #[test]
     fn notices_round_trip() {
-        let ended = Notice::LinkEnded(LinkId(1));
-        for notice in [ended, Notice::Workers(true), Notice::Credits(9), Notice::OtherVersion(3)] {
+        let (ended, lost) = (Notice::LinkEnded(LinkId(1)), Notice::Lost(Xid(2)));
+        for notice in
+            [ended, lost, Notice::Workers(true), Notice::Credits(9), Notice::OtherVersion(3)]
+        {
             assert_eq!(Notice::read(notice.write().bytes()), Some(notice));
         }
         assert_eq!(

@@ -204,9 +204,9 @@ pub(super) fn through_any(
             Err(_) => {}
         }
     }
-    if let Some(bad_line) = class.first_bad_line {
+    if let Some(fault) = class.fault {
         let other = reported.error.cause.iter().map(|cause| format!("{cause}; "));
-        reported.error.cause = Some(format!("{}{bad_line}", String::from_iter(other)).into());
+        reported.error.cause = Some(format!("{}{fault}", String::from_iter(other)).into());
     }
     Err(reported)
 }

@@ -30,14 +30,14 @@ pub(super) fn give(entry: Result<Entry, Error>) -> *mut Netconfig {
 pub struct Walk {
     entries: Vec<OwnedNetconfig>,
     next: usize,
-    bad_line: Option<Error>,
+    fault: Option<Error>,
 }
 
 fn start(select: impl FnOnce(&Database) -> Option<Vec<Entry>>) -> *mut Walk {
     let Ok(database) = Database::load().inspect_err(remember) else { return null_mut() };
     let Some(entries) = select(&database) else { return null_mut() };
     let entries = entries.iter().map(OwnedNetconfig::new).collect();
-    Box::into_raw(Box::new(Walk { entries, next: 0, bad_line: database.first_bad_line }))
+    Box::into_raw(Box::new(Walk { entries, next: 0, fault: database.fault }))
 }
 
 /// `walk` must be null or live.
@@ -47,8 +47,8 @@ unsafe fn step(walk: *mut Walk) -> *mut Netconfig {
         return null_mut();
     };
     let Some(entry) = walk.entries.get(walk.next) else {
-        if let Some(bad_line) = &walk.bad_line {
-            remember(bad_line);
+        if let Some(fault) = &walk.fault {
+            remember(fault);
         }
         return null_mut();
     };

@@ -281,6 +281,7 @@ impl Handle {
             !asynchronous,
             #[inline(always)]
             move |xdrs| self.encode(xdrs, call.header, invocation),
+            || self.features.set(Feature::Marks, true),
         );
         (call.header.xid, outcome)
     }

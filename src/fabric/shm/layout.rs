@@ -54,10 +54,12 @@ pub struct Direction {
     pub gone: CachePadded<AtomicU32>,
     pub early_copy: CachePadded<Progress>,
     pub cells: [Cell; CELLS],
+    /// How many Sends the receiver has read. The sender looks only when that has gone.
+    pub read: CachePadded<AtomicU32>,
 }
 
 // The padding is part of the layout.
-const _: () = assert!(size_of::<Direction>() == 3 * 128 + CELLS * 256);
+const _: () = assert!(size_of::<Direction>() == 4 * 128 + CELLS * 256);
 
 #[repr(C, align(4096))]
 struct Slots([UnsafeCell<[u8; INLINE_SIZE]>; CELLS]);

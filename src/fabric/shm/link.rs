@@ -8,7 +8,7 @@ use crate::config::Transport;
 use crate::fabric::{Access, Lease, Link, Memory, Serial};
 use crate::message::{Message, Part, count_copy};
 use crate::pool::Span;
-use crate::sys::Descriptor;
+use crate::sys::{Descriptor, stream};
 use crate::wire::Malformed;
 use crate::wire::rpcrdma::Segment;
 use rustix::io::Errno;
@@ -227,6 +227,14 @@ impl Link for ShmLink {
             _ => self.closed = true,
         }
         false
+    }
+
+    fn sends_unread(&self) -> usize {
+        let (outgoing, socket) = (self.directions.outgoing(), &self.memory.socket);
+        let has_gone = socket.is_intact()
+            && stream::has_ended(socket.number())
+            && outgoing.gone.0.load(Ordering::Relaxed) == 0;
+        if has_gone { self.rings.unread(outgoing) } else { 0 }
     }
 
     fn abort(&mut self) {

@@ -67,6 +67,10 @@ impl Rings {
         }
     }
 
+    pub fn unread(&self, outgoing: &Direction) -> usize {
+        self.sent.wrapping_sub(outgoing.read.0.load(Relaxed)) as usize
+    }
+
     /// Copies a Send to its cell or to a slot, and returns its [`Cell::place`].
     #[inline(never)]
     fn write(&mut self, shared: &Shared, cell: &Cell, pieces: &[&[u8]]) -> usize {
@@ -114,6 +118,7 @@ impl Rings {
         }?;
         self.acknowledged = cell.consumed.load(Relaxed);
         self.received = self.received.wrapping_add(1);
+        incoming.read.0.store(self.received, Relaxed);
         // A sender that is ahead has filled the next cell, which can come while this one is handled.
         let next = &raw const incoming.cells[self.received as usize % CELLS];
         sys::prepare_to_read(next);

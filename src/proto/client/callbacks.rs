@@ -89,7 +89,7 @@ impl ClientSession {
         if self.callbacks.is_none() || record.word(4) != Some(rpc::CALL) {
             return;
         }
-        if let Some((xid, ControlCall::Resend { link: id, number }, len)) =
+        if let Some((xid, ControlCall::Resend { link: id, number, .. }, len)) =
             ControlCall::read(record.head())
         {
             if self.requester.as_ref().is_some_and(|(_, live)| *live == id) {

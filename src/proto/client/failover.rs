@@ -6,7 +6,8 @@ use crate::abi::error::RpcError;
 use crate::message::Message;
 use crate::proto::{LinkSlot, Record};
 use crate::wire::control::{CallNumber, ControlCall, LinkId, Notice};
-use crate::wire::rpc::Xid;
+use crate::wire::rpc::{CALL, Xid};
+use rustc_hash::FxHashSet;
 
 /// A call that has timed out keeps its memory until the server answers. Beyond this many bytes of
 /// such calls, the link is ended to free them.
@@ -19,6 +20,12 @@ struct Unfinished {
     message: Message,
     one_way: bool,
     has_timed_out: bool,
+    is_unread: bool,
+}
+
+pub(super) fn may_have_run() -> RpcError {
+    RpcError::with(RPC_CANTRECV, libc::ECONNRESET)
+        .because("the connection ended, and the call may have run")
 }
 
 impl ClientSession {
@@ -90,6 +97,7 @@ impl ClientSession {
     /// Ends the link, files what had arrived on it, and returns the calls that it leaves behind.
     fn end_link(&mut self, link: &mut LinkSlot) -> Option<(LinkId, Vec<Unfinished>)> {
         let ((mut requester, id), mut link) = self.requester.take().zip(link.take())?;
+        let first_unread = requester.first_unread(&*link, &self.calls.slots);
         link.abort();
         // An answer that needs another Send fails here, but leaves its call with the requester.
         for _ in 0..requester.most_answers() {
@@ -111,6 +119,7 @@ impl ClientSession {
                     message,
                     one_way,
                     has_timed_out,
+                    is_unread: left.number >= first_unread,
                 });
             }
             // It is sent there, unless the connection ends.
@@ -136,18 +145,64 @@ impl ClientSession {
         if self.fence == Fence::Raised {
             self.fence = Fence::Unsure;
         }
-        for Unfinished { number, xid, message, one_way, has_timed_out } in unfinished {
+        for Unfinished { number, xid, message, one_way, has_timed_out, is_unread } in unfinished {
             // Its reply would be taken for that of the call which has its xid now.
             if has_timed_out && self.calls.contains(xid) {
                 continue;
             }
-            let prefix = ControlCall::Resend { link: id, number }.write(xid);
+            let prefix = ControlCall::Resend { link: id, number, is_unread }.write(xid);
             self.write(xid, one_way || has_timed_out, Record { prefix, ..Record::of(message) });
         }
         // A call that was cancelled may still be on the link, and must not run after later ones.
-        let end = ControlCall::Resend { link: id, number: CallNumber(u64::MAX) }.write(Notice::XID);
-        self.actions.push_back(Action::Send(Record::control(end)));
+        let end = ControlCall::Resend { link: id, number: CallNumber(u64::MAX), is_unread: false };
+        self.actions.push_back(Action::Send(Record::control(end.write(Notice::XID))));
         self.send_queued(link);
+    }
+
+    /// The program has made the stream another connection. The calls that have not left take that, and
+    /// the others fail.
+    #[cold]
+    pub fn stream_replaced(&mut self, link: &mut LinkSlot) {
+        self.fail_over(link, "the program has replaced the socket");
+        let mut unsent = Vec::new();
+        for action in std::mem::take(&mut self.actions) {
+            match action {
+                Action::Send(Record { prefix, message, .. }) => {
+                    let has_left = ControlCall::read(prefix.bytes()).is_some_and(|(_, it, _)| {
+                        !matches!(it, ControlCall::Resend { is_unread: true, .. })
+                    });
+                    let is_programs =
+                        message.word(4) == Some(CALL) && !ControlCall::is_overlap(message.head());
+                    unsent.extend((is_programs && !has_left).then_some(message));
+                }
+                Action::Close(_) => self.actions.push_back(action),
+                _ => {}
+            }
+        }
+        let kept: FxHashSet<_> = unsent.iter().filter_map(Message::xid).collect();
+        for index in self.calls.in_order() {
+            let slot = &self.calls.slots[index];
+            if slot.location() != Some(Location::Queued) && !kept.contains(&slot.xid()) {
+                self.calls.answer(index, Err(may_have_run().into()));
+            }
+        }
+        self.forget_server(true);
+        (self.failure, self.backlog) = (None, Some(0));
+        self.actions.push_back(Action::Describe);
+        for message in unsent {
+            let xid = message.xid().unwrap_or_default();
+            self.write(xid, !self.calls.contains(xid), Record::of(message));
+        }
+        self.send_queued(link);
+    }
+
+    /// For a new connection. See [`Overlap::renew`](super::Overlap::renew).
+    pub(super) fn forget_server(&mut self, in_doubt: bool) {
+        self.overlap.renew(in_doubt);
+        (self.upgrade, self.fence, self.credits_owed) = (self.upgrade.anew(), Fence::Clear, None);
+        if let Some(callbacks) = &mut self.callbacks {
+            **callbacks = Default::default();
+        }
     }
 
     /// Ends the connection. Every call fails, now and later, unless there is to be another.

@@ -538,8 +538,19 @@ impl ClientSession {
                 }
                 return;
             }
+            Some(Notice::Lost(xid)) => {
+                let cause = "the server has restarted, and the call may have run";
+                let error = RpcError::with(RPC_CANTRECV, libc::ECONNRESET).because(cause);
+                return self.take_outcome(link, xid, Err(error.into()));
+            }
             None => {}
         }
+        self.take_outcome(link, xid, Ok(record));
+    }
+
+    /// The stream has brought the end of a call.
+    #[inline(always)]
+    fn take_outcome(&mut self, link: &mut LinkSlot, xid: Xid, outcome: Outcome) {
         if let (Some((requester, _)), Some(link)) = (&mut self.requester, link.as_deref_mut())
             && let Some(index) = self.calls.slots.find(xid)
             && self.calls.slots[index].location() == Some(Location::OnLink)
@@ -547,7 +558,7 @@ impl ClientSession {
             requester.settle(link, &mut self.calls.slots[index]);
         }
         self.overlap.note_reply(xid);
-        self.calls.deliver(xid, Ok(record));
+        self.calls.deliver(xid, outcome);
         if self.fence == Fence::Behind(xid) {
             self.fence = Fence::Unsure;
         } else if self.fence == Fence::Raised && xid == control::FENCE_XID {

@@ -1,9 +1,10 @@
 //! Going on over a new connection when the last has ended, for a program that has asked for that.
 
+use super::failover::may_have_run;
 use super::pending::Removed;
-use super::{Action, ClientSession, Fence, Location, SlotIndex};
+use super::{Action, ClientSession, Location, SlotIndex};
+use crate::abi::RPC_CANTSEND;
 use crate::abi::error::RpcError;
-use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
 use crate::fabric::Link;
 use crate::proto::rpcrdma::{Requester, Terms};
 use crate::proto::slots::{Resend, Slot, Slots};
@@ -120,14 +121,8 @@ impl ClientSession {
 
     /// The connection has ended. The calls that had not left wait for the next, behind the idempotent.
     pub(super) fn disconnect(&mut self, cause: RpcError) {
-        let lost = RpcError::with(RPC_CANTRECV, libc::ECONNRESET)
-            .because("the connection ended, and the call may have run");
         self.reconnection.get_or_insert_default().pause_after(cause, self.calls.now);
-        self.overlap.renew(self.upgrade.awaits_answer());
-        (self.upgrade, self.fence, self.credits_owed) = (self.upgrade.anew(), Fence::Clear, None);
-        if let Some(callbacks) = &mut self.callbacks {
-            **callbacks = Default::default();
-        }
+        self.forget_server(self.upgrade.awaits_answer());
         self.actions.push_back(Action::Disconnected);
         let unsent = self.queue.take_all(&mut self.calls.slots);
         for index in self.calls.in_order() {
@@ -135,7 +130,7 @@ impl ClientSession {
             if slot.location() != Some(Location::Queued) {
                 match restore(slot) {
                     Some(()) => self.queue_call(index),
-                    None => self.calls.answer(index, Err(lost.clone().into())),
+                    None => self.calls.answer(index, Err(may_have_run().into())),
                 }
             }
         }

@@ -38,6 +38,8 @@ pub struct Transfer {
     /// The bytes of a call with chunks that have been sent, and the Send that did it last.
     pub(super) sent: usize,
     pub(super) serial: Serial,
+    /// It has had an answer that was not its last, and so may have made more Sends.
+    is_continued: bool,
     /// `None` for a call that is one plain Send.
     pub(super) chunks: Option<Box<Chunks>>,
 }
@@ -286,10 +288,13 @@ impl Requester {
             Step::Done(outcome) => {
                 self.calls.remove(position);
                 self.restore_credit(slot);
-                slot.transfer.chunks = None;
+                (slot.transfer.chunks, slot.transfer.is_continued) = (None, false);
                 Some((index, outcome))
             }
-            Step::UnderWay => None,
+            Step::UnderWay => {
+                slot.transfer.is_continued = true;
+                None
+            }
         };
         self.is_sending_pieces =
             self.calls.back().is_some_and(|&(_, last)| slots[last].is_partly_sent());
@@ -335,6 +340,15 @@ impl Requester {
     /// No more Sends than this can be waiting.
     pub fn most_answers(&self) -> usize {
         self.calls.len() * self.terms.most_pieces + REVERSE_CREDITS
+    }
+
+    /// The responder has gone, and is known not to have read the calls from this one on.
+    pub fn first_unread(&self, link: &dyn Link, slots: &Slots) -> CallNumber {
+        let each_send_is_a_call = self.reverse.is_none()
+            && self.terms.most_pieces == 1
+            && !self.slots(slots).any(|slot| slot.transfer.is_continued);
+        let unread = if each_send_is_a_call { link.sends_unread() } else { 0 };
+        CallNumber(self.next_number.0.saturating_sub(unread as u64))
     }
 
     /// For a link that has ended: lets go of its oldest call, whose slot is to be released.

@@ -166,7 +166,7 @@ impl ServerSession {
     pub(super) fn resend_callbacks(&mut self, id: LinkId, reverse: ReverseRequester) {
         self.take_answers(reverse.answers);
         for (number, xid, message) in reverse.unanswered {
-            let prefix = ControlCall::Resend { link: id, number }.write(xid);
+            let prefix = ControlCall::Resend { link: id, number, is_unread: false }.write(xid);
             self.call_on_stream(xid, Record { prefix, ..Record::of(message) });
         }
         self.advance_callbacks(&mut None);

@@ -5,7 +5,6 @@ use crate::fabric::Link;
 use crate::message::Message;
 use crate::proto::rpcrdma::{Responder, Terms};
 use crate::proto::{LinkSlot, Pace, Record};
-use crate::wire::Malformed;
 use crate::wire::control::{self, CallNumber, ControlCall, LinkId, Notice};
 use crate::wire::mark::Mark;
 use crate::wire::rpc::{self, Xid};
@@ -34,7 +33,7 @@ impl ServerSession {
                 self.note_told();
                 self.unconfirmed.clear();
                 self.links_offered = self.links_offered.wrapping_add(1);
-                let link = LinkId(self.links_offered);
+                let link = self.latest_link();
                 return self.actions.push_back(Action::Offer { xid, link, question });
             }
             Some((xid, ControlCall::OtherVersion(version), _)) => {
@@ -53,10 +52,12 @@ impl ServerSession {
             }
             Some((_, ControlCall::Overlap, _)) => return self.overlaps = true,
             Some((_, ControlCall::Callbacks(id), _)) => return self.callback_link = Some(id),
-            Some((_, ControlCall::Resend { link: id, number }, prefix_len)) => {
-                let Some(first_unaccepted) = self.first_unaccepted(link, id) else {
-                    return self
-                        .fail(link, &Malformed("it resends a call of an unknown link").into());
+            Some((xid, ControlCall::Resend { link: id, number, is_unread }, prefix_len)) => {
+                // An unknown link is one of the program that this process ran before an `exec`.
+                let first_unaccepted = match self.first_unaccepted(link, id) {
+                    Some(known) => known,
+                    None if is_unread || record.len() == prefix_len => number,
+                    None => return self.send(Record::control(Notice::Lost(xid).write())),
                 };
                 self.stranded.clear();
                 self.send_unconfirmed();
@@ -163,10 +164,14 @@ impl ServerSession {
             self.end_link(link, Some(&io::Error::other("the client has given it up")));
         }
         // Another thread may have accepted the latest link, and not yet attached it.
-        if self.links_offered > 0 && id == LinkId(self.links_offered) && self.ended(id).is_none() {
+        if self.links_offered > 0 && id == self.latest_link() && self.ended(id).is_none() {
             self.attach_failed(id);
         }
         self.ended(id)
+    }
+
+    fn latest_link(&self) -> LinkId {
+        LinkId(self.link_base.wrapping_add(self.links_offered))
     }
 
     fn ended(&self, id: LinkId) -> Option<CallNumber> {

@@ -174,6 +174,8 @@ pub struct ServerSession {
     /// There is one while the connection has a link.
     responder: Option<(Responder, LinkId)>,
     links_offered: u32,
+    /// Links are numbered from here, so that none is taken for one of an earlier program's.
+    pub link_base: u32,
     /// The latest links that have ended, each with the first call that it did not accept.
     ended_links: VecDeque<(LinkId, CallNumber)>,
     /// Replies that a client may have lacked when it closed its link. It has them unless it fails
@@ -210,6 +212,7 @@ impl ServerSession {
             running: 0,
             responder: None,
             links_offered: 0,
+            link_base: 0,
             ended_links: VecDeque::new(),
             unconfirmed: Vec::new(),
             stranded: Vec::new(),

@@ -190,6 +190,7 @@ impl World {
     pub fn note_server_record(&mut self, bytes: &[u8]) -> Message {
         let record = Message::copy_of(bytes).unwrap();
         match (Notice::read(bytes), record.xid().unwrap()) {
+            (Some(Notice::Lost(_)), _) => panic!("the server has forgotten a link"),
             (Some(Notice::Workers(workers)), _) => {
                 self.client.has_heard = true;
                 self.reached.note_if(workers, Path::NoticeOfWorkers);

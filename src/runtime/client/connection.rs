@@ -55,7 +55,7 @@ inherited_mutex! {
     fn connections() -> BTreeMap<RawFd, (u64, Weak<Connection>)> = BTreeMap::new();
 }
 
-fn inode_of(fd: RawFd) -> u64 {
+pub(super) fn inode_of(fd: RawFd) -> u64 {
     rustix::fs::fstat(&*Borrowed::new(fd)).map_or(0, |status| status.st_ino)
 }
 
@@ -103,7 +103,7 @@ impl SharedConnection {
         let known = connections.get(&fd).filter(|(known, _)| *known == inode);
         let connection = known.and_then(|(_, shared)| shared.upgrade()).unwrap_or_else(|| {
             let outbox = Arc::new(Outbox::new(fd));
-            let waiters = Waiters::new(Transports::on_stream(outbox.clone()));
+            let waiters = Waiters::new(Transports::on_stream((outbox.clone(), inode)));
             Arc::new(Connection {
                 outbox: Some(outbox),
                 waiters,
@@ -173,7 +173,7 @@ impl Channel for SharedConnection {
     }
 
     fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
-        self.call(*call, false, encode).map(drop).map_err(|error| *error)
+        self.call(*call, false, encode, || ()).map(drop).map_err(|error| *error)
     }
 
     #[inline]
@@ -204,9 +204,15 @@ impl Channel for SharedConnection {
 
 impl SharedConnection {
     /// Encodes and sends a call. If it `waits` and the call expects a reply, returns the outcome.
-    /// Otherwise the message is empty.
+    /// Otherwise the message is empty. `want_marks` is told if later calls are to ask for [marks](Marking).
     #[inline(always)]
-    pub fn call(&self, call: Call, waits: bool, encode: impl FnMut(*mut Xdr) -> bool) -> Outcome {
+    pub fn call(
+        &self,
+        call: Call,
+        waits: bool,
+        encode: impl FnMut(*mut Xdr) -> bool,
+        want_marks: impl FnOnce(),
+    ) -> Outcome {
         let (connection, waits) = (&*self.connection, waits && !call.is_one_way());
         let _turn = if call.is_one_way() { connection.one_way.take() } else { None };
         let destination = if call.places { Some(destination::take()) } else { None };
@@ -235,6 +241,9 @@ impl SharedConnection {
         }
         if shared.source.link.is_none() && !is_prepared {
             connection.prepare(shared, &{ call })?;
+            if shared.source.session.overlap.is_marking() {
+                want_marks();
+            }
         }
         shared.source.count(&call);
         let submitted = shared.source.event(
@@ -264,6 +273,8 @@ impl Connection {
         if shared.source.is_time_to_check_descriptors() {
             shared.unlocked(give_links_back_if_needed);
         }
+        let reads = !shared.has_leader();
+        shared.source.check_socket(reads);
         shared.source.keep_alive();
     }
 
@@ -278,7 +289,11 @@ impl Connection {
         let Some(named) = shared.source.prepare(call, reads) else {
             return Ok(shared.source.session.check()?);
         };
-        let timeout = if let Expect::Reply(timeout) = call.expect { timeout } else { PATIENCE };
+        let send_timeout = || Borrowed::new(self.outbox.as_ref()?.fd()).write_timeout().ok()?;
+        let timeout = match call.expect {
+            Expect::Reply(timeout) => timeout,
+            _ => send_timeout().unwrap_or(PATIENCE),
+        };
         let deadline = Time::now() + timeout;
         let finished = self.waiters.wait_until(shared, |Transports { session, .. }| {
             (session.upgrade.is_under_way() && !session.has_failed()).then_some(deadline)
@@ -289,6 +304,8 @@ impl Connection {
                 return Ok(session.check()?);
             }
             true => RpcError::with(RPC_CANTSEND, libc::EPROTONOSUPPORT),
+            // To its caller, a timeout would mean that it has been sent.
+            false if call.is_one_way() => RpcError::with(RPC_CANTSEND, libc::EAGAIN),
             false => RpcError::new(RPC_TIMEDOUT),
         };
         Err(error

@@ -32,6 +32,8 @@ pub struct EventFd {
     is_signalled: bool,
     /// The program has looked since, so an edge-triggered loop has used the signal up.
     pub was_seen: bool,
+    /// How many calls had ended when the timer was last set.
+    ended: u64,
     /// Until then, replies are expected to come soon.
     pub quick_until: Time,
 }
@@ -57,6 +59,7 @@ impl EventFd {
             signal,
             is_signalled,
             was_seen,
+            ended: 0,
             quick_until,
         })
     }
@@ -148,7 +151,10 @@ impl EventFd {
             true => Some(Time::ZERO),
             false => self.deadlines.first(calls).into_iter().chain(timer).min(),
         };
-        if std::mem::replace(&mut self.due, due) != due {
+        let ended = calls.made() - calls.unanswered() as u64;
+        let needs_edge = at_once && self.was_seen && self.ended != ended;
+        if std::mem::replace(&mut self.due, due) != due || needs_edge {
+            (self.ended, self.was_seen) = (ended, false);
             // Zero stops the timer, and setting it clears an earlier expiry.
             let left = due.map(|due| (due - Time::now()).max(Duration::from_nanos(1)));
             let set = |timer: &Descriptor| sys::set_timer(timer, left.unwrap_or_default());

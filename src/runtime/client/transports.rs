@@ -1,6 +1,6 @@
 //! A client connection's stream and link: it performs its session's actions, and brings it events.
 
-use super::connection::{ENCODING_NAP, note_new_socket};
+use super::connection::{ENCODING_NAP, inode_of, note_new_socket};
 use super::departure::Departure;
 use super::reconnect::{self, Attempt, Connected, Target};
 use super::upgrade::{self, Connecting};
@@ -41,6 +41,8 @@ const CALLBACK_INTERVAL: Duration = Duration::from_micros(500);
 /// A connection that has been heard from this lately is not checked before a call. No server restarts
 /// so fast.
 const TRUSTED: Duration = Duration::from_micros(200);
+/// How often the calls on a link look whether the program has put another socket under the descriptor.
+const SOCKET_INTERVAL: Duration = Duration::from_millis(2);
 /// How often a thread that cannot sleep on the stream tries to write its backlog.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(1);
 /// These give up on a dead path about as soon as an InfiniBand device does.
@@ -58,6 +60,8 @@ struct Replaced;
 
 struct Stream {
     outbox: Arc<Outbox>,
+    /// That of the socket, as of the latest look.
+    inode: u64,
     inbox: Inbox,
     /// Calls that the socket did not take whole, each with the [progress](Outbox::progress) that ends it.
     unwritten: VecDeque<(Xid, u64)>,
@@ -80,6 +84,7 @@ pub struct Transports {
     last_path: Option<verbs::Path>,
     row: Row,
     descriptor_checks: DescriptorChecks,
+    next_socket_check: Time,
     next_keepalive: Time,
     /// The stream may hold the parent's unsent calls.
     pub inherited: bool,
@@ -101,9 +106,10 @@ fn new_session() -> Box<ClientSession> {
 }
 
 impl Transports {
-    pub fn on_stream(outbox: Arc<Outbox>) -> Self {
+    pub fn on_stream((outbox, inode): (Arc<Outbox>, u64)) -> Self {
         let stream = Stream {
             outbox,
+            inode,
             inbox: Inbox::new(config().max_message),
             unwritten: VecDeque::new(),
             next_read: Time::ZERO,
@@ -126,6 +132,7 @@ impl Transports {
             last_path,
             row,
             descriptor_checks: DescriptorChecks::default(),
+            next_socket_check: Time::ZERO,
             next_keepalive: Time::ZERO,
             inherited,
             forks: 0,
@@ -149,6 +156,9 @@ impl Transports {
 
     /// See [`ClientSession::prepare`].
     pub fn prepare(&mut self, call: &Call, reads: bool) -> Option<Transport> {
+        if self.session.has_failed() {
+            self.follow_socket();
+        }
         if reads {
             self.advance_connector();
         }
@@ -156,16 +166,62 @@ impl Transports {
         self.event(|session, _| session.prepare(call, || ends_of(fd)))
     }
 
-    /// Must come before each call. If so, one of the next two has work.
+    /// Must come before each call. If so, the descriptors or the socket are to be checked.
     #[inline(always)]
     pub fn is_upkeep_due(&mut self) -> bool {
         let now = self.session.calls.now;
         self.descriptor_checks.note_call();
-        self.descriptor_checks.is_due(now) || self.next_keepalive <= now && self.link.is_some()
+        self.descriptor_checks.is_due(now) || self.next_socket_check <= now && self.link.is_some()
     }
 
     pub fn is_time_to_check_descriptors(&mut self) -> bool {
         self.descriptor_checks.take_due(self.session.calls.now) && self.stream.is_some()
+    }
+
+    /// Looks whether a call would still reach the socket's server by the link. `reads` is false if another
+    /// thread waits on that.
+    pub fn check_socket(&mut self, reads: bool) {
+        let now = self.session.calls.now;
+        if now < self.next_socket_check || self.link.is_none() {
+            return;
+        }
+        self.next_socket_check = now + SOCKET_INTERVAL;
+        // Only shared memory can tell afterwards whether a server that has gone had read a call.
+        if !self.follow_socket()
+            && reads
+            && self.stream.is_some()
+            && self.session.last_answer + SOCKET_INTERVAL < now
+            && let Some(link) = self.link.as_mut().filter(|it| it.transport() == Transport::Rdma)
+        {
+            let mut fds = link.descriptors().map(|fd| sys::interest(fd, POLLIN));
+            if sys::poll(&mut fds, Some(now.instant())).is_ok_and(|ready| ready > 0) {
+                if link.acknowledge() {
+                    self.closed.push(Box::new(Replaced));
+                }
+                while self.session.poll_link(&mut self.link) {}
+            }
+        }
+        self.event(|_, _| ());
+    }
+
+    /// Starts afresh if the program has put another socket under the descriptor, which is true.
+    #[cold]
+    fn follow_socket(&mut self) -> bool {
+        let Some(stream) = self.stream.as_deref_mut().filter(|_| !self.session.is_disconnected())
+        else {
+            return false;
+        };
+        let inode = inode_of(stream.outbox.fd());
+        if std::mem::replace(&mut stream.inode, inode) == inode {
+            return false;
+        }
+        note_new_socket(stream.outbox.fd());
+        self.forget_stream();
+        if let Some(stream) = &self.stream {
+            stream.outbox.reopen();
+        }
+        self.session.stream_replaced(&mut self.link);
+        true
     }
 
     #[inline(always)]
@@ -183,7 +239,7 @@ impl Transports {
                 Action::Close(link) => {
                     self.closed.push(Box::new(link));
                     // If the server has gone, there is nothing to send again, or to report.
-                    if self.has_stream_ended() {
+                    if !self.follow_socket() && self.has_stream_ended() {
                         while self.read_stream() {}
                     }
                 }
@@ -241,14 +297,21 @@ impl Transports {
 
     fn disconnect(&mut self) {
         log::info!("client of {}: disconnected", self.session.upgrade.ends.peer_name());
+        self.forget_stream();
+        if let Some(stream) = &self.stream {
+            // That wakes a leader.
+            let _ = sys::socket::Borrowed::new(stream.outbox.fd()).shutdown(Shutdown::Both);
+        }
+    }
+
+    /// Drops all that was on its way to the last server, or from it.
+    fn forget_stream(&mut self) {
         (self.generation, self.had_link) = (self.generation + 1, false);
         self.closed.extend(self.connector.take().map(|connector| connector as _));
         if let Some(stream) = &mut self.stream {
             stream.outbox.close();
             stream.unwritten.clear();
             stream.inbox = Inbox::new(config().max_message);
-            // That wakes a leader.
-            let _ = sys::socket::Borrowed::new(stream.outbox.fd()).shutdown(Shutdown::Both);
         }
     }
 
@@ -262,13 +325,14 @@ impl Transports {
 
     fn finish_reconnecting(&mut self, outcome: io::Result<Connected>) {
         self.closed.extend(self.connector.take().map(|connector| connector as _));
-        let made = outcome.and_then(|connected| match (connected, self.stream.as_deref()) {
+        let made = outcome.and_then(|connected| match (connected, self.stream.as_deref_mut()) {
             (Connected::Standard(link, terms), _) => Ok(Some((link, terms))),
-            (Connected::Stream(new), Some(Stream { outbox, .. }))
+            (Connected::Stream(new), Some(Stream { outbox, inode, .. }))
                 if self.session.is_disconnected() =>
             {
                 reconnect::replace_socket(outbox.fd(), &new)?;
                 note_new_socket(outbox.fd());
+                *inode = inode_of(outbox.fd());
                 outbox.reopen();
                 Ok(None)
             }
@@ -389,6 +453,7 @@ impl Transports {
     fn ask(&mut self, fabric: Transport) {
         let Some(stream) = &mut self.stream else { return };
         self.next_keepalive = self.session.calls.now + KEEPALIVE_INTERVAL;
+        stream.inode = inode_of(stream.outbox.fd());
         let request = upgrade::request(stream.outbox.fd(), fabric, &mut self.session.upgrade);
         self.send(Record::control(request.write(control::UPGRADE_XID)));
     }
@@ -527,7 +592,7 @@ impl Inherit for Transports {
     /// The link and the calls in flight stay with the parent.
     fn inherit(&mut self, intact: bool) {
         let session = self.session.for_child().into();
-        let stream = self.stream.as_ref().map(|stream| stream.outbox.clone());
+        let stream = self.stream.as_ref().map(|stream| (stream.outbox.clone(), stream.inode));
         let mut new = stream.map_or_else(|| Self::on_link(new_session(), None), Self::on_stream);
         (new.session, new.inherited) = (session, true);
         if intact {

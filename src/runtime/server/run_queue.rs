@@ -89,9 +89,10 @@ impl<T> RunQueue<T> {
                 }))
     }
 
-    /// The life of a spare worker, which `add_spare` has started. `run` tells whether to go on.
-    pub fn serve(&self, mut run: impl FnMut(Arc<T>) -> bool) {
-        let (woken, mut coming) = (Arc::new(Event::default()), true);
+    /// The life of a spare worker, which `has_claim` if `add_spare` has started it. `run` tells whether
+    /// to go on.
+    pub fn serve(&self, has_claim: bool, mut run: impl FnMut(Arc<T>) -> bool) {
+        let (woken, mut coming) = (Arc::new(Event::default()), has_claim);
         loop {
             let next = self.with(|state| {
                 state.coming -= usize::from(coming);

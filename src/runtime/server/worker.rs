@@ -6,7 +6,7 @@ use super::reactor::{Driver, Reactor, Role};
 use super::workers::WorkerPool;
 use super::{Dispatcher, Endpoint, Incoming, Next, history};
 use crate::log;
-use crate::sys::{Process, Time, outlive_thread_exit};
+use crate::sys::{Process, Time, catch_thread_exit};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -40,10 +40,15 @@ impl Worker {
     pub fn run(self: &Arc<Self>, pool: &Arc<WorkerPool>) {
         self.thread.store(crate::sys::this_thread(), Relaxed);
         let (process, meter) = (Process::current(), LoadMeter::new(Time::now()));
-        let role = Owner { worker: self, pool, process, meter, plan: Plan::Keep };
-        if let Err(error) = Driver::new(&self.reactor, role).run() {
+        let role =
+            Owner { worker: self, pool, process, meter, plan: Plan::Keep, has_exited: false };
+        let mut driver = Driver::new(&self.reactor, role);
+        if let Err(error) = driver.run() {
             log::error!("a worker cannot wait: {error}");
             super::workers::dismiss_after_loss();
+        } else if driver.role.has_exited {
+            let worker = self.clone();
+            pool.replace_thread(move |pool| worker.run(pool));
         }
     }
 }
@@ -54,6 +59,8 @@ struct Owner<'a> {
     process: Process,
     meter: LoadMeter,
     plan: Plan,
+    /// A handler has called `pthread_exit`.
+    has_exited: bool,
 }
 
 /// What becomes of the endpoints that have calls in this window.
@@ -127,7 +134,9 @@ impl Role for Owner<'_> {
         }
         standby.note_handler();
         let began = (!quick || entered.is_sampled()).then(Time::now);
-        outlive_thread_exit(|| endpoint.service.run(endpoint, call));
+        if catch_thread_exit(|| endpoint.service.run(endpoint, call)) {
+            self.has_exited = true;
+        }
         if !self.process.is_current() {
             return;
         }
@@ -174,7 +183,7 @@ impl Role for Owner<'_> {
 
     #[inline]
     fn is_over(&self) -> bool {
-        self.pool.is_dismissed()
+        self.pool.is_dismissed() || self.has_exited
     }
 }
 
@@ -184,10 +193,12 @@ fn take_offered(endpoint: &Arc<Endpoint>) -> Option<Incoming> {
     if let Next::Call(call) = next? { Some(call) } else { None }
 }
 
-pub fn run_as_spare(endpoint: &Arc<Endpoint>) {
-    if let Some(call) = take_offered(endpoint) {
+/// False if the handler has called `pthread_exit`.
+pub fn run_as_spare(endpoint: &Arc<Endpoint>) -> bool {
+    take_offered(endpoint).is_none_or(|call| {
         let (key, began) = (history::key(&call.message), Time::now());
-        outlive_thread_exit(|| endpoint.service.run(endpoint, call));
+        let has_exited = catch_thread_exit(|| endpoint.service.run(endpoint, call));
         history::record(key, Time::now() - began);
-    }
+        !has_exited
+    })
 }

@@ -212,6 +212,31 @@ impl WorkerPool {
         Ok(())
     }
 
+    /// Has a new thread go on for the caller, whose handler has called `pthread_exit`.
+    pub(super) fn replace_thread(self: &Arc<Self>, body: impl FnOnce(&Arc<Self>) + Send + 'static) {
+        let mut threads = self.threads.lock();
+        threads.retain(|thread| !thread.is_finished());
+        if !self.is_dismissed()
+            && let Err(error) = self.spawn(&mut threads, ("rdmarpc-worker", STACK), body)
+        {
+            drop(threads);
+            log::error!("cannot start a worker thread: {error}");
+            dismiss();
+        }
+    }
+
+    /// See [`RunQueue::serve`].
+    fn serve_as_spare(self: &Arc<Self>, has_claim: bool) {
+        let mut goes_on = true;
+        self.queue.serve(has_claim, |endpoint| {
+            goes_on = worker::run_as_spare(&endpoint);
+            goes_on && self.process.is_current()
+        });
+        if !goes_on {
+            self.replace_thread(|pool| pool.serve_as_spare(false));
+        }
+    }
+
     /// Starts a worker with a reactor, if there is room for one.
     fn start_worker(self: &Arc<Self>) -> Option<&Arc<Worker>> {
         let mut threads = self.threads.lock();
@@ -240,12 +265,7 @@ impl WorkerPool {
         has_room(reactors)
             && self.queue.add_spare(|| {
                 let mut threads = self.threads.lock();
-                let serve = |pool: &Arc<Self>| {
-                    pool.queue.serve(|endpoint| {
-                        worker::run_as_spare(&endpoint);
-                        pool.process.is_current()
-                    })
-                };
+                let serve = |pool: &Arc<Self>| pool.serve_as_spare(true);
                 has_room(reactors.max(self.workers().count()))
                     && !self.is_dismissed()
                     && (self.spawn(&mut threads, ("rdmarpc-worker", STACK), serve))

@@ -251,6 +251,12 @@ impl Connection {
             }
             Err(error) => session.fail(link, &error),
         }
+        if link.is_some()
+            && event_loop::is_in_own_loop()
+            && let Err(error) = upgrade::check_signals(endpoint)
+        {
+            session.give_link_up(link, &error);
+        }
         if !state.session.actions.is_empty() {
             Self::hold_resent_replies(endpoint, state);
         }

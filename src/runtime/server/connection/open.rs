@@ -12,6 +12,7 @@ use crate::runtime::server::{Description, Endpoint, MAX_RECORD, NewService, work
 use crate::runtime::stream::{Inbox, Outbox};
 use crate::sys::socket::Borrowed;
 use crate::sys::sync::ProcessMutex;
+use crate::sys::{PerProcess, fresh_number};
 use crate::wire::control::ControlCall;
 use crate::wire::private_data::PrivateData;
 use socket2::{Domain, Socket, Type};
@@ -21,7 +22,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 impl State {
-    pub(super) fn new(session: ServerSession, link: LinkSlot, reading: bool) -> Self {
+    pub(super) fn new(mut session: ServerSession, link: LinkSlot, reading: bool) -> Self {
+        static LINK_BASE: PerProcess<u32> = PerProcess::new();
+        session.link_base = *LINK_BASE.get_or(fresh_number);
         let (admission, offer, rsocket, closing, logged, row) = Default::default();
         let inbox =
             Inbox::new(ControlCall::MAX_LEN.max(session.max_call() + ControlCall::RESEND_LEN));

@@ -8,7 +8,7 @@ use crate::proto::server::Guesses;
 use crate::proto::{Record, check_named};
 use crate::runtime::server::groups::Accepted;
 use crate::runtime::server::{Endpoint, acceptor, upkeep};
-use crate::sys::{Time, inherited_mutex};
+use crate::sys::{Time, inherited_mutex, socket::Borrowed};
 use crate::wire::control::LinkId;
 use crate::wire::rpc::Xid;
 use crate::wire::upgrade::{Answer, Offer, Question};
@@ -19,6 +19,16 @@ use std::sync::Arc;
 
 inherited_mutex! {
     fn guesses() -> Guesses = Guesses::new();
+}
+
+/// A link raises no SIGIO, so a program that asks for that would miss its calls.
+pub(super) fn check_signals(endpoint: &Endpoint) -> io::Result<()> {
+    match rustix::fs::fcntl_getfl(&*Borrowed::new(endpoint.fd)) {
+        Ok(flags) if flags.bits() & libc::O_ASYNC as u32 != 0 => {
+            Err(io::Error::other("the program has set O_ASYNC on the socket"))
+        }
+        _ => Ok(()),
+    }
 }
 
 impl Connection {
@@ -50,6 +60,7 @@ impl Connection {
         if self.stream_transport != Transport::Tcp {
             return Err("the stream is not TCP".into());
         }
+        check_signals(endpoint).map_err(|error| error.to_string())?;
         let egress = self.check_direct(endpoint, state, question)?;
         let offer = match fabric {
             Transport::Rsocket => self.offer_rsocket(endpoint, state, link),

@@ -19,7 +19,7 @@ impl Pool {
     fn offer(&self, item: &Arc<Item>, calls: usize, run: fn(&Item)) -> bool {
         let start = || {
             let (mut spares, queue) = (self.spares.lock(), self.queue.clone());
-            let serve = move || queue.serve(|item| (run(&item), true).1);
+            let serve = move || queue.serve(true, |item| (run(&item), true).1);
             (spares.len() < 2).then(|| spares.push(model::spawn(serve))).is_some()
         };
         let offered = self.queue.push(item, calls);
