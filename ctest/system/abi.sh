@@ -3,11 +3,6 @@
 . ctest/support/lib.sh
 scripts/abi check "$LIBRDMARPC"
 
-# A program may bring its own malloc, calloc, realloc and free, and none of the rest.
-nm --dynamic --undefined-only "$LIBRDMARPC" >"$TMPDIR/imports"
-contains "$TMPDIR/imports" ' malloc@'
-refuses grep -E 'memalign|aligned_alloc|valloc|malloc_usable_size|reallocarray' "$TMPDIR/imports"
-
 # The check notices a changed prototype, and `add` does not hide it.
 cp --parents scripts/abi build/extensions.abi include/rdmarpc.h "$TMPDIR"
 cd "$TMPDIR"

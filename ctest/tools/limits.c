@@ -144,6 +144,35 @@ static void address_space(void)
 	check_get(first, getenv("LAB_IP") ? MIB : 100 * MIB);
 }
 
+/* The program's own copies leave little of it. */
+static void long_echo(void)
+{
+	struct service service = start_service(dispatch, svc_run);
+
+	await_rest(service.pid);
+	set_limit(service.pid, RLIMIT_AS, (status_field(service.pid, "VmSize:") << 10) + 90 * MIB);
+	CLIENT *client = upgraded_client(service);
+	for (int i = 0; i < 3; i++)
+		check_echo(client, 30000000, i);
+}
+
+static long shared_memory_after_small_call(struct service service, CLIENT *client)
+{
+	check_put(client, 10000);
+	usleep(50000);
+	return status_field(service.pid, "RssShmem:");
+}
+
+static void small_calls_after_a_large_one(void)
+{
+	struct service service = start_service(dispatch, svc_run);
+	CLIENT *client = upgraded_client(service);
+
+	check_put(client, 24 * MIB);
+	EVENTUALLY(shared_memory_after_small_call(service, client) < 4096);
+	check_echo(client, 8 * MIB, 1);
+}
+
 static void idle_memory(void)
 {
 	struct service service = start_service(dispatch, svc_run);
@@ -227,7 +256,7 @@ int main(int argc, char **argv)
 		void (*run)(void);
 	} cases[] = { NAMED(server_connections), NAMED(client_connections), NAMED(files),
 		      NAMED(address_space),	 NAMED(idle_memory),	    NAMED(small_stacks),
-		      NAMED(after_a_burst) };
+		      NAMED(after_a_burst),	 NAMED(long_echo),	    NAMED(small_calls_after_a_large_one) };
 
 	CHECK(argc == 3);
 	expected = argv[1];

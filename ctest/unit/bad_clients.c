@@ -80,7 +80,7 @@ static void lengths_that_lie(void)
 	is_dropped(fd);
 	SEND(fd = dial(SOCK_STREAM), LAST | 8, 1, CALL);
 	is_dropped(fd);
-	/* A call to be sent again, of a link that never was. */
+	/* Something that is no call is sent again, for a link that never was. */
 	SEND(fd = dial(SOCK_STREAM), LAST | 56, 1, CALL, 2, 0x3f52444d, 2, 2, ANONYMOUS, 9, 0, 0, 1);
 	is_dropped(fd);
 

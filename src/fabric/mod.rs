@@ -76,7 +76,7 @@ pub trait Memory: Send + Sync {
     fn largest_chunk(&self) -> usize;
 
     /// A longer message is quicker on a socket, which needs no buffer of its size.
-    fn longest_message(&self) -> usize {
+    fn longest_message(&self, _largest_chunk: usize) -> usize {
         usize::MAX
     }
 

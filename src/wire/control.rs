@@ -116,6 +116,10 @@ impl ControlCall {
         Some((xid, request, record.len() - from.rest().len()))
     }
 
+    pub fn may_be_answered(&self) -> bool {
+        !matches!(self, Self::KeepAlive | Self::Overlap | Self::Callbacks(_))
+    }
+
     #[inline(always)]
     pub fn is_overlap(call: &[u8]) -> bool {
         call.starts_with(&OVERLAP_XID.0.to_be_bytes())

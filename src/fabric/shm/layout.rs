@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 /// The Sends that a ring holds.
 pub const CELLS: usize = 32;
@@ -73,6 +73,9 @@ struct Front {
     unused_from: AtomicU32,
 }
 
+/// A link that is in use keeps a multiple of this.
+const TRIM_STEP: usize = 256 << 10;
+
 pub const DISCARDING: u32 = u32::MAX;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -86,8 +89,9 @@ pub struct Shared {
     front: Arc<Mapping>,
     /// From the start of the file. Blocks keep earlier and shorter ones.
     view: Mutex<Option<Arc<Mapping>>>,
-    /// Whether the arena has been asked for since the last [`trim`](Self::trim).
-    was_used: AtomicBool,
+    /// How far the file has been asked for since the last [`trim`](Self::trim), and before it.
+    reach: AtomicUsize,
+    earlier_reach: AtomicUsize,
     pub side: Side,
 }
 
@@ -98,13 +102,14 @@ impl Shared {
         let front = map(size_of::<Front>())?;
         // Valgrind and some sandboxes make no views.
         let front = if front.view(page_size()).is_ok() { front } else { map(SIZE)? };
-        Ok(Self { front: front.into(), view: Mutex::default(), was_used: false.into(), side })
+        let (view, reach, earlier_reach) = Default::default();
+        Ok(Self { front: front.into(), view, reach, earlier_reach, side })
     }
 
     /// A mapping of the file that reaches `end`, which is at most [`SIZE`].
     pub fn reaching(&self, end: usize) -> io::Result<Arc<Mapping>> {
-        self.was_used.store(true, Relaxed);
         let view = &mut *self.view.lock();
+        self.reach.store(self.reach.load(Relaxed).max(end), Relaxed);
         if let Some(view) = view.as_ref().filter(|view| view.len() >= end) {
             return Ok(view.clone());
         }
@@ -124,19 +129,28 @@ impl Shared {
         &self.front().unused_from
     }
 
-    /// For a server's timer. Gives the arena back if it has not been used since the last call, which
-    /// is true.
+    /// For a server's timer. Gives back what has not been used of the arena since the last call. True if
+    /// that is all of it.
     pub fn trim(&self) -> bool {
-        let is_idle = !self.was_used.swap(false, Relaxed);
-        let Some(view) = is_idle.then(|| self.view.lock().take()).flatten() else { return false };
+        let mut current = self.view.lock();
+        let reach = self.reach.swap(0, Relaxed);
+        let view = if reach == 0 { current.take() } else { current.clone() };
+        drop(current);
+        let earlier = self.earlier_reach.fetch_max(reach, Relaxed);
+        let kept = reach.next_multiple_of(TRIM_STEP);
+        let Some(view) = view.filter(|view| kept < earlier.min(view.len()) || reach == 0) else {
+            return false;
+        };
         let claim =
             |from| (ARENA.start..view.len()).contains(&(from as usize)).then_some(DISCARDING);
         if let Ok(from) = self.unused_from().fetch_update(Acquire, Relaxed, claim) {
+            let start = kept.max(from as usize);
             // Pages that cannot be discarded are merely kept.
-            let _ = view.discard(from as usize, view.len() - from as usize);
+            let _ = view.discard(start, view.len() - start);
             self.unused_from().store(from, Release);
+            self.earlier_reach.store(start, Relaxed);
         }
-        true
+        reach == 0
     }
 
     #[inline]

@@ -20,12 +20,14 @@ pub struct ShmMemory {
     pub has_failed: AtomicBool,
     pub arena: Arc<Arena>,
     early_copies: Writer,
+    largest_chunk: usize,
 }
 
 impl ShmMemory {
     pub fn new(shared: Shared, socket: Descriptor) -> Self {
         let (shared, (has_failed, early_copies)) = (Arc::new(shared), Default::default());
-        Self { arena: Arena::new(shared.clone()), shared, socket, has_failed, early_copies }
+        let (arena, largest_chunk) = (Arena::new(shared.clone()), super::largest_chunk());
+        Self { arena, shared, socket, has_failed, early_copies, largest_chunk }
     }
 
     /// Wakes the peer if it sleeps.
@@ -63,12 +65,11 @@ impl Memory for ShmMemory {
     }
 
     fn largest_chunk(&self) -> usize {
-        super::LARGEST_CHUNK
+        self.largest_chunk
     }
 
-    /// From there on each message needs fresh pages, and those of the stream are huge ones.
-    fn longest_message(&self) -> usize {
-        32 << 20
+    fn longest_message(&self, largest_chunk: usize) -> usize {
+        largest_chunk.min(super::LONGEST_MESSAGE)
     }
 
     fn map(&self, segment: Segment) -> Option<Span> {

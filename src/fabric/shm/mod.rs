@@ -19,4 +19,10 @@ pub use handshake::{ConnectRequest, Connector, Listener};
 pub use layout::CELLS as CREDITS;
 
 /// A longer message travels in pieces, or by the stream.
-pub const LARGEST_CHUNK: usize = (64 << 20) + crate::pool::SLACK;
+pub fn largest_chunk() -> usize {
+    // A call and its reply are mapped in addition to the program's copies.
+    (crate::sys::limits::address_space() / 16).clamp(64 << 10, 64 << 20) + crate::pool::SLACK
+}
+
+/// From there on each message needs fresh pages, and those of the stream are huge ones.
+const LONGEST_MESSAGE: usize = 32 << 20;

@@ -77,6 +77,29 @@ fn an_early_copy_is_used_unless_its_item_was_patched() {
 }
 
 #[test]
+fn an_item_that_is_longer_than_any_message_is_not_copied_early() {
+    let (client, mut server) = connect();
+    let bytes = vec![0; super::LONGEST_MESSAGE + 1];
+    let mut span = client.memory().stage(bytes.len()).unwrap();
+    client.memory().fill(&mut span, (&bytes).into());
+    assert!(server.receive().unwrap().is_none() && !server.is_receiving());
+}
+
+#[test]
+fn the_sends_that_a_vanished_peer_had_not_read_are_known() {
+    let (mut client, mut server) = connect();
+    pass(&mut client, &mut server, b"read");
+    for _ in 0..2 {
+        client.send(&[b"unread"], false).unwrap();
+    }
+    assert_eq!(client.sends_unread(), 0);
+    drop(server);
+    // Another test's child may have the socket for a moment.
+    assert!(is_woken(&client, None));
+    assert_eq!(client.sends_unread(), 2);
+}
+
+#[test]
 fn a_disarmed_link_is_not_woken() {
     let (mut client, mut server) = connect();
     server.arm().unwrap();

@@ -14,7 +14,7 @@ pub struct Staging {
 impl Staging {
     /// Whether a message that has come to `len` bytes is better off on the stream.
     pub fn prefers_stream(&self, len: usize) -> bool {
-        len > self.memory.longest_message()
+        len > self.memory.longest_message(self.longest)
     }
 
     /// Memory for up to `len` bytes at `position` in a message.

@@ -5,6 +5,7 @@ use crate::fabric::Link;
 use crate::message::Message;
 use crate::proto::rpcrdma::{Responder, Terms};
 use crate::proto::{LinkSlot, Pace, Record};
+use crate::wire::Malformed;
 use crate::wire::control::{self, CallNumber, ControlCall, LinkId, Notice};
 use crate::wire::mark::Mark;
 use crate::wire::rpc::{self, Xid};
@@ -12,6 +13,8 @@ use std::io;
 
 /// How many ended links a connection remembers. Each process that shares its socket may have had one.
 const REMEMBERED: usize = 64;
+/// The stream is read past its backlog for a callback's reply, so control calls need a limit of their own.
+const MOST_UNREAD_ANSWERS: usize = 4096;
 
 impl ServerSession {
     /// Queues a call from the stream, or acts on it if it is for us.
@@ -25,6 +28,13 @@ impl ServerSession {
         let request = ControlCall::read(record.head());
         if !matches!(request, Some((_, ControlCall::KeepAlive, _))) {
             self.stranded.clear();
+        }
+        if self.is_backlogged && request.as_ref().is_some_and(|(_, it, _)| it.may_be_answered()) {
+            self.unread_answers += 1;
+            if self.unread_answers > MOST_UNREAD_ANSWERS {
+                let error = Malformed("it makes control calls, and reads no answers");
+                return self.fail(link, &error.into());
+            }
         }
         match request {
             None => self.look_for_mark(record.xid().unwrap_or_default()),
@@ -57,6 +67,9 @@ impl ServerSession {
                 let first_unaccepted = match self.first_unaccepted(link, id) {
                     Some(known) => known,
                     None if is_unread || record.len() == prefix_len => number,
+                    None if record.word(prefix_len + 4) != Some(rpc::CALL) => {
+                        return self.fail(link, &Malformed("what it sends again is no call").into());
+                    }
                     None => return self.send(Record::control(Notice::Lost(xid).write())),
                 };
                 self.stranded.clear();
@@ -215,5 +228,29 @@ impl ServerSession {
         if let Some(reverse) = reverse {
             self.resend_callbacks(id, *reverse);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_client_that_reads_no_answers_is_dropped_for_its_control_calls() {
+        let fences = |session: &mut ServerSession, count| {
+            for _ in 0..count {
+                let fence = ControlCall::Fence.write(control::FENCE_XID);
+                session.take_record(&mut None, Message::copy_of(fence.bytes()).unwrap());
+            }
+            session.is_open()
+        };
+        let session = &mut ServerSession::new(1000);
+        for _ in 0..2 {
+            session.stream_written(0);
+            assert!(fences(session, 2 * MOST_UNREAD_ANSWERS));
+            session.stream_written(usize::MAX);
+            assert!(fences(session, MOST_UNREAD_ANSWERS));
+        }
+        assert!(!fences(session, 1));
     }
 }

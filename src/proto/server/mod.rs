@@ -165,6 +165,8 @@ pub struct ServerSession {
     backlog: Option<usize>,
     /// Whether those are so many that no call starts.
     is_backlogged: bool,
+    /// The control calls that have been answered since.
+    unread_answers: usize,
     max_call: usize,
     ready: VecDeque<Call>,
     /// How many of those came by the stream.
@@ -206,6 +208,7 @@ impl ServerSession {
             holds_notice: false,
             backlog: Some(0),
             is_backlogged: false,
+            unread_answers: 0,
             max_call,
             ready: VecDeque::new(),
             streamed: 0,
@@ -330,6 +333,7 @@ impl ServerSession {
 
     fn set_backlog(&mut self, backlog: Option<usize>) {
         (self.backlog, self.is_backlogged) = (backlog, backlog > Some(MAX_BACKLOG));
+        self.unread_answers *= self.is_backlogged as usize;
     }
 
     pub fn stream_ended(&mut self, link: &mut LinkSlot) {

@@ -185,7 +185,6 @@ impl Transports {
         if now < self.next_socket_check || self.link.is_none() {
             return;
         }
-        self.next_socket_check = now + SOCKET_INTERVAL;
         // Only shared memory can tell afterwards whether a server that has gone had read a call.
         if !self.follow_socket()
             && reads
@@ -201,6 +200,7 @@ impl Transports {
                 while self.session.poll_link(&mut self.link) {}
             }
         }
+        self.next_socket_check = Time::now() + SOCKET_INTERVAL;
         self.event(|_, _| ());
     }
 

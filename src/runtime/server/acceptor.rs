@@ -121,7 +121,7 @@ pub fn offer(
         }
         None => {
             let holds = egress.map(|_| Inode::of_peer(endpoint.fd)).transpose()?;
-            (Listener::Shm(state.shm_name(acceptor)?), Condition::Shm(holds), shm::LARGEST_CHUNK)
+            (Listener::Shm(state.shm_name(acceptor)?), Condition::Shm(holds), shm::largest_chunk())
         }
     };
     state.offers.insert(token, Offered { by: Arc::downgrade(endpoint), link, condition });
