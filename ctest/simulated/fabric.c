@@ -18,7 +18,7 @@
 #define SIZE ((size_t)1 << 30)
 
 struct fabric *fabric;
-struct host *self;
+struct host **own_host;
 
 void fatal(const char *format, ...)
 {
@@ -32,9 +32,16 @@ void fatal(const char *format, ...)
 	_exit(1);
 }
 
-static void become_new_host(void)
+/* An exec has closed all that the process had. */
+static void end_earlier_program(void)
 {
-	self = NULL;
+	for (struct host *host = fabric->hosts; host < fabric->hosts + fabric->host_count; host++) {
+		if (host->pid == getpid() && !host->has_ended && host != self) {
+			enter(false);
+			end_host(host);
+			leave();
+		}
+	}
 }
 
 __attribute__((constructor)) static void attach(void)
@@ -58,7 +65,10 @@ __attribute__((constructor)) static void attach(void)
 	flock(fd, LOCK_UN);
 	close(fd);
 	choose_timing();
-	pthread_atfork(NULL, NULL, become_new_host);
+	own_host = mmap(NULL, sizeof *own_host, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (own_host == MAP_FAILED || madvise(own_host, sizeof *own_host, MADV_WIPEONFORK))
+		fatal("cannot map a page: %m");
+	end_earlier_program();
 }
 
 /* A sleep would cool the caches, and slow the code that is timed. */

@@ -145,7 +145,9 @@ extern struct fabric {
 	struct key keys[MOST_OBJECTS];
 } *fabric;
 
-extern struct host *self;
+/* It is in a page that each kind of fork clears, since a child is another host. */
+extern struct host **own_host;
+#define self (*own_host)
 
 /* What the application holds of an object, and the part that other hosts reach. */
 struct local_context { struct ibv_context context; struct channel *async; };

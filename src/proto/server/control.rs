@@ -68,7 +68,8 @@ impl ServerSession {
                     Some(known) => known,
                     None if is_unread || record.len() == prefix_len => number,
                     None if record.word(prefix_len + 4) != Some(rpc::CALL) => {
-                        return self.fail(link, &Malformed("what it sends again is no call").into());
+                        return self
+                            .fail(link, &Malformed("what it sends again is no call").into());
                     }
                     None => return self.send(Record::control(Notice::Lost(xid).write())),
                 };

@@ -25,6 +25,9 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+/// One look of an event loop takes no more.
+const MOST_WAKE_UPS: usize = 64;
+
 /// What to sleep on.
 #[derive(Default)]
 pub struct Interests {
@@ -478,7 +481,9 @@ impl<S: Source> Calls for Waiters<S> {
             shared.source.write();
         } else if unanswered(&mut shared).is_some() {
             shared.drain();
-            if unanswered(&mut shared).is_some() && !self.poll_for_event_loop(&mut shared) {
+            if shared.has_armed_event_loop()
+                || unanswered(&mut shared).is_some() && !self.poll_for_event_loop(&mut shared)
+            {
                 shared.poll_descriptors();
             }
         }
@@ -511,6 +516,10 @@ impl<S: Source> Calls for Waiters<S> {
         let mut has_polled = false;
         if shared.has_leader {
             shared.source.write();
+        } else if shared.has_armed_event_loop() {
+            shared.poll_descriptors();
+            shared.drain();
+            has_polled = true;
         } else {
             shared.drain();
             has_polled = self.poll_for_event_loop(shared);
@@ -548,6 +557,11 @@ impl<S: Source> Shared<S> {
         let calls = self.source.calls();
         calls.now = calls.now.max(now);
         calls.now
+    }
+
+    /// If so, each look must take the link's wake-up, or an edge-triggered loop might get no other.
+    fn has_armed_event_loop(&self) -> bool {
+        self.source.is_cheap() && self.event_fd.as_ref().is_some_and(|it| !it.is_signalled())
     }
 
     /// The program has asked for the outcomes of its calls.
@@ -614,12 +628,17 @@ impl<S: Source> Shared<S> {
         while self.source.is_cheap() && self.source.poll() {}
     }
 
-    /// Attends to those that are ready now.
+    /// Attends to those that are ready now. A link's may hold a few wake-ups.
     pub fn poll_descriptors(&mut self) {
         self.set_time(Time::now());
-        let mut fds = self.source.arm().fds;
-        if S::sleep(&mut fds, Time::ZERO).is_ok() {
-            self.source.attend(&fds);
+        for _ in 0..if self.has_armed_event_loop() { MOST_WAKE_UPS } else { 1 } {
+            let mut fds = self.source.arm().fds;
+            if S::sleep(&mut fds, Time::ZERO).is_ok() {
+                self.source.attend(&fds);
+            }
+            if fds.iter().all(|fd| fd.revents == 0) {
+                break;
+            }
         }
     }
 
