@@ -36,6 +36,9 @@ const STARVED: Duration = Duration::from_millis(1);
 /// Then there is no yield for this many times as long.
 const REST: u32 = 50;
 
+/// After a sleep, so many waits in a row earn nothing if they end at their first look.
+const UNEARNED: u8 = 8;
+
 /// So many cheap polls are made between two readings of the clock.
 pub const BURST: u32 = 16;
 
@@ -143,6 +146,8 @@ pub struct Spinner {
     /// [`spin`](Self::spin). Those cost nothing, so they are accounted for late.
     is_eager: bool,
     quick_waits: u64,
+    /// How many more waits that end at their first look earn nothing.
+    unearned: u8,
 }
 
 impl Spinner {
@@ -157,6 +162,7 @@ impl Spinner {
             resting_until: Time::default(),
             is_eager: false,
             quick_waits: 0,
+            unearned: 0,
         }
     }
 
@@ -171,10 +177,10 @@ impl Spinner {
         self.mode != Polling::Never && self.budget.allowance(0) > self.budget.free()
     }
 
-    /// Such a burst has ended a wait.
+    /// Such a burst has ended a wait, or the one look that stands in for it.
     #[inline(always)]
     pub fn note_quick_wait(&mut self) {
-        self.quick_waits += 1;
+        self.quick_waits += self.is_eager as u64;
     }
 
     /// Looks, with a recent time, until it is done, or until it is time to sleep, which is false.
@@ -195,6 +201,13 @@ impl Spinner {
             (self.budget.sleeps, self.next_skip) = (0, self.next_skip >> (2 * quick).min(7));
         }
         self.is_eager = false;
+        // A peer that shares the core runs as soon as it is woken. Its answer is then there without
+        // any polling, and is no sign that polling pays.
+        if self.unearned > 0 && cheap && look(now) == PollStatus::Done {
+            self.unearned -= 1;
+            return true;
+        }
+        self.unearned = UNEARNED;
         let earned = (MOVED.take() / BYTES_PER_MICROSECOND * 1000) as u64;
         let (allowance, always) = (self.budget.allowance(earned), self.mode == Polling::Always);
         let limit = match always {
@@ -246,6 +259,7 @@ impl Spinner {
         }
         // What is over the limit is time in which the thread did not run.
         self.budget.settle(polled.min(limit).as_nanos() as u64, done);
+        self.unearned *= !done as u8;
         self.is_eager = done && self.skipping == 0 && self.sharing_since.is_none();
         done
     }

@@ -14,8 +14,10 @@ const WANTED: u32 = 2;
 /// and may be asleep.
 const SLEEPING: u32 = 4;
 const FLAGS: u32 = 7;
-/// Most holders are done within so many looks.
-const SPINS: u32 = 100;
+/// Most holders are done within so many looks. The last few yield, since the holder may have lost its
+/// core to a thread that it has woken.
+const SPINS: u32 = 24;
+const YIELDS: u32 = 4;
 
 /// The word of a free lock, as the first try expects it. Under ThreadSanitizer it is that of no
 /// lock, so that only the slow paths need tell the sanitizer.
@@ -100,7 +102,11 @@ impl Lock {
             }
             if spins < SPINS {
                 spins += 1;
-                std::hint::spin_loop();
+                if spins + YIELDS > SPINS {
+                    std::thread::yield_now()
+                } else {
+                    std::hint::spin_loop()
+                }
             } else {
                 // Whatever ends it, the loop looks again.
                 let _ = futex::wait(&self.0, Flags::PRIVATE, marked, None);

@@ -34,7 +34,8 @@ impl SendQueue {
 
     pub fn push(&mut self, slots: &mut Slots, index: SlotIndex) {
         let slot = &mut slots[index];
-        if self.calls.len() >= FEW {
+        // A synchronous call's buffer would only lie unused with its thread.
+        if self.calls.len() >= FEW && (slot.call.asynchronous || slot.call.is_one_way()) {
             slot.message = std::mem::take(&mut slot.message).compacted();
         }
         self.next_number += 1;
