@@ -151,8 +151,15 @@ static inline struct service start_service(dispatch_t dispatch, void (*loop)(voi
 	CHECK(tally != MAP_FAILED);
 	memset(tally, 0, sizeof *tally);
 	CHECK(getenv("TEST_HOST") && inet_aton(getenv("TEST_HOST"), &service.address.sin_addr));
-	CHECK(bind(tcp, address, len) == 0 && getsockname(tcp, address, &len) == 0);
-	CHECK(listen(tcp, 4096) == 0 && bind(udp, address, len) == 0);
+	/* The port that TCP is given may be in use for UDP, as by rpcbind. */
+	for (int tries = 1;; tries++, service.address.sin_port = 0) {
+		CHECK(bind(tcp, address, len) == 0 && getsockname(tcp, address, &len) == 0);
+		if (bind(udp, address, len) == 0)
+			break;
+		CHECK(errno == EADDRINUSE && tries < 100 && close(tcp) == 0);
+		tcp = socket(AF_INET, SOCK_STREAM, 0);
+	}
+	CHECK(listen(tcp, 4096) == 0);
 	fflush(NULL);
 	CHECK((service.pid = fork()) >= 0);
 	if (service.pid == 0) {

@@ -89,6 +89,8 @@ static void forbid_system_calls(int server)
 		RULE(!server, SYS_getsockopt, by_the_clock),
 		/* Every 2 ms it looks whether the program has replaced the socket. */
 		RULE(!server, SYS_fstat, by_the_clock),
+		/* After a pause of as long, it looks whether an RDMA peer has gone. */
+		RULE(!server && runs_on("rdma"), SYS_ppoll, by_the_clock),
 		/* In auto, every 2 ms the client looks whether descriptors are short, in five calls. */
 		RULE(is_auto(), SYS_prlimit64, by_the_clock),
 		RULE(is_auto() || server, SYS_fcntl, by_the_clock),

@@ -55,8 +55,16 @@ inherited_mutex! {
     fn connections() -> BTreeMap<RawFd, (u64, Weak<Connection>)> = BTreeMap::new();
 }
 
+/// Zero if the descriptor is not open, and `None` if a filter refuses to say.
+pub(super) fn try_inode_of(fd: RawFd) -> Option<u64> {
+    match rustix::fs::fstat(&*Borrowed::new(fd)) {
+        Ok(status) => Some(status.st_ino),
+        Err(errno) => (errno == rustix::io::Errno::BADF).then_some(0),
+    }
+}
+
 pub(super) fn inode_of(fd: RawFd) -> u64 {
-    rustix::fs::fstat(&*Borrowed::new(fd)).map_or(0, |status| status.st_ino)
+    try_inode_of(fd).unwrap_or(0)
 }
 
 /// The connection on `fd` goes on with another socket.

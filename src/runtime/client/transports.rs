@@ -1,6 +1,6 @@
 //! A client connection's stream and link: it performs its session's actions, and brings it events.
 
-use super::connection::{ENCODING_NAP, inode_of, note_new_socket};
+use super::connection::{ENCODING_NAP, inode_of, note_new_socket, try_inode_of};
 use super::departure::Departure;
 use super::reconnect::{self, Attempt, Connected, Target};
 use super::upgrade::{self, Connecting};
@@ -211,7 +211,7 @@ impl Transports {
         else {
             return false;
         };
-        let inode = inode_of(stream.outbox.fd());
+        let inode = try_inode_of(stream.outbox.fd()).unwrap_or(stream.inode);
         if std::mem::replace(&mut stream.inode, inode) == inode {
             return false;
         }
