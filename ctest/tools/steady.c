@@ -68,6 +68,10 @@ static void *count_system_calls(void *unused)
 	return unused;
 }
 
+#ifndef SYS_poll
+#define SYS_poll SYS_ppoll
+#endif
+
 #define RULE(applies, number, action) \
 	BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, (applies) ? number : ~0u, 0, 1), BPF_STMT(BPF_RET | BPF_K, action)
 
@@ -90,7 +94,7 @@ static void forbid_system_calls(int server)
 		/* Every 2 ms it looks whether the program has replaced the socket. */
 		RULE(!server, SYS_fstat, by_the_clock),
 		/* After a pause of as long, it looks whether an RDMA peer has gone. */
-		RULE(!server && runs_on("rdma"), SYS_ppoll, by_the_clock),
+		RULE(!server && runs_on("rdma"), SYS_poll, by_the_clock),
 		/* In auto, every 2 ms the client looks whether descriptors are short, in five calls. */
 		RULE(is_auto(), SYS_prlimit64, by_the_clock),
 		RULE(is_auto() || server, SYS_fcntl, by_the_clock),
@@ -141,7 +145,11 @@ static void make_calls(struct service service, double *taken)
 	CHECK(transport_of != NULL);
 	own = &sides[CLIENT_SIDE];
 	EVENTUALLY((call(client, STEADY, 1), !strcmp(transport_of(client), getenv("RDMARPC_TRANSPORT") ?: "shm")));
-	call(client, STEADY, 100);
+	/* The call after a pause takes any wake-up that making the link has left. */
+	for (int i = 0; i < 5; i++) {
+		usleep(5000);
+		call(client, STEADY, 20);
+	}
 	call(client, FORBID_SYSTEM_CALLS, 1);
 	/* The library's allocations do come here. */
 	CHECK(sides[CLIENT_SIDE].allocations > 0);
