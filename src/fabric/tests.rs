@@ -60,12 +60,18 @@ fn wait<T>(
     end: &mut End,
     mut news: impl FnMut(&mut End) -> io::Result<Option<T>>,
 ) -> io::Result<T> {
+    let mut retries = 0..30_000;
     loop {
         end.arm()?;
         if let Some(news) = news(end)? {
             return Ok(news);
         }
-        assert!(is_woken(end, deadline()), "nothing woke the link");
+        if end.is_short_of_memory() {
+            retries.next().expect("the link gets memory");
+            std::thread::sleep(Duration::from_millis(1));
+        } else {
+            assert!(is_woken(end, deadline()), "nothing woke the link");
+        }
         end.acknowledge();
     }
 }
