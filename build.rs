@@ -74,6 +74,7 @@ fn compile_c(out: &Path) {
     println!("cargo::rerun-if-changed=src/abi/layout_rdma.rs");
     println!("cargo::rerun-if-changed=src/abi/layout_security.rs");
     println!("cargo::rerun-if-changed=src/sys/cancel.c");
+    println!("cargo::rerun-if-changed=src/sys/destructors.c");
     println!("cargo::rerun-if-changed=src/sys/sanitizer.c");
     println!("cargo::rerun-if-changed=src/sys/unwind.c");
     println!("cargo::rerun-if-changed=src/capi/variadic.c");
@@ -81,6 +82,7 @@ fn compile_c(out: &Path) {
         .includes(tirpc.include_paths)
         .file(assertions)
         .file("src/sys/cancel.c")
+        .file("src/sys/destructors.c")
         .file("src/sys/sanitizer.c")
         .file("src/sys/unwind.c")
         .flag("-fasynchronous-unwind-tables")
@@ -96,6 +98,7 @@ fn link() {
     for argument in [
         &format!("--version-script={root}/build/versions.map"),
         "-soname,librdmarpc.so.0",
+        "--wrap=__cxa_thread_atexit_impl,--undefined=__wrap___cxa_thread_atexit_impl",
         // glibc exports old versions of many of our names; our own calls must not land there.
         "-Bsymbolic-functions",
         // Worker threads and fork handlers outlive a dlclose.

@@ -28,6 +28,28 @@
 #define RDMARPC_SVC_OVERLAP_SET 1380188163
 
 /**
+ * rpc_control request: close new connections while there are as many as an int says. 0 is no limit. It
+ * overrides RDMARPC_MAX_CONNECTIONS.
+ */
+#define RDMARPC_SVC_MAX_CONNECTIONS_SET 1380188164
+
+/**
+ * rpc_control request: store that limit in an int.
+ */
+#define RDMARPC_SVC_MAX_CONNECTIONS_GET 1380188165
+
+/**
+ * rpc_control request: close a connection that has been idle for as many seconds as an int says. 0 is
+ * never. It overrides RDMARPC_IDLE_TIMEOUT.
+ */
+#define RDMARPC_SVC_IDLE_TIMEOUT_SET 1380188166
+
+/**
+ * rpc_control request: store those seconds in an int.
+ */
+#define RDMARPC_SVC_IDLE_TIMEOUT_GET 1380188167
+
+/**
  * clnt_control request: with a nonzero int, calls of several threads on the handle overlap, although
  * the server has not said that it runs them side by side. Zero withdraws that.
  */
@@ -177,6 +199,27 @@ int rdmarpc_clnt_register(CLIENT *client,
  */
 int rdmarpc_clnt_serve(CLIENT *client,
                        struct timeval timeout);
+
+/**
+ * Keeps context for the connection of xprt, in place of any other. Unless it is NULL, closed is called
+ * once with the context, when the connection has ended and its last handler has returned. Returns 0,
+ * or -1 with errno EINVAL if xprt is not of a connection, or ENOTCONN if that has ended.
+ */
+int rdmarpc_svc_set_context(SVCXPRT *xprt,
+                            void *context,
+                            void (*closed)(void *context));
+
+/**
+ * The context of the connection of xprt. NULL if it has none, or once closed has been called.
+ */
+void *rdmarpc_svc_context(SVCXPRT *xprt);
+
+/**
+ * Has the server accept nothing new, answer the calls that it has, close its connections, and then act
+ * as svc_exit does. After so many milliseconds, unless they are negative, it closes them regardless.
+ * It returns at once, and is safe in a signal handler while svc_run runs.
+ */
+void rdmarpc_svc_drain(int milliseconds);
 
 /**
  * In a handler: takes its call, to be answered later and from any thread. The result takes

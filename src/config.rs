@@ -122,6 +122,12 @@ pub struct Config {
     pub overlap: bool,
     /// The longest RPC message that is sent or received, in bytes.
     pub max_message: usize,
+    /// The memory budget in bytes, in place of the default.
+    pub memory: Option<usize>,
+    /// The most connections that a server has at once. Zero is no limit.
+    pub max_connections: usize,
+    /// A server closes a connection that has been idle for so many seconds. Zero is never.
+    pub idle_timeout: usize,
     /// How deep XDR pointers and arrays may nest.
     pub max_depth: usize,
     /// The type of service of RDMA connections, which RoCE maps to a traffic class.
@@ -148,6 +154,9 @@ impl Default for Config {
             polling: Polling::Adaptive,
             overlap: false,
             max_message: (1 << 30) + (1 << 20),
+            memory: None,
+            max_connections: 0,
+            idle_timeout: 0,
             max_depth: 1_000_000,
             tos: None,
             device: None,
@@ -204,7 +213,18 @@ const SETTINGS: &[(&str, Setter)] = &[
         one_of(value, &[("auto", false), ("always", true)]).map(|always| config.overlap = always)
     }),
     ("RDMARPC_MAX_MESSAGE", |config, value| {
-        number(value, 1 << 16..=i32::MAX as usize).map(|bytes| config.max_message = bytes)
+        size(value, 1 << 16..=i32::MAX as usize).map(|bytes| config.max_message = bytes)
+    }),
+    ("RDMARPC_MEMORY", |config, value| {
+        size(value, 1 << 20..=1 << 40).map(|bytes| config.memory = Some(bytes))
+    }),
+    ("RDMARPC_MAX_CONNECTIONS", |config, value| {
+        number(value, 0..=i32::MAX as usize).map(|count| config.max_connections = count)
+    }),
+    ("RDMARPC_IDLE_TIMEOUT", |config, value| {
+        let seconds =
+            number(value, 0..=i32::MAX as usize).map_err(|any| format!("seconds, as {any}"));
+        seconds.map(|seconds| config.idle_timeout = seconds)
     }),
     ("RDMARPC_MAX_DEPTH", |config, value| {
         number(value, 16..=i32::MAX as usize).map(|depth| config.max_depth = depth)
@@ -253,6 +273,23 @@ fn one_of<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T, String> {
 fn number(value: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
     let number = value.parse().ok().filter(|number| range.contains(number));
     number.ok_or_else(|| format!("a whole number from {} to {}", range.start(), range.end()))
+}
+
+/// Bytes, or with a unit as in `64M`, `64 MB` and `64MiB`, which are all the same.
+fn size(value: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
+    let (digits, unit) = value.split_at(value.find(char::is_alphabetic).unwrap_or(value.len()));
+    let shift = match unit.to_ascii_lowercase().as_str() {
+        "" | "b" => Some(0),
+        "k" | "kb" | "kib" => Some(10),
+        "m" | "mb" | "mib" => Some(20),
+        "g" | "gb" | "gib" => Some(30),
+        _ => None,
+    };
+    let count = digits.trim().parse::<usize>().ok();
+    let bytes = count.zip(shift).and_then(|(count, shift)| count.checked_mul(1 << shift));
+    bytes.filter(|bytes| range.contains(bytes)).ok_or_else(|| {
+        format!("a whole number from {} to {}, or one with K, M or G", range.start(), range.end())
+    })
 }
 
 fn listen_address(value: &str) -> Result<SocketAddr, String> {

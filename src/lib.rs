@@ -28,6 +28,8 @@ mod message;
 
 mod pool;
 
+mod budget;
+
 mod abi;
 
 mod wire;

@@ -7,7 +7,14 @@ use rdmarpc::tool::layout::procedure::*;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-const GAUGES: [&str; 4] = ["connections", "registered_bytes", "pool_bytes", "standing_bytes"];
+const GAUGES: [&str; 6] = [
+    "connections",
+    "registered_bytes",
+    "pool_bytes",
+    "standing_bytes",
+    "held_bytes",
+    "budget_bytes",
+];
 
 /// A metric's samples must stand together, so they are gathered: by name, with their type and help.
 #[derive(Default)]

@@ -20,16 +20,6 @@ static void leaving_dispatch(struct svc_req *request, SVCXPRT *xprt)
 	leave();
 }
 
-static void polling_loop(void)
-{
-	for (;;) {
-		struct pollfd fds[svc_max_pollfd];
-
-		memcpy(fds, svc_pollfd, sizeof fds);
-		svc_getreq_poll(fds, poll(fds, svc_max_pollfd, -1));
-	}
-}
-
 /* The server counts each time that a handler has been left as expected. */
 static void check_with(void (*outer_loop)(void))
 {
@@ -53,7 +43,7 @@ static void check_in_both_loops(void (*outer_loop)(void))
 {
 	loop = svc_run;
 	check_with(outer_loop);
-	loop = polling_loop;
+	loop = own_loop;
 	check_with(outer_loop);
 }
 

@@ -161,16 +161,6 @@ static void reentered_loop(void)
 	loop();
 }
 
-static void polling_loop(void)
-{
-	for (;;) {
-		struct pollfd fds[svc_max_pollfd];
-
-		memcpy(fds, svc_pollfd, sizeof fds);
-		svc_getreq_poll(fds, poll(fds, svc_max_pollfd, -1));
-	}
-}
-
 static void check_jumps(CLIENT *client)
 {
 	for (u_int round = 0; round < 100; round++) {
@@ -183,7 +173,7 @@ static void check_jumps(CLIENT *client)
 static void handlers_leave_by_longjmp(void)
 {
 	for (int own = 0; own < 2; own++) {
-		loop = own ? polling_loop : svc_run;
+		loop = own ? own_loop : svc_run;
 		struct service service = start_service(jumping_dispatch, reentered_loop);
 		CLIENT *client = link_to(service), *datagrams = udp_client_of(service);
 

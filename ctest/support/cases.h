@@ -5,21 +5,24 @@
 #include "service.h"
 #include "usage.h"
 
+#include <poll.h>
 #include <rdmarpc.h>
 
 struct test_case {
 	const char *name;
 	void (*run)(void);
-	int suits_workers, needs_workers;
+	int suits_workers, needs_workers, is_long;
 };
 
-#define CASE(function) { #function, function, 1, 0 }
+#define CASE(function) { #function, function, 1, 0, 0 }
 /* For a case that needs handlers to run in order, or on the thread that serves. */
-#define SERIAL_CASE(function) { #function, function, 0, 0 }
+#define SERIAL_CASE(function) { #function, function, 0, 0, 0 }
 /* For a case that has workers in every setup. */
-#define WORKER_CASE(function) { #function, function, 1, 1 }
+#define WORKER_CASE(function) { #function, function, 1, 1, 0 }
+/* For a case that takes seconds: it runs only plainly and with workers. */
+#define LONG_CASE(function) { #function, function, 1, 0, 1 }
 #define RUN_CASES(...)                                                                             \
-	run_cases((struct test_case[]){ __VA_ARGS__, { NULL, NULL, 0, 0 } })
+	run_cases((struct test_case[]){ __VA_ARGS__, { NULL, NULL, 0, 0, 0 } })
 
 enum setup { PLAIN, WORKERS, SLEEPING, AUTOMATIC, SETUPS };
 static const char *const setup_names[] = { "plain", "workers", "RDMARPC_POLL=never", "auto" };
@@ -74,6 +77,8 @@ static inline int is_wanted(const struct test_case *test, unsigned index)
 		return setup == (test->suits_workers ? index % 3 : index % 2 * SLEEPING);
 	if (setup == PLAIN)
 		return !test->needs_workers;
+	if (test->is_long)
+		return setup == WORKERS;
 	return setup != AUTOMATIC || runs_on("shm");
 }
 
@@ -173,6 +178,21 @@ static inline SVCXPRT *offer(int listener, dispatch_t dispatch)
 
 	CHECK(xprt && svc_reg(xprt, TEST_PROGRAM, TEST_VERSION, dispatch, NULL));
 	return xprt;
+}
+
+/* An event loop of the program's own. */
+static inline void own_loop(void)
+{
+	for (;;) {
+		int count = svc_max_pollfd;
+		struct pollfd fds[count];
+
+		memcpy(fds, svc_pollfd, sizeof fds);
+		int ready = poll(fds, count, -1);
+		CHECK(ready > 0 || errno == EINTR);
+		if (ready > 0)
+			svc_getreq_poll(fds, ready);
+	}
 }
 
 static inline int is_upgraded(CLIENT *client)

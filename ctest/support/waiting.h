@@ -146,20 +146,6 @@ static inline void waiting_dispatch(struct svc_req *request, SVCXPRT *xprt)
 	}
 }
 
-static inline void own_loop(void)
-{
-	for (;;) {
-		int count = svc_max_pollfd;
-		struct pollfd fds[count];
-
-		memcpy(fds, svc_pollfd, sizeof fds);
-		int ready = poll(fds, count, -1);
-		CHECK(ready > 0 || errno == EINTR);
-		if (ready > 0)
-			svc_getreq_poll(fds, ready);
-	}
-}
-
 /* `dispatch` passes what it does not know to waiting_dispatch. */
 static inline void begin_with(dispatch_t dispatch, void (*loop)(void))
 {

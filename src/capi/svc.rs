@@ -5,14 +5,16 @@ use super::binding::pmap_clnt::{pmap_set, pmap_unset};
 use super::binding::rpc_com::buffer_size;
 use super::binding::rpcb_clnt::{rpcb_set, rpcb_unset};
 use super::binding::svc_create::serving;
-use super::ext::{RDMARPC_SVC_OVERLAP_SET, RDMARPC_SVC_THREADS_GET, RDMARPC_SVC_THREADS_SET};
+use super::ext::*;
 use super::server::{Foreign, SlotRef, Xprt, dispatch, fdset, lasting_endpoint_of, services};
 use crate::abi::c_memory::{new_string, text};
 use crate::abi::*;
 use crate::config::MAX_THREADS;
 use crate::rpcbind::Service;
 use crate::rpcbind::socket::Kind;
-use crate::runtime::server::{self, DatagramSocket, Endpoint, endpoints, event_loop, workers};
+use crate::runtime::server::{
+    self, DatagramSocket, Endpoint, endpoints, event_loop, limits, workers,
+};
 use crate::sys::guard_handlers;
 use crate::sys::socket::Borrowed;
 use crate::{log, sys};
@@ -192,6 +194,10 @@ export! { "TIRPC_0.3.0":
             RDMARPC_SVC_THREADS_SET if (0..=MAX_THREADS as c_int).contains(value) => workers::set_count(*value as usize),
             RDMARPC_SVC_OVERLAP_SET => server::OVERLAP_CONSENT.store(*value != 0, Relaxed),
             RDMARPC_SVC_THREADS_GET => *value = workers::count() as c_int,
+            RDMARPC_SVC_MAX_CONNECTIONS_SET if *value >= 0 => limits::MAX_CONNECTIONS.set(*value as usize),
+            RDMARPC_SVC_MAX_CONNECTIONS_GET => *value = limits::MAX_CONNECTIONS.get() as c_int,
+            RDMARPC_SVC_IDLE_TIMEOUT_SET if *value >= 0 => limits::IDLE_TIMEOUT.set(*value as usize),
+            RDMARPC_SVC_IDLE_TIMEOUT_GET => *value = limits::IDLE_TIMEOUT.get() as c_int,
             _ => return FALSE,
         }
         TRUE

@@ -8,6 +8,7 @@ pub mod shm;
 pub mod tests;
 pub mod verbs;
 
+use crate::budget::Term;
 use crate::config::Transport;
 use crate::message::{Message, Part};
 use crate::pool::{Heap, Span};
@@ -49,7 +50,7 @@ pub struct Lease {
 pub type Owner = Arc<dyn Any + Send + Sync>;
 
 /// The memory side of a link. Encoders use it without holding the link.
-pub trait Memory: Send + Sync {
+pub trait Memory: Any + Send + Sync {
     /// `len` bytes that the link can transfer, and on the connecting side expose.
     fn stage(&self, len: usize) -> io::Result<Span>;
 
@@ -80,9 +81,30 @@ pub trait Memory: Send + Sync {
         usize::MAX
     }
 
-    /// The peer's memory itself, on a fabric where it is mapped.
+    /// Whether the peer's memory is mapped here.
+    fn is_mapped(&self) -> bool {
+        false
+    }
+
+    /// The peer's memory itself, on such a fabric.
     fn map(&self, _segment: Segment) -> Option<Span> {
         None
+    }
+
+    /// The same, for a call's bytes. If the memory budget has no room for their pages, those are mapped
+    /// only for as long as the span lives.
+    fn map_to_read(&self, segment: Segment) -> Option<Span> {
+        self.map(segment)
+    }
+
+    /// Must come before mapped memory is written. False if the memory budget has no room for its pages.
+    fn touch(&self, _span: &Span, _term: Term) -> bool {
+        true
+    }
+
+    /// Whether it would have room for a reply of `len` bytes, at `place` if that is long enough.
+    fn may_write(&self, _place: Option<&Span>, _len: usize) -> bool {
+        true
     }
 
     /// Copies an item into staged or mapped memory, which is then to be exposed or written whole.

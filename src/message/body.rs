@@ -2,7 +2,8 @@
 //! reuses it together with its first buffer.
 
 use super::parts::Parts;
-use super::{Message, Part, Remainder};
+use super::{Message, Part, Remainder, Tail};
+use crate::budget::Charge;
 use crate::pool::{Heap, Span};
 use crate::sys::{View, copy_payload, thread_state};
 use std::cell::Cell;
@@ -22,22 +23,25 @@ pub struct Body {
     /// The whole words of the first large item that was encoded.
     pub(super) item: Range<u32>,
     pub(super) direct: Option<Box<Direct>>,
+    pub(super) charge: Charge,
     next_spare: *mut Body,
 }
 
 // SAFETY: only a spare has a next one, and spares stay with their thread.
 unsafe impl Send for Body {}
 
-/// What a call has for direct placement.
+/// What a message has beside its parts.
 pub(super) enum Direct {
     /// At the client: the program's memory for the reply's first large item.
     Destination(Vec<Span>),
     /// At the server: what follows the parts.
     Remainder(Box<dyn Remainder>),
+    /// The same, where that is still arriving.
+    Tail(Box<dyn Tail>),
 }
 
 /// The bodies that a thread keeps. Each has one part, a buffer of [`Heap::SMALL`].
-struct Spares {
+struct SpareBodies {
     first: Cell<*mut Body>,
     /// How many more it takes.
     room: Cell<u32>,
@@ -48,10 +52,10 @@ struct Spares {
 }
 
 thread_state! {
-    static SPARE_BODIES: Spares;
+    static SPARE_BODIES: SpareBodies;
 }
 
-impl Spares {
+impl SpareBodies {
     #[inline(always)]
     fn change<T>(&self, change: impl FnOnce() -> T) -> T {
         self.is_busy.set(true);
@@ -80,6 +84,7 @@ impl Spares {
     fn takes(&self, body: &Body) -> bool {
         body.parts.buffer().is_some_and(|heap| heap.capacity() == Heap::SMALL)
             && body.direct.is_none()
+            && body.charge.is_none()
             && self.room.get() > 0
             && !self.is_busy.get()
     }
@@ -122,6 +127,7 @@ impl Body {
         len: 0,
         item: 0..0,
         direct: None,
+        charge: Charge::NONE,
         next_spare: null_mut(),
     };
 

@@ -3,9 +3,11 @@
 //! It is windowed (see [`crate::abi::xdr`]), and keeps its state behind `x_base`. The operations
 //! need a stream that [`Decoder::run`] made.
 
-use super::{ITEM_TAIL, Message, Part, count_copy};
+use super::parts::Parts;
+use super::{ITEM_TAIL, Message, More, Part, count_copy};
 use crate::abi::xdr::{self, Adoption, window_getlong, window_putlong};
 use crate::abi::{Bool, FALSE, XDR_DECODE, Xdr, XdrOps};
+use crate::budget::{self, Charge, Term};
 use crate::pool::{self, Heap};
 use crate::sys::View;
 use libc::{c_char, c_int, c_long, c_uint, c_void};
@@ -88,6 +90,11 @@ impl Decoder {
         &self.message
     }
 
+    #[inline(always)]
+    pub fn is_one_buffer(&self) -> bool {
+        self.message.parts.buffer().is_some() && self.message.direct.is_none()
+    }
+
     /// Whether the program can have no more use for it.
     #[inline]
     pub fn is_finished(&self) -> bool {
@@ -97,6 +104,13 @@ impl Decoder {
     #[inline]
     pub fn is_read(&self) -> bool {
         self.later == 0 && self.left == 0 && self.message.direct.is_none()
+    }
+
+    /// Whether some of what is still to be read lies in the peer's memory.
+    pub fn has_unread_shared(&self) -> bool {
+        let mut unread =
+            self.message.parts.iter().skip(self.index as usize + usize::from(self.left == 0));
+        unread.any(|part| part.span().is_some_and(pool::Span::is_shared))
     }
 
     #[inline]
@@ -116,7 +130,7 @@ impl Decoder {
     /// The peer may reuse its memory from now on. If more was to be read there, nothing more can be.
     #[inline(always)]
     pub fn forfeit(&mut self) {
-        if self.message.parts.buffer().is_none() || self.message.direct.is_some() {
+        if !self.is_one_buffer() {
             self.forfeit_parts();
         }
     }
@@ -124,8 +138,11 @@ impl Decoder {
     #[inline(never)]
     fn forfeit_parts(&mut self) {
         let is_shared = |part: &Part| part.span().is_some_and(pool::Span::is_shared);
-        if self.message.direct.is_some() || self.message.parts.iter().any(is_shared) {
+        if self.message.remainder_len() > 0 || self.has_unread_shared() {
             self.drop_spans();
+        } else if self.message.parts.iter().any(is_shared) {
+            self.floor =
+                self.floor.max((self.message.len - self.later - self.left as usize) as u32);
         }
     }
 
@@ -153,6 +170,81 @@ impl Decoder {
         let unread = self.later + self.part().len();
         self.floor = self.floor.max(self.message.len.saturating_sub(unread) as u32);
         self.message.parts.iter_mut().skip(self.index as usize).try_for_each(Part::make_private)
+    }
+
+    pub fn set_charge(&mut self, charge: Charge) {
+        self.message.set_charge(charge);
+    }
+
+    /// Waits for as much of a [tail](super::Tail) as the memory budget could ever hold.
+    pub fn receive_tail(&mut self) -> io::Result<()> {
+        self.receive_tail_within(budget::limit())
+    }
+
+    fn receive_tail_within(&mut self, room: usize) -> io::Result<()> {
+        let (before, had_part) = (self.message.len, self.message.parts.len() > self.index as usize);
+        let received = self.message.receive_tail(before + room);
+        self.later += self.message.len - before;
+        if !had_part {
+            self.left = self.part().len() as u32;
+            self.later -= self.left as usize;
+        }
+        received
+    }
+
+    /// Makes what is still to be read private, for as long as the peer stays. False if the memory
+    /// budget has no room for that.
+    pub fn keep_within_budget(&mut self) -> bool {
+        while self.message.has_tail() {
+            if !budget::has_room(Heap::MEDIUM, Term::Brief) || self.receive_tail_within(1).is_err()
+            {
+                return false;
+            }
+        }
+        let len =
+            self.message.parts.iter().map(Part::len).sum::<usize>() + self.message.remainder_len();
+        self.set_charge(Charge::NONE);
+        let charge =
+            if len > Heap::SMALL { Charge::new(len, Term::Brief) } else { Some(Charge::NONE) };
+        let is_kept = charge.is_some() && !self.is_read() && self.make_private().is_ok();
+        self.set_charge(charge.unwrap_or_default());
+        is_kept
+    }
+
+    /// Lets go of the parts, which must have been read, and waits for more of the tail. Returns how many
+    /// bytes have gone straight to `to`, which must have room for `len`.
+    unsafe fn next_of_tail(&mut self, xdrs: &mut Xdr, to: *mut u8, len: usize) -> Option<usize> {
+        let message = &mut self.message;
+        (message.parts, message.skipped, message.charge) = (Parts::NONE, 0, Charge::NONE);
+        let more = message.read_tail(std::slice::from_raw_parts_mut(to.cast(), len));
+        let (before, filled) =
+            (message.len, if let Ok(More::Filled(len)) = more { len } else { 0 });
+        message.len += filled;
+        (self.index, self.floor) = (0, message.len as u32);
+        if let Ok(More::Parts(parts)) = more {
+            // Without memory for them, the message ends here.
+            if message.extend(parts).is_err() {
+                message.direct = None;
+            }
+        }
+        self.open_window(xdrs, 0);
+        self.later = self.message.len - self.floor as usize - self.part().len();
+        (self.message.len > before).then_some(filled)
+    }
+
+    /// Reads from a message that has a tail. `to` must have room for `len` bytes.
+    #[cold]
+    unsafe fn copy_out_arriving(&mut self, xdrs: &mut Xdr, to: *mut u8, len: usize) -> Option<()> {
+        let mut done = 0;
+        loop {
+            let step = self.remaining(xdrs).min(len - done);
+            self.copy_out(xdrs, to.add(done), step);
+            done += step;
+            if done == len {
+                return Some(());
+            }
+            done += self.next_of_tail(xdrs, to.add(done), len - done)?;
+        }
     }
 
     /// Adds the remainder, if there is one. It begins with what is to be decoded into `destination`.
@@ -192,7 +284,11 @@ impl Decoder {
 
     /// For a long wait. See [`Message::compacted`].
     pub fn compact(&mut self) {
-        if self.message.in_one_piece().is_some() && !self.is_inlined && self.index == 0 {
+        if self.message.in_one_piece().is_some()
+            && !self.is_inlined
+            && self.index == 0
+            && self.floor == 0
+        {
             self.message = std::mem::take(&mut self.message).compacted();
         }
     }
@@ -251,6 +347,10 @@ impl Decoder {
     }
 
     fn seek(&mut self, xdrs: &mut Xdr, target: usize) -> bool {
+        while target > self.message.len && self.message.has_tail() {
+            // SAFETY: nothing is to be filled.
+            unsafe { self.next_of_tail(xdrs, std::ptr::dangling_mut(), 0) };
+        }
         if target > self.message.len && self.fetch(&[]).is_err()
             || !(self.floor as usize..=self.message.len).contains(&target)
         {
@@ -317,6 +417,12 @@ unsafe extern "C-unwind" fn get_bytes(xdrs: *mut Xdr, to: *mut c_char, len: c_ui
 
 #[inline(never)]
 unsafe fn get_bytes_of_parts(xdrs: *mut Xdr, to: *mut c_char, len: c_uint) -> Bool {
+    if decoder(xdrs).message.has_tail() {
+        return decoder(xdrs)
+            .copy_out_arriving(&mut *xdrs, to.cast(), len as usize)
+            .is_some()
+            .into();
+    }
     let enough = decoder(xdrs).prepare_for(&*xdrs, &[View::new(to.cast(), len as usize)]);
     if enough {
         decoder(xdrs).copy_out(&mut *xdrs, to.cast(), len as usize);
@@ -343,7 +449,9 @@ unsafe extern "C-unwind" fn get_long_placed(xdrs: *mut Xdr, value: *mut c_long) 
 /// Only in ordinary memory, which stays as it is for as long as the message is kept.
 unsafe extern "C-unwind" fn inline(xdrs: *mut Xdr, len: c_uint) -> *mut i32 {
     let decoder = decoder(xdrs);
-    if !matches!(decoder.message.parts.get(decoder.index as usize), Some(Part::Heap(_))) {
+    if !matches!(decoder.message.parts.get(decoder.index as usize), Some(Part::Heap(_)))
+        || decoder.message.has_tail()
+    {
         return std::ptr::null_mut();
     }
     let words = super::encoder::inline(xdrs, len);
@@ -368,7 +476,7 @@ unsafe extern "C-unwind" fn control(xdrs: *mut Xdr, request: c_int, argument: *m
         xdr::CONTROL_REMAINING => {
             let decoder = decoder(xdrs);
             *argument.cast() = decoder.remaining(&*xdrs) + decoder.message.remainder_len();
-            true
+            !decoder.message.has_tail()
         }
         xdr::CONTROL_ITEM => decoder(xdrs).prepare_for(&*xdrs, *argument.cast::<&[View]>()),
         xdr::CONTROL_ADOPT => {

@@ -8,13 +8,16 @@ mod decoder;
 mod encoder;
 mod parts;
 mod placement;
+mod tail;
 #[cfg(test)]
 mod tests;
 
 pub use decoder::Decoder;
 pub use encoder::{Encoder, Failure, HeapOnly, Sink};
 pub use placement::Remainder;
+pub use tail::{More, Tail, TailBuffer, TailWriter};
 
+use crate::budget::Charge;
 use crate::pool::{Heap, Span};
 use crate::stats;
 use crate::sys::View;
@@ -122,6 +125,7 @@ impl Message {
 
     /// Adds all of `other`, and copies nothing unless some of it has been skipped.
     pub fn extend(&mut self, mut other: Self) -> io::Result<()> {
+        self.charge.add(std::mem::take(&mut other.charge));
         if other.skipped > 0 {
             return self.append(&other, 0..other.len());
         }
@@ -130,6 +134,19 @@ impl Message {
             parts::Parts::Several(all) => all.into_iter().for_each(|part| self.push(part)),
         }
         Ok(())
+    }
+
+    /// Has it count against the memory budget by this, in place of what it did.
+    pub fn set_charge(&mut self, charge: Charge) {
+        self.charge = charge;
+    }
+
+    /// Has all its bytes count against the memory budget, unless they could be a Send.
+    pub fn charge_in_full(&mut self) {
+        if self.len > Heap::SMALL {
+            let len = self.len;
+            self.charge.set(len);
+        }
     }
 
     /// Drops `len` bytes of the first part: a transport's header.
@@ -227,6 +244,12 @@ impl Message {
         let is_short = |bytes: &&[u8]| bytes.len() <= Heap::SMALL / 2 && self.direct.is_none();
         let short = self.in_one_piece().filter(is_short);
         short.and_then(|bytes| Heap::copy_of(bytes).ok()).map_or(self, Into::into)
+    }
+
+    /// In one buffer of its own size.
+    pub fn private_copy(&self) -> io::Result<Self> {
+        let mut heap = Heap::with_capacity(self.len)?;
+        self.all_slices().try_for_each(|slice| heap.extend(slice)).map(|()| heap.into())
     }
 
     pub fn to_vec(&self) -> Vec<u8> {

@@ -63,14 +63,10 @@ impl Message {
     }
 
     pub(super) fn take_remainder(&mut self) -> Option<Box<dyn Remainder>> {
-        let Direct::Remainder(remainder) = *self.direct.take()? else { return None };
-        Some(remainder)
-    }
-
-    /// For a server's call: whether it has no remainder.
-    #[inline(always)]
-    pub fn is_whole(&self) -> bool {
-        self.direct.is_none()
+        match *self.direct.take_if(|it| matches!(**it, Direct::Remainder(_)))? {
+            Direct::Remainder(remainder) => Some(remainder),
+            _ => None,
+        }
     }
 
     /// With its remainder.

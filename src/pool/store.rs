@@ -117,7 +117,7 @@ impl Store {
     }
 
     fn trim(&mut self) {
-        while self.idle > IDLE_LIMIT && self.evict(Evict::Any) {}
+        while self.idle > IDLE_LIMIT.min(crate::budget::most_spare()) && self.evict(Evict::Any) {}
     }
 
     /// Unmaps the largest unused region of a kind; false if there is none.

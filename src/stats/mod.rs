@@ -109,7 +109,9 @@ macro_rules! counters {
                     Order::CONNECTIONS
                     | Order::REGISTERED_BYTES
                     | Order::POOL_BYTES
-                    | Order::STANDING_BYTES => Some(AtomicU64::new(0)),
+                    | Order::STANDING_BYTES
+                    | Order::HELD_BYTES
+                    | Order::BUDGET_BYTES => Some(AtomicU64::new(0)),
                     _ => None,
                 },
             };
@@ -158,6 +160,14 @@ counters! {
     STANDING_BYTES = c"standing_bytes";
     /// New connections that handles have made after losing one.
     RECONNECTIONS = c"reconnections";
+    /// Bytes that count against the memory budget now.
+    HELD_BYTES = c"held_bytes";
+    /// The memory budget.
+    BUDGET_BYTES = c"budget_bytes";
+    /// Calls whose handlers started before all of their arguments had come, for lack of that memory.
+    STREAMED_CALLS = c"streamed_calls";
+    /// Connections that a server has refused or ended: over its limit, idle, or too slow.
+    DROPPED_CONNECTIONS = c"dropped_connections";
 }
 
 #[test]

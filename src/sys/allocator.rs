@@ -4,8 +4,8 @@
 //! ThreadSanitizer counts allocating and freeing as writes, but cannot see what orders them here, such
 //! as the count of an `Arc`. The program's memory does not come by this.
 
+use super::reserve;
 use super::sanitizer::unchecked;
-use libc::c_void;
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::null_mut;
 
@@ -17,10 +17,16 @@ struct Allocator;
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
+#[inline(always)]
+unsafe fn allocate(len: usize) -> *mut u8 {
+    let block = unchecked(move || libc::malloc(len));
+    if block.is_null() { reserve::take(len) } else { block.cast() }
+}
+
 /// The address of the whole block is kept just before the aligned part.
 #[cold]
 unsafe fn allocate_aligned(layout: Layout) -> *mut u8 {
-    let whole = unchecked(|| libc::malloc(layout.size() + layout.align())).cast::<u8>();
+    let whole = allocate(layout.size() + layout.align());
     if whole.is_null() {
         return null_mut();
     }
@@ -29,12 +35,23 @@ unsafe fn allocate_aligned(layout: Layout) -> *mut u8 {
     block
 }
 
+/// Fails unless `malloc` has room for a new connection, which would stay in the reserve for long.
+pub fn check_heap() -> std::io::Result<()> {
+    // SAFETY: the block is freed, and not used.
+    let has_room = unchecked(|| unsafe {
+        let block = std::hint::black_box(libc::malloc(32 << 10));
+        libc::free(block);
+        !block.is_null()
+    });
+    if has_room { Ok(()) } else { Err(std::io::Error::from_raw_os_error(libc::ENOMEM)) }
+}
+
 // SAFETY: a block is long enough for its layout, and is naturally aligned or made so.
 unsafe impl GlobalAlloc for Allocator {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         match layout.align() {
-            ..=NATURAL => unchecked(move || libc::malloc(layout.size().max(layout.align()))).cast(),
+            ..=NATURAL => allocate(layout.size().max(layout.align())),
             _ => allocate_aligned(layout),
         }
     }
@@ -42,9 +59,12 @@ unsafe impl GlobalAlloc for Allocator {
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         if layout.align() <= NATURAL {
-            return unchecked(move || libc::calloc(layout.size().max(layout.align()), 1)).cast();
+            let block = unchecked(move || libc::calloc(layout.size().max(layout.align()), 1));
+            if !block.is_null() {
+                return block.cast();
+            }
         }
-        let block = allocate_aligned(layout);
+        let block = self.alloc(layout);
         if !block.is_null() {
             block.write_bytes(0, layout.size());
         }
@@ -53,10 +73,13 @@ unsafe impl GlobalAlloc for Allocator {
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        if layout.align() <= NATURAL {
-            return unchecked(move || libc::realloc(block.cast(), size.max(layout.align()))).cast();
+        if layout.align() <= NATURAL && !reserve::holds(block) {
+            let new = unchecked(move || libc::realloc(block.cast(), size.max(layout.align())));
+            if !new.is_null() {
+                return new.cast();
+            }
         }
-        let new = allocate_aligned(Layout::from_size_align_unchecked(size, layout.align()));
+        let new = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
         if !new.is_null() {
             new.copy_from_nonoverlapping(block, size.min(layout.size()));
             self.dealloc(block, layout);
@@ -67,10 +90,13 @@ unsafe impl GlobalAlloc for Allocator {
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         let whole = match layout.align() {
-            ..=NATURAL => block.cast(),
-            _ => unchecked(move || block.cast::<*mut c_void>().sub(1).read()),
+            ..=NATURAL => block,
+            _ => unchecked(move || block.cast::<*mut u8>().sub(1).read()),
         };
-        unchecked(move || libc::free(whole));
+        if reserve::holds(whole) {
+            return reserve::give_back(whole);
+        }
+        unchecked(move || libc::free(whole.cast()));
     }
 }
 

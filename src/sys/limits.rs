@@ -3,6 +3,7 @@
 use super::{Time, page_size};
 use std::io;
 use std::os::fd::RawFd;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -22,6 +23,35 @@ pub fn file_size() -> u64 {
 /// `ulimit -v`
 pub fn address_space() -> usize {
     limit(libc::RLIMIT_AS).map_or(usize::MAX, |limit| limit as usize)
+}
+
+/// The lowest memory limit of the process's control group and of those above it, which is `usize::MAX`
+/// if they have none. `None` if the process cannot tell which group it is in.
+pub fn cgroup_memory() -> Option<usize> {
+    let groups = std::fs::read("/proc/self/cgroup").ok()?;
+    Some(lowest_limit(&String::from_utf8_lossy(&groups), Path::new("/sys/fs/cgroup")))
+}
+
+/// A container may see its own group as the `root`, and none of the directories that lead there.
+fn lowest_limit(groups: &str, root: &Path) -> usize {
+    let files = groups.lines().flat_map(|line| {
+        let mut fields = line.splitn(3, ':').skip(1);
+        let (controllers, group) = (fields.next().unwrap_or("?"), fields.next().unwrap_or("/"));
+        let (mount, names): (_, &[_]) = match controllers {
+            "" => (root.into(), &["memory.max", "memory.high"]),
+            _ if controllers.split(',').any(|it| it == "memory") => {
+                (root.join(controllers), &["memory.limit_in_bytes"])
+            }
+            _ => (PathBuf::new(), &[]),
+        };
+        let groups = Path::new(group.trim_start_matches('/')).ancestors();
+        groups
+            .map(move |group| mount.join(group))
+            .flat_map(|at| names.iter().map(move |name| at.join(name)))
+    });
+    let limits = files.filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
+    // Version 1 writes "none" as a number that is nearly 2^63.
+    limits.filter(|&limit| limit < 1 << 62).min().unwrap_or(usize::MAX)
 }
 
 /// Fails if mapping `len` more bytes would take the process past half of `ulimit -v`.
@@ -118,4 +148,23 @@ impl Descriptors {
     pub fn shortage() -> io::Error {
         io::Error::other("too many descriptors are in use (ulimit -n)")
     }
+}
+
+#[test]
+fn the_lowest_limit_on_the_way_to_a_group_holds() {
+    let root = std::env::temp_dir().join(format!("rdmarpc-cgroups-{}", std::process::id()));
+    for (file, text) in [
+        ("a/memory.max", "3000\n"),
+        ("a/b:c/memory.max", "max\n"),
+        ("a/d/memory.high", "2000\n"),
+        ("memory/memory.limit_in_bytes", "9223372036854771712\n"),
+        ("memory/e/memory.limit_in_bytes", "1000\n"),
+    ] {
+        std::fs::create_dir_all(root.join(file).parent().unwrap()).unwrap();
+        std::fs::write(root.join(file), text).unwrap();
+    }
+    let groups = ["0::/a/b:c", "0::/a/d", "4:memory:/e/unseen\n0::/", "4:memory:/\n3:cpu:/e"];
+    let found = groups.map(|groups| lowest_limit(groups, &root));
+    std::fs::remove_dir_all(root).unwrap();
+    assert_eq!(found, [3000, 2000, 1000, usize::MAX]);
 }

@@ -18,6 +18,7 @@ pub mod model;
 pub mod network;
 mod poll;
 mod process;
+mod reserve;
 pub mod sanitizer;
 mod semaphore;
 pub mod shard;
@@ -32,6 +33,7 @@ pub mod ticker;
 mod time;
 mod view;
 
+pub use allocator::check_heap;
 pub use copy::{copy_payload, prepare_to_read, prepare_to_write};
 pub use descriptor::Descriptor;
 pub use guard::{

@@ -84,13 +84,18 @@ pub fn write(fd: RawFd, views: &[View]) -> io::Result<usize> {
     }
 }
 
-/// Waits until a TCP socket has sent all that it holds. Closing it would discard that, if the peer
-/// has sent what has not been read.
-pub fn await_sent(fd: RawFd, patience: Duration) {
+/// Whether a TCP socket holds bytes that it has not sent. Closing it would discard them, if the peer has
+/// sent what has not been read.
+pub fn has_unsent(fd: RawFd) -> bool {
     const UNSENT: usize = std::mem::offset_of!(libc::tcp_info, tcpi_notsent_bytes);
-    let (deadline, socket) = (Instant::now() + patience, Borrowed::new(fd));
-    while super::socket::option::<{ UNSENT + 4 }>(&socket, libc::IPPROTO_TCP, libc::TCP_INFO)
+    super::socket::option::<{ UNSENT + 4 }>(&Borrowed::new(fd), libc::IPPROTO_TCP, libc::TCP_INFO)
         .is_ok_and(|info| info[UNSENT..] != [0; 4])
+}
+
+/// Waits until it has sent them.
+pub fn await_sent(fd: RawFd, patience: Duration) {
+    let deadline = Instant::now() + patience;
+    while has_unsent(fd)
         && Instant::now() < deadline
         && super::wait_for(fd, 0, Some(Instant::now() + Duration::from_millis(1)))
             .is_ok_and(|it| !it)

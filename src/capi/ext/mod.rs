@@ -4,6 +4,7 @@
 mod asynchronous;
 mod buffers;
 mod callbacks;
+mod connections;
 mod deferred;
 mod placement;
 mod standard;
@@ -19,6 +20,16 @@ pub const RDMARPC_SVC_THREADS_GET: c_int = 0x52440002;
 /// rpc_control request: with a nonzero int, tell clients that their calls may overlap, as a server
 /// with workers does. It is for one that uses rdmarpc_svc_defer.
 pub const RDMARPC_SVC_OVERLAP_SET: c_int = 0x52440003;
+/// rpc_control request: close new connections while there are as many as an int says. 0 is no limit. It
+/// overrides RDMARPC_MAX_CONNECTIONS.
+pub const RDMARPC_SVC_MAX_CONNECTIONS_SET: c_int = 0x52440004;
+/// rpc_control request: store that limit in an int.
+pub const RDMARPC_SVC_MAX_CONNECTIONS_GET: c_int = 0x52440005;
+/// rpc_control request: close a connection that has been idle for as many seconds as an int says. 0 is
+/// never. It overrides RDMARPC_IDLE_TIMEOUT.
+pub const RDMARPC_SVC_IDLE_TIMEOUT_SET: c_int = 0x52440006;
+/// rpc_control request: store those seconds in an int.
+pub const RDMARPC_SVC_IDLE_TIMEOUT_GET: c_int = 0x52440007;
 
 /// clnt_control request: with a nonzero int, calls of several threads on the handle overlap, although
 /// the server has not said that it runs them side by side. Zero withdraws that.

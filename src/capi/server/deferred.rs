@@ -21,6 +21,7 @@ pub unsafe fn defer(from: *mut SvcXprt) -> Option<*mut SvcXprt> {
     if let Some(datagram) = (*to).xp_p2.cast::<SvcDgData>().as_mut() {
         datagram.su_xid = (*(*from).xp_p2.cast::<SvcDgData>()).su_xid;
     }
+    call.endpoint.count_deferred(1);
     slot.hold(call, handle);
     Some(to)
 }

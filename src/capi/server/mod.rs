@@ -1,10 +1,12 @@
 //! The runtime's endpoints and requests as C sees them: `SVCXPRT`, dispatch routines, `svc_fdset`.
 
 mod arena;
+mod context;
 pub mod deferred;
 pub mod dispatch;
 pub mod fdset;
 mod handle;
+mod late_readers;
 mod ops;
 mod places;
 mod pool;
@@ -13,6 +15,6 @@ pub mod services;
 mod slot;
 mod xprt;
 
-pub use serial::lasting_endpoint_of;
+pub use serial::{endpoint_even_if_closed, lasting_endpoint_of};
 pub use slot::SlotRef;
 pub use xprt::{Foreign, LEND_ALL, Xprt};

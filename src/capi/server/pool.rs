@@ -20,6 +20,11 @@ const MAX_ARGUMENTS: usize = 16 << 20;
 /// The fewest calls that are deferred between two sweeps.
 const SWEEP_INTERVAL: usize = 256;
 
+/// The oldest give way before the memory budget would refuse the newest.
+fn most_arguments() -> usize {
+    MAX_ARGUMENTS.min(crate::budget::limit() / 3)
+}
+
 struct Unanswered {
     handle: Handle,
     procedure: [u32; 3],
@@ -111,7 +116,11 @@ pub fn take_deferred(places: &Places) -> (Place, Box<Parts>) {
 }
 
 pub fn release_deferred(handle: Handle) {
-    let parts = close(handle);
+    let closed = handle.close();
+    if let Some(endpoint) = &closed.endpoint {
+        endpoint.count_deferred(-1);
+    }
+    let parts = retire(closed);
     deferred().get_or_insert_default().parts.push(parts);
 }
 
@@ -134,11 +143,10 @@ pub fn release_own(handle: Handle) {
     }
 }
 
-/// Closes the handle of a single call. Its address stays with its transport, unless the program may
+/// For the closed handle of a single call. Its address stays with its transport, unless the program may
 /// yet reply there.
 #[inline(always)]
-fn close(handle: Handle) -> Box<Parts> {
-    let Closed { place, parts, is_owed, endpoint } = handle.close();
+fn retire(Closed { place, parts, is_owed, endpoint }: Closed) -> Box<Parts> {
     match endpoint.as_deref().and_then(Xprt::of) {
         Some(xprt) if !is_owed => xprt.places.keep(place),
         // SAFETY: the handle has been closed.
@@ -163,7 +171,7 @@ impl HandlePool {
 
     #[inline]
     pub fn release(&mut self, handle: Handle) {
-        self.parts.push(close(handle));
+        self.parts.push(retire(handle.close()));
     }
 
     /// Keeps the handle of a call of `len` bytes, whose handler has returned without a reply.
@@ -174,7 +182,7 @@ impl HandlePool {
             handle.slot().status() == CallStatus::Unanswered { has_arguments: true };
         let bytes = if has_arguments { len } else { 0 };
         if self.unanswered.len() >= self.next_sweep
-            || bytes > 0 && self.bytes + bytes > MAX_ARGUMENTS
+            || bytes > 0 && self.bytes + bytes > most_arguments()
         {
             self.sweep(MAX_UNANSWERED, bytes);
         }
@@ -202,7 +210,7 @@ impl HandlePool {
         let mut done: Vec<_> = self.unanswered.extract_if(.., is_done).collect();
         calls.keep_excess(limit);
         // Below the limit, so that the next sweep is not due at once.
-        memory.keep_excess((MAX_ARGUMENTS / 8 * 7).saturating_sub(bytes));
+        memory.keep_excess((most_arguments() / 8 * 7).saturating_sub(bytes));
         done.extend(self.unanswered.extract_if(.., |call| {
             if call.bytes > 0 && memory.take(call.procedure, call.bytes) {
                 call.handle.slot().drop_arguments();

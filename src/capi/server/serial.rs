@@ -49,9 +49,22 @@ impl Serial {
 /// To be asked once [`SlotRef::endpoint_of`] has found nothing: a handle gets its serial before its
 /// slot closes, so one of the two succeeds even while the handler returns.
 pub unsafe fn endpoint_of_answered(c: *mut SvcXprt) -> Option<Arc<Endpoint>> {
+    named_by(c).filter(|endpoint| !endpoint.is_closed())
+}
+
+unsafe fn named_by(c: *mut SvcXprt) -> Option<Arc<Endpoint>> {
     let Serial(serial) = Serial::from_p1((&raw const (*c).xp_p1).read_volatile())?;
-    let endpoint = transports().get(&serial)?.upgrade();
-    endpoint.filter(|endpoint| !endpoint.is_closed())
+    transports().get(&serial)?.upgrade()
+}
+
+/// The endpoint of `c`, which must be null or a transport, for as long as any handler of it runs. The
+/// error is an errno.
+pub unsafe fn endpoint_even_if_closed(c: *mut SvcXprt) -> Result<Arc<Endpoint>, libc::c_int> {
+    if !SlotRef::is_ours(c) {
+        return Err(libc::EINVAL);
+    }
+    let of_slot = SlotRef::of(c).and_then(SlotRef::last_endpoint);
+    of_slot.or_else(|| named_by(c)).ok_or(libc::ENOTCONN)
 }
 
 /// The endpoint of `c`, which must be one of ours, whether or not its call is over.

@@ -3,12 +3,13 @@
 //! The program may use an `SVCXPRT` from any thread and at any time, so a slot is never freed. It
 //! is reused under a new generation, and a pointer of an older one finds nothing.
 
-use super::Xprt;
 use super::handle::Handle;
 use super::ops::OPS2;
 use super::serial::Serial;
+use super::{Xprt, late_readers};
 use crate::abi::c_memory::netbuf_bytes;
 use crate::abi::*;
+use crate::budget::Charge;
 use crate::message::{Decoder, Encoder, Message};
 use crate::runtime::server::{Endpoint, Request, Unsent};
 use crate::stats::{Meter, Role, trace};
@@ -20,7 +21,7 @@ use crate::wire::rpc::{Procedure, Xid};
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::CStr;
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 /// Addresses leave the bits from here on free, for the generation.
 const GENERATION_SHIFT: u32 = 48;
@@ -44,6 +45,8 @@ struct State {
     generation: u16,
     /// `None` once the transport has been destroyed.
     endpoint: Option<Arc<Endpoint>>,
+    /// The same after that, while a handler may still be using the transport's own.
+    destroyed: Weak<Endpoint>,
     /// It is the transport's own, and so may always answer its last call again.
     is_own: bool,
     /// The last call, and the process that received it.
@@ -142,6 +145,9 @@ impl Slot {
         (state.is_own, state.on_link, state.in_handler, state.was_deferred, state.has_moved) =
             Default::default();
         let endpoint = state.endpoint.take();
+        if endpoint.is_none() {
+            state.destroyed = Weak::new();
+        }
         if !state.is_empty() || state.deferred.is_some() {
             cold_path();
             let ((request, reader), _handle) = (state.displace(), state.deferred.take());
@@ -157,6 +163,9 @@ impl Slot {
         let (endpoint, request) = (state.endpoint.take(), state.request.take());
         state.was_deferred |= request.is_some();
         state.arguments = None;
+        if let Some(endpoint) = &endpoint {
+            state.destroyed = Arc::downgrade(endpoint);
+        }
         drop(state);
         endpoint.is_some()
     }
@@ -179,9 +188,7 @@ impl Slot {
                 Err(rest) => return self.refuse(request, rest),
             },
         };
-        let CallBody { cb_prog: program, cb_vers: version, cb_proc: number, .. } =
-            (*header).ru.RM_cmb;
-        let procedure = Procedure { program, version, number };
+        let procedure = procedure_of(header);
         let meter = Meter::start(Role::Server, procedure).map(|meter| meter.dequeue(Some(noticed)));
         let mut state = self.state.lock();
         if !state.is_empty() {
@@ -212,11 +219,13 @@ impl Slot {
     #[inline(never)]
     unsafe fn decode_header(message: Message, header: *mut RpcMsg) -> Result<Decoder, Decoder> {
         let mut arguments = Decoder::new(message, false);
-        if arguments.run(|xdrs| rpc_msg::call(xdrs, header)) {
-            Ok(arguments)
-        } else {
-            Err(arguments)
+        if !arguments.run(|xdrs| rpc_msg::call(xdrs, header)) {
+            return Err(arguments);
         }
+        if late_readers::has(procedure_of(header)) {
+            _ = arguments.unshare();
+        }
+        Ok(arguments)
     }
 
     /// Takes a call that cannot be answered. Always false.
@@ -248,7 +257,12 @@ impl Slot {
         // The client may reuse the arguments' memory once the call is off the link. Even before that,
         // it may be released while a forked child has yet to read them.
         let copy = if on_link { Decoder::unshare } else { Decoder::make_private };
-        arguments.take_if(|it| it.is_finished() || copy(it).is_err());
+        arguments
+            .take_if(|it| it.is_finished() || it.receive_tail().and_then(|()| copy(it)).is_err());
+        // The program has chosen to keep them, and its answer may depend on calls that need the room.
+        if let Some(arguments) = &mut arguments {
+            arguments.set_charge(Charge::NONE);
+        }
         if !on_link {
             if let Some(arguments) = &mut arguments {
                 arguments.compact();
@@ -282,7 +296,9 @@ impl Slot {
         // The fork may come from a signal handler that interrupted the lock's holder.
         for _ in 0..100 {
             if let Some(mut state) = slot.state.try_lock() {
-                _ = state.arguments.as_mut().map(Decoder::make_private);
+                if let Some(arguments) = &mut state.arguments {
+                    _ = arguments.receive_tail().and_then(|()| arguments.make_private());
+                }
                 return;
             }
             crate::sys::sleep(std::time::Duration::from_micros(100));
@@ -367,6 +383,10 @@ impl SlotRef {
         if state.generation == self.generation { Some(state) } else { None }
     }
 
+    pub fn last_endpoint(self) -> Option<Arc<Endpoint>> {
+        self.lock().and_then(|state| state.endpoint.clone().or_else(|| state.destroyed.upgrade()))
+    }
+
     pub fn is_own(self) -> bool {
         self.lock().is_some_and(|state| state.is_own)
     }
@@ -419,7 +439,7 @@ impl SlotRef {
         let reader = may_outlast_handler.then(|| state.add_reader());
         let mut arguments = taken.unwrap_or_else(|| Decoder::new(Message::default(), false));
         // Only the memory of a link's chunks is lent.
-        if arguments.message().in_one_piece().is_none() || !arguments.message().is_whole() {
+        if !arguments.is_one_buffer() {
             cold_path();
             arguments.lend = state.endpoint.as_deref().and_then(Xprt::of).is_some_and(Xprt::lends);
         }
@@ -475,11 +495,11 @@ impl SlotRef {
         if !state.may_reply() || state.request.is_none() && !state.answer_again(is_datagram) {
             return false;
         }
+        if state.arguments.as_ref().is_some_and(|arguments| !arguments.is_one_buffer()) {
+            state.forfeit_arguments(is_success);
+        }
         let Some(mut request) = state.request.take() else { return false };
         self.slot.replying.store(true, Ordering::Relaxed);
-        if let Some(arguments) = &mut state.arguments {
-            arguments.forfeit();
-        }
         let (last, in_handler) = (state.last, state.in_handler);
         let (meter, mut len) = (state.meter.take(), 0);
         drop(state);
@@ -521,6 +541,12 @@ impl SlotRef {
             state.defer_if_unused();
         }
     }
+}
+
+#[inline(always)]
+unsafe fn procedure_of(header: *const RpcMsg) -> Procedure {
+    let CallBody { cb_prog: program, cb_vers: version, cb_proc: number, .. } = (*header).ru.RM_cmb;
+    Procedure { program, version, number }
 }
 
 /// rpcbind answers an earlier datagram by putting its address and xid in the transport. False if there
@@ -606,12 +632,33 @@ impl State {
         self.reader.insert(Reader::default()).clone()
     }
 
+    /// See [`late_readers`]. True if the client will leave the arguments as they are.
+    fn provide_for_late_reader(&mut self) -> bool {
+        let is_kept = self.arguments.as_ref().is_some_and(Decoder::has_unread_shared)
+            && self.request.as_mut().is_some_and(Request::keep_memory);
+        if is_kept {
+            late_readers::add(self.procedure);
+        }
+        is_kept
+    }
+
+    /// A reply is about to let the client reuse their memory.
+    #[inline(never)]
+    fn forfeit_arguments(&mut self, is_success: bool) {
+        let is_kept = is_success && self.in_handler && self.provide_for_late_reader();
+        if let Some(arguments) = &mut self.arguments
+            && (!is_kept || arguments.unshare().is_err())
+        {
+            arguments.forfeit();
+        }
+    }
+
     /// The handler has returned without a reply.
     #[inline(never)]
     fn keep_for_later(&mut self) {
+        self.provide_for_late_reader();
         // The client may now reuse the memory that the arguments are in.
-        self.arguments
-            .take_if(|arguments| arguments.is_read() || arguments.make_private().is_err());
+        self.arguments.take_if(|arguments| arguments.is_read() || !arguments.keep_within_budget());
         if let Some(arguments) = self.arguments.as_mut().filter(|_| !self.is_own) {
             arguments.compact();
         }

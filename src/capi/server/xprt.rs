@@ -1,5 +1,6 @@
 //! A transport as the program knows it, and which `SVCXPRT` each of its calls is given.
 
+use super::context::Context;
 use super::handle::{Handle, set_caller};
 use super::ops::OPS;
 use super::places::Places;
@@ -25,6 +26,7 @@ pub struct Xprt {
     own: ManuallyDrop<Handle>,
     pub(super) places: Places,
     pub lend: AtomicBool,
+    pub context: Context,
     /// Its own handle has a call that came through `SVC_RECV`.
     received: AtomicBool,
     /// Its own handle's last call may be overlapped, and so no other client's may displace it.
@@ -77,6 +79,7 @@ impl Xprt {
             own: ManuallyDrop::new(Handle::described(place, parts, description)),
             places: Places::new(),
             lend: lend.into(),
+            context: Context::default(),
             received: false.into(),
             overlapped: false.into(),
             programs: None,
@@ -218,6 +221,10 @@ impl Xprt {
     pub(super) unsafe fn close(&self, endpoint: &Arc<Endpoint>, fd: RawFd) {
         if self.own.slot().detach() {
             endpoint.close((fd >= 0).then(|| OwnedFd::from_raw_fd(fd)));
+            // A program that receives calls itself will not say that the last is over.
+            if !self.is_wrapped() || !event_loop::is_this_thread_looping() {
+                self.finish_own(endpoint);
+            }
         }
     }
 }
@@ -239,7 +246,11 @@ impl Service for Xprt {
     }
 
     fn derive(&self, description: &Description) -> Box<dyn Service> {
-        Box::new(Self::new(description, self.lend.load(Relaxed)))
+        let mut xprt = Self::new(description, self.lend.load(Relaxed));
+        if description.is_second_stream {
+            xprt.context = self.context.share();
+        }
+        Box::new(xprt)
     }
 
     #[inline]
@@ -281,6 +292,10 @@ impl Service for Xprt {
     fn destroy(&self, endpoint: &Arc<Endpoint>) {
         // SAFETY: as above.
         unsafe { self.close(endpoint, (*self.own.c()).xp_fd) };
+    }
+
+    fn ended(&self) {
+        self.context.end();
     }
 
     fn list(&self, fd: RawFd, listing: Listing) {

@@ -7,6 +7,7 @@
 //! The item's number travels to that Send as its span's tag, which a patched item has lost.
 
 use super::layout::{Progress, Shared, in_arena};
+use crate::budget::{Charge, Term};
 use crate::config::config;
 use crate::message::Part;
 use crate::pool::{Heap, Span};
@@ -17,7 +18,6 @@ use crate::wire::rpcrdma::Segment;
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// The receiver follows by this many bytes.
@@ -26,26 +26,6 @@ const STEP: usize = 32 << 10;
 const STRIDE: usize = 128 << 10;
 /// Room for the bytes of an item that follow its last whole word.
 const TAIL: usize = 3;
-
-/// The bytes that the process has set aside for copies which no Send has confirmed. A peer need only
-/// claim to have written them, so past the limit no copy is begun.
-static RESERVED: AtomicUsize = AtomicUsize::new(0);
-const MOST_RESERVED: usize = super::LONGEST_MESSAGE;
-
-struct Reservation(usize);
-
-impl Reservation {
-    fn new(len: usize) -> Option<Self> {
-        let add = |all: usize| Some(all + len).filter(|&all| all <= MOST_RESERVED);
-        RESERVED.fetch_update(Relaxed, Relaxed, add).ok().map(|_| Self(len))
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        RESERVED.fetch_sub(self.0, Relaxed);
-    }
-}
 
 /// The sender's side. It holds the last item's number, and publishes one item at a time.
 #[derive(Default)]
@@ -79,7 +59,8 @@ pub struct EarlyCopy {
     mapping: Arc<Mapping>,
     /// As much of it as has been copied.
     bytes: Part,
-    _reservation: Option<Reservation>,
+    /// A peer need only claim to be writing, so no copy is begun without room in the memory budget.
+    _charge: Charge,
 }
 
 impl EarlyCopy {
@@ -158,14 +139,22 @@ impl Reader {
         (self.number, self.copy) = (number, None);
         self.copy = item.and_then(|item| {
             let destination = self.destinations.iter().find(|(chunk, _)| is_in(&item, *chunk));
-            let (_reservation, bytes) = match destination {
-                Some((_, span)) if item.len() <= span.len() => (None, Part::Lent(span.slice(0..0))),
+            let (_charge, bytes) = match destination {
+                Some((_, span)) if item.len() <= span.len() => {
+                    (Charge::NONE, Part::Lent(span.slice(0..0)))
+                }
                 _ => (
-                    Some(Reservation::new(item.len())?),
+                    Charge::new(item.len(), Term::Brief)?,
                     Part::Heap(Heap::with_capacity(item.len() + TAIL).ok()?),
                 ),
             };
-            Some(EarlyCopy { mapping: shared.reaching(item.end).ok()?, bytes, item, _reservation })
+            let mapping = shared.reaching(item.end).ok()?;
+            shared.touch(item.clone(), Term::Lasting).then_some(EarlyCopy {
+                mapping,
+                bytes,
+                item,
+                _charge,
+            })
         });
     }
 

@@ -1,6 +1,8 @@
 //! Where everything is in the mapping. Both peers must agree, so a change needs a new
 //! [version](crate::wire::control::VERSION) of the protocol.
 
+use super::resident::Resident;
+use crate::budget::{self, Term};
 use crate::fabric::INLINE_SIZE;
 use crate::pool::Span;
 use crate::sys::limits::check_address_space;
@@ -92,7 +94,26 @@ pub struct Shared {
     /// How far the file has been asked for since the last [`trim`](Self::trim), and before it.
     reach: AtomicUsize,
     earlier_reach: AtomicUsize,
+    /// A client's stays empty: the arena holds only its own calls and their replies.
+    resident: Mutex<Resident>,
     pub side: Side,
+}
+
+/// How many files the process has mapped.
+static MAPPED: AtomicUsize = AtomicUsize::new(0);
+
+/// Fails if the rings of one link more could take too much of a control group's memory.
+pub fn check_rings() -> io::Result<()> {
+    if (MAPPED.load(Relaxed) + 1) * size_of::<Front>() <= budget::most_for_rings() {
+        return Ok(());
+    }
+    Err(io::Error::other("the control group's memory limit has no room for more links"))
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        MAPPED.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Shared {
@@ -102,8 +123,26 @@ impl Shared {
         let front = map(size_of::<Front>())?;
         // Valgrind and some sandboxes make no views.
         let front = if front.view(page_size()).is_ok() { front } else { map(SIZE)? };
-        let (view, reach, earlier_reach) = Default::default();
-        Ok(Self { front: front.into(), view, reach, earlier_reach, side })
+        let (view, reach, earlier_reach, resident) = Default::default();
+        MAPPED.fetch_add(1, Relaxed);
+        Ok(Self { front: front.into(), view, reach, earlier_reach, resident, side })
+    }
+
+    /// Must come before the pages of `range` are used. False if the memory budget has no room for them.
+    pub fn touch(&self, range: Range<usize>, term: Term) -> bool {
+        self.side == Side::Client || self.resident.lock().touch(range, term)
+    }
+
+    pub fn may_touch(&self, range: Range<usize>) -> bool {
+        self.side == Side::Client || self.resident.lock().has_room(range)
+    }
+
+    /// A mapping that reaches `end`, and that no other use shares.
+    pub fn separate(&self, end: usize) -> io::Result<Arc<Mapping>> {
+        match self.front.len() {
+            SIZE => Ok(self.front.clone()),
+            _ => Ok(check_address_space(end).and_then(|()| self.front.view(end))?.into()),
+        }
     }
 
     /// A mapping of the file that reaches `end`, which is at most [`SIZE`].
@@ -113,12 +152,7 @@ impl Shared {
         if let Some(view) = view.as_ref().filter(|view| view.len() >= end) {
             return Ok(view.clone());
         }
-        let len = end.next_power_of_two().min(SIZE);
-        let new = match self.front.len() {
-            SIZE => self.front.clone(),
-            _ => check_address_space(len).and_then(|()| self.front.view(len))?.into(),
-        };
-        Ok(view.insert(new).clone())
+        Ok(view.insert(self.separate(end.next_power_of_two().min(SIZE))?).clone())
     }
 
     pub fn holds(&self, span: &Span) -> bool {
@@ -147,8 +181,13 @@ impl Shared {
             let start = kept.max(from as usize);
             // Pages that cannot be discarded are merely kept.
             let _ = view.discard(start, view.len() - start);
+            self.resident.lock().forget_from(start);
             self.unused_from().store(from, Release);
             self.earlier_reach.store(start, Relaxed);
+        }
+        // The client still uses some, which a later call will give back.
+        if !self.resident.lock().is_empty() {
+            self.view.lock().get_or_insert(view);
         }
         reach == 0
     }

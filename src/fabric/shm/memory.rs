@@ -2,7 +2,8 @@
 
 use super::arena::Arena;
 use super::early_copy::Writer;
-use super::layout::{Direction, Shared, Side, in_arena};
+use super::layout::{ARENA, Direction, Shared, Side, in_arena};
+use crate::budget::Term;
 use crate::fabric::Memory;
 use crate::pool::{self, Span};
 use crate::sys::{Descriptor, View};
@@ -70,6 +71,30 @@ impl Memory for ShmMemory {
 
     fn longest_message(&self, largest_chunk: usize) -> usize {
         largest_chunk.min(super::LONGEST_MESSAGE)
+    }
+
+    fn is_mapped(&self) -> bool {
+        true
+    }
+
+    fn map_to_read(&self, segment: Segment) -> Option<Span> {
+        let range = in_arena(segment.offset, segment.length)?;
+        // The view must exist, for the pages to be given back through it.
+        let usual = self.shared.reaching(range.end).ok()?;
+        let has_room = self.shared.touch(range.clone(), Term::Lasting);
+        let mapping = if has_room { usual } else { self.shared.separate(range.end).ok()? };
+        Some(Span::shared(mapping, range, None))
+    }
+
+    fn touch(&self, span: &Span, term: Term) -> bool {
+        self.shared.touch(span.offset()..span.offset() + span.len(), term)
+    }
+
+    fn may_write(&self, place: Option<&Span>, len: usize) -> bool {
+        // The client may fetch it into any pages, so it is taken to need those that are used last.
+        let fresh = ARENA.end.saturating_sub(len);
+        let start = place.filter(|place| place.len() >= len).map_or(fresh, Span::offset);
+        self.shared.may_touch(start..start + len)
     }
 
     fn map(&self, segment: Segment) -> Option<Span> {

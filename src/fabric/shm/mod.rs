@@ -11,12 +11,13 @@ mod handshake;
 mod layout;
 mod link;
 mod memory;
+mod resident;
 mod ring;
 #[cfg(test)]
 pub mod tests;
 
 pub use handshake::{ConnectRequest, Connector, Listener};
-pub use layout::CELLS as CREDITS;
+pub use layout::{CELLS as CREDITS, check_rings};
 
 /// A longer message travels in pieces, or by the stream.
 pub fn largest_chunk() -> usize {

@@ -77,9 +77,10 @@ fn an_early_copy_is_used_unless_its_item_was_patched() {
 }
 
 #[test]
-fn an_item_that_is_longer_than_any_message_is_not_copied_early() {
+fn an_item_that_the_budget_has_no_room_for_is_not_copied_early() {
     let (client, mut server) = connect();
-    let bytes = vec![0; super::LONGEST_MESSAGE + 1];
+    let bytes = vec![0; 1 << 20];
+    crate::budget::tests::LARGEST.set(bytes.len() - 1);
     let mut span = client.memory().stage(bytes.len()).unwrap();
     client.memory().fill(&mut span, (&bytes).into());
     assert!(server.receive().unwrap().is_none() && !server.is_receiving());
@@ -123,4 +124,14 @@ fn the_calls_of_an_ended_link_stay_as_they_were() {
     drop((client, spans));
     memory.stage(100_000).unwrap().write(0, &[0; 100_000]);
     assert!(seen.iter().zip(&calls).all(|(seen, call)| seen.view().to_vec() == *call));
+}
+
+/// Tells the peer that all of an item of `len` bytes has been written.
+pub fn claim_item(memory: &dyn crate::fabric::Memory, len: u64) {
+    use std::sync::atomic::Ordering::Release;
+    let memory: &super::memory::ShmMemory = (memory as &dyn std::any::Any).downcast_ref().unwrap();
+    let outgoing = memory.shared.outgoing();
+    outgoing.early_copy.0.item.store((super::layout::ARENA.start as u64) << 32 | len, Release);
+    outgoing.early_copy.0.written.store(1 << 32 | len, Release);
+    memory.wake_peer(outgoing);
 }

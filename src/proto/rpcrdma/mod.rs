@@ -8,6 +8,7 @@ mod credits;
 mod destination;
 mod exchanges;
 mod offer;
+mod pieces;
 mod placement;
 mod pull;
 mod push;
@@ -19,9 +20,9 @@ mod staging;
 mod tests;
 mod unconfirmed;
 
-pub use pull::{Pull, Unread};
+pub use pull::Pull;
 pub use requester::{Outcome, Requester, Transfer};
-pub use responder::{Arrived, Delivery, Responder};
+pub use responder::{Arrived, Delivery, Missing, Responder};
 pub use reverse::{Answer, REVERSE_CREDITS, ReverseRequester, ReverseResponder};
 pub use staging::Staging;
 

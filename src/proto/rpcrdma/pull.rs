@@ -86,7 +86,7 @@ impl Pull {
         for chunk in chunks(reads) {
             let mut bytes = Message::default();
             let mapped: Option<Vec<Span>> =
-                chunk.iter().map(|segment| memory.map(segment.target)).collect();
+                chunk.iter().map(|segment| memory.map_to_read(segment.target)).collect();
             if let Some(spans) = mapped {
                 spans.into_iter().for_each(|span| link.take_chunk(span, &mut bytes));
             } else {

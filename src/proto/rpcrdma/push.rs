@@ -1,5 +1,6 @@
 //! Writing a reply into the chunks that the requester offered (RFC 8166, section 3.4.6).
 
+use crate::budget::Term;
 use crate::fabric::{Link, Memory};
 use crate::message::{Message, count_copy};
 use crate::pool::Span;
@@ -39,6 +40,15 @@ pub fn push(
             let len = range.len().min(segment.length as usize - used).min(memory.largest_chunk());
             let now = range.start..range.start + len;
             let bytes = part.view().slice(now.clone());
+            if mapped
+                .as_ref()
+                .is_some_and(|remote| !memory.touch(&remote.slice(used..used + len), Term::Brief))
+            {
+                return Err(io::Error::new(
+                    io::ErrorKind::OutOfMemory,
+                    "the memory budget is used up",
+                ));
+            }
             match (&mapped, part.span()) {
                 (Some(_), Some(span)) if memory.admit(span) => {
                     link.write(span.slice(now), segment.slice(used, len))?

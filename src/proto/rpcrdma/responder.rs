@@ -1,13 +1,15 @@
 //! The server's end: calls that are arriving, calls that are open, and replies on their way.
 
 use super::binding::{self, Binding};
+use super::pieces::{Answer, Pieces};
 use super::placement::Offered;
 use super::pull::{self, Pull, Unread};
 use super::push::{Writes, push};
 use super::unconfirmed::Unconfirmed;
 use super::{REVERSE_CREDITS, ReverseRequester, Staging, Terms, encoded, send_plain};
+use crate::budget::{self, Charge, Term};
 use crate::fabric::{Link, Memory, Serial};
-use crate::message::{Message, Part, count_copy};
+use crate::message::{Message, TailBuffer};
 use crate::pool::{Heap, Span};
 use crate::queue::Queue;
 use crate::wire::control::CallNumber;
@@ -31,7 +33,13 @@ pub struct Arrived {
     /// The Reply chunk itself, where the fabric maps it: the reply can be encoded in place.
     pub reply_place: Option<Box<Span>>,
     /// If there is this, the message is only the start of the call.
-    pub unread: Option<Box<Unread>>,
+    pub missing: Option<Box<Missing>>,
+}
+
+/// The rest of a call that has been accepted without it.
+pub enum Missing {
+    Chunks(Unread),
+    Pieces(TailBuffer),
 }
 
 pub enum Delivery {
@@ -52,6 +60,15 @@ struct Arrival {
     pull: Option<Pull>,
     /// Its chunks are to be read on demand, so its pull is empty.
     is_unread: bool,
+    /// For the memory that its chunks are read into.
+    charge: Charge,
+}
+
+impl Arrival {
+    /// How much memory its chunks need.
+    fn len(&self, memory: &dyn Memory) -> usize {
+        if memory.is_mapped() { 0 } else { pull::chunk_len(&self.header.reads) }
+    }
 }
 
 struct Open {
@@ -77,13 +94,15 @@ pub struct Responder {
     /// Calls are accepted in order, so these wait for the first one's chunks.
     arriving: VecDeque<Arrival>,
     /// The pieces so far of a call that comes in several.
-    pieces: Option<Message>,
+    pieces: Option<Box<Pieces>>,
     accepted: CallNumber,
     open: VecDeque<Open>,
     held: Vec<Held>,
     unconfirmed: Unconfirmed,
     /// An error that came up outside [`take_all`](Self::take_all), which reports it.
     failure: Option<io::Error>,
+    /// Whether its calls cannot start now, so that their chunks are to stay with the requester.
+    pub is_paused: bool,
     pub reverse: Option<Box<ReverseRequester>>,
 }
 
@@ -103,6 +122,7 @@ impl Responder {
             held,
             unconfirmed,
             failure,
+            is_paused: false,
             reverse: None,
         }
     }
@@ -143,9 +163,18 @@ impl Responder {
         self.held.iter().any(|held| held.xid == xid)
     }
 
+    /// The bytes of long replies that the requester has yet to take.
+    pub fn unsent(&self) -> usize {
+        let held = self.held.iter().map(|held| held.message.len() - held.fetched);
+        held.sum::<usize>() + self.unconfirmed.long_bytes()
+    }
+
     /// Whether a reply could be lost if the process ended now.
     pub fn owes_replies(&self, link: &dyn Link) -> bool {
-        !self.held.is_empty() || self.unconfirmed.any_after(link.finished())
+        let early = self.pieces.as_ref().and_then(|pieces| pieces.early.as_ref());
+        !self.held.is_empty()
+            || self.unconfirmed.any_after(link.finished())
+            || early.is_some_and(|early| matches!(early.answer, Answer::Reply(_)))
     }
 
     /// Whether a call waits for memory. Nothing will announce that there is some, so poll again.
@@ -224,7 +253,7 @@ impl Responder {
                 number,
                 message: std::mem::take(send),
                 reply_place: None,
-                unread: None,
+                missing: None,
             });
             return Ok(true);
         }
@@ -240,17 +269,18 @@ impl Responder {
     ) -> io::Result<()> {
         while self.start_pull(link)? {
             has_changed = true;
-            let Arrival { header, inline, pull, is_unread } =
+            let Arrival { header, inline, pull, is_unread, charge } =
                 self.arriving.pop_front().expect("not empty");
-            let (message, unread) = match pull.filter(|_| !header.reads.is_empty()) {
+            let (mut message, missing) = match pull.filter(|_| !header.reads.is_empty()) {
                 _ if is_unread => {
                     let unread = Unread { reads: header.reads.clone(), inline };
-                    (unread.inline.slice(0..unread.start())?, Some(unread.into()))
+                    (unread.inline.slice(0..unread.start())?, Some(Missing::Chunks(unread).into()))
                 }
                 Some(pull) => (pull.assemble(inline)?, None),
                 None => (inline, None),
             };
-            self.accept(link, header, (message, unread), deliver)?;
+            message.set_charge(charge);
+            self.accept(link, header, (message, missing), deliver)?;
         }
         if has_changed { self.read_ahead(link) } else { Ok(()) }
     }
@@ -258,18 +288,29 @@ impl Responder {
     /// Starts on the chunks of later arrivals, as far as there is locked memory for them.
     fn read_ahead(&mut self, link: &mut dyn Link) -> io::Result<()> {
         let mut room = READ_AHEAD * self.memory.largest_chunk();
-        for (index, Arrival { header, pull, .. }) in self.arriving.iter_mut().enumerate() {
-            let Some(left) = room.checked_sub(pull::chunk_len(&header.reads)) else { break };
+        for (index, arrival) in self.arriving.iter_mut().enumerate() {
+            let Some(left) = room.checked_sub(pull::chunk_len(&arrival.header.reads)) else {
+                break;
+            };
             room = left;
-            if pull.is_some() {
+            if arrival.pull.is_some() {
                 continue;
             }
-            if index == 0 || link.is_backlogged() {
+            if index == 0 || link.is_backlogged() || self.is_paused {
                 break;
             }
-            match Pull::start(link, &*self.memory, &header.reads, false, &Message::default()) {
+            let Some(charge) = Charge::new(arrival.len(&*self.memory), Term::Lasting) else {
+                break;
+            };
+            match Pull::start(
+                link,
+                &*self.memory,
+                &arrival.header.reads,
+                false,
+                &Message::default(),
+            ) {
                 Err(error) if error.kind() == io::ErrorKind::OutOfMemory => break,
-                started => *pull = Some(started?),
+                started => (arrival.pull, arrival.charge) = (Some(started?), charge),
             }
         }
         Ok(())
@@ -354,10 +395,12 @@ impl Responder {
         self.check_credit()?;
         inline.skip(inline.len() - inline_len);
         let is_unread = header.kind == Kind::Msg
-            && header.reads.first().is_some_and(|first| self.memory.map(first.target).is_none())
+            && !header.reads.is_empty()
+            && !self.memory.is_mapped()
+            && self.pieces.is_none()
             && binding::is_read_on_demand(inline.head());
         let pull = is_unread.then(Pull::default);
-        self.arriving.push_back(Arrival { header, inline, pull, is_unread });
+        self.arriving.push_back(Arrival { header, inline, pull, is_unread, charge: Charge::NONE });
         Ok(())
     }
 
@@ -406,35 +449,56 @@ impl Responder {
             || self.unconfirmed.any_longer_than(self.terms.send_inline);
         let Some(arrival) = self.arriving.front_mut() else { return Ok(false) };
         if arrival.pull.is_none() {
+            let charge = match arrival.len(&*self.memory) {
+                ..=Heap::SMALL => Some(Charge::NONE),
+                _ if self.is_paused && self.pieces.is_none() => {
+                    Charge::new(arrival.len(&*self.memory), Term::Lasting)
+                }
+                // A piece is copied out at once, and its handler may be waiting for it.
+                len if self.pieces.as_ref().is_some_and(|it| it.early.is_some()) => {
+                    (!self.pieces.as_ref().is_some_and(|it| it.waits_for_decoder()))
+                        .then(|| Charge::regardless(len))
+                }
+                len => Charge::or_overdraft(len),
+            };
+            let Some(charge) = charge else { return Ok(false) };
             let reads = &arrival.header.reads;
             match Pull::start(link, &*self.memory, reads, true, &Message::default()) {
                 Err(error) if error.kind() == io::ErrorKind::OutOfMemory && hopeful => {}
-                started => arrival.pull = Some(started?),
+                started => (arrival.pull, arrival.charge) = (Some(started?), charge),
             }
         }
-        Ok(arrival.pull.as_ref().is_some_and(|pull| pull.serial <= link.finished()))
+        Ok(arrival.pull.as_ref().is_some_and(|pull| pull.serial <= link.finished())
+            && !self.pieces.as_ref().is_some_and(|pieces| pieces.waits_for_decoder()))
     }
 
     fn accept(
         &mut self,
         link: &mut dyn Link,
         header: Header,
-        (mut message, unread): (Message, Option<Box<Unread>>),
+        (mut message, missing): (Message, Option<Box<Missing>>),
         deliver: &mut impl FnMut(Arrived),
     ) -> io::Result<()> {
+        let mut early = None;
         if header.kind == Kind::Piece || self.pieces.is_some() {
-            let pieces = self.pieces.get_or_insert_default();
-            if pieces.len() + message.len() > self.terms.max_message {
-                return Err(Malformed("a call is longer than RDMARPC_MAX_MESSAGE").into());
-            }
-            for slice in message.all_slices() {
-                count_copy(slice.len());
-                pieces.push(Part::Heap(Heap::copy_of(slice)?));
-            }
-            if header.kind == Kind::Piece {
+            let (mut pieces, len) = (self.pieces.take().unwrap_or_default(), message.len());
+            let added = pieces.add(&std::mem::take(&mut message), self.terms.max_message);
+            if header.kind == Kind::Piece || added.is_err() {
+                let pieces = self.pieces.insert(pieces);
+                added?;
+                if pieces.is_full(len) {
+                    let (number, (message, tail)) =
+                        (self.accepted, pieces.take_start(self.accepted));
+                    self.accepted.0 += 1;
+                    let missing = Some(Missing::Pieces(tail).into());
+                    deliver(Arrived { number, message, reply_place: None, missing });
+                }
                 return self.answer(link, header.xid, Kind::Taken);
             }
-            message = self.pieces.take().unwrap_or_default();
+            match pieces.finish() {
+                Ok(whole) => message = whole,
+                Err(accepted) => early = Some(accepted),
+            }
         }
         let sole_handle = header.sole_handle().filter(|_| !self.terms.extended);
         let Header { xid, writes, reply, .. } = header;
@@ -446,9 +510,29 @@ impl Responder {
         let binding = is_bound.then(|| Binding::of(&message)).flatten();
         let offered = (reply.is_some() || !writes.is_empty() || sole_handle.is_some())
             .then(|| Box::new(Offered { writes, binding, reply, sole_handle }));
-        let number = self.open_call(xid, offered);
-        deliver(Arrived { number, message, reply_place, unread });
+        let Some((number, answer)) = early else {
+            let number = self.open_call(xid, offered);
+            deliver(Arrived { number, message, reply_place, missing });
+            return Ok(());
+        };
+        self.open.push_back(Open { number, xid, offered });
+        match answer {
+            Answer::NotYet => {}
+            Answer::Declined => self.decline(link, number),
+            Answer::Reply(reply) => {
+                if let Delivery::Returned(reply) = self.reply(link, number, reply) {
+                    self.unconfirmed.push(Serial(u64::MAX), reply);
+                    return Err(io::Error::other("it has no room for a reply"));
+                }
+            }
+        }
         Ok(())
+    }
+
+    /// The answer of the call `number`, if that has yet to come whole and has had none.
+    fn early_answer(&mut self, number: CallNumber) -> Option<&mut Answer> {
+        let early = self.pieces.as_mut()?.early.as_mut().filter(|early| early.number == number)?;
+        matches!(early.answer, Answer::NotYet).then_some(&mut early.answer)
     }
 
     #[inline(always)]
@@ -464,7 +548,9 @@ impl Responder {
 
     /// Gives up a call without a reply. An rdmarpc peer gets its credit back.
     pub fn decline(&mut self, link: &mut dyn Link, number: CallNumber) {
-        if let Some(open) = self.close_call(number).filter(|_| self.terms.extended)
+        if let Some(answer) = self.early_answer(number) {
+            *answer = Answer::Declined;
+        } else if let Some(open) = self.close_call(number).filter(|_| self.terms.extended)
             && let Err(error) = self.answer(link, open.xid, Kind::Taken)
         {
             self.fail(link, error);
@@ -502,6 +588,15 @@ impl Responder {
         number: CallNumber,
         mut message: Message,
     ) -> Delivery {
+        if let Some(answer) = self.early_answer(number) {
+            // The requester may send no more pieces, and then only the stream's backlog bounds the wait.
+            if message.len() > Heap::SMALL || message.make_private().is_err() {
+                *answer = Answer::Declined;
+                return Delivery::Returned(message);
+            }
+            *answer = Answer::Reply(message);
+            return Delivery::Sent;
+        }
         let Some(open) = self.close_call(number) else { return Delivery::Returned(message) };
         self.announce();
         let (xid, offered) = (open.xid, open.offered.map(|offered| *offered).unwrap_or_default());
@@ -509,16 +604,26 @@ impl Responder {
         let (answer, delivery) =
             match offered.transmit(link, &*self.memory, &self.terms, start, &message) {
                 Ok(Some(serial)) => {
+                    let is_kept = serial > link.finished() && message.len() > Heap::SMALL;
+                    if is_kept && !message.borrows() {
+                        message.charge_in_full();
+                    }
                     let delivery = match message.borrows() {
                         true => Delivery::Borrowing(serial),
-                        false if link.is_backlogged() => Delivery::Backlogged(serial),
+                        false
+                            if link.is_backlogged()
+                                || is_kept && !budget::has_room(0, Term::Brief) =>
+                        {
+                            Delivery::Backlogged(serial)
+                        }
                         false => Delivery::Sent,
                     };
                     self.keep(link, serial, message);
                     return delivery;
                 }
                 _ if !self.terms.extended => (Kind::Error(ERR_CHUNK), Delivery::Returned(message)),
-                Ok(None) if self.may_hold_more() && message.make_private().is_ok() => {
+                Ok(None) if self.may_hold(message.len()) && message.make_private().is_ok() => {
+                    message.charge_in_full();
                     let outgrown = Kind::Outgrown(message.len() as u32);
                     self.held.push(Held { xid, message, fetched: 0 });
                     (outgrown, Delivery::Held(xid))
@@ -535,8 +640,11 @@ impl Responder {
         delivery
     }
 
-    fn may_hold_more(&self) -> bool {
-        self.held.iter().map(|held| held.message.len()).sum::<usize>() < MAX_HELD
+    /// The first may be of any length, since its handler can wait for it to leave.
+    fn may_hold(&self, len: usize) -> bool {
+        let held = self.held.iter().map(|held| held.message.len()).sum::<usize>();
+        self.memory.may_write(None, len)
+            && (held == 0 || held < MAX_HELD && budget::has_room(len, Term::Lasting))
     }
 
     #[inline(always)]
@@ -579,6 +687,24 @@ impl Responder {
         !self.arriving.is_empty()
     }
 
+    pub fn pieces_received(&self) -> usize {
+        self.pieces.as_ref().map_or(0, |pieces| pieces.len)
+    }
+
+    /// Whether a decoder would find nothing more of a call that comes in pieces.
+    pub fn awaits_piece(&self) -> bool {
+        self.pieces.as_ref().is_some_and(|pieces| !pieces.waits_for_decoder())
+    }
+
+    /// How many calls have begun to come, and have not been accepted.
+    pub fn arrivals(&self) -> usize {
+        let is_piece = |arrival: &Arrival| arrival.header.kind == Kind::Piece;
+        let whole = self.arriving.iter().filter(|it| !is_piece(it)).count();
+        let lacks_last = self.arriving.back().map_or(self.pieces.is_some(), is_piece);
+        let early = self.pieces.as_ref().is_some_and(|pieces| pieces.early.is_some());
+        whole + usize::from(lacks_last) - usize::from(early)
+    }
+
     /// Ends the link, and returns the calls that came whole but were not accepted.
     pub fn take_stranded(&mut self, link: &mut dyn Link) -> Vec<Message> {
         link.abort();
@@ -589,7 +715,7 @@ impl Responder {
             let reader = &mut Reader::new(inline.head());
             let header = Header::read(reader).ok()?;
             inline.skip(inline.len() - reader.rest().len());
-            Some(Arrival { header, inline, pull: None, is_unread: false })
+            Some(Arrival { header, inline, pull: None, is_unread: false, charge: Charge::NONE })
         });
         let is_whole =
             |arrival: &Arrival| arrival.header.kind == Kind::Msg && arrival.header.reads.is_empty();
@@ -602,6 +728,11 @@ impl Responder {
         link.abort();
         self.unconfirmed.confirm(link.finished());
         let unconfirmed = self.unconfirmed.into_replies();
-        (self.accepted, unconfirmed.chain(self.held.into_iter().map(|held| held.message)).collect())
+        let early = self.pieces.and_then(|pieces| match pieces.early?.answer {
+            Answer::Reply(reply) => Some(reply),
+            _ => None,
+        });
+        let held = self.held.into_iter().map(|held| held.message);
+        (self.accepted, unconfirmed.chain(held).chain(early).collect())
     }
 }

@@ -31,6 +31,13 @@ impl Unconfirmed {
         self.0.iter().any(|(_, kept)| matches!(kept, Kept::Whole(reply) if reply.len() > len))
     }
 
+    /// Of those that did not go inline.
+    pub fn long_bytes(&self) -> usize {
+        let len =
+            |(_, kept): &(_, Kept)| if let Kept::Whole(reply) = kept { reply.len() } else { 0 };
+        self.0.iter().map(len).filter(|&len| len > crate::fabric::INLINE_SIZE).sum()
+    }
+
     #[inline(always)]
     pub fn push(&mut self, serial: Serial, reply: Message) {
         if self.0.capacity() == 0 {

@@ -36,6 +36,10 @@ pub struct Callbacks {
 }
 
 impl Callbacks {
+    pub fn are_awaited(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+
     fn pop(&mut self) -> Option<(Xid, Message)> {
         self.queue.pop_front().inspect(|(_, message)| self.queued_bytes -= message.len())
     }

@@ -1,6 +1,6 @@
 //! The control program: making a connection's link, and ending it without losing a call.
 
-use super::{Action, Call, Life, ServerSession};
+use super::{Action, Life, ServerSession};
 use crate::fabric::Link;
 use crate::message::Message;
 use crate::proto::rpcrdma::{Responder, Terms};
@@ -74,9 +74,9 @@ impl ServerSession {
                     None => return self.send(Record::control(Notice::Lost(xid).write())),
                 };
                 self.stranded.clear();
-                self.send_unconfirmed();
-                self.on_demand.note_resent(id, number, &record, prefix_len);
-                if record.len() == prefix_len || number < first_unaccepted {
+                self.send_unconfirmed(Some(id));
+                self.on_demand.note_resent(id, number, &mut record, prefix_len);
+                if record.len() <= prefix_len || number < first_unaccepted {
                     return;
                 }
                 record.skip(prefix_len);
@@ -85,12 +85,7 @@ impl ServerSession {
                 }
             }
         }
-        self.streamed += 1;
-        self.ready.push_back(Call {
-            message: record,
-            ticket: None,
-            noticed: crate::sys::Time::ZERO,
-        });
+        self.keep_streamed(record);
     }
 
     #[inline]
@@ -157,6 +152,7 @@ impl ServerSession {
         self.end_link(link, None);
         let terms = Terms { max_message: self.max_call, ..terms };
         self.responder = Some((Responder::new(&mut **link.insert(made), terms), id));
+        self.update_blocked();
         true
     }
 
@@ -192,8 +188,10 @@ impl ServerSession {
         self.ended_links.iter().find(|(ended, _)| *ended == id).map(|(_, number)| *number)
     }
 
-    pub(super) fn send_unconfirmed(&mut self) {
-        for reply in std::mem::take(&mut self.unconfirmed) {
+    /// Those of one link, or of all.
+    pub(super) fn send_unconfirmed(&mut self, link: Option<LinkId>) {
+        let of_link = |(its, _): &mut (LinkId, Message)| link.is_none_or(|link| link == *its);
+        for (_, reply) in self.unconfirmed.extract_if(.., of_link).collect::<Vec<_>>() {
             self.send(Record::of(reply));
         }
     }
@@ -212,13 +210,16 @@ impl ServerSession {
         let reverse = responder.reverse.take();
         let (accepted, replies) = responder.close(&mut *link);
         self.remember(id, accepted);
-        self.unconfirmed.extend(replies);
+        self.unconfirmed.extend(replies.into_iter().map(|reply| (id, reply)));
         let by_client = cause.is_some_and(|error| error.kind() == io::ErrorKind::ConnectionReset);
         // They may wait for long, so not in the program's memory or the pool's.
-        let copy =
-            |reply: &mut Message| Message::copy_of(&reply.to_vec()).map(|copy| *reply = copy);
+        let copy = |(_, reply): &mut (LinkId, Message)| {
+            *reply = reply.private_copy()?;
+            reply.charge_in_full();
+            io::Result::Ok(())
+        };
         if !by_client || self.unconfirmed.iter_mut().try_for_each(copy).is_err() {
-            self.send_unconfirmed();
+            self.send_unconfirmed(Some(id));
         }
         // A client that leaves ends its link first, and needs neither word nor a line in the log.
         let cause = cause.filter(|_| !by_client);

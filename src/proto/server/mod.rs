@@ -13,9 +13,10 @@ pub use on_demand::{OnDemand, Resent};
 
 use super::rpcrdma::{Arrived, Delivery, Responder, Staging, Terms};
 use super::{LinkSlot, MAX_BACKLOG, Record};
+use crate::budget::{self, Charge, Term};
 use crate::fabric::{Link, MAX_RECEIVES, Serial};
 use crate::message::Message;
-use crate::pool::Span;
+use crate::pool::{Heap, Span};
 use crate::sys::{Time, cold_path};
 use crate::wire::Malformed;
 use crate::wire::control::{CallNumber, ControlCall, LinkId, OVERLAP_XID};
@@ -25,8 +26,8 @@ use callbacks::Callbacks;
 use std::collections::VecDeque;
 use std::io;
 
-/// The most calls, and bytes of them, that are taken from the stream to reach what lies behind.
-const READ_AHEAD: (usize, usize) = (1024, 64 << 20);
+/// What a call that waits takes beside its bytes.
+const CALL_OVERHEAD: usize = 160;
 
 /// Names an open call of a link. It must be [answered](ServerSession::reply) or
 /// [declined](ServerSession::decline).
@@ -132,6 +133,8 @@ pub enum Leaving {
     Backlogged(LinkId, Serial),
     /// It outgrew its chunk, and the client is to fetch it.
     Outgrown(LinkId, Xid),
+    /// Not a reply: a handler waits for the next piece of its call.
+    Piece(LinkId),
     /// Every reply so far.
     All,
 }
@@ -165,12 +168,23 @@ pub struct ServerSession {
     backlog: Option<usize>,
     /// Whether those are so many that no call starts.
     is_backlogged: bool,
+    /// Whether the runtime has its calls wait.
+    is_paused: bool,
+    /// Either of those two.
+    is_blocked: bool,
+    /// For the short calls that have been read ahead, to reach a record behind them.
+    read_ahead: Charge,
+    /// How many calls have started, and how many will have when it has been drained.
+    started: u64,
+    last_to_start: u64,
     /// The control calls that have been answered since.
     unread_answers: usize,
     max_call: usize,
     ready: VecDeque<Call>,
     /// How many of those came by the stream.
     streamed: usize,
+    /// Their bytes that have no charge of their own.
+    streamed_bytes: usize,
     /// Calls whose handlers have not returned.
     running: usize,
     /// There is one while the connection has a link.
@@ -181,8 +195,8 @@ pub struct ServerSession {
     /// The latest links that have ended, each with the first call that it did not accept.
     ended_links: VecDeque<(LinkId, CallNumber)>,
     /// Replies that a client may have lacked when it closed its link. It has them unless it fails
-    /// over, and the socket may be put to another use, so they wait for a `RESEND`.
-    unconfirmed: Vec<Message>,
+    /// over, and the socket may be another process's by now, so they wait for a `RESEND` of their link.
+    unconfirmed: Vec<(LinkId, Message)>,
     /// Calls that had come whole, but not been accepted, when the link ended. A client that is
     /// still there sends them again, but one that has left counts its one-way calls as delivered.
     stranded: Vec<Message>,
@@ -208,10 +222,16 @@ impl ServerSession {
             holds_notice: false,
             backlog: Some(0),
             is_backlogged: false,
+            is_paused: false,
+            is_blocked: false,
+            read_ahead: Charge::NONE,
+            started: 0,
+            last_to_start: u64::MAX,
             unread_answers: 0,
             max_call,
             ready: VecDeque::new(),
             streamed: 0,
+            streamed_bytes: 0,
             running: 0,
             responder: None,
             links_offered: 0,
@@ -238,7 +258,7 @@ impl ServerSession {
 
     #[inline(always)]
     pub fn status(&self) -> Status {
-        if self.life != Life::Open || self.is_backlogged {
+        if self.life != Life::Open || self.is_blocked {
             return self.status_if_not_open();
         }
         match () {
@@ -255,7 +275,7 @@ impl ServerSession {
             Life::Dead => Status::Closed,
             Life::Ending if self.ready.is_empty() && self.running + backlog == 0 => Status::Closed,
             Life::Ending if self.ready.is_empty() => Status::Blocked,
-            _ if self.is_backlogged || self.running > 0 && !self.workers => Status::Blocked,
+            _ if self.is_blocked || self.running > 0 && !self.workers => Status::Blocked,
             _ => Status::Ready,
         }
     }
@@ -271,16 +291,75 @@ impl ServerSession {
     pub fn wants_records(&self) -> bool {
         self.life == Life::Open
             && self.streamed == 0
-            && self.backlog.is_some_and(|backlog| backlog <= MAX_BACKLOG)
+            && self.backlog.is_some()
+            && !self.is_backlogged
     }
 
     /// Whether to read the stream for a thread that needs a record which may come behind calls.
-    pub fn has_room_for_records(&self) -> bool {
-        let waiting = || self.ready.iter().map(|call| call.message.len()).sum::<usize>();
+    pub fn has_room_for_records(&mut self) -> bool {
+        self.read_ahead.set(self.streamed * CALL_OVERHEAD + self.streamed_bytes);
         self.is_open()
             && self.backlog.is_some()
-            && self.streamed < READ_AHEAD.0
-            && waiting() < READ_AHEAD.1
+            && (self.streamed == 0 || budget::has_room(0, Term::Brief))
+    }
+
+    /// How many calls have started.
+    pub fn started(&self) -> u64 {
+        self.started
+    }
+
+    /// The bytes of replies that wait for the client, on the stream and on the link.
+    pub fn unsent(&self) -> usize {
+        self.backlog.unwrap_or(0) + self.responder.as_ref().map_or(0, |(it, _)| it.unsent())
+    }
+
+    /// Whether it has nothing to do for the client, but for calls that are not to start.
+    pub fn is_idle(&self, link: &LinkSlot) -> bool {
+        let has_calls = !self.ready.is_empty()
+            || self.responder.as_ref().is_some_and(|(it, _)| it.arrivals() > 0);
+        (!has_calls || self.is_drained())
+            && self.running + self.unsent() == 0
+            && !self.awaits_callbacks()
+            && link.as_ref().is_none_or(|link| !link.is_backlogged())
+    }
+
+    pub fn awaits_callbacks(&self) -> bool {
+        self.callbacks.as_ref().is_some_and(|callbacks| callbacks.are_awaited())
+    }
+
+    /// How many bytes it has of a call that comes in pieces.
+    pub fn pieces_received(&self) -> usize {
+        self.responder.as_ref().map_or(0, |(it, _)| it.pieces_received())
+    }
+
+    /// While it is paused, no call starts.
+    pub fn pause(&mut self, is_paused: bool) {
+        self.is_paused = is_paused;
+        self.update_blocked();
+    }
+
+    /// No call starts but those that it has, or has begun to get, and `more`.
+    pub fn drain(&mut self, more: usize) {
+        let arriving = self.responder.as_ref().map_or(0, |(it, _)| it.arrivals());
+        self.last_to_start = self.started + (self.ready.len() + arriving + more) as u64;
+        self.update_blocked();
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.last_to_start != u64::MAX
+    }
+
+    /// Whether the last call has started.
+    pub fn is_drained(&self) -> bool {
+        self.started >= self.last_to_start
+    }
+
+    #[cold]
+    fn update_blocked(&mut self) {
+        self.is_blocked = self.is_backlogged || self.is_paused || self.is_drained();
+        if let Some((responder, _)) = &mut self.responder {
+            responder.is_paused = self.is_blocked;
+        }
     }
 
     /// Whether the client may still send.
@@ -332,8 +411,10 @@ impl ServerSession {
     }
 
     fn set_backlog(&mut self, backlog: Option<usize>) {
-        (self.backlog, self.is_backlogged) = (backlog, backlog > Some(MAX_BACKLOG));
+        let is_backlogged = backlog > Some(MAX_BACKLOG) || backlog > Some(0) && budget::is_short();
+        (self.backlog, self.is_backlogged) = (backlog, is_backlogged);
         self.unread_answers *= self.is_backlogged as usize;
+        self.update_blocked();
     }
 
     pub fn stream_ended(&mut self, link: &mut LinkSlot) {
@@ -351,11 +432,17 @@ impl ServerSession {
                 if ControlCall::is_overlap(message.head()) {
                     self.overlaps = true;
                 } else {
-                    self.streamed += 1;
-                    self.ready.push_back(Call { message, ticket: None, noticed: Time::ZERO });
+                    self.keep_streamed(message);
                 }
             }
         }
+    }
+
+    #[inline]
+    fn keep_streamed(&mut self, message: Message) {
+        self.streamed += 1;
+        self.streamed_bytes += message.len().min(Heap::SMALL);
+        self.ready.push_back(Call { message, ticket: None, noticed: Time::ZERO });
     }
 
     /// Handles the link's next message and its finished Reads; false if they brought nothing.
@@ -418,7 +505,7 @@ impl ServerSession {
     /// Whether a call that came now could start at once.
     #[inline(always)]
     pub fn can_start_new(&self) -> bool {
-        self.awaits_calls() && !self.is_backlogged && (self.running == 0 || self.workers)
+        self.awaits_calls() && !self.is_blocked && (self.running == 0 || self.workers)
     }
 
     #[inline(never)]
@@ -459,11 +546,11 @@ impl ServerSession {
         let polled = responder.take_all(
             open,
             received,
-            |Arrived { number, message, reply_place, unread }| {
+            |Arrived { number, message, reply_place, missing }| {
                 if ControlCall::is_overlap(message.head()) {
                     first_notice.get_or_insert(self.ready.len());
                 }
-                let on_demand = unread.map(|unread| self.on_demand.add(id, number, *unread));
+                let on_demand = missing.map(|missing| self.on_demand.add(id, number, *missing));
                 let has_chunks = reply_place.is_some() || on_demand.is_some();
                 let chunks = has_chunks.then(|| Box::new(Chunks { reply_place, on_demand }));
                 let ticket = Some(Ticket { link: id, number, chunks });
@@ -495,7 +582,13 @@ impl ServerSession {
     #[inline]
     pub fn start_call(&mut self, link: &mut LinkSlot) -> Option<Call> {
         let call = self.ready.pop_front()?;
-        self.streamed -= call.ticket.is_none() as usize;
+        if call.ticket.is_none() {
+            self.streamed -= 1;
+            self.streamed_bytes -= call.message.len().min(Heap::SMALL);
+            if !self.read_ahead.is_none() {
+                self.read_ahead.set(self.streamed * CALL_OVERHEAD + self.streamed_bytes);
+            }
+        }
         self.start(link, call)
     }
 
@@ -510,7 +603,10 @@ impl ServerSession {
         if self.told == Some(!self.takes_overlap()) {
             self.tell_of_workers();
         }
-        self.running += 1;
+        (self.running, self.started) = (self.running + 1, self.started + 1);
+        if self.started == self.last_to_start {
+            self.update_blocked();
+        }
         Some(call)
     }
 
@@ -584,6 +680,7 @@ impl ServerSession {
                 by != *id || serial <= link.finished()
             }
             Leaving::Outgrown(by, xid) => by != *id || !responder.holds(xid),
+            Leaving::Piece(by) => by != *id || !responder.awaits_piece(),
             Leaving::All => !responder.owes_replies(link),
         }
     }
@@ -599,7 +696,7 @@ impl ServerSession {
             _ => self.is_slow_to_fetch = true,
         }
         // The handler may never return to read a `RESEND`.
-        self.send_unconfirmed();
+        self.send_unconfirmed(None);
     }
 
     /// A handler has returned without a reply. The credit goes back, and any reply will take the
@@ -639,6 +736,7 @@ impl ServerSession {
 
     pub fn close(&mut self, link: &mut LinkSlot) {
         (self.life, self.ready, self.streamed) = (Life::Dead, VecDeque::new(), 0);
+        (self.streamed_bytes, self.read_ahead) = Default::default();
         self.end_link(link, None);
         (self.unconfirmed, self.stranded) = Default::default();
         self.fail_callbacks();
@@ -650,7 +748,7 @@ impl ServerSession {
             self.end_link(link, None);
         }
         if self.life == Life::Open {
-            self.send_unconfirmed();
+            self.send_unconfirmed(None);
         }
     }
 
@@ -659,7 +757,8 @@ impl ServerSession {
         if let Some((responder, id)) = self.responder.take() {
             self.ended_links.push_back((id, responder.accepted()));
         }
-        self.running = 0;
+        (self.running, self.last_to_start) = (0, u64::MAX);
+        self.pause(false);
         if let Some(callbacks) = &mut self.callbacks {
             **callbacks = Callbacks::default();
         }

@@ -1,4 +1,5 @@
-//! Calls whose large arguments are read when the program decodes them, into memory of its choice.
+//! Calls whose large arguments are read when the program decodes them: into memory of its choice, or
+//! because the memory budget has no room for them.
 //!
 //! Such a call has been accepted, so if its link fails first, the copy that the client sends over the
 //! stream is not run. The arguments are taken from it.
@@ -7,7 +8,7 @@ use super::{Leaving, ServerSession};
 use crate::message::Message;
 use crate::pool::Span;
 use crate::proto::LinkSlot;
-use crate::proto::rpcrdma::{Pull, Unread};
+use crate::proto::rpcrdma::{Missing, Pull};
 use crate::sys::sync::Mutex;
 use crate::wire::control::{CallNumber, LinkId};
 use std::sync::{Arc, Weak};
@@ -22,13 +23,18 @@ pub enum Resent {
 }
 
 pub struct OnDemand {
-    pub unread: Unread,
+    pub missing: Missing,
     link: LinkId,
     number: CallNumber,
     resent: Arc<Mutex<Resent>>,
 }
 
 impl OnDemand {
+    /// What to poll the link for, if the call comes in pieces.
+    pub fn next_piece(&self) -> Leaving {
+        Leaving::Piece(self.link)
+    }
+
     pub fn take_resent(&self) -> Resent {
         std::mem::take(&mut self.resent.lock())
     }
@@ -38,29 +44,33 @@ impl OnDemand {
 pub struct Calls(Vec<(LinkId, CallNumber, Weak<Mutex<Resent>>)>);
 
 impl Calls {
-    pub fn add(&mut self, link: LinkId, number: CallNumber, unread: Unread) -> Box<OnDemand> {
+    pub fn add(&mut self, link: LinkId, number: CallNumber, missing: Missing) -> Box<OnDemand> {
         let resent = Arc::default();
         self.0.retain(|(.., resent)| resent.strong_count() > 0);
         self.0.push((link, number, Arc::downgrade(&resent)));
-        OnDemand { unread, link, number, resent }.into()
+        OnDemand { missing, link, number, resent }.into()
     }
 
-    /// The client has sent `record`, which has a call of `link` from `start` on. They come in order.
+    /// The client has sent `record`, which has a call of `link` from `start` on. They come in order. The
+    /// record is taken if one of these is that call.
     pub fn note_resent(
         &mut self,
         link: LinkId,
         number: CallNumber,
-        record: &Message,
+        record: &mut Message,
         start: usize,
     ) {
-        let is_reached =
-            |its_number| its_number < number || its_number == number && record.len() > start;
+        let has_call = record.len() > start;
+        let is_reached = |its_number| its_number < number || its_number == number && has_call;
         let reached =
             self.0.extract_if(.., |(of, its_number, _)| *of == link && is_reached(*its_number));
         for (_, its_number, resent) in reached {
             let Some(resent) = resent.upgrade() else { continue };
-            let call = (its_number == number).then(|| record.slice(start..record.len()).ok());
-            *resent.lock() = call.flatten().map_or(Resent::Never, Resent::Whole);
+            let call = (its_number == number).then(|| std::mem::take(record));
+            *resent.lock() = call.map_or(Resent::Never, |mut call| {
+                call.skip(start);
+                Resent::Whole(call)
+            });
         }
     }
 }
@@ -74,7 +84,8 @@ impl ServerSession {
         destination: Vec<Span>,
     ) -> Option<(Pull, Leaving)> {
         let (responder, open) = self.responder_of(link, call.link)?;
-        let pull = responder.pull(open, call.number, &call.unread, destination)?;
+        let Missing::Chunks(unread) = &call.missing else { return None };
+        let pull = responder.pull(open, call.number, unread, destination)?;
         let pull = pull.map_err(|error| self.end_link(link, Some(&error))).ok()?;
         let leaving = Leaving::Borrowed(call.link, pull.serial);
         Some((pull, leaving))

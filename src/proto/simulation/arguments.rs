@@ -8,7 +8,7 @@ use super::world::World;
 use super::{content, destinations};
 use crate::message::Message;
 use crate::pool::Span;
-use crate::proto::rpcrdma::Pull;
+use crate::proto::rpcrdma::{Missing, Pull};
 use crate::proto::server::{Leaving, OnDemand, Resent};
 use crate::sys::Time;
 
@@ -87,7 +87,8 @@ impl World {
             return Some(arguments);
         }
         let Arguments { call, destination, .. } = *arguments;
-        let whole = call.unread.assemble(pull.expect("the link has the open call")).unwrap();
+        let Missing::Chunks(unread) = call.missing else { unreachable!("only chunks are pulled") };
+        let whole = unread.assemble(pull.expect("the link has the open call")).unwrap();
         self.check_arguments(index, &whole);
         assert_eq!(
             whole.borrows(),

@@ -66,7 +66,10 @@ impl World {
     pub fn check_start(&mut self, index: usize, message: &Message, rest: Option<&OnDemand>) {
         let state = &mut self.calls[index];
         let whole = content::call(state.call.header, state.plan.len);
-        let unread = rest.map_or(whole.len()..whole.len(), |it| it.unread.start()..it.unread.end());
+        let unread = match rest.map(|it| &it.missing) {
+            Some(crate::proto::rpcrdma::Missing::Chunks(unread)) => unread.start()..unread.end(),
+            _ => whole.len()..whole.len(),
+        };
         let intact = message.to_vec() == whole[..unread.start] && unread.end == whole.len();
         assert!(intact, "call {index} is damaged");
         assert!(rest.is_none() || state.plan.on_demand, "call {index} starts before it is whole");

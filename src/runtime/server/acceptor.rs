@@ -15,7 +15,7 @@ use crate::sys::{self, PerProcess};
 use crate::wire::control::{LinkId, Token};
 use crate::wire::private_data::PrivateData;
 use crate::wire::upgrade::{Listener, Offer};
-use crate::{log, pool};
+use crate::{budget, log, pool};
 use rustix::event::epoll::EventFlags;
 use std::any::Any;
 use std::collections::{HashMap, VecDeque};
@@ -97,7 +97,9 @@ pub(super) fn reset() {
 fn check_resources(fabric: Transport) -> io::Result<()> {
     match fabric {
         Transport::Rdma => verbs::check_stack()?,
-        _ if config().transport.is_none() => Descriptors::FiveEighths.check()?,
+        _ if config().transport.is_none() => {
+            Descriptors::FiveEighths.check().and_then(|()| shm::check_rings())?
+        }
         _ => {}
     }
     if config().transport.is_none() { Descriptors::NearlyAll.check() } else { Ok(()) }
@@ -111,13 +113,15 @@ pub fn offer(
     local: Option<SocketAddr>,
     egress: Option<Egress>,
 ) -> io::Result<(Offer, OpenOffer)> {
-    check_resources(fabric).and_then(|()| endpoint.hold())?;
+    check_resources(fabric).and_then(|()| sys::check_heap()).and_then(|()| endpoint.hold())?;
     let (acceptor, token) = (self::endpoint(), Token(sys::random()?));
     let mut state = state(acceptor).lock();
     let (listener, condition, largest_chunk) = match local.filter(|_| fabric == Transport::Rdma) {
         Some(local) => {
             let (listener, condition) = state.rdma_listener(acceptor, local, egress)?;
-            (listener, condition, pool::largest_chunk())
+            // One call at a time may be pulled past the memory budget.
+            let most = (1 << (budget::limit() / 3).ilog2()) + pool::SLACK;
+            (listener, condition, pool::largest_chunk().min(most))
         }
         None => {
             let holds = egress.map(|_| Inode::of_peer(endpoint.fd)).transpose()?;

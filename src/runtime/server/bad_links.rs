@@ -264,6 +264,38 @@ fn replies_that_are_not_fetched_take_bounded_memory() {
     assert!(server_kibibytes() < before + (128 << 10));
 }
 
+/// A stranger need write no byte of it, since the file is sparse.
+#[test]
+#[ignore = "needs a server"]
+fn strangers_that_only_claim_long_items_take_bounded_memory() {
+    let before = server_kibibytes();
+    let mut links = [(); 12].map(|()| upgraded());
+    for (index, (_, link)) in links.iter_mut().enumerate() {
+        shm::tests::claim_item(&*link.memory(), [255 << 20, 12 << 20][index % 2]);
+    }
+    for _ in 0..20 {
+        assert!(Stream::new().is_served());
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    // The budget, and nothing else to speak of.
+    assert!(server_kibibytes() < before + (52 << 10));
+}
+
+#[test]
+#[ignore = "needs a server"]
+fn pieces_without_an_end_take_bounded_memory() {
+    let ((_stream, mut link), before) = (upgraded(), server_kibibytes());
+    let (span, start) = (link.memory().stage(1 << 19).unwrap(), call(1, NULL, 0));
+    span.write(0, start.bytes());
+    let reads =
+        vec![ReadSegment { position: 0, target: link.expose(span, Access::Read).unwrap().segment }];
+    let piece = framed(Header { reads, ..header(1, Kind::Piece) }, &Writer::default());
+    for _ in 0..160 {
+        assert_eq!(exchange(&mut link, &piece).unwrap(), Kind::Taken);
+    }
+    assert!(server_kibibytes() < before + (24 << 10) && Stream::new().is_served());
+}
+
 #[test]
 #[ignore = "needs a server"]
 fn a_reply_that_is_fetched_word_by_word_does_not_hold_the_handler() {

@@ -63,6 +63,8 @@ pub struct Endpoint {
     /// The count of `svc_exit` calls when it was registered. Another unregisters it.
     registered: AtomicUsize,
     closed: AtomicBool,
+    /// The calls that the program has promised to answer, and has not released.
+    deferred: AtomicUsize,
     /// What its placement says, for a look without the lock: whether it has a group, and the address
     /// of its worker's reactor.
     grouped: AtomicBool,
@@ -80,6 +82,7 @@ impl Endpoint {
             active: false.into(),
             registered: UNREGISTERED.into(),
             closed: false.into(),
+            deferred: 0.into(),
             grouped: false.into(),
             reactor: 0.into(),
             placement: ProcessMutex::new(Placement { reads: true, ..Placement::default() }),
@@ -95,6 +98,14 @@ impl Endpoint {
 
     pub fn is_closed(&self) -> bool {
         self.closed.load(Relaxed)
+    }
+
+    pub fn count_deferred(&self, change: isize) {
+        self.deferred.fetch_add(change as usize, Release);
+    }
+
+    pub(super) fn has_deferred(&self) -> bool {
+        self.deferred.load(Acquire) > 0
     }
 
     /// Whether it is the library's own. It then needs no registration, and keeps no loop waiting.

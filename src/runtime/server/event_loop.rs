@@ -1,7 +1,7 @@
 //! The program's threads on its reactor: in `svc_run`, or in a loop of its own.
 
 use super::reactor::{self, Driver, Reactor, Role, Schedule, Served};
-use super::{Dispatcher, Endpoint, Incoming, Listing, acceptor, endpoints, workers};
+use super::{Dispatcher, Endpoint, Incoming, Listing, acceptor, drain, endpoints, workers};
 use crate::log;
 use crate::runtime::spin::{PollStatus, Spinner};
 use crate::sys::{self, PerProcess, Process, Time};
@@ -26,13 +26,18 @@ thread_local! {
 }
 
 /// Whether the program's reactor waits for this thread.
-pub(super) fn is_this_thread_looping() -> bool {
+pub fn is_this_thread_looping() -> bool {
     SERVING.get() || IN_SVC_RUN.get()
 }
 
 /// Whether some event loop is sure to look at the program's reactor soon.
 pub(super) fn is_looping() -> bool {
-    SERVING.get() || RUNNING.get().is_some_and(|threads| threads.load(SeqCst) > 0)
+    SERVING.get() || is_in_svc_run()
+}
+
+/// Whether any thread is.
+pub(super) fn is_in_svc_run() -> bool {
+    RUNNING.get().is_some_and(|threads| threads.load(SeqCst) > 0)
 }
 
 /// Whether this thread is in a loop of the program's.
@@ -81,13 +86,18 @@ impl Role for Program {
         self.running.is_none()
     }
 
+    #[inline(always)]
+    fn run_offered(&mut self) -> bool {
+        drain::begin_if_requested()
+    }
+
     #[inline]
     fn is_over(&self) -> bool {
         endpoints::exits() != self.exits || !self.process.is_current()
     }
 }
 
-fn wake() {
+pub(super) fn wake() {
     if let Some(main) = Reactor::existing_main() {
         main.poller.wake();
     }

@@ -2,6 +2,7 @@
 
 use super::connection::adopt_connection;
 use super::{Description, Endpoint, NewService, Source};
+use crate::proto::Ends;
 use crate::rpcbind::socket::Kind;
 use crate::sys::socket::Borrowed;
 use crate::{log, sys};
@@ -43,7 +44,15 @@ pub fn open_listener(fd: RawFd, service: NewService) -> io::Result<Arc<Endpoint>
 impl Listener {
     fn accept(&self, endpoint: &Endpoint) -> io::Result<()> {
         super::upkeep::check_descriptors();
+        sys::check_heap()?;
         let (socket, peer) = Borrowed::new(endpoint.fd).accept_raw()?;
+        if let Err(refusal) = super::limits::admit() {
+            log::info!(
+                "refused the connection of {}: {refusal}",
+                Ends::between(None, Some(&peer)).peer_name()
+            );
+            return Ok(());
+        }
         if self.kind.protocol == libc::IPPROTO_TCP {
             let _ = socket.set_tcp_nodelay(true);
         }

@@ -13,11 +13,13 @@ mod cache;
 mod connection;
 mod datagram;
 mod datagram_clients;
+pub mod drain;
 mod endpoint;
 pub mod endpoints;
 pub mod event_loop;
 mod groups;
 mod history;
+pub mod limits;
 mod listener;
 mod load;
 #[cfg(test)]
@@ -31,12 +33,13 @@ mod run_queue;
 mod slow_client;
 pub mod standard;
 mod standby;
+mod turns;
 mod upkeep;
 mod worker;
 pub mod workers;
 
 pub use admission::Dispatcher;
-pub use connection::{Peer, open_connection};
+pub use connection::{Peer, is_one as is_connection, open_connection};
 pub use datagram::{DatagramSocket, open_datagram};
 pub use endpoint::{Endpoint, OVERLAP_CONSENT};
 pub use listener::{Listener, MAX_RECORD, open_listener};
@@ -141,6 +144,11 @@ pub trait Source: Any + Send + Sync {
         false
     }
 
+    /// See [`Request::keep_memory`]. Any reply then takes the stream.
+    fn keep_memory(&self, _endpoint: &Arc<Endpoint>, _route: &mut Route) -> bool {
+        false
+    }
+
     /// No reply will come.
     fn decline(&self, _endpoint: &Arc<Endpoint>, _route: Route) {}
 
@@ -179,6 +187,8 @@ pub struct Description<'a> {
     /// The longest datagram, for a datagram socket.
     pub datagram_size: Option<usize>,
     pub listens: bool,
+    /// It belongs to the same client as the endpoint that it is derived from.
+    pub is_second_stream: bool,
 }
 
 /// Makes the service of a new endpoint.
@@ -224,6 +234,9 @@ pub trait Service: Any + Send + Sync {
 
     /// The source has closed.
     fn destroy(&self, _endpoint: &Arc<Endpoint>) {}
+
+    /// A connection has been closed, and its last handler has returned. No lock is held.
+    fn ended(&self) {}
 
     /// Changes the descriptors that the program's own loop waits on.
     fn list(&self, _fd: RawFd, _listing: Listing) {}

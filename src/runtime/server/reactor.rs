@@ -215,7 +215,7 @@ pub trait Role {
         false
     }
 
-    /// Runs a call that is not of this reactor; false if none waits.
+    /// Does work that is not of this reactor, such as a call on offer; false if there is none.
     fn run_offered(&mut self) -> bool {
         false
     }

@@ -141,6 +141,13 @@ impl Request {
         self.process.is_current() && self.endpoint.source.may_keep_open(&self.endpoint, &self.route)
     }
 
+    /// Has the client leave the call's shared memory alone for a while, even after the reply. False if
+    /// it has none, or that cannot be done.
+    pub fn keep_memory(&mut self) -> bool {
+        self.process.is_current()
+            && self.endpoint.source.keep_memory(&self.endpoint, &mut self.route)
+    }
+
     #[inline(never)]
     fn decline(&mut self) {
         let route = std::mem::take(&mut *self.route);

@@ -3,16 +3,22 @@
 //! libtirpc has sent a whole reply when `svc_sendreply` returns, so neither `_exit` nor the handler's
 //! later work can keep it from the client. Here a reply waits likewise, but only while that holds
 //! nobody else up. What is left then is sent by the reactor.
+//!
+//! If the memory budget has no room for what is left, or for a call, the thread has to stay. The client
+//! must then keep to a minimum rate while others wait.
 
 use super::reactor::Reactor;
-use super::{Endpoint, endpoints, event_loop, request, workers};
+use super::{Endpoint, endpoints, event_loop, request, turns, workers};
 use crate::runtime::stream::STALL;
 use crate::sys::{self, Time};
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 /// The intervals at which it looks for other work double from the first of these to the second.
 const LOOK: [Duration; 2] = [Duration::from_micros(250), Duration::from_millis(4)];
+/// The minimum rate, in bytes a second.
+const RATE: u64 = 128 << 10;
 
 pub(super) struct Wait<'a> {
     endpoint: &'a Arc<Endpoint>,
@@ -40,24 +46,90 @@ impl<'a> Wait<'a> {
             || endpoints::exits() != self.exits
             || !self.endpoint.is_registered()
             || sys::cancelled()
-            || self.holds_others_up();
+            || holds_others_up(self.endpoint, self.in_handler);
         (!is_over).then(|| now + self.interval)
     }
+}
 
-    fn holds_others_up(&self) -> bool {
-        if !event_loop::is_this_thread_looping() {
-            return workers::has_unclaimed_calls() || !self.in_handler && request::any_deferred();
-        }
-        // This thread is then in the handler of another call.
-        !self.in_handler
-            || Reactor::existing_main().is_some_and(|main| main.has_work_besides(self.endpoint))
-            || !Reactor::watches_listed() && self.is_other_socket_readable()
+fn holds_others_up(endpoint: &Arc<Endpoint>, in_handler: bool) -> bool {
+    if turns::are_awaited() {
+        return true;
+    }
+    if !event_loop::is_this_thread_looping() {
+        return workers::has_unclaimed_calls() || !in_handler && request::any_deferred();
+    }
+    // This thread is then in the handler of another call.
+    !in_handler
+        || Reactor::existing_main().is_some_and(|main| main.has_work_besides(endpoint))
+        || !Reactor::watches_listed() && is_other_socket_readable(endpoint)
+}
+
+fn is_other_socket_readable(own: &Arc<Endpoint>) -> bool {
+    let others = endpoints::all().into_iter().filter(|it| !Arc::ptr_eq(it, own));
+    let mut fds: Vec<_> = others.map(|it| sys::interest(it.fd, libc::POLLIN)).collect();
+    sys::poll(&mut fds, Some(Time::now().instant())).is_err()
+        || fds.iter().any(|fd| fd.revents & libc::POLLIN != 0)
+}
+
+/// The account of a client that a thread cannot leave. Waiting spends time, and bytes earn it.
+pub(super) struct MinimumRate {
+    /// How far it may fall behind, and how much of that is left.
+    grace: Duration,
+    left: Duration,
+    /// Waits that have yet to be charged to it, and those since its last byte.
+    unchecked: Duration,
+    silent: Duration,
+    exits: usize,
+}
+
+impl MinimumRate {
+    /// How long to wait at a time.
+    pub const LOOK: Duration = LOOK[1];
+
+    /// A stream moves a few bytes at a time.
+    pub fn on_stream() -> Self {
+        Self::new(turns::grace())
     }
 
-    fn is_other_socket_readable(&self) -> bool {
-        let others = endpoints::all().into_iter().filter(|it| !Arc::ptr_eq(it, self.endpoint));
-        let mut fds: Vec<_> = others.map(|it| sys::interest(it.fd, libc::POLLIN)).collect();
-        sys::poll(&mut fds, Some(Time::now().instant())).is_err()
-            || fds.iter().any(|fd| fd.revents & libc::POLLIN != 0)
+    /// A link shows its progress only for whole chunks.
+    pub fn on_link() -> Self {
+        Self::new(4 * turns::grace())
+    }
+
+    fn new(grace: Duration) -> Self {
+        let (unchecked, silent) = Default::default();
+        Self { grace, left: grace, unchecked, silent, exits: endpoints::exits() }
+    }
+
+    pub fn earn(&mut self, bytes: usize) {
+        if bytes > 0 {
+            let earned = Duration::from_micros(bytes as u64 * 1_000_000 / RATE);
+            (self.left, self.silent) = (self.grace.min(self.left + earned), Duration::ZERO);
+        }
+    }
+
+    /// The thread has waited `since` then, which becomes now. Fails if the client is to lose its connection.
+    pub fn spend(&mut self, endpoint: &Arc<Endpoint>, since: &mut Time) -> io::Result<()> {
+        let now = Time::now();
+        let waited = now - std::mem::replace(since, now);
+        (self.unchecked, self.silent) = (self.unchecked + waited, self.silent + waited);
+        if self.unchecked >= LOOK[0] * 4 {
+            let waited = std::mem::take(&mut self.unchecked);
+            // Nobody is known to wait for a thread of the program's own.
+            let serves = endpoint.service.is_in_handler() || event_loop::is_this_thread_looping();
+            if endpoints::exits() != self.exits || serves && holds_others_up(endpoint, true) {
+                self.left = self.left.saturating_sub(waited);
+            }
+        }
+        let cause = match () {
+            () if self.left.is_zero() => "it is too slow while others wait",
+            () if self.silent > STALL => "it has stalled",
+            () => return Ok(()),
+        };
+        turns::note_slow_client();
+        Err(io::Error::new(
+            io::ErrorKind::TimedOut,
+            format!("{cause}, and the memory budget is used up"),
+        ))
     }
 }

@@ -49,8 +49,8 @@ pub(super) fn reactors() -> usize {
 
 /// Overrides `RDMARPC_THREADS`. Handlers that are running go on.
 pub fn set_count(new: usize) {
-    if count() != new {
-        COUNT.store(new, Relaxed);
+    if COUNT.swap(new, Relaxed) != new {
+        crate::budget::set_workers(new);
         dismiss();
     }
 }

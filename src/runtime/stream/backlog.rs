@@ -1,5 +1,6 @@
 //! Bytes that wait to be written.
 
+use crate::budget;
 use crate::pool::Heap;
 use crate::sys::{self, View};
 use std::collections::VecDeque;
@@ -12,12 +13,18 @@ pub struct Backlog {
     /// How many bytes of the first buffer have been written.
     start: usize,
     len: usize,
+    capacity: usize,
     written: u64,
 }
 
 impl Backlog {
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// The memory that it takes.
+    pub fn capacity(&self) -> usize {
+        self.capacity
     }
 
     /// How many bytes have ever left it.
@@ -32,7 +39,10 @@ impl Backlog {
                     last.extend(slice)?
                 }
                 _ => {
-                    let mut buffer = Heap::with_capacity(slice.len().max(Heap::MEDIUM))?;
+                    let least =
+                        if budget::is_short() { self.len.min(Heap::MEDIUM) } else { Heap::MEDIUM };
+                    let mut buffer = Heap::with_capacity(slice.len().max(least))?;
+                    self.capacity += buffer.capacity();
                     buffer.extend(slice)?;
                     self.buffers.push_back(buffer);
                 }
@@ -44,7 +54,7 @@ impl Backlog {
 
     /// Nothing of `later` may have been written.
     pub fn append(&mut self, later: Self) {
-        self.len += later.len;
+        (self.len, self.capacity) = (self.len + later.len, self.capacity + later.capacity);
         self.buffers.extend(later.buffers);
     }
 
@@ -58,6 +68,7 @@ impl Backlog {
             if self.start < first.len() {
                 break;
             }
+            self.capacity -= first.capacity();
             self.buffers.pop_front();
             self.start = 0;
         }

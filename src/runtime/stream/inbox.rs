@@ -1,7 +1,8 @@
 //! Putting records together from the bytes that arrive.
 
 use super::LAST_FRAGMENT;
-use crate::message::{ITEM_TAIL, Message, Part};
+use crate::budget::{self, Charge, Term};
+use crate::message::{ITEM_TAIL, Message, Part, TailBuffer, TailWriter};
 use crate::pool::Heap;
 use crate::sys;
 use std::io;
@@ -15,10 +16,14 @@ const LARGE: usize = 32 << 10;
 const SCRATCH: usize = 12 << 10;
 /// The most to read before other connections have their turn.
 const TURN: usize = 4 << 20;
+/// So much of a record is always taken: it holds any RPC header.
+const HEAD: usize = 1 << 10;
 
 pub struct Inbox {
     /// The last read may have left bytes in the socket.
     pub may_have_more: bool,
+    /// The last read has stopped because the record needs more of the memory budget than it can have.
+    pub is_full: bool,
     limit: usize,
     /// The part of a fragment's header that has come.
     header: [u8; 4],
@@ -28,28 +33,95 @@ pub struct Inbox {
     last: bool,
     /// Whether `buffer` is the fragment's own.
     large: bool,
+    /// The length of the record's fragments so far, with what this one lacks.
+    claimed: usize,
     record: Message,
     buffer: Option<Heap>,
     /// The most that one buffer has held. A claim gets no more memory than this in advance.
     proven: usize,
+    /// The longest record that has come whole.
+    longest: usize,
+    /// For the record so far, if the inbox keeps to the memory budget.
+    charge: Option<Charge>,
+    /// Where the record's other bytes go, once its start has been [taken](Self::take_start).
+    tail: Option<TailWriter>,
 }
 
 impl Inbox {
     /// Records longer than `limit` are refused.
     pub fn new(limit: usize) -> Self {
-        let (record, proven) = (Message::default(), Heap::MEDIUM);
         Self {
             limit,
             may_have_more: false,
+            is_full: false,
             header: [0; 4],
             header_len: 0,
             missing: 0,
             last: false,
             large: false,
-            record,
+            claimed: 0,
+            record: Message::default(),
             buffer: None,
-            proven,
+            proven: Heap::MEDIUM,
+            longest: 0,
+            charge: None,
+            tail: None,
         }
+    }
+
+    /// The same, for records that nobody has asked for. Its owner must see when it [is full](Self::is_full).
+    pub fn within_budget(limit: usize) -> Self {
+        Self { charge: Some(Charge::NONE), ..Self::new(limit) }
+    }
+
+    /// Whether some of a record has come, and not all.
+    pub fn is_in_record(&self) -> bool {
+        self.header_len > 0 || self.claimed > 0
+    }
+
+    /// How many bytes of that record have come.
+    pub fn received(&self) -> usize {
+        self.claimed - self.missing
+    }
+
+    /// Whether those count against the memory budget.
+    pub fn is_charged(&self) -> bool {
+        self.charge.as_ref().is_some_and(|charge| !charge.is_none())
+    }
+
+    /// Whether the start of that record has been [taken](Self::take_start).
+    pub fn has_tail(&self) -> bool {
+        self.tail.is_some()
+    }
+
+    /// How many bytes of a tail wait for its decoder, if one is to read the stream.
+    #[inline]
+    pub fn tail_waiting(&self) -> Option<usize> {
+        self.tail.as_ref()?.waiting()
+    }
+
+    /// Takes what has come of the record. The rest goes to the buffer as it is read.
+    pub fn take_start(&mut self) -> (Message, TailBuffer) {
+        let tail = TailBuffer::default();
+        self.close_buffer();
+        (self.tail, self.large, self.is_full) = (Some(tail.writer()), false, false);
+        (self.take_record(), tail)
+    }
+
+    /// Reads the next bytes of a tail straight to `to`, where that is worth a system call. None may be
+    /// waiting in its buffer. `None` does nothing.
+    pub fn read_tail(
+        &mut self,
+        fd: RawFd,
+        to: &mut [MaybeUninit<u8>],
+    ) -> Option<io::Result<usize>> {
+        let wanted = to.len().min(self.missing);
+        (self.tail.is_some() && wanted > SCRATCH).then(|| {
+            let len = read_some(fd, &mut to[..wanted])?;
+            self.missing -= len;
+            self.feed(&[], &mut |_| unreachable!("there are no bytes for another record"))?;
+            Ok(len)
+        })
     }
 
     /// Reads what has arrived and delivers each whole record; false if nothing had. The end of the
@@ -57,22 +129,20 @@ impl Inbox {
     pub fn read(&mut self, fd: RawFd, mut deliver: impl FnMut(Message)) -> io::Result<bool> {
         // A thread's whole stack may be smaller.
         let mut spare = Heap::with_capacity(Heap::MEDIUM)?;
-        let scratch = &mut spare.unfilled()[..SCRATCH];
-        let mut total = 0;
+        let (scratch, mut total) = (spare.unfilled(), 0);
         loop {
             let missing = self.missing;
-            let direct = self.large && missing > scratch.len();
-            let room = if direct { self.room()? } else { &mut *scratch };
-            let wanted = if direct { room.len().min(missing) } else { room.len() };
-            let bytes = match sys::stream::read(fd, &mut room[..wanted])? {
-                None => {
-                    self.may_have_more = false;
-                    return Ok(total > 0);
-                }
-                Some([]) => return Err(io::Error::from_raw_os_error(libc::ECONNRESET)),
-                Some(bytes) => bytes,
+            let direct = self.large && missing > SCRATCH;
+            if self.claimed > 0 && self.lacks_room() {
+                (self.is_full, self.may_have_more) = (true, true);
+                return Ok(total > 0);
+            }
+            let room = match direct {
+                true => self.room(HEAD)?,
+                false => &mut scratch[..self.read_size()],
             };
-            let len = bytes.len();
+            let wanted = if direct { room.len().min(missing) } else { room.len() };
+            let len = read_some(fd, &mut room[..wanted])?;
             total += len;
             if direct {
                 let buffer = self.buffer.as_mut().expect("`room` made it");
@@ -87,18 +157,32 @@ impl Inbox {
             }
             // Only one record is read on and on, so that small ones cannot pile up.
             self.may_have_more = len == wanted;
-            if len < wanted || total >= TURN || !(direct || self.large) {
-                return Ok(true);
+            if len < wanted || total >= TURN || !(direct || self.large || self.is_skipping()) {
+                return Ok(total > 0);
             }
+        }
+    }
+
+    fn is_skipping(&self) -> bool {
+        self.tail.as_ref().is_some_and(|tail| tail.waiting().is_none())
+    }
+
+    #[inline]
+    fn read_size(&self) -> usize {
+        match () {
+            () if self.tail.is_some() => self.missing.clamp(HEAD, Heap::MEDIUM),
+            // Short calls take several times their size while they wait.
+            () if self.charge.is_some() && budget::is_short() => {
+                self.missing.clamp(HEAD, Heap::SMALL)
+            }
+            () => SCRATCH,
         }
     }
 
     /// Takes the next bytes of the stream.
     pub fn feed(&mut self, mut bytes: &[u8], deliver: &mut impl FnMut(Message)) -> io::Result<()> {
         // Most reads bring one short record.
-        if self.header_len == 0
-            && self.buffer.is_none()
-            && self.record.len() == 0
+        if !self.is_in_record()
             && let Some((header, record)) = bytes.split_first_chunk()
             && record.len() <= self.limit.min(Heap::SMALL)
             && u32::from_be_bytes(*header) == record.len() as u32 | LAST_FRAGMENT
@@ -118,8 +202,13 @@ impl Inbox {
                 self.begin_fragment()?;
             }
             while self.missing > 0 && !bytes.is_empty() {
-                let step = self.room()?.len().min(self.missing).min(bytes.len());
-                self.buffer.as_mut().expect("`room` made it").extend(&bytes[..step])?;
+                let mut step = self.missing.min(bytes.len());
+                if let Some(tail) = &self.tail {
+                    tail.write(bytes[..step].into())?;
+                } else {
+                    step = self.room(step)?.len().min(step);
+                    self.buffer.as_mut().expect("`room` made it").extend(&bytes[..step])?;
+                }
                 self.missing -= step;
                 bytes = &bytes[step..];
             }
@@ -131,7 +220,11 @@ impl Inbox {
                 self.close_buffer();
             }
             if self.last {
-                deliver(std::mem::take(&mut self.record));
+                self.longest = self.longest.max(std::mem::take(&mut self.claimed));
+                match self.tail.take() {
+                    Some(tail) => tail.finish(),
+                    None => deliver(self.take_record()),
+                }
             }
         }
     }
@@ -140,15 +233,13 @@ impl Inbox {
         let header = u32::from_be_bytes(self.header);
         (self.missing, self.last) =
             ((header & !LAST_FRAGMENT) as usize, header & LAST_FRAGMENT != 0);
-        let len = self.record.len()
-            + self.buffer.as_ref().map_or(0, |buffer| buffer.len())
-            + self.missing;
-        if len > self.limit {
-            let cause =
-                format!("a record of {len} bytes or more is over the limit of {}", self.limit);
+        self.claimed += self.missing;
+        if self.claimed > self.limit {
+            let Self { claimed, limit, .. } = self;
+            let cause = format!("a record of {claimed} bytes or more is over the limit of {limit}");
             return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
         }
-        self.large = self.missing >= LARGE;
+        self.large = self.missing >= LARGE && self.tail.is_none();
         if self.large {
             self.close_buffer();
         }
@@ -162,23 +253,68 @@ impl Inbox {
         }
     }
 
-    /// Where the fragment's next bytes go.
-    fn room(&mut self) -> io::Result<&mut [MaybeUninit<u8>]> {
-        let spare = if self.large { ITEM_TAIL } else { 0 };
-        let buffer = match self.buffer.take() {
-            Some(mut buffer) if buffer.len() == buffer.capacity() => {
-                let most = if self.large { self.missing + spare } else { usize::MAX };
-                buffer
-                    .grow_to(buffer.len() + buffer.len().max(LARGE.min(self.missing)).min(most))?;
-                buffer
+    fn take_record(&mut self) -> Message {
+        if let Some(charge) = self.charge.as_mut().filter(|it| !it.is_none()) {
+            self.record.set_charge(std::mem::take(charge));
+        }
+        std::mem::take(&mut self.record)
+    }
+
+    /// The capacity that the buffer should have, now that it is full or there is none.
+    fn next_capacity(&self) -> usize {
+        let most = if self.large { self.missing + ITEM_TAIL } else { usize::MAX };
+        match self.buffer.as_ref().map(|buffer| buffer.len()) {
+            Some(len) if self.last && self.claimed <= Heap::SMALL => len + self.missing,
+            Some(len) => len + len.max(LARGE.min(self.missing)).min(most),
+            None if self.large => most.clamp(Heap::MEDIUM, self.proven),
+            None => self.missing,
+        }
+    }
+
+    /// Whether the memory budget lets the buffer have `capacity`. A peer that has sent as long a record
+    /// before is likely to finish this one, and may use what is kept from the others.
+    fn may_have(&self, capacity: usize) -> bool {
+        let Some(charge) = &self.charge else { return true };
+        let term =
+            if self.claimed <= self.longest + Heap::SMALL { Term::Brief } else { Term::Lasting };
+        let all = self.record.len() + capacity;
+        all <= Heap::SMALL
+            || all.max(if term == Term::Brief { self.claimed } else { 0 }) <= budget::share(term)
+                && budget::has_room(all.saturating_sub(charge.len()), term)
+    }
+
+    fn lacks_room(&self) -> bool {
+        self.tail.is_none()
+            && self.received() >= HEAD
+            && self.buffer.as_ref().is_none_or(|buffer| buffer.len() == buffer.capacity())
+            && !self.may_have(self.next_capacity())
+    }
+
+    /// Where the fragment's next bytes go. If the memory budget is short, there is room for only `least`.
+    fn room(&mut self, least: usize) -> io::Result<&mut [MaybeUninit<u8>]> {
+        let len = self.buffer.as_ref().map_or(0, |buffer| buffer.len());
+        if self.buffer.as_ref().is_none_or(|buffer| len == buffer.capacity()) {
+            let wanted = self.next_capacity();
+            let capacity = if self.may_have(wanted) { wanted } else { len + least };
+            match &mut self.buffer {
+                Some(buffer) => buffer.grow_to(capacity)?,
+                None => self.buffer = Some(Heap::with_capacity(capacity)?),
             }
-            Some(buffer) => buffer,
-            None if self.large => {
-                Heap::with_capacity((self.missing + spare).clamp(Heap::MEDIUM, self.proven))?
+            let all = self.record.len() + capacity;
+            if let Some(charge) = self.charge.as_mut().filter(|_| all > Heap::SMALL) {
+                charge.set(all);
             }
-            None => Heap::with_capacity(self.missing)?,
-        };
-        Ok(self.buffer.insert(buffer).unfilled())
+        }
+        Ok(self.buffer.as_mut().expect("just made").unfilled())
+    }
+}
+
+/// How many bytes were read, which are none if none had come.
+fn read_some(fd: RawFd, to: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
+    match sys::stream::read(fd, to)? {
+        None => Ok(0),
+        Some([]) => Err(io::Error::from_raw_os_error(libc::ECONNRESET)),
+        Some(bytes) => Ok(bytes.len()),
     }
 }
 
@@ -212,6 +348,47 @@ mod tests {
                 rest = later;
             }
             assert!(received == sent, "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn records_survive_being_decoded_as_they_arrive() {
+        use crate::message::More;
+        use std::io::Write;
+        use std::os::fd::AsRawFd;
+        for seed in 0..100 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            budget::tests::LARGEST.set(random.usize(..100_000));
+            let (mut near, far) = std::os::unix::net::UnixStream::pair().unwrap();
+            let (mut inbox, mut received) = (Inbox::within_budget(1 << 20), Vec::<Vec<u8>>::new());
+            let (mut sent, mut tail) = (Vec::new(), None::<(usize, TailBuffer)>);
+            for _ in 0..4 {
+                let mut record = Vec::new();
+                for left in (0..random.u32(1..5)).rev() {
+                    let mut fragment = vec![0; random.usize(..100_000) >> random.u32(..8)];
+                    random.fill(&mut fragment);
+                    let last = if left == 0 { LAST_FRAGMENT } else { 0 };
+                    near.write_all(&(fragment.len() as u32 | last).to_be_bytes()).unwrap();
+                    near.write_all(&fragment).unwrap();
+                    record.extend(fragment);
+                    while sys::stream::is_readable(far.as_raw_fd()) {
+                        inbox.read(far.as_raw_fd(), |it| received.push(it.to_vec())).unwrap();
+                        if let Some((index, buffer)) = &tail
+                            && let Some(More::Parts(more)) = buffer.take()
+                        {
+                            received[*index].extend(more.to_vec());
+                        }
+                        if inbox.is_full {
+                            let (start, buffer) = inbox.take_start();
+                            assert!(start.len() >= HEAD);
+                            tail = Some((received.len(), buffer));
+                            received.push(start.to_vec());
+                        }
+                    }
+                }
+                sent.push(record);
+            }
+            assert!(received == sent && !inbox.is_charged(), "seed {seed}");
         }
     }
 

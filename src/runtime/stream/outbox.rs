@@ -5,6 +5,7 @@
 
 use super::backlog::Backlog;
 use super::record::RecordWriter;
+use crate::budget::Charge;
 use crate::message::Message;
 use crate::proto::Pace;
 use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
@@ -57,7 +58,13 @@ pub(super) struct State {
     /// The errno that ended the stream.
     failure: Option<i32>,
     is_servers: bool,
+    /// For a server's backlogs.
+    charge: Charge,
 }
+
+/// Flushes until the memory budget has room for so many bytes more, or the backlog is too short to
+/// matter. Fails if the reader is too slow for that.
+pub type AwaitRoom = fn(&Outbox, usize) -> io::Result<()>;
 
 impl Inherit for State {
     /// A server's parent finishes its own replies. A client's calls stay, as in libtirpc's buffer,
@@ -81,6 +88,8 @@ pub struct Outbox {
     /// The bytes that wait for a record in fragments to end.
     behind: AtomicUsize,
     nagle_disabled: AtomicBool,
+    /// There is this if its backlog is to stay within the memory budget.
+    pub(super) await_room: Option<AwaitRoom>,
 }
 
 impl Outbox {
@@ -91,17 +100,27 @@ impl Outbox {
     fn shared(fd: RawFd, sharing: Sharing) -> Self {
         let (stuck, behind, nagle_disabled) = Default::default();
         let state = State { is_servers: !matches!(sharing, Sharing::Never), ..State::default() };
-        Self { fd, sharing, state: ProcessMutex::new(state), stuck, behind, nagle_disabled }
+        Self {
+            fd,
+            sharing,
+            state: ProcessMutex::new(state),
+            stuck,
+            behind,
+            nagle_disabled,
+            await_room: None,
+        }
     }
 
     /// `has_threads` tells whether one thread may fork while another writes.
-    pub fn for_server(fd: RawFd, has_threads: fn() -> bool) -> Self {
-        Self::shared(fd, Sharing::Parent { forks: sys::forks_made(), has_threads })
+    pub fn for_server(fd: RawFd, has_threads: fn() -> bool, await_room: AwaitRoom) -> Self {
+        let sharing = Sharing::Parent { forks: sys::forks_made(), has_threads };
+        Self { await_room: Some(await_room), ..Self::shared(fd, sharing) }
     }
 
     /// For a reply from a forked child, which waits for its turn on the socket.
     pub fn for_child(fd: RawFd) -> Self {
-        Self::shared(fd, Sharing::Child)
+        let await_room: AwaitRoom = |outbox, _| outbox.flush_all(super::STALL);
+        Self { await_room: Some(await_room), ..Self::shared(fd, Sharing::Child) }
     }
 
     pub fn fd(&self) -> RawFd {
@@ -210,7 +229,9 @@ impl Outbox {
         }
         let result = action(state);
         if let Err(error) = &result {
-            let failure = Some(error.raw_os_error().unwrap_or(libc::EIO));
+            let other =
+                if error.kind() == io::ErrorKind::TimedOut { libc::ETIMEDOUT } else { libc::EIO };
+            let failure = Some(error.raw_os_error().unwrap_or(other));
             *state = State {
                 failure,
                 lock: state.lock,
@@ -221,6 +242,10 @@ impl Outbox {
         let stuck = if state.held { 0 } else { state.backlog.len() };
         self.stuck.store(stuck, Relaxed);
         self.behind.store(state.behind.as_ref().map_or(0, Backlog::len), Relaxed);
+        if state.is_servers {
+            let behind = state.behind.as_ref().map_or(0, Backlog::capacity);
+            state.charge.set(state.backlog.capacity() + behind);
+        }
         // A record may be half written, and a fork may come before the rest is.
         if stuck > 0 || state.behind.is_some() {
             self.may_write(state, true);

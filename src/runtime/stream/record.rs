@@ -3,6 +3,7 @@
 use super::backlog::Backlog;
 use super::outbox::{Outbox, State};
 use super::{LAST_FRAGMENT, STALL};
+use crate::budget::{self, Term};
 use crate::message::Message;
 use crate::proto::Pace;
 use crate::sys::{self, View};
@@ -15,6 +16,8 @@ use std::mem::MaybeUninit;
 const GATHERED: usize = 512;
 /// While this many bytes are unwritten, the writer of a reply waits before it adds to them.
 const MAX_UNWRITTEN: usize = 16 << 20;
+/// What the memory budget has no room for is written in steps of at most this size.
+const STEP: usize = 1 << 20;
 const LONG: usize = 64 << 10;
 
 /// Dropping a record that has begun to leave ends it short, as libtirpc does when encoding fails.
@@ -59,21 +62,28 @@ impl<'a> RecordWriter<'a> {
     }
 
     /// Like [`open`](Self::open), for a record of `len` bytes so far, but waits until those can be
-    /// written or kept within the limit. A reader that takes nothing meanwhile loses the stream.
+    /// written, or kept within the memory budget. A reader that takes nothing meanwhile loses the stream.
     pub fn open_within_limit(&self, len: usize) -> bool {
         if self.open.get() {
             return true;
         }
-        let waited = self.outbox.flush_until(STALL, |state| {
-            let unwritten = state.backlog.len() + state.behind.as_ref().map_or(0, Backlog::len);
-            let others = state.reserved - self.reserved.get();
-            self.open.set(unwritten <= MAX_UNWRITTEN && self.take_stream(state));
-            let kept = !self.open.get() && unwritten + others + len <= MAX_UNWRITTEN;
-            if kept {
-                self.reserved.set(len);
-                state.reserved = others + len;
-            }
-            kept || self.open.get()
+        let await_room = self.outbox.await_room.filter(|_| self.outbox.backlog() > MAX_UNWRITTEN);
+        let waited =
+            await_room.map_or(Ok(()), |await_room| await_room(self.outbox, budget::limit()));
+        let waited = waited.and_then(|()| {
+            self.outbox.flush_until(STALL, |state| {
+                let unwritten = state.backlog.len() + state.behind.as_ref().map_or(0, Backlog::len);
+                let others = state.reserved - self.reserved.get();
+                self.open.set(unwritten <= MAX_UNWRITTEN && self.take_stream(state));
+                let kept = !self.open.get()
+                    && unwritten + others + len <= MAX_UNWRITTEN
+                    && budget::has_room(others + len, Term::Lasting);
+                if kept {
+                    self.reserved.set(len);
+                    state.reserved = others + len;
+                }
+                kept || self.open.get()
+            })
         });
         // A cancelled thread cannot wait, and its reply is kept.
         if let Some(error) = waited.err().filter(|_| !sys::cancelled()) {
@@ -93,7 +103,37 @@ impl<'a> RecordWriter<'a> {
             .zip(slices)
             .flat_map(|(header, slice)| [View::from(header), *slice])
             .collect();
-        let _ = self.outbox.with(|state| self.outbox.write(state, &mut all, Pace::Now, true));
+        let rest = self.write_in_steps(&mut all);
+        let _ = self.outbox.with(|state| self.outbox.write(state, rest, Pace::Now, true));
+    }
+
+    /// Writes the first of `slices`, until the others could wait in the backlog. Returns those. The record
+    /// must be open.
+    fn write_in_steps<'s, 'v>(&self, mut slices: &'s mut [View<'v>]) -> &'s mut [View<'v>] {
+        let Some(await_room) = self.outbox.await_room else { return slices };
+        let (mut left, step) =
+            (slices.iter().map(|slice| slice.len()).sum::<usize>(), STEP.min(budget::limit() / 16));
+        let mut write = || {
+            await_room(self.outbox, left.min(step))?;
+            while left > step && !budget::has_room(left, Term::Lasting) && !sys::cancelled() {
+                let mut wanted = step;
+                let some = slices.iter().map_while(|slice| {
+                    let part = (wanted > 0).then(|| slice.slice(0..slice.len().min(wanted)))?;
+                    wanted -= part.len();
+                    Some(part)
+                });
+                let mut some: SmallVec<[View; 8]> = some.collect();
+                self.outbox.with(|state| self.outbox.write(state, &mut some, Pace::Now, true))?;
+                View::advance(&mut slices, step);
+                left -= step;
+                await_room(self.outbox, left)?;
+            }
+            Ok(())
+        };
+        if let Err(error) = write() {
+            self.outbox.fail(error);
+        }
+        slices
     }
 
     /// Sends `rest` as the last fragment.
@@ -144,6 +184,7 @@ impl<'a> RecordWriter<'a> {
             }
         };
         let was_open = self.open.replace(false);
+        let slices = if was_open && patient { self.write_in_steps(slices) } else { slices };
         self.outbox.with(|state| match &mut state.behind {
             Some(behind) if !was_open => behind.push(slices),
             None => self.outbox.write(state, slices, pace, patient),

@@ -3,13 +3,17 @@
 //! An rdmarpc client has a stream, and may add a link. A standard client has only a link.
 
 mod arguments;
+mod life;
 mod notices;
 mod open;
 mod peer;
 mod reply;
+mod room;
 mod rsocket;
+mod tail;
 mod upgrade;
 
+pub use life::{close_if_quiet, drain, give_turn, is_one};
 pub use open::{accept_standard, adopt_connection, open_connection};
 pub use peer::Peer;
 pub use upgrade::{attach_link, end_link, probe, trim};
@@ -20,19 +24,21 @@ use super::request::{Reply, Route, Unsent};
 use super::{
     Concurrency, Dispatcher, Endpoint, Incoming, More, Next, OVERLAP_CONSENT, Request, Source,
 };
-use super::{event_loop, reactor};
+use super::{event_loop, limits, reactor, turns};
+use crate::budget::{self, Term};
 use crate::config::Transport;
-use crate::proto::server::{Action, Call, Comparison, Polled, ServerSession, Status};
+use crate::proto::server::{Action, Call, Comparison, Polled, ServerSession, Status, Ticket};
 use crate::proto::{Ends, LinkSlot, Pace, Record};
 use crate::runtime::spin;
 use crate::runtime::stream::{Inbox, Outbox, STALL};
 use crate::stats::{self, Row};
-use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
+use crate::sys::sync::{Inherit, ProcessGuard, ProcessMutex, replace_inherited};
 use crate::sys::{Time, cold_path};
 use crate::wire::{Malformed, control};
 use crate::{fabric, log, sys};
 use rustix::event::epoll::EventFlags;
 use std::any::Any;
+use std::collections::VecDeque;
 use std::ffi::CStr;
 use std::fmt::Arguments;
 use std::io;
@@ -54,6 +60,11 @@ enum Flushing {
     AfterChild,
 }
 
+/// A closed connection whose handlers are still running.
+struct Closing {
+    _socket: Option<OwnedFd>,
+}
+
 struct State {
     session: ServerSession,
     link: LinkSlot,
@@ -69,11 +80,41 @@ struct State {
     offer: Option<OpenOffer>,
     /// The end of its latest rsocket.
     rsocket: Weak<socket2::Socket>,
-    /// The socket of a closed connection whose handlers are still running.
-    closing: Option<OwnedFd>,
+    closing: Option<Closing>,
     logged: bool,
     row: Row,
     callers: peer::Callers,
+    kept_open: VecDeque<Ticket>,
+    turn: life::Turn,
+    quiet: life::Quiet,
+    /// It had nothing left at a drain's last look.
+    was_drained: bool,
+    counted: Option<limits::Counted>,
+}
+
+impl State {
+    /// Whether the reactor is to read the stream. A handler reads the tail of its own call.
+    #[inline]
+    fn wants_records(&self) -> bool {
+        self.session.wants_records() && self.inbox.tail_waiting().is_none()
+    }
+
+    /// Whether to read it for a thread that needs a record which may come behind calls.
+    fn has_room_for_records(&mut self) -> bool {
+        self.session.has_room_for_records()
+            && self
+                .inbox
+                .tail_waiting()
+                .is_none_or(|len| len == 0 || budget::has_room(0, Term::Brief))
+    }
+
+    #[cold]
+    fn stream_failed(&mut self, error: &io::Error) {
+        match error.raw_os_error() {
+            Some(libc::ECONNRESET) => self.session.stream_ended(&mut self.link),
+            _ => self.session.fail(&mut self.link, error),
+        }
+    }
 }
 
 impl Inherit for State {
@@ -84,7 +125,7 @@ impl Inherit for State {
             self.session.close(&mut None);
         }
         self.session.forked();
-        (self.awaits_memory, self.notices, self.callers) = Default::default();
+        (self.awaits_memory, self.notices, self.callers, self.turn) = Default::default();
         (self.link, self.offer, self.admission) = (None, None, Admission::default());
         (self.flushing, self.logged, self.row) = (Flushing::No, true, Row::default());
     }
@@ -196,6 +237,9 @@ impl Connection {
             _ => Flushing::WhenWritable,
         };
         let mut watched = Ok(());
+        if wanted != Flushing::No {
+            limits::watch_if_wanted(endpoint);
+        }
         if std::mem::replace(&mut state.flushing, wanted) != wanted {
             watched = endpoint.set_writing(wanted == Flushing::WhenWritable);
             if wanted == Flushing::AfterChild {
@@ -235,6 +279,13 @@ impl Connection {
         endpoint.notify();
     }
 
+    /// Gives up the oldest call that has been [kept open](Source::keep_memory).
+    fn release_memory(endpoint: &Arc<Endpoint>) {
+        let this = Self::of(endpoint);
+        let ticket = this.state.lock().kept_open.pop_front();
+        this.decline(endpoint, ticket.map_or(Route::Stream, Route::Link));
+    }
+
     fn read_stream(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
         let State { session, link, inbox, notices, .. } = state;
         (session.workers, session.consents) =
@@ -243,19 +294,22 @@ impl Connection {
         if inbox.may_have_more {
             notices.note_read();
             signal_unread(endpoint);
-        }
-        match read {
-            Ok(_) => {}
-            Err(error) if error.raw_os_error() == Some(libc::ECONNRESET) => {
-                session.stream_ended(link)
+            if inbox.is_full {
+                let (mut start, rest) = inbox.take_start();
+                start.set_tail(tail::StreamTail::new(endpoint, rest));
+                session.take_record(link, start);
             }
-            Err(error) => session.fail(link, &error),
         }
-        if link.is_some()
+        if let Err(error) = read {
+            state.stream_failed(&error);
+        } else if state.inbox.is_charged() {
+            limits::watch_if_wanted(endpoint);
+        }
+        if state.link.is_some()
             && event_loop::is_in_own_loop()
             && let Err(error) = upgrade::check_signals(endpoint)
         {
-            session.give_link_up(link, &error);
+            state.session.give_link_up(&mut state.link, &error);
         }
         if !state.session.actions.is_empty() {
             Self::hold_resent_replies(endpoint, state);
@@ -268,7 +322,7 @@ impl Connection {
             self.flush(endpoint, state);
         }
         let waiting = state.session.ready().len();
-        if state.session.has_room_for_records() {
+        if state.has_room_for_records() {
             self.read_stream(endpoint, state);
         }
         self.perform(endpoint, state);
@@ -325,8 +379,7 @@ impl Connection {
             (&mut *state, call);
         let alone = session.running() == 1;
         if let Some(call) = ticket.as_mut().and_then(|ticket| ticket.take_on_demand()) {
-            cold_path();
-            message.set_remainder(arguments::Arguments::new(endpoint, call));
+            arguments::attach(&mut message, endpoint, call);
         }
         admission.started(dispatcher, session.ready().len());
         let concurrency = match session.client_overlaps() {
@@ -413,7 +466,7 @@ impl Connection {
         if state.session.ready().back().is_some_and(|call| call.noticed == Time::ZERO) {
             state.session.notice_calls(reactor::round());
         }
-        if !state.reading && state.session.wants_records() {
+        if !state.reading && state.wants_records() {
             state.reading = true;
             endpoint.set_reading(true);
             signal_unread(endpoint);
@@ -422,14 +475,17 @@ impl Connection {
 
     /// What the return of a handler rarely needs.
     #[cold]
-    fn finish_rest(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
+    fn finish_rest(&self, endpoint: &Arc<Endpoint>, mut guard: ProcessGuard<State>) {
+        let state = &mut *guard;
         state.row.finish(0, true);
-        if state.session.running() == 0 {
-            state.closing = None;
-        }
+        let closing = state.closing.take_if(|_| state.session.running() == 0);
         self.perform(endpoint, state);
         if state.admission.is_stalled() {
             self.notify_if_needed(endpoint, state);
+        }
+        drop(guard);
+        if closing.is_some() {
+            endpoint.service.ended();
         }
     }
 
@@ -462,7 +518,7 @@ impl Source for Connection {
             self.flush(endpoint, state);
         }
         if (events - EventFlags::OUT).is_empty() {
-        } else if state.session.wants_records() {
+        } else if state.wants_records() {
             self.read_stream(endpoint, state);
         } else if state.reading && (state.admission.is_stalled() || !Self::has_work(state)) {
             // The socket would stay readable. The program's loop must see that it is read again.
@@ -487,9 +543,14 @@ impl Source for Connection {
     ) -> Next {
         let mut guard = self.state.lock();
         let (state, is_wanted) = guard.with_is_wanted();
-        let State { session, link, .. } = state;
-        (session.workers, session.consents) =
+        (state.session.workers, state.session.consents) =
             (endpoint.has_workers(), OVERLAP_CONSENT.load(Relaxed));
+        if turns::spell() != 0
+            && let Some(moved) = Self::await_turn(endpoint, state)
+        {
+            return self.next_ready(endpoint, state, dispatcher, moved);
+        }
+        let State { session, link, .. } = state;
         let time_to_stop = || {
             polls -= 1;
             let stops = polls == 0 || is_wanted();
@@ -535,7 +596,7 @@ impl Source for Connection {
             state.admission.none_can_start(true);
         }
         Self::await_memory(endpoint, state);
-        !moved && !Self::has_work(state) && (state.reading || !state.session.wants_records())
+        !moved && !Self::has_work(state) && (state.reading || !state.wants_records())
     }
 
     fn disarm(&self) {
@@ -565,6 +626,16 @@ impl Source for Connection {
             if self.outside(endpoint, |session, link| session.may_keep_open(link, ticket)))
     }
 
+    fn keep_memory(&self, endpoint: &Arc<Endpoint>, route: &mut Route) -> bool {
+        let is_kept = self.transport(true) == Transport::Shm.name()
+            && self.may_keep_open(endpoint, route)
+            && endpoint.after(STALL, Self::release_memory).is_ok();
+        if is_kept && let Route::Link(ticket) = std::mem::take(route) {
+            self.state.lock().kept_open.push_back(ticket);
+        }
+        is_kept
+    }
+
     fn decline(&self, endpoint: &Arc<Endpoint>, route: Route) {
         if let Route::Link(ticket) = route {
             self.outside(endpoint, |session, link| session.decline(link, &ticket));
@@ -573,7 +644,7 @@ impl Source for Connection {
 
     #[inline]
     fn finish(&self, endpoint: &Arc<Endpoint>) {
-        let state = &mut *self.state.lock();
+        let mut state = self.state.lock();
         state.session.finish_call();
         if state.row.is_timing()
             || state.closing.is_some()
@@ -611,14 +682,21 @@ impl Source for Connection {
         if let Some(outbox) = &self.outbox {
             outbox.close();
         }
-        let state = &mut *self.state.lock();
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
         state.session.close(&mut state.link);
         self.perform(endpoint, state);
         if !state.logged {
             self.report(state, Transport::Tcp, format_args!("the client asked for no upgrade"));
         }
         (state.row, state.offer, state.inbox) = (Row::default(), None, Inbox::new(0));
-        state.closing = socket.filter(|_| state.session.running() > 0 && endpoint.has_workers());
+        (state.counted, state.kept_open) = Default::default();
+        if state.session.running() > 0 {
+            state.closing = Some(Closing { _socket: socket.filter(|_| endpoint.has_workers()) });
+        } else {
+            drop((guard, socket));
+            endpoint.service.ended();
+        }
     }
 
     fn transport(&self, on_link: bool) -> &'static CStr {

@@ -8,7 +8,7 @@ use crate::proto::server::ServerSession;
 use crate::proto::{Ends, LinkSlot};
 use crate::rpcbind::socket::Kind;
 use crate::runtime::server::groups::{self, Accepted};
-use crate::runtime::server::{Description, Endpoint, MAX_RECORD, NewService, workers};
+use crate::runtime::server::{Description, Endpoint, MAX_RECORD, NewService, limits, workers};
 use crate::runtime::stream::{Inbox, Outbox};
 use crate::sys::socket::Borrowed;
 use crate::sys::sync::ProcessMutex;
@@ -26,8 +26,9 @@ impl State {
         static LINK_BASE: PerProcess<u32> = PerProcess::new();
         session.link_base = *LINK_BASE.get_or(fresh_number);
         let (admission, offer, rsocket, closing, logged, row) = Default::default();
-        let inbox =
-            Inbox::new(ControlCall::MAX_LEN.max(session.max_call() + ControlCall::RESEND_LEN));
+        let inbox = Inbox::within_budget(
+            ControlCall::MAX_LEN.max(session.max_call() + ControlCall::RESEND_LEN),
+        );
         let flushing = Flushing::No;
         Self {
             session,
@@ -45,6 +46,11 @@ impl State {
             logged,
             row,
             callers: Default::default(),
+            kept_open: Default::default(),
+            turn: Default::default(),
+            quiet: Default::default(),
+            was_drained: false,
+            counted: None,
         }
     }
 }
@@ -52,7 +58,14 @@ impl State {
 impl Connection {
     pub(super) fn on_stream(description: &Description, max_call: usize, by: Transport) -> Self {
         Self {
-            outbox: Some(Outbox::for_server(description.fd, || workers::count() > 0).into()),
+            outbox: Some(
+                Outbox::for_server(
+                    description.fd,
+                    || workers::count() > 0,
+                    super::room::await_room,
+                )
+                .into(),
+            ),
             ends: Ends::between(description.local, description.peer),
             stream_transport: by,
             state: ProcessMutex::new(State::new(ServerSession::new(max_call), None, true)),
@@ -82,11 +95,19 @@ pub fn adopt_connection(
     service: NewService,
 ) -> Arc<Endpoint> {
     let max_call = max_call.unwrap_or(usize::MAX).min(config().max_message);
-    Endpoint::new(
-        description,
-        Connection::on_stream(description, max_call, Transport::Tcp),
-        service,
-    )
+    counted(description, Connection::on_stream(description, max_call, Transport::Tcp), service)
+}
+
+/// The endpoint of a connection that the server's limits apply to.
+fn counted(
+    description: &Description,
+    connection: Connection,
+    service: NewService,
+) -> Arc<Endpoint> {
+    connection.state.lock().counted = Some(limits::Counted::new());
+    let endpoint = Endpoint::new(description, connection, service);
+    limits::watch_if_wanted(&endpoint);
+    endpoint
 }
 
 /// Accepts a standard client.
@@ -94,6 +115,7 @@ pub fn accept_standard(
     request: verbs::ConnectRequest,
     service: NewService,
 ) -> io::Result<Arc<Endpoint>> {
+    limits::admit().map_err(io::Error::other).and_then(|()| crate::sys::check_heap())?;
     let (peer, local) = (request.peer(), request.local());
     let mut terms = Terms::standard(PrivateData::read(request.private_data()));
     if let Ok(limit @ 1..) = usize::try_from(MAX_RECORD.load(Relaxed)) {
@@ -116,7 +138,7 @@ pub fn accept_standard(
         peer: Some(&peer.into()),
         ..Description::default()
     };
-    let endpoint = Endpoint::new(&description, connection, service);
+    let endpoint = counted(&description, connection, service);
     endpoint.set_reading(false);
     endpoint.register();
     let connection = Connection::of(&endpoint);

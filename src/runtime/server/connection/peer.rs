@@ -36,8 +36,7 @@ pub struct Peer {
 
 impl Peer {
     pub fn of(endpoint: Arc<Endpoint>) -> Option<Self> {
-        let is_connection = (&*endpoint.source as &dyn Any).is::<Connection>();
-        is_connection.then(|| Self { endpoint, process: Process::current() })
+        super::is_one(&endpoint).then(|| Self { endpoint, process: Process::current() })
     }
 
     pub fn is_of_this_process(&self) -> bool {
@@ -67,6 +66,7 @@ impl Peer {
 
     pub fn call(&self, xid: Xid, message: Message, one_way: bool) -> Result<(), RpcError> {
         let connection = Connection::of(&self.endpoint);
+        connection.state.lock().quiet = Default::default();
         connection
             .outside(&self.endpoint, |session, link| session.call_back(link, xid, message, one_way))
     }
@@ -94,14 +94,16 @@ impl Peer {
 
     /// What to sleep on, beside `answered`: the stream, and then the link's descriptors.
     pub fn arm(&self, answered: Option<&Arc<Descriptor>>) -> [pollfd; 4] {
-        self.with(|connection, State { session, link, callers, .. }| {
+        self.with(|connection, state| {
+            let has_room = state.has_room_for_records();
+            let State { session, link, callers, .. } = state;
             callers.sleeping = answered.map_or_else(Weak::new, Arc::downgrade);
             if session.has_outcomes() {
                 callers.wake();
             }
             // If it fails, so does the poll.
             let _ = link.as_mut().map(|link| link.arm());
-            let outbox = connection.outbox.as_ref().filter(|_| session.has_room_for_records());
+            let outbox = connection.outbox.as_ref().filter(|_| has_room);
             let stream = outbox.map_or(interest(-1, 0), |outbox| {
                 interest(outbox.fd(), if outbox.backlog() > 0 { POLLIN | POLLOUT } else { POLLIN })
             });

@@ -1,11 +1,12 @@
 //! Sending a connection's replies: on the link that the call came by, or else on the stream.
 
-use super::Connection;
 use super::notices::Notices;
+use super::{Connection, room};
+use crate::budget::{self, Term};
 use crate::config::config;
 use crate::log;
 use crate::message::{Encoder, Failure, Message, Sink};
-use crate::pool::{self, Span};
+use crate::pool::{self, Heap, Span};
 use crate::proto::rpcrdma::Staging;
 use crate::proto::server::{Leaving, Replied, Status, Ticket};
 use crate::runtime::server::request::{Encode, Reply, Route, Unsent};
@@ -82,13 +83,15 @@ impl Sink for LinkSink<'_, '_> {
     fn stage(&self, position: usize, len: usize) -> Option<Span> {
         let way = self.way();
         let staging = way.staging.as_ref().filter(|_| way.record.get().is_none())?;
-        way.has_staged.set(true);
-        match self.ticket.reply_place() {
+        let span = match self.ticket.reply_place() {
             Some(place) if position + 4 <= place.len() => {
                 Some(place.slice(position..place.len().min(position + len)))
+                    .filter(|span| staging.memory.touch(span, Term::Lasting))
             }
             _ => staging.stage(position, len),
-        }
+        };
+        way.has_staged.set(way.has_staged.get() || span.is_some());
+        span
     }
 
     fn drain(&self, slices: &[View]) -> bool {
@@ -97,7 +100,11 @@ impl Sink for LinkSink<'_, '_> {
             return record.drain(slices);
         }
         let len = slices.iter().map(|slice| slice.len()).sum();
-        let prefers_stream = way.staging.as_ref().is_some_and(|it| it.prefers_stream(len));
+        let prefers_stream = way.staging.as_ref().is_some_and(|staging| {
+            staging.prefers_stream(len)
+                || len > budget::most_spare()
+                || !staging.memory.may_write(self.ticket.reply_place(), len)
+        });
         let outbox = self.connection.outbox.as_ref();
         let Some(outbox) = outbox.filter(|_| prefers_stream && !way.has_staged.get()) else {
             return false;
@@ -222,6 +229,7 @@ impl Connection {
         let outbox = self.outbox.as_ref().ok_or(Unsent::Failed)?;
         let mut sent = rest.as_ref().map_or(Ok(()), |rest| record.finish_within_limit(rest));
         let had_stream = record.had_stream();
+        let is_long = had_stream || rest.as_ref().is_ok_and(|rest| rest.len() > Heap::SMALL);
         drop(record);
         // No event loop is sure to finish it. Without workers, a handler's own thread is looping.
         if outbox.backlog() > 0
@@ -233,6 +241,7 @@ impl Connection {
         }
         if outbox.backlog() > 0 {
             sent = sent.and_then(|()| self.await_reader(endpoint, outbox, in_handler));
+            sent = sent.and_then(|()| if is_long { room::await_room(outbox, 0) } else { Ok(()) });
         }
         let failed = sent.is_err();
         if failed || had_stream || before != Some(0) || outbox.unwritten() > 0 {
@@ -274,7 +283,7 @@ impl Connection {
             return false;
         }
         let state = &mut *self.state.lock();
-        let is_unread = if state.session.wants_records() && !endpoint.service.is_wrapped() {
+        let is_unread = if state.wants_records() && !endpoint.service.is_wrapped() {
             self.read_stream(endpoint, state);
             false
         } else {
@@ -318,6 +327,11 @@ impl Connection {
                     PollStatus::Nothing => {}
                 }
             }
+            left = left
+                || self.await_room_on_link(endpoint, reply).map_err(|error| {
+                    self.outside(endpoint, |session, link| session.fail(link, &error));
+                    Unsent::Failed
+                })?;
             // The last piece has only been posted.
             if left {
                 self.poll_until_left(endpoint, Leaving::All, FETCH_PATIENCE);
@@ -334,7 +348,9 @@ impl Connection {
         let Some(outbox) = self.outbox.as_ref().filter(|it| it.backlog() > 0) else {
             return Ok(());
         };
-        let written = self.await_reader(endpoint, outbox, in_handler);
+        let written = self
+            .await_reader(endpoint, outbox, in_handler)
+            .and_then(|()| room::await_room(outbox, 0));
         let (state, failed) = (&mut *self.state.lock(), written.is_err());
         self.note_written(endpoint, state, written);
         self.perform(endpoint, state);

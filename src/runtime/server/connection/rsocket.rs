@@ -28,7 +28,8 @@ impl Connection {
         state.rsocket = Arc::downgrade(&far);
         let port = rsocket::listen(local, token, far)?;
         let second = open::describe(endpoint.fd, |description| {
-            let description = Description { fd: near.into_raw_fd(), ..description };
+            let description =
+                Description { fd: near.into_raw_fd(), is_second_stream: true, ..description };
             let second =
                 Self::on_stream(&description, state.session.max_call(), Transport::Rsocket);
             let mut state = second.state.lock();
