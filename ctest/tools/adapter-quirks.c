@@ -554,6 +554,6 @@ int main(void)
 		SERIAL_CASE(relaxed_ordering_refused),
 		SERIAL_CASE(enhanced_connection_establishment),
 		SERIAL_CASE(completion_vectors_spread),
-		{ NULL, NULL, 0, 0 },
+		{ 0 },
 	});
 }

@@ -3,7 +3,7 @@
 #include "../support/cases.h"
 #include "../support/wire.h"
 
-enum { CALL_BACK = FIRST_FREE_PROCEDURE, CONTROL_PROGRAM = 0x3f52444d, CONTROL_VERSION = 2, BATCH = 1024 };
+enum { CALL_BACK = FIRST_FREE_PROCEDURE, CONTROL_PROGRAM = 0x3f52444d, CONTROL_VERSION = 2, FENCE = 5, BATCH = 1024 };
 
 static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 {
@@ -19,7 +19,7 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 static void flood(uint32_t version)
 {
 	static uint32_t calls[BATCH][11];
-	uint32_t words[] = { LAST_FRAGMENT | 40, 1, CALL, 2, CONTROL_PROGRAM, version, NULLPROC, 0, 0, 0, 0 };
+	uint32_t words[] = { LAST_FRAGMENT | 40, 1, CALL, 2, CONTROL_PROGRAM, version, FENCE, 0, 0, 0, 0 };
 	struct service service = start_service(dispatch, svc_run);
 	int fd = connected_socket(SOCK_STREAM, &service.address);
 	size_t sent = 0;
