@@ -1,7 +1,7 @@
 //! A datagram socket.
 
 use super::admission::Admission;
-use super::cache::{Cache, Key, Seen};
+use super::cache::{Cache, Run, Seen};
 use super::datagram_clients::Clients;
 use super::request::{Reply, Route, Unsent};
 use super::{
@@ -11,7 +11,7 @@ use crate::message::{Encoder, HeapOnly, Message};
 use crate::pool::Heap;
 use crate::sys::socket::{Borrowed, address_bytes};
 use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
-use crate::sys::{View, datagram};
+use crate::sys::{Time, View, datagram};
 use crate::wire::control::Notice;
 use rustix::event::epoll::EventFlags;
 use socket2::SockAddr;
@@ -19,20 +19,25 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
+use std::time::Duration;
+
+/// With workers, each call has an `SVCXPRT` that is fit to be kept. So its reply is awaited this long
+/// after its handler, even if its procedure has yet to answer late.
+const KEPT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Sender {
     pub address: SockAddr,
     /// The control message that makes a reply come from the address that was called.
     control: Vec<u8>,
-    /// While the cache counts the call as running, or could keep its reply.
-    key: Option<Key>,
+    /// How the cache knows the call.
+    run: Option<Run>,
     /// Whether its earlier calls may still be wanted.
     overlaps: bool,
 }
 
 impl From<SockAddr> for Sender {
     fn from(address: SockAddr) -> Self {
-        Self { address, control: Vec::new(), key: None, overlaps: false }
+        Self { address, control: Vec::new(), run: None, overlaps: false }
     }
 }
 
@@ -60,7 +65,8 @@ struct State {
 
 impl Inherit for State {
     fn inherit(&mut self, intact: bool) {
-        let cache = self.cache.take_if(|_| intact);
+        let mut cache = self.cache.take_if(|_| intact);
+        cache.iter_mut().for_each(Cache::give_up_all);
         replace_inherited(self, Self { cache, paused: self.paused, ..Self::default() }, intact);
     }
 }
@@ -98,7 +104,7 @@ impl DatagramSocket {
         let (header, message) = (*bytes.first_chunk()?, Message::from(bytes));
         let control = control.map(u64::to_ne_bytes).as_flattened()[..received.control_len].to_vec();
         let mut sender =
-            Box::new(Sender { address: received.from, control, key: None, overlaps: false });
+            Box::new(Sender { address: received.from, control, run: None, overlaps: false });
         let (xid, now) = (message.xid().unwrap_or_default(), super::reactor::round());
         let is_marked;
         (is_marked, sender.overlaps) = state.clients.note_call(&sender.address, xid, now);
@@ -107,9 +113,9 @@ impl DatagramSocket {
         }
         if let Some(cache) = &mut state.cache {
             let key = (header, address_bytes(&sender.address).to_vec());
-            match cache.look_up(sender.key.insert(key)) {
-                Seen::Never => {}
-                Seen::Running => return None,
+            match cache.look_up(key, Time::now()) {
+                Seen::New(run) => sender.run = Some(run),
+                Seen::Pending => return None,
                 Seen::Answered(reply) => {
                     let _ = sender.send(endpoint.fd, &[reply[..].into()]);
                     return None;
@@ -179,27 +185,38 @@ impl Source for DatagramSocket {
         let Route::Datagram(sender) = &*reply.route else { return Err(Unsent::Failed) };
         let message = Encoder::run(&HeapOnly, self.size, |xdrs| (reply.encode)(xdrs, reply.xid))
             .map_err(|_| Unsent::Unencodable)?;
-        if let Some(key) = sender.key.as_ref().filter(|_| !reply.forked)
+        if let Some(run) = sender.run.as_ref().filter(|_| !reply.forked)
             && let Some(cache) = &mut self.state.lock().cache
         {
-            cache.store(key, message.to_vec().into());
+            cache.store(run, message.to_vec().into(), Time::now());
         }
         let sent = sender.send(endpoint.fd, &message.all_slices().collect::<Vec<_>>());
         *reply.route = Route::Stream;
         sent.map_err(|_| Unsent::Failed)
     }
 
-    fn defer(&self, _: &Arc<Endpoint>, route: &mut Route) {
+    fn defer(&self, endpoint: &Arc<Endpoint>, route: &mut Route) {
+        let patience = if endpoint.has_workers() { KEPT_PATIENCE } else { Duration::ZERO };
         if let Route::Datagram(sender) = route
-            && let Some(key) = &sender.key
+            && let Some(run) = &mut sender.run
             && let Some(cache) = &mut self.state.lock().cache
         {
-            cache.finish(key);
+            cache.note_return(run, Time::now(), patience);
         }
     }
 
-    fn decline(&self, endpoint: &Arc<Endpoint>, mut route: Route) {
-        self.defer(endpoint, &mut route);
+    /// The cache then counts it as running until it is answered or released.
+    fn may_keep_open(&self, _: &Arc<Endpoint>, route: &Route) -> bool {
+        matches!(route, Route::Datagram(sender) if sender.run.is_some())
+    }
+
+    fn decline(&self, _: &Arc<Endpoint>, route: Route) {
+        if let Route::Datagram(sender) = route
+            && let Some(run) = &sender.run
+            && let Some(cache) = &mut self.state.lock().cache
+        {
+            cache.give_up(run);
+        }
     }
 
     fn finish(&self, _: &Arc<Endpoint>) {

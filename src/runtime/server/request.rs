@@ -121,7 +121,7 @@ impl Request {
         if self.xid != xid
             || !matches!(&*self.route, Route::Datagram(sender) if sender.is(&address))
         {
-            self.defer();
+            self.decline();
             (self.xid, *self.route) = (xid, Route::Datagram(Box::new(Sender::from(address))));
         }
     }
