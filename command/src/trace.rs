@@ -19,8 +19,10 @@ const PAUSE: Duration = Duration::from_millis(1);
 const LEASE: Duration = Duration::from_secs(3);
 /// A record that is still not whole after this many pauses is left out.
 const PATIENCE: u32 = 100;
-/// A longer message gives this as its length in the UDP and IP headers.
-const LONGEST_DATAGRAM: usize = 65_000;
+/// The lengths in the UDP and IP headers cannot tell of a longer message.
+const LONGEST_DATAGRAM: usize = u16::MAX as usize - Ipv4Header::MIN_LEN - UdpHeader::LEN;
+/// For a packet that is cut short, whose checksum nobody can verify. Only UDP over IPv4 may have none.
+const ANY_CHECKSUM: u16 = u16::MAX;
 
 /// pcap 2.4 with times in nanoseconds, and the link type of bare IP packets.
 const FILE_HEADER: [u32; 6] = [0xa1b2_3c4d, 4 << 16 | 2, 0, 0, 1 << 16, 101];
@@ -45,6 +47,46 @@ pub fn command() -> Command {
         )
 }
 
+/// The IP and UDP headers of a message of `len` bytes, in a form from which Wireshark takes that length.
+///
+/// Over IPv6 a long one is a jumbogram (RFC 2675). IPv4 has none, so there the IP header leaves the
+/// length to the capture, as with segmentation offload, and UDP-Lite (RFC 3828) leaves it to IP.
+fn headers(ends: [[u8; 16]; 2], ports: [u16; 2], head: &[u8], len: usize) -> Outcome<Vec<u8>> {
+    let ([source, destination], [source_port, destination_port]) = (ends, ports);
+    let is_long = len > LONGEST_DATAGRAM;
+    let length = if is_long { 0 } else { (UdpHeader::LEN + len) as u16 };
+    let mut udp = UdpHeader { source_port, destination_port, length, checksum: 0 };
+    let mut bytes = Vec::new();
+    if let [Some(from), Some(to)] = ends.map(|end| Ipv6Addr::from(end).to_ipv4_mapped()) {
+        let mut ip = Ipv4Header::new(length, 64, IpNumber::UDP, from.octets(), to.octets())?;
+        if is_long {
+            (ip.total_len, ip.protocol) = (0, IpNumber::UDP_LITE);
+            (udp.length, udp.checksum) = (UdpHeader::LEN as u16, ANY_CHECKSUM);
+        }
+        ip.write(&mut bytes)?;
+    } else {
+        let next_header = if is_long { IpNumber::IPV6_HEADER_HOP_BY_HOP } else { IpNumber::UDP };
+        let ip = Ipv6Header {
+            payload_length: length,
+            next_header,
+            hop_limit: 64,
+            source,
+            destination,
+            ..Default::default()
+        };
+        ip.write(&mut bytes)?;
+        if is_long {
+            const JUMBO_PAYLOAD: [u8; 4] = [IpNumber::UDP.0, 0, 0xc2, 4];
+            let payload = (JUMBO_PAYLOAD.len() + 4 + UdpHeader::LEN + len) as u32;
+            bytes.extend([JUMBO_PAYLOAD, payload.to_be_bytes()].as_flattened());
+        }
+        udp.checksum =
+            if head.len() == len { udp.calc_checksum_ipv6(&ip, head)? } else { ANY_CHECKSUM };
+    }
+    udp.write(&mut bytes)?;
+    Ok(bytes)
+}
+
 /// With its record header.
 fn packet(words: &[u64; record::LEN]) -> Outcome<Vec<u8>> {
     let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
@@ -54,26 +96,8 @@ fn packet(words: &[u64; record::LEN]) -> Outcome<Vec<u8>> {
     let head = &bytes[record::BYTES.start * 8..];
     let head = &head[..kept.min(len).min(head.len())];
     let addresses = bytes[record::ADDRESSES.start * 8..].as_chunks::<16>().0;
-    let [source, destination] = [addresses[0], addresses[1]];
-    let length = (UdpHeader::LEN + len.min(LONGEST_DATAGRAM)) as u16;
-    let mut data = Vec::new();
-    match [source, destination].map(|address| Ipv6Addr::from(address).to_ipv4_mapped()) {
-        [Some(from), Some(to)] => {
-            Ipv4Header::new(length, 64, IpNumber::UDP, from.octets(), to.octets())?
-                .write(&mut data)?
-        }
-        _ => Ipv6Header {
-            payload_length: length,
-            next_header: IpNumber::UDP,
-            hop_limit: 64,
-            source,
-            destination,
-            ..Default::default()
-        }
-        .write(&mut data)?,
-    }
-    let (source_port, destination_port) = (source_port as u16, destination_port as u16);
-    UdpHeader { source_port, destination_port, length, checksum: 0 }.write(&mut data)?;
+    let ports = [source_port as u16, destination_port as u16];
+    let mut data = headers([addresses[0], addresses[1]], ports, head, len)?;
     let whole = (data.len() + len).try_into().unwrap_or(u32::MAX);
     data.extend(head);
     let time = Duration::from_nanos(words[record::TIME]);
