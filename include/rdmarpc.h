@@ -165,13 +165,14 @@ const char *rdmarpc_buf_reason(const void *address);
 
 /**
  * While on, xdr_bytes does not copy large results that came over RDMA or shared memory: where it
- * would have called malloc, it returns the memory that they arrived in. Release such results with
- * clnt_freeres, xdr_free or rdma_buf_free, never with free. Returns 0, or -1 with errno EINVAL.
+ * would have called malloc, it returns the memory that they arrived in. On any transport, items of
+ * 4 KiB or more are then aligned for O_DIRECT. Release results with clnt_freeres, xdr_free or
+ * rdma_buf_free, never with free. Returns 0, or -1 with errno EINVAL.
  */
 int rdmarpc_clnt_lend(CLIENT *client, int on);
 
 /**
- * Like rdmarpc_clnt_lend, for arguments that came over RDMA, which svc_freeargs releases.
+ * Like rdmarpc_clnt_lend, for arguments, which svc_freeargs releases.
  * A listener passes the choice on to its later connections. NULL stands for every transport.
  */
 int rdmarpc_svc_lend(SVCXPRT *xprt, int on);

@@ -8,14 +8,15 @@ use super::{ITEM_TAIL, Message, More, Part, count_copy};
 use crate::abi::xdr::{self, Adoption, window_getlong, window_putlong};
 use crate::abi::{Bool, FALSE, XDR_DECODE, Xdr, XdrOps};
 use crate::budget::{self, Charge, Term};
-use crate::pool::{self, Heap};
+use crate::config::config;
+use crate::pool::{self, DIRECT_ALIGNMENT, Heap};
 use crate::sys::View;
 use libc::{c_char, c_int, c_long, c_uint, c_void};
 use std::io;
 
 pub struct Decoder {
     message: Message,
-    /// Whether large items may be handed to the program in pool memory.
+    /// Whether large items may be handed to the program in pool memory, and must be aligned.
     pub lend: bool,
     /// The part under the cursor, the bytes of it that were left when the last run ended, and the
     /// bytes of the parts after it. A message is shorter than 4 GiB.
@@ -232,7 +233,7 @@ impl Decoder {
         (self.message.len > before).then_some(filled)
     }
 
-    /// Reads from a message that has a tail. `to` must have room for `len` bytes.
+    /// Reads from a message that may have a tail. `to` must have room for `len` bytes.
     #[cold]
     unsafe fn copy_out_arriving(&mut self, xdrs: &mut Xdr, to: *mut u8, len: usize) -> Option<()> {
         let mut done = 0;
@@ -367,14 +368,39 @@ impl Decoder {
         true
     }
 
-    /// Gives away the memory that holds the next `len` bytes, if it holds them but for a tail.
+    /// The next `len` bytes, in memory that is the program's from now on.
     fn adopt(&mut self, xdrs: &mut Xdr, len: usize) -> Option<*mut u8> {
         if len > self.remaining(xdrs) {
             self.fetch(&[]).ok()?;
         }
         self.refill(xdrs);
+        let start = self.give_away(xdrs, len);
+        if start.is_none() && self.lend { self.lend_copy(xdrs, len) } else { start }
+    }
+
+    #[inline(never)]
+    fn lend_copy(&mut self, xdrs: &mut Xdr, len: usize) -> Option<*mut u8> {
+        // Pages are touched only as the bytes of a tail arrive.
+        let most =
+            if self.message.has_tail() { config().max_message } else { self.remaining(xdrs) };
+        let start = (len <= most).then(|| pool::lend_aligned(len))??;
+        // SAFETY: the memory has that length, and nobody else has it.
+        unsafe {
+            let copied = self.copy_out_arriving(xdrs, start, len);
+            copied.map(|()| start).or_else(|| {
+                pool::release(start);
+                None
+            })
+        }
+    }
+
+    /// Gives away the memory that holds the next `len` bytes, if it holds them but for a tail.
+    fn give_away(&mut self, xdrs: &mut Xdr, len: usize) -> Option<*mut u8> {
         let here = len.min(xdrs.x_handy as usize);
         if len > self.remaining(xdrs) || len - here > ITEM_TAIL {
+            return None;
+        }
+        if self.lend && !xdrs.x_private.addr().is_multiple_of(DIRECT_ALIGNMENT) {
             return None;
         }
         let offset = self.part().len() - xdrs.x_handy as usize;

@@ -58,13 +58,14 @@ fn seek(xdrs: *mut Xdr, position: usize) -> bool {
     unsafe { (*(*xdrs).x_ops).x_setpostn.unwrap()(xdrs, position as u32) != 0 }
 }
 
-fn adopt(xdrs: *mut Xdr, len: usize) -> Option<Vec<u8>> {
+/// With the address that they had.
+fn adopt(xdrs: *mut Xdr, len: usize) -> Option<(Vec<u8>, usize)> {
     // SAFETY: the stream is live, and gives away `len` bytes for `release` to free.
     unsafe {
         let start = xdr::adopt(xdrs, len as u32)?;
         let bytes = std::slice::from_raw_parts(start, len).to_vec();
         pool::release(start);
-        Some(bytes)
+        Some((bytes, start.addr()))
     }
 }
 
@@ -131,7 +132,12 @@ fn decoding_matches_a_vector_whatever_the_parts() {
             model.extend(bytes);
             ends.push(model.len());
         }
-        let (mut decoder, mut cursor, mut floor) = (Decoder::new(message, true), 0, 0);
+        let addresses: Vec<_> = message
+            .all_slices()
+            .flat_map(|it| it.start().addr()..it.start().addr() + it.len())
+            .collect();
+        let lends = seed % 2 == 0;
+        let (mut decoder, mut cursor, mut floor) = (Decoder::new(message, lends), 0, 0);
         for _ in 0..30 {
             let to_end = ends.iter().find(|&&end| end > cursor).map_or(1, |end| end - cursor);
             let len = [to_end, to_end + 3, random.usize(1..9000)][random.usize(..3)];
@@ -143,9 +149,16 @@ fn decoding_matches_a_vector_whatever_the_parts() {
                     let possible = (floor..=model.len()).contains(&target);
                     assert_eq!(seek(xdrs, target), possible, "seed {seed}");
                     cursor = if possible { target } else { cursor };
-                } else if let Some(bytes) = adopt(xdrs, len) {
+                } else if let Some((bytes, address)) = adopt(xdrs, len) {
                     assert!(Some(&bytes[..]) == expected, "seed {seed}");
-                    (cursor, floor, adoptions) = (cursor + len, cursor + len, adoptions + 1);
+                    assert!(
+                        !lends || address.is_multiple_of(pool::DIRECT_ALIGNMENT),
+                        "seed {seed}"
+                    );
+                    if address == addresses[cursor] {
+                        (floor, adoptions) = (cursor + len, adoptions + 1);
+                    }
+                    cursor += len;
                 } else {
                     assert!(get(xdrs, len).as_deref() == expected, "seed {seed}");
                     cursor += expected.map_or(0, <[u8]>::len);

@@ -5,6 +5,9 @@ pub const SLACK: usize = 8 << 10;
 /// Blocks up to this size share a region; each larger one has its own, and only those are exposed.
 pub const LARGEST_SHARED: usize = 8 << 10;
 
+/// What `O_DIRECT` may demand of an address. Blocks of this size or more have it.
+pub const DIRECT_ALIGNMENT: usize = 4 << 10;
+
 /// The size of the block that holds `len` bytes: at most a quarter more, once past 64 KiB.
 pub fn capacity_for(len: usize) -> usize {
     if len <= LARGEST_SHARED {

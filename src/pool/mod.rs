@@ -8,6 +8,7 @@
 //! mapping, registering and what overflows a cache. It comes before any shard's lock, so no span
 //! may be dropped under one of those.
 
+mod aligned;
 mod backing;
 mod cache;
 mod class;
@@ -22,8 +23,9 @@ mod store;
 #[cfg(test)]
 mod tests;
 
+pub use aligned::lend_aligned;
 pub use cache::{allocate, allocate_exactly};
-pub use class::{LARGEST_SHARED, SLACK, capacity_for};
+pub use class::{DIRECT_ALIGNMENT, LARGEST_SHARED, SLACK, capacity_for};
 pub use heap::Heap;
 pub use loans::{borrow_all, borrow_back, lend, release};
 pub use pins::{

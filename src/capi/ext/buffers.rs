@@ -3,7 +3,8 @@
 use super::fail_with;
 use crate::abi::{Client, SvcXprt};
 use crate::capi::client;
-use crate::capi::server::{LEND_ALL, SlotRef, Xprt};
+use crate::capi::server::{ANY_LENDS, LEND_ALL, SlotRef, Xprt};
+use crate::fabric::shm;
 use crate::pool;
 use crate::sys::{guard, set_errno};
 use libc::{c_char, c_int, c_void};
@@ -78,18 +79,25 @@ fn switch(flag: Option<&AtomicBool>, on: c_int) -> c_int {
 }
 
 /// While on, xdr_bytes does not copy large results that came over RDMA or shared memory: where it
-/// would have called malloc, it returns the memory that they arrived in. Release such results with
-/// clnt_freeres, xdr_free or rdma_buf_free, never with free. Returns 0, or -1 with errno EINVAL.
+/// would have called malloc, it returns the memory that they arrived in. On any transport, items of
+/// 4 KiB or more are then aligned for O_DIRECT. Release results with clnt_freeres, xdr_free or
+/// rdma_buf_free, never with free. Returns 0, or -1 with errno EINVAL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdmarpc_clnt_lend(client: *mut Client, on: c_int) -> c_int {
     switch(client::private_of(client).map(|private| &private.handle.lend), on)
 }
 
-/// Like rdmarpc_clnt_lend, for arguments that came over RDMA, which svc_freeargs releases.
+/// Like rdmarpc_clnt_lend, for arguments, which svc_freeargs releases.
 /// A listener passes the choice on to its later connections. NULL stands for every transport.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdmarpc_svc_lend(xprt: *mut SvcXprt, on: c_int) -> c_int {
     let endpoint = SlotRef::endpoint_of(xprt);
     let own = endpoint.as_deref().and_then(Xprt::of).map(|xprt| &xprt.lend);
-    switch(if xprt.is_null() { Some(&LEND_ALL) } else { own }, on)
+    let flag = if xprt.is_null() { Some(&LEND_ALL) } else { own };
+    let status = switch(flag, on);
+    if flag.is_some() {
+        ANY_LENDS.fetch_or(on != 0, Ordering::Relaxed);
+        shm::LENDS_ARGUMENTS.store(on != 0 || LEND_ALL.load(Ordering::Relaxed), Ordering::Relaxed);
+    }
+    status
 }

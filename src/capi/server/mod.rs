@@ -17,4 +17,4 @@ mod xprt;
 
 pub use serial::{endpoint_even_if_closed, lasting_endpoint_of};
 pub use slot::SlotRef;
-pub use xprt::{Foreign, LEND_ALL, Xprt};
+pub use xprt::{ANY_LENDS, Foreign, LEND_ALL, Xprt};

@@ -438,8 +438,7 @@ impl SlotRef {
             taken.is_some() && state.in_handler && !self.slot.is_handled_here();
         let reader = may_outlast_handler.then(|| state.add_reader());
         let mut arguments = taken.unwrap_or_else(|| Decoder::new(Message::default(), false));
-        // Only the memory of a link's chunks is lent.
-        if !arguments.is_one_buffer() {
+        if super::ANY_LENDS.load(std::sync::atomic::Ordering::Relaxed) {
             cold_path();
             arguments.lend = state.endpoint.as_deref().and_then(Xprt::of).is_some_and(Xprt::lends);
         }

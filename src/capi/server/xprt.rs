@@ -20,6 +20,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Whether every transport lends pool memory for large arguments.
 pub static LEND_ALL: AtomicBool = AtomicBool::new(false);
+/// Whether any has ever been told to.
+pub static ANY_LENDS: AtomicBool = AtomicBool::new(false);
 
 /// One of our transports. It lives until `svc_destroy`, since its own slot holds its endpoint.
 pub struct Xprt {

@@ -1,16 +1,16 @@
 //! Overlapping the two copies of a large item.
 //!
 //! The sender publishes its progress as it copies an item in, and an idle receiver copies it out
-//! behind, into `malloc` memory that `xdr_bytes` can hand to the program, or into the destination that
+//! behind, into memory that `xdr_bytes` can hand to the program, or into the destination that
 //! the program has named. This is only a hint: the copy is used if the Send that follows confirms it,
 //! and no XDR routine runs before that Send.
 //! The item's number travels to that Send as its span's tag, which a patched item has lost.
 
-use super::layout::{Progress, Shared, in_arena};
+use super::layout::{Progress, Shared, Side, in_arena};
 use crate::budget::{Charge, Term};
 use crate::config::config;
 use crate::message::Part;
-use crate::pool::{Heap, Span};
+use crate::pool::{self, Heap, Span};
 use crate::stats;
 use crate::sys::sync::Mutex;
 use crate::sys::{Mapping, View};
@@ -18,6 +18,7 @@ use crate::wire::rpcrdma::Segment;
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// The receiver follows by this many bytes.
@@ -26,6 +27,18 @@ const STEP: usize = 32 << 10;
 const STRIDE: usize = 128 << 10;
 /// Room for the bytes of an item that follow its last whole word.
 const TAIL: usize = 3;
+
+/// Whether the program has last said that it wants its arguments lent. A connection that differs from
+/// this costs one more copy.
+pub static LENDS_ARGUMENTS: AtomicBool = AtomicBool::new(false);
+
+/// An empty part of the kind that the program can be given as it is.
+fn room_for(len: usize, side: Side) -> Option<Part> {
+    match side == Side::Server && LENDS_ARGUMENTS.load(Relaxed) {
+        true => pool::allocate(len + TAIL).ok().map(|span| Part::Staged(span.with_len(0))),
+        false => Heap::with_capacity(len + TAIL).ok().map(Part::Heap),
+    }
+}
 
 /// The sender's side. It holds the last item's number, and publishes one item at a time.
 #[derive(Default)]
@@ -143,10 +156,7 @@ impl Reader {
                 Some((_, span)) if item.len() <= span.len() => {
                     (Charge::NONE, Part::Lent(span.slice(0..0)))
                 }
-                _ => (
-                    Charge::new(item.len(), Term::Brief)?,
-                    Part::Heap(Heap::with_capacity(item.len() + TAIL).ok()?),
-                ),
+                _ => (Charge::new(item.len(), Term::Brief)?, room_for(item.len(), shared.side)?),
             };
             let mapping = shared.reaching(item.end).ok()?;
             shared.touch(item.clone(), Term::Lasting).then_some(EarlyCopy {

@@ -16,6 +16,7 @@ mod ring;
 #[cfg(test)]
 pub mod tests;
 
+pub use early_copy::LENDS_ARGUMENTS;
 pub use handshake::{ConnectRequest, Connector, Listener};
 pub use layout::{CELLS as CREDITS, check_rings};
 

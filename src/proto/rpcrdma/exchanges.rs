@@ -1,6 +1,7 @@
 //! The Sends and answers of a call that has chunks. One that is too long for a chunk takes several
 //! exchanges, and so does such a reply. Their answers come in order.
 
+use super::alignment::find_reply;
 use super::credits::{Credit, Credits};
 use super::requester::Outcome;
 use super::{Terms, destination, encoded, offer, send};
@@ -147,7 +148,8 @@ impl Sender<'_> {
         let reply_place = match last_piece && Header::MIN_LEN + expected > terms.receive_inline {
             // Between rdmarpc peers an offer only saves time, so it can be done without.
             true if terms.extended => {
-                memory.stage(pool::capacity_for(expected).min(terms.largest_chunk)).ok()
+                let room = pool::capacity_for(expected + pool::DIRECT_ALIGNMENT);
+                memory.stage(room.min(terms.largest_chunk)).ok()
             }
             true => Some(memory.stage(expected)?),
             false => None,
@@ -249,8 +251,9 @@ impl Sender<'_> {
             self.credits.restore(credit);
         }
         let offered = offered.map(|(span, lease)| {
+            let chunk = lease.segment;
             leases.push(lease);
-            span
+            (span, chunk)
         });
         if !leases.is_empty() {
             self.link.revoke(leases);
@@ -260,10 +263,10 @@ impl Sender<'_> {
         let outcome = match header.kind {
             Kind::Taken if is_piece => return self.send_call(call).map(|()| Step::UnderWay),
             Kind::NoMsg if !is_piece => {
-                let len = header.reply.as_deref().map_or(0, chunk_len);
-                let span = offered.filter(|span| (1..=span.len()).contains(&len));
-                let span =
-                    span.ok_or(Malformed("a reply is not in the chunk offered"))?.with_len(len);
+                let returned = header.reply.as_deref().unwrap_or_default();
+                let (len, first) = (chunk_len(returned), returned.first().filter(|_| extended));
+                let span = offered.and_then(|(span, chunk)| find_reply(span, chunk, first, len));
+                let span = span.ok_or(Malformed("a reply is not in the chunk offered"))?;
                 let (total, mut reply) =
                     chunks.fetching.take().unwrap_or((len, Message::default()));
                 if len < total {

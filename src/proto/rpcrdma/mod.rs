@@ -3,6 +3,7 @@
 //! [`Requester`] and [`Responder`] are state machines. They borrow the link for each event, so that
 //! one link can carry both. An error from either means that the link must be given up.
 
+mod alignment;
 pub mod binding;
 mod credits;
 mod destination;
@@ -20,6 +21,7 @@ mod staging;
 mod tests;
 mod unconfirmed;
 
+pub use alignment::reply_start;
 pub use pull::Pull;
 pub use requester::{Outcome, Requester, Transfer};
 pub use responder::{Arrived, Delivery, Missing, Responder};

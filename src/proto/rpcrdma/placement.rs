@@ -1,5 +1,6 @@
 //! Dividing a reply between its Send and the chunks that its call offered.
 
+use super::alignment::place_reply;
 use super::binding::Binding;
 use super::push::{Writes, push};
 use super::{Terms, encoded, send};
@@ -63,6 +64,13 @@ impl Offered {
         let rest_len: usize = rest.iter().map(Range::len).sum();
         let mut head = encoded(&header);
         let inline = head.bytes().len() + rest_len <= terms.send_inline;
+        if !inline
+            && terms.extended
+            && header.writes.is_empty()
+            && let Some([only]) = header.reply.as_deref_mut()
+        {
+            *only = place_reply(memory, message, *only);
+        }
         if !inline && header.reply.as_deref().is_none_or(|chunk| chunk_len(chunk) < rest_len) {
             return Ok(None);
         }

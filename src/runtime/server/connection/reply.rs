@@ -7,7 +7,7 @@ use crate::config::config;
 use crate::log;
 use crate::message::{Encoder, Failure, Message, Sink};
 use crate::pool::{self, Heap, Span};
-use crate::proto::rpcrdma::Staging;
+use crate::proto::rpcrdma::{Staging, reply_start};
 use crate::proto::server::{Leaving, Replied, Status, Ticket};
 use crate::runtime::server::request::{Encode, Reply, Route, Unsent};
 use crate::runtime::server::{Endpoint, event_loop, slow_client};
@@ -56,6 +56,8 @@ struct Way<'a> {
     staging: Option<Staging>,
     /// Whether some of the reply may be in the client's memory.
     has_staged: Cell<bool>,
+    /// Where it then begins in the Reply chunk.
+    start: OnceCell<usize>,
     /// Its record, if it has taken the stream instead.
     record: OnceCell<RecordWriter<'a>>,
 }
@@ -74,7 +76,8 @@ impl<'a, 'c> LinkSink<'a, 'c> {
     fn way(&self) -> &Way<'c> {
         self.way.get_or_init(|| {
             let staging = self.connection.state.lock().session.staging(self.ticket);
-            Box::new(Way { staging, has_staged: Cell::new(false), record: OnceCell::new() })
+            let (has_staged, start, record) = Default::default();
+            Box::new(Way { staging, has_staged, start, record })
         })
     }
 }
@@ -83,12 +86,15 @@ impl Sink for LinkSink<'_, '_> {
     fn stage(&self, position: usize, len: usize) -> Option<Span> {
         let way = self.way();
         let staging = way.staging.as_ref().filter(|_| way.record.get().is_none())?;
-        let span = match self.ticket.reply_place() {
-            Some(place) if position + 4 <= place.len() => {
-                Some(place.slice(position..place.len().min(position + len)))
-                    .filter(|span| staging.memory.touch(span, Term::Lasting))
-            }
-            _ => staging.stage(position, len),
+        let in_place = self.ticket.reply_place().and_then(|place| {
+            let start =
+                way.start.get_or_init(|| reply_start(position, position + len, place.len()));
+            let at = start + position;
+            (at + 4 <= place.len()).then(|| place.slice(at..place.len().min(at + len)))
+        });
+        let span = match in_place {
+            Some(span) => Some(span).filter(|span| staging.memory.touch(span, Term::Lasting)),
+            None => staging.stage(position, len),
         };
         way.has_staged.set(way.has_staged.get() || span.is_some());
         span
