@@ -86,19 +86,12 @@ impl Channel {
         let (name, deadline) = (SockAddr::unix(ABSTRACT_SOCKET).ok()?, Instant::now() + timeout);
         let channel = Self::open(Kind::LOCAL, name, Duration::ZERO, false).ok()?;
         // rustix would refuse the process number 0, which is that of one in another namespace.
-        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
-        let (fd, mut len) = (channel.socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
-        // SAFETY: `peer` is as long as stated. A failure leaves it as no user.
-        unsafe {
-            libc::getsockopt(
-                fd,
-                libc::SOL_SOCKET,
-                libc::SO_PEERCRED,
-                (&raw mut peer).cast(),
-                &mut len,
-            )
-        };
-        let is_trusted = [0, rustix::process::geteuid().as_raw()].contains(&peer.uid);
+        const LEN: usize = size_of::<libc::ucred>();
+        let peer = sys::socket::option::<LEN>(&channel.socket, libc::SOL_SOCKET, libc::SO_PEERCRED)
+            .ok()?;
+        let user = peer[std::mem::offset_of!(libc::ucred, uid)..].first_chunk()?;
+        let is_trusted =
+            [0, rustix::process::geteuid().as_raw()].contains(&u32::from_ne_bytes(*user));
         is_trusted.then_some(Self { deadline, ..channel })
     }
 

@@ -6,6 +6,7 @@
 //! handshake never completes, and the listener hears of nothing.
 
 use crate::sys::check;
+use crate::sys::socket::option;
 use libc::c_int;
 use socket2::{Domain, Socket, Type};
 use std::io;
@@ -43,13 +44,9 @@ impl Reach {
         if let Some(error) = self.0.take_error()? {
             return Err(error);
         }
-        let mut counts = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
-        let (into, mut len) = (counts.as_mut_ptr().cast(), size_of_val(&counts) as libc::socklen_t);
-        // SAFETY: the array is as long as stated.
-        check(unsafe {
-            libc::getsockopt(self.0.as_raw_fd(), libc::SOL_SOCKET, libc::SO_MEMINFO, into, &mut len)
-        })?;
-        Ok(counts[libc::SK_MEMINFO_DROPS as usize] > 0 || self.is_connected())
+        const DROPS: usize = libc::SK_MEMINFO_DROPS as usize * size_of::<u32>();
+        let counts = option::<{ DROPS + 4 }>(&self.0, libc::SOL_SOCKET, libc::SO_MEMINFO)?;
+        Ok(counts[DROPS..] != [0; 4] || self.is_connected())
     }
 
     /// Only to a neighbour that sends with the greatest hop limit, which is not Linux's default.
