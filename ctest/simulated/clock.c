@@ -19,7 +19,9 @@
 #define NS_PER_BYTE (8 / 100.0)
 #define DOORBELL 40 /* [2] */
 #define LATENCY (830 - DOORBELL) /* [1] */
-#define FETCH (1610 - 830 - 1024 * NS_PER_BYTE) /* [1]: of a payload that is not inline */
+/* [1]: a payload that is not inline is fetched, and its first packet is whole before it leaves. */
+#define FETCH_PER_BYTE ((2280 - 1610) / (4096 - 1024.0) - NS_PER_BYTE)
+#define FETCH (1610 - 830 - 1024 * (FETCH_PER_BYTE + NS_PER_BYTE))
 #define REGISTRATION 16000 /* [2] */
 #define REGISTRATION_PER_BYTE 0.06 /* [2] */
 /* No published figure was found. A bind or an invalidation is assumed to wait for earlier work, and
@@ -133,6 +135,11 @@ void charge_registration(size_t len)
 	work(REGISTRATION + REGISTRATION_PER_BYTE * len);
 }
 
+static double fetch(size_t len)
+{
+	return FETCH + MIN(len, MTU) * FETCH_PER_BYTE;
+}
+
 /* Returns when the last byte has left. A single packet goes between those of longer messages. */
 static instant transmit(struct host *from, instant start, size_t len)
 {
@@ -147,7 +154,7 @@ static instant transmit(struct host *from, instant start, size_t len)
 instant schedule(struct pair *pair, const struct ibv_send_wr *request, size_t len, instant *arrival)
 {
 	bool is_fetched = len && !(request->send_flags & IBV_SEND_INLINE) && request->opcode != IBV_WR_RDMA_READ;
-	instant start = MAX(self->clock + is_fetched * FETCH, pair->next_start), done;
+	instant start = MAX(self->clock + is_fetched * fetch(len), pair->next_start), done;
 
 	if (timing != TIMED || !pair->peer)
 		return *arrival = 0;
@@ -157,7 +164,7 @@ instant schedule(struct pair *pair, const struct ibv_send_wr *request, size_t le
 		done = pair->next_start = MAX(start, pair->all_done) + BIND;
 		break;
 	case IBV_WR_RDMA_READ:
-		done = transmit(pair->peer->host, start + LATENCY + FETCH, len) + LATENCY;
+		done = transmit(pair->peer->host, start + LATENCY + fetch(len), len) + LATENCY;
 		break;
 	default:
 		pair->next_start = transmit(self, start, len);
