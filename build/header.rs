@@ -33,9 +33,16 @@ pub fn generate(out: &Path) {
         header: Some(BANNER.into()),
         include_guard: Some("RDMARPC_H".into()),
         no_includes: true,
-        sys_includes: ["rpc/rpc.h", "rpc/rpc_com.h", "stddef.h", "stdint.h", "sys/uio.h"]
-            .map(String::from)
-            .into(),
+        sys_includes: [
+            "rpc/rpc.h",
+            "rpc/rpc_com.h",
+            "stddef.h",
+            "stdint.h",
+            "sys/types.h",
+            "sys/uio.h",
+        ]
+        .map(String::from)
+        .into(),
         ..Config::default()
     };
     config.export.rename = C_NAMES.iter().map(|&(rust, c)| (rust.into(), c.into())).collect();

@@ -8,6 +8,7 @@
 #include <rpc/rpc_com.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/types.h>
 #include <sys/uio.h>
 
 /**
@@ -234,6 +235,16 @@ SVCXPRT *rdmarpc_svc_defer(SVCXPRT *xprt);
  * to EINVAL.
  */
 void rdmarpc_svc_release(SVCXPRT *xprt);
+
+/**
+ * Encodes, as xdr_bytes would, up to *size bytes of a file from an offset on: fewer at its end. They
+ * are read at once, straight into the transport's memory, and *size becomes their number. It fails
+ * with the errno of pread, or with EINVAL on a stream that decodes. It frees nothing.
+ */
+bool_t rdmarpc_xdr_file(XDR *xdrs,
+                        int fd,
+                        off_t offset,
+                        unsigned int *size);
 
 /**
  * Names the memory that this thread's next call on the handle decodes its first large item into. If

@@ -60,6 +60,7 @@ over() {
       >"$TMPDIR/log" 2>&1 || fail "service $service over $1: $(<"$TMPDIR/log")"
     contains "$TMPDIR/log" "^daemon@EXAMPLE.TEST is 1:1 .* service $service,"
     [ "$1" = tcp ] || contains "$TMPDIR/log" "client of .*: $1 "
+    RDMARPC_TRANSPORT=$1 ours file tcp $service
   done
   RDMARPC_TRANSPORT=$1 ours guards tcp 2
   RDMARPC_TRANSPORT=$1 ours threads tcp 3

@@ -22,6 +22,7 @@
 #pragma weak rdmarpc_svc_defer
 #pragma weak rdmarpc_svc_release
 #pragma weak rdmarpc_wait
+#pragma weak rdmarpc_xdr_file
 
 #define PROGRAM 0x20002203
 #define SERVER "echo@server.test"
@@ -176,6 +177,31 @@ static enum clnt_stat echo(CLIENT *client, u_int size)
 	free(sent.n_bytes);
 	free(received.n_bytes);
 	return status;
+}
+
+static bool_t xdr_rest_of_file(XDR *xdrs, FILE *file)
+{
+	return rdmarpc_xdr_file(xdrs, fileno(file), 1, &(u_int){ ~0u });
+}
+
+static void test_file(void)
+{
+	CLIENT *client = secure_client(OPEN);
+	FILE *file = tmpfile();
+
+	for (u_int size = 5; size < 200000; size *= 31) {
+		netobj received = { 0 };
+
+		while (ftell(file) <= size)
+			CHECK(fputc(ftell(file) % 251, file) != EOF);
+		CHECK(fflush(file) == 0);
+		CHECK(clnt_call(client, ECHO_BYTES, X(rest_of_file), file, X(blob), &received, patience) == RPC_SUCCESS);
+		CHECK(received.n_len == size);
+		for (u_int i = 0; i < size; i++)
+			CHECK(received.n_bytes[i] == (char)((i + 1) % 251));
+		free(received.n_bytes);
+	}
+	finish(client);
 }
 
 static void print_identity(CLIENT *client)
@@ -400,7 +426,7 @@ int main(int argc, char **argv)
 		void (*run)(void);
 	} modes[] = {
 		{ "serve", serve }, { "restart", restart },
-		{ "echo", test_echo }, { "authgss", test_authgss },
+		{ "echo", test_echo }, { "file", test_file }, { "authgss", test_authgss },
 		{ "refusal", test_refusal }, { "lock", test_lock },
 		{ "change-service", test_change_service },
 		{ "refresh", test_refresh }, { "threads", test_threads }, { "guards", test_guards },

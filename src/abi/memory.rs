@@ -20,10 +20,17 @@ pub(super) const OPS: XdrOps = XdrOps {
     x_control: Some(control),
 };
 
+static PLAIN_OPS: XdrOps = OPS;
+
 /// A stream over the `len` bytes at `start`. It owns nothing, so it need not be destroyed.
 pub fn stream(start: *mut u8, len: u32, op: c_int) -> Xdr {
     let x_public = ptr::null_mut();
-    Xdr { x_op: op, x_ops: &OPS, x_public, x_private: start, x_base: start, x_handy: len }
+    Xdr { x_op: op, x_ops: &PLAIN_OPS, x_public, x_private: start, x_base: start, x_handy: len }
+}
+
+/// Whether any initialised stream is one of these, with operations that the program has not replaced.
+pub unsafe fn is_memory(xdrs: *mut Xdr) -> bool {
+    ptr::eq((*xdrs).x_ops, &PLAIN_OPS)
 }
 
 unsafe extern "C-unwind" fn get_bytes(xdrs: *mut Xdr, to: *mut c_char, len: c_uint) -> Bool {

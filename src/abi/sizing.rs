@@ -26,7 +26,13 @@ pub unsafe fn encoded_len(routine: XdrProc, object: *mut c_void) -> Option<u32> 
     encoded.then_some(xdrs.x_handy)
 }
 
-unsafe fn count(xdrs: *mut Xdr, len: c_uint) -> bool {
+/// `xdrs` must be an initialised stream.
+pub unsafe fn is_sizing(xdrs: *mut Xdr) -> bool {
+    ptr::eq((*xdrs).x_ops, &OPS)
+}
+
+/// Adds `len` bytes to one of these streams.
+pub unsafe fn count(xdrs: *mut Xdr, len: c_uint) -> bool {
     (*xdrs).x_handy.checked_add(len).map(|total| (*xdrs).x_handy = total).is_some()
 }
 

@@ -10,9 +10,8 @@ pub mod verbs;
 
 use crate::budget::Term;
 use crate::config::Transport;
-use crate::message::{Message, Part};
+use crate::message::{Content, Message, Part};
 use crate::pool::{Heap, Span};
-use crate::sys::View;
 use crate::wire::rpcrdma::Segment;
 use std::any::Any;
 use std::io;
@@ -107,10 +106,10 @@ pub trait Memory: Any + Send + Sync {
         true
     }
 
-    /// Copies an item into staged or mapped memory, which is then to be exposed or written whole.
+    /// Puts an item into staged or mapped memory, which is then to be exposed or written whole.
     /// The fabric may leave itself a [tag](Span::tag) for that moment.
-    fn fill(&self, span: &mut Span, bytes: View) {
-        span.write(0, bytes);
+    fn fill(&self, span: &mut Span, content: &mut dyn Content) {
+        content.write_all_to(span);
     }
 }
 

@@ -3,9 +3,13 @@
 //! It is windowed (see [`crate::abi::xdr`]), and keeps its state behind `x_base`. The operations
 //! need a stream that [`Encoder::run`] made.
 
+mod file;
+
+pub use file::put_file;
+
 use super::body::Body;
 use super::parts::Parts;
-use super::{Message, Part, count_copy};
+use super::{Content, Message, Part, count_copy};
 use crate::abi::xdr::{CONTROL_ITEM, advance, window_getlong, window_putlong};
 use crate::abi::{Bool, FALSE, XDR_ENCODE, Xdr, XdrOps};
 use crate::pool::{Heap, Span};
@@ -36,9 +40,9 @@ pub trait Sink {
         None
     }
 
-    /// Copies an item into staged memory: see [`Memory::fill`](crate::fabric::Memory::fill).
-    fn fill(&self, span: &mut Span, bytes: View) {
-        span.write(0, bytes);
+    /// Puts an item into staged memory: see [`Memory::fill`](crate::fabric::Memory::fill).
+    fn fill(&self, span: &mut Span, content: &mut dyn Content) {
+        content.write_all_to(span);
     }
 
     /// Sends the message so far at once. More of it will follow.
@@ -254,12 +258,17 @@ impl<'a> Encoder<'a> {
         Ok(true)
     }
 
-    /// Takes all but the last few bytes of an item without a window, and returns how many.
-    fn put_item(&mut self, xdrs: &mut Xdr, position: usize, item: View) -> io::Result<usize> {
+    /// Offers the sink the message up to the last few bytes of an item. Returns how many of those left.
+    fn drain_item(&mut self, xdrs: &mut Xdr, item: View) -> io::Result<Option<usize>> {
         // A record's last fragment must not be empty, so a stream leaves a word for it.
         let most = item.len() - 4;
-        if item.len() >= STREAMED && self.drain(xdrs, item.slice(0..most))? {
-            return Ok(most);
+        Ok((item.len() >= STREAMED && self.drain(xdrs, item.slice(0..most))?).then_some(most))
+    }
+
+    /// Takes all but the last few bytes of an item without a window, and returns how many.
+    fn put_item(&mut self, xdrs: &mut Xdr, position: usize, item: View) -> io::Result<usize> {
+        if let Some(sent) = self.drain_item(xdrs, item)? {
+            return Ok(sent);
         }
         // Parts end on whole words, so that no chunk needs padding.
         let body = item.slice(0..item.len() & !3);
@@ -273,16 +282,26 @@ impl<'a> Encoder<'a> {
                 self.sink.stage(position, body.len()).filter(|span| span.len() == body.len())
         {
             count_copy(body.len());
-            // A tag is wasted on an item that may be patched, and a Send takes only one.
-            let mut spans = self.message.parts.iter().filter_map(Part::span);
-            match self.marked || spans.any(|span| span.tag.is_some()) {
-                true => span.write(0, body),
-                false => self.sink.fill(&mut span, body),
-            }
+            self.fill(&mut span, &mut { body }, self.marked);
             Part::Staged(span)
         } else {
             return Ok(0);
         };
+        self.append_item(xdrs, part)?;
+        Ok(body.len())
+    }
+
+    fn fill(&self, span: &mut Span, content: &mut dyn Content, may_be_patched: bool) {
+        // A tag is wasted on an item that is patched, and a Send takes only one.
+        let mut spans = self.message.parts.iter().filter_map(Part::span);
+        match may_be_patched || spans.any(|span| span.tag.is_some()) {
+            true => content.write_all_to(span),
+            false => self.sink.fill(span, content),
+        }
+    }
+
+    /// Adds an item's own part, and moves the cursor behind it.
+    fn append_item(&mut self, xdrs: &mut Xdr, part: Part) -> io::Result<()> {
         let tail = match self.part() {
             Part::Heap(unused) if unused.is_empty() && self.index > 0 => {
                 self.index -= 1;
@@ -294,7 +313,7 @@ impl<'a> Encoder<'a> {
         self.append(part);
         self.append(tail);
         self.open_window(xdrs, 0);
-        Ok(body.len())
+        Ok(())
     }
 
     fn note_item(&mut self, position: usize, len: usize) {

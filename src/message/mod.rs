@@ -4,16 +4,19 @@
 //! program keeps it.
 
 mod body;
+mod content;
 mod decoder;
 mod encoder;
+mod file_reader;
 mod parts;
 mod placement;
 mod tail;
 #[cfg(test)]
 mod tests;
 
+pub use content::Content;
 pub use decoder::Decoder;
-pub use encoder::{Encoder, Failure, HeapOnly, Sink};
+pub use encoder::{Encoder, Failure, HeapOnly, Sink, put_file};
 pub use placement::Remainder;
 pub use tail::{More, Tail, TailBuffer, TailWriter};
 

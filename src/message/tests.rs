@@ -112,6 +112,54 @@ fn patched_messages_match_a_vector_and_leave_lent_memory_alone() {
 }
 
 #[test]
+#[cfg(not(miri))]
+fn items_from_a_file_match_a_vector_wherever_they_fall() {
+    use std::os::fd::AsRawFd;
+    let contents = random_bytes(&mut Rng::with_seed(0), 200_000);
+    let file = rustix::fs::memfd_create("items", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+    assert_eq!(rustix::io::write(&file, &contents), Ok(contents.len()));
+    for seed in 0..SEEDS {
+        let random = &mut Rng::with_seed(seed);
+        let sink =
+            TestSink { stages: seed % 3 == 1, drained: (seed % 3 == 2).then(RefCell::default) };
+        let (mut model, mut cursor, mut marks) = (Vec::new(), 0, Vec::new());
+        let message = Encoder::run(&sink, 1 << 30, |xdrs| {
+            for _ in 0..random.usize(..40) {
+                let (offset, most) = (random.usize(..210_000), random.usize(..150_000));
+                let (most, mut bytes) = (most >> random.u32(..8), Vec::new());
+                match random.u8(..16) {
+                    0 => marks.push(position(xdrs)),
+                    1 if !marks.is_empty() => {
+                        cursor = marks[random.usize(..marks.len())];
+                        assert!(seek(xdrs, cursor), "seed {seed}");
+                    }
+                    choice @ ..6 => {
+                        bytes = random_bytes(random, if choice == 2 { most } else { most & !3 });
+                        assert!(put(xdrs, View::from(&bytes)));
+                    }
+                    _ => {
+                        let [start, end] = [offset, offset + most].map(|at| at.min(contents.len()));
+                        // SAFETY: the stream is live.
+                        let len =
+                            unsafe { put_file(xdrs, file.as_raw_fd(), offset as _, most as _) };
+                        assert_eq!(len, Some((end - start) as u32), "seed {seed}");
+                        bytes = [&len.unwrap().to_be_bytes(), &contents[start..end]].concat();
+                        bytes.resize(bytes.len().next_multiple_of(4), 0);
+                    }
+                }
+                model.resize(model.len().max(cursor + bytes.len()), 0);
+                model[cursor..][..bytes.len()].copy_from_slice(&bytes);
+                cursor += bytes.len();
+            }
+            true
+        });
+        let mut sent = sink.drained.unwrap_or_default().into_inner();
+        sent.extend(message.unwrap().to_vec());
+        assert!(sent == model[..cursor], "seed {seed}");
+    }
+}
+
+#[test]
 fn decoding_matches_a_vector_whatever_the_parts() {
     let mut adoptions = 0;
     for seed in 0..SEEDS {

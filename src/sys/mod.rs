@@ -5,6 +5,7 @@ pub mod capability;
 mod copy;
 pub mod datagram;
 mod descriptor;
+pub mod file;
 mod futex;
 mod guard;
 pub mod identity;

@@ -6,6 +6,7 @@ mod buffers;
 mod callbacks;
 mod connections;
 mod deferred;
+mod files;
 mod placement;
 mod standard;
 mod status;

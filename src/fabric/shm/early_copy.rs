@@ -9,7 +9,7 @@
 use super::layout::{Progress, Shared, Side, in_arena};
 use crate::budget::{Charge, Term};
 use crate::config::config;
-use crate::message::Part;
+use crate::message::{Content, Part};
 use crate::pool::{self, Heap, Span};
 use crate::stats;
 use crate::sys::sync::Mutex;
@@ -45,9 +45,15 @@ fn room_for(len: usize, side: Side) -> Option<Part> {
 pub struct Writer(Mutex<u32>);
 
 impl Writer {
-    pub fn fill(&self, progress: &Progress, span: &mut Span, bytes: View, wake: impl Fn()) {
-        let Some(mut last) = (bytes.len() >= 2 * STEP).then(|| self.0.try_lock()).flatten() else {
-            return span.write(0, bytes);
+    pub fn fill(
+        &self,
+        progress: &Progress,
+        span: &mut Span,
+        content: &mut dyn Content,
+        wake: impl Fn(),
+    ) {
+        let Some(mut last) = (span.len() >= 2 * STEP).then(|| self.0.try_lock()).flatten() else {
+            return content.write_all_to(span);
         };
         let number = NonZeroU32::new(last.wrapping_add(1)).unwrap_or(NonZeroU32::MIN);
         *last = number.get();
@@ -55,11 +61,15 @@ impl Writer {
             progress.written.store(u64::from(number.get()) << 32 | written as u64, Release)
         };
         publish(0);
-        progress.item.store((span.offset() as u64) << 32 | bytes.len() as u64, Release);
-        for start in (0..bytes.len()).step_by(STEP) {
-            let end = bytes.len().min(start + STEP);
-            span.write(start, bytes.slice(start..end));
-            publish(end);
+        progress.item.store((span.offset() as u64) << 32 | span.len() as u64, Release);
+        let mut written = 0;
+        while written < span.len() {
+            let step = STEP.min(span.len() - written);
+            match content.write_to(span, written, step) {
+                short if short < step => return,
+                len => written += len,
+            }
+            publish(written);
             wake();
         }
         span.tag = Some(number);

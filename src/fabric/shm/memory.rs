@@ -5,8 +5,9 @@ use super::early_copy::Writer;
 use super::layout::{ARENA, Direction, Shared, Side, in_arena};
 use crate::budget::Term;
 use crate::fabric::Memory;
+use crate::message::Content;
 use crate::pool::{self, Span};
-use crate::sys::{Descriptor, View};
+use crate::sys::Descriptor;
 use crate::wire::rpcrdma::Segment;
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
@@ -102,14 +103,14 @@ impl Memory for ShmMemory {
         Some(Span::shared(self.shared.reaching(range.end).ok()?, range, None))
     }
 
-    fn fill(&self, span: &mut Span, bytes: View) {
+    fn fill(&self, span: &mut Span, content: &mut dyn Content) {
         match self.admit(span) {
             true => {
                 let progress = &self.shared.outgoing().early_copy.0;
                 self.early_copies
-                    .fill(progress, span, bytes, || self.wake_peer(self.shared.outgoing()));
+                    .fill(progress, span, content, || self.wake_peer(self.shared.outgoing()));
             }
-            false => span.write(0, bytes),
+            false => content.write_all_to(span),
         }
     }
 }

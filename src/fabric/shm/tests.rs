@@ -5,6 +5,7 @@ use super::{Connector, Listener};
 use crate::fabric::Access;
 use crate::fabric::tests::*;
 use crate::message::{Message, Part};
+use crate::sys::View;
 use crate::wire::control::Token;
 use crate::wire::rpcrdma::Segment;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
@@ -57,7 +58,7 @@ fn an_early_copy_is_used_unless_its_item_was_patched() {
     for patched in [false, true, false] {
         let mut bytes = pattern(100_000, 1);
         let mut span = client.memory().stage(bytes.len()).unwrap();
-        client.memory().fill(&mut span, (&bytes).into());
+        client.memory().fill(&mut span, &mut View::from(&bytes));
         assert!(server.receive().unwrap().is_none() && server.is_receiving());
         if patched {
             (bytes[0], span.tag) = (!bytes[0], None);
@@ -82,7 +83,7 @@ fn an_item_that_the_budget_has_no_room_for_is_not_copied_early() {
     let bytes = vec![0; 1 << 20];
     crate::budget::tests::LARGEST.set(bytes.len() - 1);
     let mut span = client.memory().stage(bytes.len()).unwrap();
-    client.memory().fill(&mut span, (&bytes).into());
+    client.memory().fill(&mut span, &mut View::from(&bytes));
     assert!(server.receive().unwrap().is_none() && !server.is_receiving());
 }
 

@@ -4,7 +4,7 @@
 use super::{SharedConnection, unencodable};
 use crate::abi::RPC_CANTSEND;
 use crate::abi::error::RpcError;
-use crate::message::{Failure, Message, Sink};
+use crate::message::{Content, Failure, Message, Sink};
 use crate::pool::{self, Span};
 use crate::proto::client::Call;
 use crate::proto::rpcrdma::Staging;
@@ -132,8 +132,8 @@ impl Sink for LongCall<'_> {
         self.staging()?.memory.admit(&span).then_some(span)
     }
 
-    fn fill(&self, span: &mut Span, bytes: View) {
-        self.staging().expect("the span was staged there").memory.fill(span, bytes)
+    fn fill(&self, span: &mut Span, content: &mut dyn Content) {
+        self.staging().expect("the span was staged there").memory.fill(span, content)
     }
 
     fn drain(&self, slices: &[View]) -> bool {

@@ -5,7 +5,7 @@ use super::{Connection, room};
 use crate::budget::{self, Term};
 use crate::config::config;
 use crate::log;
-use crate::message::{Encoder, Failure, Message, Sink};
+use crate::message::{Content, Encoder, Failure, Message, Sink};
 use crate::pool::{self, Heap, Span};
 use crate::proto::rpcrdma::{Staging, reply_start};
 use crate::proto::server::{Leaving, Replied, Status, Ticket};
@@ -125,8 +125,8 @@ impl Sink for LinkSink<'_, '_> {
         })
     }
 
-    fn fill(&self, span: &mut Span, bytes: View) {
-        self.way().staging.as_ref().expect("the span was staged there").memory.fill(span, bytes)
+    fn fill(&self, span: &mut Span, content: &mut dyn Content) {
+        self.way().staging.as_ref().expect("the span was staged there").memory.fill(span, content)
     }
 }
 
