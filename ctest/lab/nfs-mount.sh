@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Linux mounts the unmodified NFS example over RDMA. time-limit: 400
+# Linux mounts the preloaded NFS example over RDMA. time-limit: 400
 # also-on: siw
 . ctest/support/lib.sh
 . ctest/support/nfs.sh
@@ -21,8 +21,11 @@ cp "$big" "$mnt/buffered"
 dd if="$big" of="$mnt/direct" bs=4M oflag=direct status=none
 remount
 diff -r "$TMPDIR/src" "$mnt/src"
+copied() { "${LIBRDMARPC%/*}/rdmarpc" stat --json "$(example_pid)" | grep -oP '"copied_bytes": *\K\d+'; }
+before=$(copied)
 cmp "$big" "$mnt/direct"
 dd if="$mnt/buffered" bs=4M iflag=direct status=none | cmp "$big"
+(($(copied) - before < 1 << 20)) || fail "the server copied what it read"
 (($(rdma_counter sent_pkts) - packets > $(packets_for $((4 * 64 << 20))))) || fail "RDMA did not carry the data"
 rm "$mnt/direct"
 

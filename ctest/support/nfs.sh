@@ -16,7 +16,7 @@ leave_nfs() {
 }
 trap leave_nfs EXIT
 
-# serve_example CLIENT [OPTION...]: the unmodified example, preloaded. It daemonizes once it has its transports.
+# serve_example CLIENT [OPTION...]: the example, preloaded. It daemonizes once it has its transports.
 serve_example() {
   RDMARPC_LISTEN=20049 LD_PRELOAD=$LIBRDMARPC "$BIN/examples/nfs/nfs-server" -d "${@:2}" "$served" "$1"
 }

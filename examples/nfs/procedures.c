@@ -202,21 +202,71 @@ PROCEDURE(readlink, nfs_fh, readlinkres, SHARED)
 	return file && readlinkat(file->fd, "", ok->target, PATH_MAX) >= 0 && (ok->attributes = now(file));
 }
 
-PROCEDURE(read, rangeargs, readres, SHARED)
+/* From rdmarpc.h. It is null on libtirpc, so one binary serves with the library preloaded or without. */
+__attribute__((weak)) bool_t rdmarpc_xdr_file(XDR *, int fd, off_t, u_int *size);
+
+static int open_to_read(rangeargs *args, struct file **file)
+{
+	*file = by_handle(&args->file);
+	return *file && hold_file(*file, SHARED) ? contents(*file, O_RDONLY) : -1;
+}
+
+/* Another program may just have cut the file short, and no data without an end is an error. */
+static bool_t is_at_end(rangeargs *args, struct file *file, u_int count)
+{
+	return args->offset + count >= file->status.stx_size || (count == 0 && args->count > 0);
+}
+
+PROCEDURE(copying_read, rangeargs, readres, SHARED)
 {
 	size_t wanted = MIN(args->count, NFS_BLOCK);
 	char *block = temporary_buffer(wanted);
-	struct file *file = by_handle(&args->file);
-	int fd = file && hold_file(file, SHARED) ? contents(file, O_RDONLY) : -1;
+	struct file *file;
+	int fd = open_to_read(args, &file);
 	ssize_t count = fd < 0 ? -1 : pread(fd, block, wanted, args->offset);
-	int at_end;
 
-	if (count < 0)
+	if (count >= 0)
+		result->readres_u.ok = (readok){ describe(&file->status), count, is_at_end(args, file, count), { count, block } };
+	return count >= 0;
+}
+
+/* Encodes a successful readres. Its count and eof precede the data, so they are filled in afterwards. */
+static int read_into(XDR *xdrs, rangeargs *args)
+{
+	u_int count = MIN(args->count, NFS_BLOCK), end;
+	struct file *file;
+	int fd = open_to_read(args, &file);
+	fattr *attributes = fd < 0 ? NULL : describe(&file->status);
+
+	if (fd < 0 || !xdr_nfsstat(xdrs, &(nfsstat){ NFS_OK }) ||
+	    !xdr_pointer(xdrs, (char **)&attributes, sizeof *attributes, (xdrproc_t)xdr_fattr))
 		return 0;
-	/* Another program may just have cut the file short, and no data without an end is an error. */
-	at_end = args->offset + count >= file->status.stx_size || (count == 0 && wanted > 0);
-	result->readres_u.ok = (readok){ describe(&file->status), count, at_end, { count, block } };
-	return 1;
+	u_int count_at = xdr_getpos(xdrs);
+	if (!xdr_setpos(xdrs, count_at + 2 * BYTES_PER_XDR_UNIT) || !rdmarpc_xdr_file(xdrs, fd, args->offset, &count))
+		return 0;
+	end = xdr_getpos(xdrs);
+	return xdr_setpos(xdrs, count_at) && xdr_u_int(xdrs, &count) &&
+	       xdr_bool(xdrs, &(bool_t){ is_at_end(args, file, count) }) && xdr_setpos(xdrs, end);
+}
+
+/* Nothing leaves after xdr_getpos until the whole reply is encoded, so no hold waits for the client. */
+static bool_t xdr_read_from_file(XDR *xdrs, rangeargs *args)
+{
+	u_int start = xdr_getpos(xdrs);
+
+	hold_export(SHARED);
+	nfsstat status = read_into(xdrs, args) ? NFS_OK : nfs_error(errno);
+	release_holds();
+	return status == NFS_OK || (xdr_setpos(xdrs, start) && xdr_readres(xdrs, &(readres){ .status = status }));
+}
+
+readres *nfs_read_3_svc(rangeargs *args, struct svc_req *request)
+{
+	if (!rdmarpc_xdr_file)
+		return nfs_copying_read_3_svc(args, request);
+	if (!svc_sendreply(request->rq_xprt, (xdrproc_t)xdr_read_from_file, args))
+		svcerr_systemerr(request->rq_xprt);
+	return NULL;
 }
 
 PROCEDURE(write, writeargs, writeres, SHARED)

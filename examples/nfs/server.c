@@ -1,4 +1,4 @@
-/* An NFS version 3 server in plain TI-RPC: start-up, who may call, and the MOUNT protocol. */
+/* An NFS version 3 server for libtirpc: start-up, who may call, and the MOUNT protocol. */
 #include "caller.h"
 #include "export.h"
 #include <arpa/inet.h>
