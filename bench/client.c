@@ -71,7 +71,7 @@ static void read_by(rpcproc_t procedure)
 		place(client, &(struct iovec){ payload, block.size }, 1);
 	block.stamp += 65537;
 	call(procedure, xdr_block, &block, xdr_block, &result);
-	check_read(&result, block.stamp);
+	check_read(&result, procedure == BENCH_FILE || procedure == BENCH_PREAD ? file_block(block.stamp) : block.stamp);
 }
 
 static void call_read(void)
@@ -82,6 +82,16 @@ static void call_read(void)
 static void call_disk(void)
 {
 	read_by(BENCH_DISK);
+}
+
+static void call_file(void)
+{
+	read_by(BENCH_FILE);
+}
+
+static void call_pread(void)
+{
+	read_by(BENCH_PREAD);
 }
 
 static void call_write(void)
@@ -142,6 +152,7 @@ static void (*chosen_work(void))(void)
 		{ "null", call_null },   { "sleep", call_sleep }, { "read", call_read },
 		{ "write", call_write }, { "async", call_async }, { "create", create_call_destroy },
 		{ "compute", call_compute }, { "defer", call_defer }, { "disk", call_disk },
+		{ "file", call_file },   { "pread", call_pread },
 	};
 
 	if (window)

@@ -14,7 +14,7 @@
 
 #define USAGE \
 	"usage: rpcbench server address=IP size=BYTES [buffers=plain|reused|zerocopy|own] [rpcbind=1]\n" \
-	"       rpcbench client address=IP port=N work=null|read|write|sleep|compute|create|async|defer|disk\n" \
+	"       rpcbench client address=IP port=N work=null|read|write|sleep|compute|create|async|defer|disk|file|pread\n" \
 	"                       [size=] [buffers=] [clients=] [expect=TRANSPORT] [seconds=]\n" \
 	"                       [window=CALLS_IN_FLIGHT | threads=ON_ONE_HANDLE | pace=CALLS_A_SECOND]\n" \
 	"       rpcbench idle address=IP port=N connections=N [expect=] [seconds=]\n" \

@@ -23,7 +23,15 @@ enum {
 	BENCH_DISK,   /* as BENCH_READ, after a wait of 200 µs, for which the call is deferred if it can be */
 	BENCH_GETATTR, /* struct file_handle -> struct attributes, under AUTH_SYS */
 	BENCH_STAGE,   /* enum stage of turns.h -> nothing */
+	BENCH_FILE,    /* as BENCH_READ, from a cached file by rdmarpc_xdr_file */
+	BENCH_PREAD,   /* the same, by pread and xdr_bytes */
 };
+
+/* The file has two blocks, which calls take in turn. Each is stamped with its number. */
+static inline u_int file_block(u_int stamp)
+{
+	return stamp % 2;
+}
 
 /* As in NFS version 3. */
 struct file_handle {

@@ -14,6 +14,7 @@ static size_t size;
 /* NULL on libtirpc. */
 static SVCXPRT *(*defer)(SVCXPRT *);
 static void (*release)(SVCXPRT *);
+static bool_t (*xdr_file)(XDR *, int, off_t, u_int *);
 
 /* Each worker has its own. */
 static char *payload(void)
@@ -44,6 +45,42 @@ static void serve_read(SVCXPRT *transport)
 	block.length = size;
 	stamp_payload(block.data, size, block.stamp);
 	reply(transport, (xdrproc_t)xdr_block, &block);
+}
+
+static int file;
+
+static void make_file(void)
+{
+	FILE *stream = tmpfile();
+
+	for (u_int block = 0; stream && block < 2; block++) {
+		stamp_payload(payload(), size, block);
+		fwrite(payload(), 1, size, stream);
+	}
+	if (!stream || fflush(stream) || ferror(stream))
+		err(1, "a temporary file");
+	file = fileno(stream);
+}
+
+static bool_t xdr_block_of_file(XDR *xdrs, struct block *block)
+{
+	return xdr_u_int(xdrs, &block->size) && xdr_u_int(xdrs, &block->stamp) && xdr_bool(xdrs, &block->check_every_byte) &&
+	       xdr_file(xdrs, file, file_block(block->stamp) * size, &block->length);
+}
+
+static void serve_file(SVCXPRT *transport, bool by_pread)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	struct block block = { 0 };
+
+	pthread_once(&once, make_file);
+	get_block(transport, &block);
+	block.length = size;
+	if (!by_pread && !xdr_file)
+		errx(1, "the library has no rdmarpc_xdr_file");
+	if (by_pread && pread(file, block.data = payload(), size, file_block(block.stamp) * size) != (ssize_t)size)
+		err(1, "pread");
+	reply(transport, (xdrproc_t)(by_pread ? xdr_block : xdr_block_of_file), &block);
 }
 
 static void serve_write(SVCXPRT *transport)
@@ -156,6 +193,10 @@ static void dispatch(struct svc_req *request, SVCXPRT *transport)
 	case BENCH_READ:
 		serve_read(transport);
 		break;
+	case BENCH_FILE:
+	case BENCH_PREAD:
+		serve_file(transport, request->rq_proc == BENCH_PREAD);
+		break;
 	case BENCH_DEFER:
 		if (!defer)
 			errx(1, "the library cannot defer calls");
@@ -201,6 +242,7 @@ void run_server(void)
 	buffers = chosen_buffers();
 	defer = dlsym(RTLD_DEFAULT, "rdmarpc_svc_defer");
 	release = dlsym(RTLD_DEFAULT, "rdmarpc_svc_release");
+	xdr_file = dlsym(RTLD_DEFAULT, "rdmarpc_xdr_file");
 	if (inet_pton(AF_INET, text("address", NULL), &address.sin_addr) != 1)
 		errx(2, "address= must be an IPv4 address");
 	if (bind(fd, (struct sockaddr *)&address, length) || listen(fd, SOMAXCONN) ||

@@ -126,6 +126,20 @@ class OwnMemory(Case):
 
 
 @dataclass(frozen=True)
+class FileRead(Case):
+    """Reads of 1 MiB of a file, by the work "file" or "pread"."""
+
+    work: str
+
+    def rounds(self, wanted: int) -> int:
+        return 1
+
+    def measure(self, site: Site) -> Metrics:
+        with fabric(site) as (start, _):
+            return Rpc("rdma", self.work, MIB).measure_with(site, DEFAULT_LIMITS + start)
+
+
+@dataclass(frozen=True)
 class BareSends(Case):
     """Round trips of a Send, by bench/sends."""
 

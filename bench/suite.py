@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from cases import KIB, MIB, STOCK, Alone, Case, Perftest, Rpc, Ucx, Verbs
 from programs import Nis, Ogdi
-from simulated import BareSends, EveryAdapter, Links, OwnMemory, Simulated
+from simulated import BareSends, EveryAdapter, FileRead, Links, OwnMemory, Simulated
 
 SIZES = [0, 256, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB, 128 * MIB, 1024 * MIB]
 
@@ -67,6 +67,14 @@ def bulk_rows(transport: str, plain: float | None, zerocopy: float | None) -> li
         )
         for work in ("read", "write")
     ]
+
+
+def file_row(name: str, how: str, case: Rpc, reference: str, at_least: float | None) -> Row:
+    """`case` reads by rdmarpc_xdr_file, and the reference by pread and xdr_bytes."""
+    whose = "libtirpc" if reference == STOCK else "pread and xdr_bytes"
+    by_pread = replace(case, transport=reference, work="pread", buffers="plain")
+    title = f"1 MiB of a cached file{how}, against {whose}"
+    return Row(f"file-1m{name}", title, case, by_pread, at_least=at_least)
 
 
 def against_no_workers(name: str, title: str, case: Rpc, at_least: float) -> Row:
@@ -245,6 +253,14 @@ def simulated_rows() -> list[Row]:
             "server_instructions",
             at_most=1.2,
         ),
+        Row(
+            "file-copies",
+            "1 MiB of a file, against pread and xdr_bytes: bytes that the server copies",
+            FileRead("file"),
+            FileRead("pread"),
+            "server_copied_bytes",
+            at_most=0,
+        ),
         Row("links-mlx5", "links within the default limits, as mlx5", Links("mlx5"), None, "links"),
     ]
     return [replace(r, name=f"simulated-{r.name}", title=f"Simulated, {r.title}") for r in rows]
@@ -258,7 +274,7 @@ def with_last_release(items: list[Row | Plot]) -> list[Row | Plot]:
         extended.append(item)
         if isinstance(item, Plot) or item.metric != "rate" or item.worst_of:
             continue
-        if isinstance(case := item.subject, Rpc) and case not in seen:
+        if isinstance(case := item.subject, Rpc) and case not in seen and case.work != "file":
             seen.add(case)
             work = re.sub(r",? against [^:]*", "", item.title)
             name, title = f"release-{item.name}", f"{work}, against the last release"
@@ -270,6 +286,7 @@ def with_last_release(items: list[Row | Plot]) -> list[Row | Plot]:
 def native() -> list[Row | Plot]:
     """One host, with no RDMA device."""
     null, idle = Rpc("shm", "null"), Rpc("shm", "null", idle=1000)
+    file = Rpc("shm", "file", MIB)
     items: list[Row | Plot] = [
         against_stock("null", "Null call", null, 25),
         against_no_workers(
@@ -277,6 +294,10 @@ def native() -> list[Row | Plot]:
         ),
         against_stock("read-4k", "4 KiB read", Rpc("shm", "read", 4 * KIB), 15),
         *bulk_rows("shm", 5, 8),
+        file_row("", "", file, "shm", 1.3),
+        file_row("-tcp", " on TCP", replace(file, transport="tcp"), "tcp", 1),
+        file_row("-libtirpc", "", file, STOCK, 5),
+        file_row("-lent", ", lent to the client", replace(file, buffers="zerocopy"), STOCK, 5),
         Row(
             "stats",
             "Null call, against RDMARPC_STATS=off",
@@ -433,6 +454,7 @@ def verbs() -> list[Row | Plot]:
         ),
         against_stock("null", "Null call", null),
         *bulk_rows("rdma", None, None),
+        file_row("", "", Rpc("rdma", "file", MIB), "rdma", None),
         against_stock("rsocket-null", "Null call over rsockets", Rpc("rsocket", "null")),
         against_stock("rsocket-read", "1 MiB reads over rsockets", Rpc("rsocket", "read", MIB)),
         Row("links", "Links within the default limits", Links(), None, "links", at_least=1000),

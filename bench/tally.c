@@ -59,6 +59,8 @@ void report_tallies(const struct tallies *shared, struct workload work)
 		report(counter_names[i], (counts[i] + by_server) / calls);
 		if (strcmp(counter_names[i], "posts") == 0)
 			report("server_posts", by_server / calls);
+		if (strcmp(counter_names[i], "copied_bytes") == 0)
+			report("server_copied_bytes", by_server / calls);
 	}
 	end_report();
 }

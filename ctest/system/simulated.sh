@@ -8,6 +8,6 @@ for test in asynchronous workers; do
   RDMARPC_DEVICE_LIMITS=lean=1 ctest/simulated/run "$BIN/rpc/$test"
 done
 
-rows=(simulated-{exposures,links-memory,{client,server}-doorbells})
+rows=(simulated-{exposures,file-copies,links-memory,{client,server}-doorbells})
 bench/run --output "$TMPDIR" --rounds 1 "${rows[@]}" >"$TMPDIR/out"
 for row in "${rows[@]}"; do contains "$TMPDIR/out" "^\| .$row. .*\| met"; done
