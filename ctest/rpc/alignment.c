@@ -82,6 +82,16 @@ static void every_item_of_a_page_or_more(void)
 	stop_service(service);
 }
 
+static void an_item_that_is_decoded_as_it_arrives(void)
+{
+	setenv("RDMARPC_MEMORY", "1048576", 1);
+	CLIENT *client = begin();
+
+	echo(client, 5, 1, 1500001);
+	finish_with(client);
+	stop_service(service);
+}
+
 static u_int copied_by_server(CLIENT *client)
 {
 	u_int bytes;
@@ -110,5 +120,6 @@ static void alignment_costs_a_link_no_copy(void)
 
 int main(void)
 {
-	return RUN_CASES(CASE(every_item_of_a_page_or_more), CASE(alignment_costs_a_link_no_copy));
+	return RUN_CASES(CASE(every_item_of_a_page_or_more), CASE(alignment_costs_a_link_no_copy),
+			 SERIAL_CASE(an_item_that_is_decoded_as_it_arrives));
 }

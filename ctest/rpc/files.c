@@ -311,6 +311,8 @@ static void the_file_shrinks_or_fails_in_mid_read(void)
 	end(client);
 }
 
+static u_int piece_len;
+
 static bool_t xdr_length_only(XDR *xdrs, u_int *len)
 {
 	static char piece[1 << 20];
@@ -321,27 +323,39 @@ static bool_t xdr_length_only(XDR *xdrs, u_int *len)
 	for (u_int at = 0; at < *len; at += sizeof piece) {
 		if (!xdr_opaque(xdrs, piece, MIN(sizeof piece, *len - at)))
 			return FALSE;
-		CHECK(at % (64 << 20) || !memcmp(piece, contents, LEN));
+		CHECK(at % piece_len || !memcmp(piece, contents, LEN));
 	}
 	return xdr_u_int(xdrs, &after) && after == AFTER;
 }
 
-static void an_item_too_long_to_hold(void)
+static void check_two_pieces(void)
 {
-	enum { PIECE = 64 << 20 };
 	CLIENT *client = begin();
 	struct range range = { AT_ONCE, 0, ~0u, file };
 	u_int len;
 
-	CHECK(pwrite(file, contents, LEN, PIECE) == LEN);
+	CHECK(pwrite(file, contents, LEN, piece_len) == LEN);
 	CHECK_CALL(client, LOAD, xdr_range, &range, xdr_length_only, &len);
-	CHECK(len == PIECE + LEN);
-	faults->cut = PIECE + 5;
-	faults->trigger = PIECE + 5;
+	CHECK(len == piece_len + LEN);
+	faults->cut = piece_len + 5;
+	faults->trigger = piece_len + 5;
 	enum clnt_stat status = CALL_WITHIN(GENEROUS, client, LOAD, xdr_range, &range, xdr_length_only, &len);
 	CHECK((status == RPC_CANTDECODERES || status == RPC_SYSTEMERROR) && faults->error == ENODATA);
 	check_both_ways(client, (struct range){ AT_ONCE, 0, LARGE, file });
 	end(client);
+}
+
+static void an_item_too_long_to_hold(void)
+{
+	piece_len = 64 << 20;
+	check_two_pieces();
+}
+
+static void an_item_too_long_for_the_memory_budget(void)
+{
+	setenv("RDMARPC_MEMORY", "4194304", 1);
+	piece_len = 2 << 20;
+	check_two_pieces();
 }
 
 static u_int copied_by_server(CLIENT *client)
@@ -508,7 +522,7 @@ int main(void)
 	return RUN_CASES(CASE(any_range_in_calls_and_replies), CASE(from_other_threads_and_processes),
 			 CASE(the_bytes_are_those_of_the_moment), CASE(the_link_fails), CASE(one_copy_fewer),
 			 CASE(the_file_shrinks_or_fails_in_mid_read), CASE(direct_descriptors),
-			 SERIAL_CASE(other_streams_and_other_files)) |
+			 SERIAL_CASE(other_streams_and_other_files), SERIAL_CASE(an_item_too_long_for_the_memory_budget)) |
 	       (runs_on("rdma") ? RUN_CASES(CASE(a_standard_peers_write_chunk)) : 0) |
 	       (is_slow() ? 0 : RUN_CASES(SERIAL_CASE(an_item_too_long_to_hold)));
 }

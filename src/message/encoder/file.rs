@@ -6,6 +6,7 @@
 use super::{Encoder, FEW_PARTS, MOST_PARTS, OPS, STREAMED, encoder};
 use crate::abi::xdr::{self, put_bytes, put_u32};
 use crate::abi::{Xdr, memory, sizing};
+use crate::budget;
 use crate::message::Part;
 use crate::message::file_reader::{FileContent, FileReader};
 use crate::pool::{Heap, Span};
@@ -13,10 +14,15 @@ use crate::sys::{View, guard};
 use std::io;
 use std::os::fd::RawFd;
 
-/// No longer item is held at once. Its length is written first, so the file must not shrink.
-const PIECE: usize = 64 << 20;
+/// The bounds of [`longest_piece`].
+const PIECES: [usize; 2] = [1 << 20, 64 << 20];
 /// A longer item is better off on a stream than in shared memory, and no device stages it.
 const LONGEST_STAGED: usize = 32 << 20;
+
+/// No longer item is held at once. Its length is written first, so the file must not shrink.
+fn longest_piece() -> usize {
+    budget::most_spare().clamp(PIECES[0], PIECES[1]).next_multiple_of(PIECES[0])
+}
 
 /// Why an item was not encoded: the library's cause, or none if the stream failed.
 type Failure = Option<io::Error>;
@@ -76,7 +82,7 @@ unsafe fn put(xdrs: *mut Xdr, file: &mut FileReader) -> Result<usize, Failure> {
 
 /// By way of private memory. Without the padding.
 unsafe fn put_pieces(xdrs: *mut Xdr, file: &mut FileReader) -> Result<usize, Failure> {
-    let most = if file.is_sized() { PIECE } else { usize::MAX };
+    let most = if file.is_sized() { longest_piece() } else { usize::MAX };
     let mut piece = guarded(|| file.read_part(most))?;
     let len = piece.len() + file.left();
     if is_ours(xdrs) {
@@ -92,7 +98,7 @@ unsafe fn put_pieces(xdrs: *mut Xdr, file: &mut FileReader) -> Result<usize, Fai
                 written(bytes.is_empty() || put_bytes(xdrs, bytes.start(), bytes.len() as u32))?;
             }
         }
-        let expected = file.left().min(PIECE);
+        let expected = file.left().min(most);
         if expected == 0 {
             return Ok(len);
         }
@@ -137,7 +143,7 @@ impl Encoder<'_> {
         file.limit_to(self.limit.saturating_sub(start) + 1);
         // Parts end on whole words, so that no chunk needs padding.
         let words = file.left() & !3;
-        if words > LONGEST_STAGED || !self.takes_part(xdrs, words, FEW_PARTS) {
+        if words > LONGEST_STAGED.min(longest_piece()) || !self.takes_part(xdrs, words, FEW_PARTS) {
             return Ok(None);
         }
         let Some(mut span) = self.sink.stage(start, words).filter(|span| span.len() == words)
