@@ -74,8 +74,13 @@ impl Counter {
         self.change_in_common((amount as u64).wrapping_neg());
     }
 
+    /// For an event that was counted, perhaps by another thread, and then did not happen.
+    pub fn take_back_one(&self) {
+        self.change_in_common(1u64.wrapping_neg());
+    }
+
     pub fn get(&self) -> u64 {
-        self.shares().map(|(value, _)| value).sum()
+        self.shares().fold(0, |sum, (value, _)| sum.wrapping_add(value))
     }
 
     /// Copies it to a new page, whose untouched parts take no memory.

@@ -228,7 +228,7 @@ impl SendQueue {
             // After a plain Send the peer invalidates its key itself (RFC 8797, section 4.1).
             Err(_) if refused.as_ref().is_some_and(invalidates) => {
                 self.invalidates.store(false, Relaxed);
-                crate::stats::REMOTE_INVALIDATIONS.subtract(1);
+                crate::stats::REMOTE_INVALIDATIONS.take_back_one();
                 (*refused).opcode = ibv_wr_opcode::IBV_WR_SEND;
                 let mut next = null_mut();
                 let result = ibv_post_send(self.pair, refused, &mut next);
