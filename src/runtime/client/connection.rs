@@ -1,6 +1,6 @@
 //! Making a call on a connection: encoding it towards the way that it will take, and sending it.
 
-use super::departure::Departure;
+use super::departure::{Departure, send_timeout};
 use super::long_call::LongCall;
 use super::reconnect::{self, Target};
 use super::transports::Transports;
@@ -297,10 +297,9 @@ impl Connection {
         let Some(named) = shared.source.prepare(call, reads) else {
             return Ok(shared.source.session.check()?);
         };
-        let send_timeout = || Borrowed::new(self.outbox.as_ref()?.fd()).write_timeout().ok()?;
         let timeout = match call.expect {
             Expect::Reply(timeout) => timeout,
-            _ => send_timeout().unwrap_or(PATIENCE),
+            _ => self.outbox.as_deref().and_then(send_timeout).unwrap_or(PATIENCE),
         };
         let deadline = Time::now() + timeout;
         let finished = self.waiters.wait_until(shared, |Transports { session, .. }| {
@@ -379,7 +378,9 @@ impl Drop for SharedConnection {
             shared.source.report_last();
             // Nobody is left to tell of a failure.
             let _ = connection.await_handover(&mut shared, false);
-            let _ = connection.outbox.as_ref().map(|outbox| outbox.flush_all(LINGER));
+            if let Some(outbox) = &connection.outbox {
+                let _ = outbox.flush_all(LINGER);
+            }
         }
         shared.source.abandon();
     }

@@ -74,10 +74,14 @@ impl Departure {
         if self.progress.replace(written + 1) != written + 1 {
             self.since.set(now);
         }
-        let patience =
-            self.patience.get_or_init(|| Borrowed::new(outbox.fd()).write_timeout().ok()?);
+        let patience = self.patience.get_or_init(|| send_timeout(outbox));
         Some(self.since.get() + (*patience)?)
     }
+}
+
+/// The socket's `SO_SNDTIMEO`, if it has one.
+pub fn send_timeout(outbox: &Outbox) -> Option<Duration> {
+    Borrowed::new(outbox.fd()).write_timeout().ok()?
 }
 
 /// A record may be half written, so nothing can follow it.

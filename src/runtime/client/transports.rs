@@ -1,6 +1,8 @@
 //! A client connection's stream and link: it performs its session's actions, and brings it events.
 
-use super::connection::{ENCODING_NAP, inode_of, note_new_socket, try_inode_of};
+mod socket_watch;
+
+use super::connection::{ENCODING_NAP, inode_of, note_new_socket};
 use super::departure::Departure;
 use super::reconnect::{self, Attempt, Connected, Target};
 use super::upgrade::{self, Connecting};
@@ -38,11 +40,6 @@ use std::time::Duration;
 const STREAM_INTERVAL: Duration = Duration::from_micros(20);
 /// The same if only a callback may.
 const CALLBACK_INTERVAL: Duration = Duration::from_micros(500);
-/// A connection that has been heard from this lately is not checked before a call. No server restarts
-/// so fast.
-const TRUSTED: Duration = Duration::from_micros(200);
-/// How often the calls on a link look whether the program has put another socket under the descriptor.
-const SOCKET_INTERVAL: Duration = Duration::from_millis(2);
 /// How often a thread that cannot sleep on the stream tries to write its backlog.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(1);
 /// These give up on a dead path about as soon as an InfiniBand device does.
@@ -178,52 +175,6 @@ impl Transports {
         self.descriptor_checks.take_due(self.session.calls.now) && self.stream.is_some()
     }
 
-    /// Looks whether a call would still reach the socket's server by the link. `reads` is false if another
-    /// thread waits on that.
-    pub fn check_socket(&mut self, reads: bool) {
-        let now = self.session.calls.now;
-        if now < self.next_socket_check || self.link.is_none() {
-            return;
-        }
-        // Only shared memory can tell afterwards whether a server that has gone had read a call.
-        if !self.follow_socket()
-            && reads
-            && self.stream.is_some()
-            && self.session.last_answer + SOCKET_INTERVAL < now
-            && let Some(link) = self.link.as_mut().filter(|it| it.transport() == Transport::Rdma)
-        {
-            let mut fds = link.descriptors().map(|fd| sys::interest(fd, POLLIN));
-            if sys::poll(&mut fds, Some(now.instant())).is_ok_and(|ready| ready > 0) {
-                if link.acknowledge() {
-                    self.closed.push(Box::new(Replaced));
-                }
-                while self.session.poll_link(&mut self.link) {}
-            }
-        }
-        self.next_socket_check = Time::now() + SOCKET_INTERVAL;
-        self.event(|_, _| ());
-    }
-
-    /// Starts afresh if the program has put another socket under the descriptor, which is true.
-    #[cold]
-    fn follow_socket(&mut self) -> bool {
-        let Some(stream) = self.stream.as_deref_mut().filter(|_| !self.session.is_disconnected())
-        else {
-            return false;
-        };
-        let inode = try_inode_of(stream.outbox.fd()).unwrap_or(stream.inode);
-        if std::mem::replace(&mut stream.inode, inode) == inode {
-            return false;
-        }
-        note_new_socket(stream.outbox.fd());
-        self.forget_stream();
-        if let Some(stream) = &self.stream {
-            stream.outbox.reopen();
-        }
-        self.session.stream_replaced(&mut self.link);
-        true
-    }
-
     #[inline(always)]
     pub fn count(&mut self, call: &Call) {
         self.row.start((!call.is_one_way()).then_some(call.header.xid.0));
@@ -264,27 +215,6 @@ impl Transports {
         let reconnects = target.is_some();
         self.target = target.map(|target| (target, Time::ZERO).into());
         self.event(|session, link| session.set_reconnecting(link, reconnects));
-    }
-
-    /// Looks whether the server has gone, so that the next call is not lost with the connection.
-    /// `reads` is false if another thread waits on the link, and will notice.
-    pub fn check_connection(&mut self, reads: bool) {
-        let now = self.session.calls.now;
-        let Some((_, checked)) = self.target.as_deref_mut().filter(|it| it.1 + TRUSTED < now)
-        else {
-            return;
-        };
-        *checked = now;
-        if self.session.is_disconnected() {
-        } else if self.has_stream_ended() {
-            while self.read_stream() {}
-        } else if let Some(link) = self.link.as_mut().filter(|_| reads && self.stream.is_none()) {
-            if link.acknowledge() {
-                self.closed.push(Box::new(Replaced));
-            }
-            while self.session.poll_link(&mut self.link) {}
-        }
-        self.event(|_, _| ());
     }
 
     /// The last handle has gone. A thread that still has the connection can no longer reach its socket.
@@ -492,6 +422,13 @@ impl Transports {
         self.perform();
     }
 
+    /// Consumes what has made the link's descriptors readable.
+    fn acknowledge_link(&mut self) {
+        if self.link.as_mut().is_some_and(|link| link.acknowledge()) {
+            self.closed.push(Box::new(Replaced));
+        }
+    }
+
     /// Handles the link's next message; false if there is none.
     #[inline(never)]
     fn poll_link(&mut self) -> bool {
@@ -693,10 +630,8 @@ impl Source for Transports {
     }
 
     fn attend(&mut self, fds: &[pollfd]) {
-        if let Some(link) = self.link.as_mut().filter(|_| fds[1..].iter().any(|fd| fd.revents != 0))
-            && link.acknowledge()
-        {
-            self.closed.push(Box::new(Replaced));
+        if fds[1..].iter().any(|fd| fd.revents != 0) {
+            self.acknowledge_link();
         }
         self.poll_link();
         if fds[0].revents != 0 {

@@ -4,6 +4,8 @@
 //! *follower* whose reply has come. While there is a leader nobody else reads, since that could take
 //! its wake-up. When it leaves, a follower takes over. A lone caller meets no other thread.
 
+mod event_loop;
+
 use super::Calls;
 use super::completions::{Completions, Owner};
 use super::event_fd::EventFd;
@@ -23,10 +25,6 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::Duration;
-
-/// One look of an event loop takes no more.
-const MOST_WAKE_UPS: usize = 64;
 
 /// What to sleep on.
 #[derive(Default)]
@@ -104,11 +102,6 @@ pub trait Source: Inherit + Send + Sized {
 
     /// The name of the transport, and why it is that one.
     fn status(&self) -> (&'static CStr, String);
-}
-
-/// A reply that comes within this is better polled for than slept for.
-fn quick() -> Duration {
-    3 * spin::sleep_cost()
 }
 
 /// What a follower waits for.
@@ -366,39 +359,6 @@ impl<S: Source> Waiters<S> {
         self.collect_slot(shared, slot)
     }
 
-    /// If the event loop was woken only to do so, polls until some asynchronous call has its outcome.
-    /// False if the descriptors are to be looked at instead.
-    fn poll_for_event_loop(&self, shared: &mut Guard<S>) -> bool {
-        let now = shared.source.calls().now;
-        let is_polling =
-            shared.event_fd.as_ref().is_some_and(|it| it.is_signalled() && now < it.quick_until);
-        if !is_polling || !shared.source.awaits_only_link() {
-            return false;
-        }
-        let any = |shared: &mut Shared<S>| {
-            shared.has_leader || shared.source.calls().asynchronous().1 > 0
-        };
-        let mut spinner = shared.spinner;
-        let look = |now| {
-            let shared = &mut *self.lock();
-            shared.set_time(now);
-            if any(shared) || shared.source.poll() && any(shared) {
-                PollStatus::Done
-            } else {
-                PollStatus::Nothing
-            }
-        };
-        if any(shared) {
-            return true;
-        }
-        let found = shared.unlocked(|| spinner.spin(now, Some(now + quick()), true, look));
-        shared.spinner = spinner;
-        if !found && let Some(event_fd) = &mut shared.event_fd {
-            event_fd.quick_until = Time::ZERO;
-        }
-        found || shared.has_leader
-    }
-
     #[inline(never)]
     fn await_xid(&self, shared: &mut Guard<S>, xid: Xid) -> Outcome {
         self.publish(shared);
@@ -475,24 +435,7 @@ impl<S: Source> Calls for Waiters<S> {
     }
 
     fn try_finish(&self, xid: Xid) -> Option<Outcome> {
-        let mut shared = self.lock_now();
-        let unanswered = |shared: &mut Shared<S>| shared.source.calls().deadline(xid);
-        if shared.has_leader {
-            shared.source.write();
-        } else if unanswered(&mut shared).is_some() {
-            shared.drain();
-            if shared.has_armed_event_loop()
-                || unanswered(&mut shared).is_some() && !self.poll_for_event_loop(&mut shared)
-            {
-                shared.poll_descriptors();
-            }
-        }
-        shared.note_look();
-        if unanswered(&mut shared).is_some_and(|deadline| shared.source.calls().now < deadline) {
-            self.publish(&mut shared);
-            return None;
-        }
-        Some(self.collect(&mut shared, xid))
+        self.poll_call(xid)
     }
 
     fn cancel(&self, xid: Xid) {
@@ -506,30 +449,7 @@ impl<S: Source> Calls for Waiters<S> {
     }
 
     fn completed(&self, owner: Owner, contexts: &mut [usize]) -> usize {
-        let shared = &mut self.lock_now();
-        let take = |shared: &mut Shared<S>, contexts: &mut [usize]| {
-            shared.note_look();
-            self.publish(shared);
-            let next = || shared.completions.as_mut()?.take(owner, shared.source.calls());
-            contexts.iter_mut().zip(std::iter::from_fn(next)).map(|(to, it)| *to = it).count()
-        };
-        let mut has_polled = false;
-        if shared.has_leader {
-            shared.source.write();
-        } else if shared.has_armed_event_loop() {
-            shared.poll_descriptors();
-            shared.drain();
-            has_polled = true;
-        } else {
-            shared.drain();
-            has_polled = self.poll_for_event_loop(shared);
-        }
-        let found = take(shared, contexts);
-        if found > 0 || shared.has_leader || has_polled {
-            return found;
-        }
-        shared.poll_descriptors();
-        take(shared, contexts)
+        self.poll_watched(owner, contexts)
     }
 
     fn descriptor(&self) -> io::Result<RawFd> {
@@ -557,34 +477,6 @@ impl<S: Source> Shared<S> {
         let calls = self.source.calls();
         calls.now = calls.now.max(now);
         calls.now
-    }
-
-    /// If so, each look must take the link's wake-up, or an edge-triggered loop might get no other.
-    fn has_armed_event_loop(&self) -> bool {
-        self.source.is_cheap() && self.event_fd.as_ref().is_some_and(|it| !it.is_signalled())
-    }
-
-    /// The program has asked for the outcomes of its calls.
-    fn note_look(&mut self) {
-        if let Some(event_fd) = &mut self.event_fd {
-            event_fd.was_seen = true;
-        }
-    }
-
-    #[inline(never)]
-    fn note_collected(&mut self, slot: SlotIndex) {
-        let calls = self.source.calls();
-        if let Some(completions) = &mut self.completions {
-            completions.remove(calls.slots[slot].xid());
-        }
-        if let Some(event_fd) = &mut self.event_fd
-            && calls.slots[slot].call.asynchronous
-        {
-            event_fd.was_seen = true;
-            if calls.now < calls.slots[slot].began + quick() {
-                event_fd.quick_until = calls.now + 10 * quick();
-            }
-        }
     }
 
     #[inline(never)]
@@ -626,54 +518,6 @@ impl<S: Source> Shared<S> {
     #[inline(never)]
     pub fn drain(&mut self) {
         while self.source.is_cheap() && self.source.poll() {}
-    }
-
-    /// Attends to those that are ready now. A link's may hold a few wake-ups.
-    pub fn poll_descriptors(&mut self) {
-        self.set_time(Time::now());
-        for _ in 0..if self.has_armed_event_loop() { MOST_WAKE_UPS } else { 1 } {
-            let mut fds = self.source.arm().fds;
-            if S::sleep(&mut fds, Time::ZERO).is_ok() {
-                self.source.attend(&fds);
-            }
-            if fds.iter().all(|fd| fd.revents == 0) {
-                break;
-            }
-        }
-    }
-
-    /// A leader reads for the event loop too, and so has the source to itself.
-    #[cold]
-    fn update_event_fd(&mut self) {
-        let mut interests = Interests::default();
-        let (asynchronous, uncollected) = self.source.calls().asynchronous();
-        if let Some(event_fd) = &mut self.event_fd
-            && self.source.calls().now < event_fd.quick_until
-            && asynchronous > 0
-            && !self.has_leader
-            && self.source.awaits_only_link()
-            && (event_fd.is_signalled() || self.spinner.is_worth_polling())
-            && event_fd.stay_readable()
-        {
-            return;
-        }
-        let expects = asynchronous > uncollected || self.source.callbacks_waiting().is_some();
-        if expects && self.has_leader {
-            interests.timer = self.source.write();
-        } else if expects {
-            self.source.arm();
-            self.drain();
-            // What was found may have used up the wake-up, or changed the descriptors.
-            interests = self.source.arm();
-            self.drain();
-        }
-        if self.source.callbacks_waiting() > Some(0) {
-            interests.timer = Some(Time::ZERO);
-        }
-        self.drop_closed();
-        if let Some(event_fd) = &mut self.event_fd {
-            event_fd.update(&interests.fds, interests.timer, self.source.calls());
-        }
     }
 }
 
