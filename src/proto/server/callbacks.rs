@@ -8,11 +8,10 @@ use crate::message::Message;
 use crate::proto::client::Outcome;
 use crate::proto::rpcrdma::{Answer, ReverseRequester};
 use crate::proto::{LinkSlot, Record};
-use crate::queue::Queue;
 use crate::wire::control::{ControlCall, LinkId};
 use crate::wire::rpc::Xid;
-use rustc_hash::FxHashSet;
-use std::collections::VecDeque;
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 
 /// While this many bytes wait for a client to take them, further calls fail.
 const MAX_UNSENT: usize = 16 << 20;
@@ -28,10 +27,13 @@ enum Fence {
 
 #[derive(Default)]
 pub struct Callbacks {
-    queue: VecDeque<(Xid, Message)>,
+    /// By their numbers, which count the calls that have been `made`.
+    queue: BTreeMap<u64, (Xid, Message)>,
+    made: u64,
     queued_bytes: usize,
     fence: Fence,
-    awaited: FxHashSet<Xid>,
+    /// With their numbers.
+    awaited: FxHashMap<Xid, u64>,
     outcomes: Vec<(Xid, Outcome)>,
 }
 
@@ -41,7 +43,11 @@ impl Callbacks {
     }
 
     fn pop(&mut self) -> Option<(Xid, Message)> {
-        self.queue.pop_front().inspect(|(_, message)| self.queued_bytes -= message.len())
+        self.remove(*self.queue.first_key_value()?.0)
+    }
+
+    fn remove(&mut self, number: u64) -> Option<(Xid, Message)> {
+        self.queue.remove(&number).inspect(|(_, message)| self.queued_bytes -= message.len())
     }
 }
 
@@ -65,9 +71,10 @@ impl ServerSession {
             return refusal(libc::EMSGSIZE, "a callback to a standard client must fit in one Send");
         }
         let callbacks = self.callbacks.get_or_insert_default();
-        callbacks.awaited.extend((!one_way).then_some(xid));
+        callbacks.made += 1;
+        callbacks.awaited.extend((!one_way).then_some((xid, callbacks.made)));
         callbacks.queued_bytes += message.len();
-        callbacks.queue.push_back((xid, message.compacted()));
+        callbacks.queue.insert(callbacks.made, (xid, message.compacted()));
         self.advance_callbacks(link);
         Ok(())
     }
@@ -75,10 +82,8 @@ impl ServerSession {
     /// Nobody waits for the call any more.
     pub fn abandon_callback(&mut self, xid: Xid) {
         let Some(callbacks) = &mut self.callbacks else { return };
-        if callbacks.awaited.remove(&xid)
-            && let Some((_, message)) = callbacks.queue.take_first(|(queued, _)| *queued == xid)
-        {
-            callbacks.queued_bytes -= message.len();
+        if let Some(number) = callbacks.awaited.remove(&xid) {
+            callbacks.remove(number);
         }
     }
 
@@ -105,7 +110,7 @@ impl ServerSession {
         let answers = self.reverse().map(|reverse| std::mem::take(&mut reverse.answers));
         self.take_answers(answers.unwrap_or_default());
         while let Some(callbacks) = &self.callbacks
-            && let Some(len) = callbacks.queue.front().map(|(_, message)| message.len())
+            && let Some(len) = callbacks.queue.values().next().map(|(_, message)| message.len())
         {
             let on_link = callbacks.fence == Fence::Clear && self.can_call_on_link(link, len);
             let must_wait = |reverse: &mut ReverseRequester| match on_link {
@@ -148,7 +153,7 @@ impl ServerSession {
 
     fn conclude(&mut self, xid: Xid, outcome: Outcome) {
         let callbacks = self.callbacks.get_or_insert_default();
-        if callbacks.awaited.remove(&xid) {
+        if callbacks.awaited.remove(&xid).is_some() {
             callbacks.outcomes.push((xid, outcome));
             self.actions.push_back(Action::Answered);
         }
@@ -180,7 +185,7 @@ impl ServerSession {
     pub(super) fn fail_callbacks(&mut self) {
         let Some(callbacks) = &mut self.callbacks else { return };
         (callbacks.queue, callbacks.queued_bytes) = Default::default();
-        for xid in callbacks.awaited.clone() {
+        for xid in callbacks.awaited.clone().into_keys() {
             self.conclude(xid, Err(RpcError::with(RPC_CANTRECV, libc::ECONNRESET).into()));
         }
     }
