@@ -4,6 +4,7 @@ use crate::abi::Dispatch;
 use crate::abi::error::RpcError;
 use crate::capi::server::Xprt;
 use crate::capi::server::services::Programs;
+use crate::proto::client::HandleId;
 use crate::rpcbind::Service;
 use crate::runtime::client::{Callback, SharedConnection};
 use crate::runtime::server::Description;
@@ -17,17 +18,21 @@ use std::time::Duration;
 /// No more are run at once, so that a busy server cannot keep the thread.
 const BATCH: usize = 64;
 
-#[derive(Default)]
 pub struct Callbacks {
+    handle: HandleId,
     programs: Arc<Programs>,
     /// With the generation of its connection.
     transport: Mutex<Option<(u64, Arc<ReverseTransport>)>>,
 }
 
 impl Callbacks {
+    pub fn new(handle: HandleId) -> Self {
+        Self { handle, programs: Arc::default(), transport: Mutex::default() }
+    }
+
     pub fn register(&self, connection: &SharedConnection, service: Service, dispatch: Dispatch) {
         self.programs.set(service, dispatch);
-        connection.accept_callbacks();
+        connection.set_served(self.handle, service, dispatch.is_some());
     }
 
     /// Waits for a call from `server`, and runs those that have come. Returns how many.
@@ -39,7 +44,9 @@ impl Callbacks {
     ) -> Result<usize, RpcError> {
         let mut deadline = Time::now() + timeout;
         for count in 0..BATCH {
-            match connection.next_callback(std::mem::replace(&mut deadline, Time::ZERO)) {
+            match connection
+                .next_callback(self.handle, std::mem::replace(&mut deadline, Time::ZERO))
+            {
                 Ok(Some(Callback { message, generation })) => {
                     self.transport(connection, server.as_ref(), generation).run(message)
                 }

@@ -10,7 +10,7 @@ use crate::abi::*;
 use crate::auth;
 use crate::auth::gss::client::{Security, Sent};
 use crate::message::{Decoder, Encoder, Message};
-use crate::proto::client::{Call, Expect, Outcome};
+use crate::proto::client::{Call, Expect, HandleId, Outcome};
 use crate::runtime::client::{AnyChannel, Backchannel, Channel, Marking, Turn, Turns, destination};
 use crate::stats::{Meter, Role, trace};
 use crate::sys::sync::{Mutex, Users};
@@ -29,7 +29,10 @@ const REFRESHES: usize = 2;
 /// One of the program's XDR routines, and what it works on.
 pub type Object = (XdrProc, *mut c_void);
 
+static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+
 pub struct Handle {
+    pub id: HandleId,
     pub channel: AnyChannel,
     pub features: Features,
     /// Datagram handles read their timeouts a little differently.
@@ -93,6 +96,7 @@ impl Handle {
         let features = Features::default();
         features.set(Feature::Marks, true);
         Self {
+            id: HandleId(NEXT_ID.fetch_add(1, Relaxed)),
             is_datagram: channel.as_datagram().is_some(),
             channel: channel.into(),
             features,
@@ -524,11 +528,11 @@ impl Handle {
     }
 
     pub fn watch(&self, call: &Pending, context: usize) {
-        self.channel.calls().watch(call.xid, self.address(), context);
+        self.channel.calls().watch(call.xid, self.id, context);
     }
 
     pub fn completed(&self, contexts: &mut [usize]) -> usize {
-        self.channel.calls().completed(self.address(), contexts)
+        self.channel.calls().completed(self.id, contexts)
     }
 
     pub fn cancel(&self, call: &Pending) {

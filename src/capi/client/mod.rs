@@ -7,5 +7,6 @@ mod ops;
 mod reconnection;
 mod xids;
 
+pub use callbacks::Callbacks;
 pub use handle::{Handle, Pending};
 pub use ops::{into_client, private_of, read_duration};

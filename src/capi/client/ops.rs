@@ -191,6 +191,11 @@ unsafe extern "C-unwind" fn destroy(client: *mut Client) {
         private(client).handle.channel.calls().turns().await_holder();
         let client = Box::from_raw(client);
         let private = Box::from_raw(client.cl_private.cast::<Private>());
+        if let Some(connection) = private.handle.channel.connection()
+            && private.callbacks.get().is_some()
+        {
+            connection.stop_serving(private.handle.id);
+        }
         let owned = private.handle.channel.fd().filter(|_| private.closes.load(Relaxed));
         if owned.is_none() {
             private.handle.channel.leave_socket();

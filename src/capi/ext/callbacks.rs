@@ -5,7 +5,7 @@ use crate::abi::c_memory::netbuf_bytes;
 use crate::abi::error::RpcError;
 use crate::abi::{Client, RPC_SYSTEMERROR, SvcReq, SvcXprt};
 use crate::capi::binding::convert::reporting;
-use crate::capi::client::{self, Handle};
+use crate::capi::client::{self, Callbacks, Handle};
 use crate::capi::server::{SlotRef, lasting_endpoint_of};
 use crate::rpcbind::Service;
 use crate::runtime::client::Backchannel;
@@ -54,7 +54,8 @@ pub unsafe extern "C-unwind" fn rdmarpc_clnt_register(
         let private = client::private_of(client)?;
         let (connection, service) =
             (private.handle.channel.connection()?, Service { program, version });
-        private.callbacks.get_or_init(Default::default).register(connection, service, dispatch);
+        let callbacks = private.callbacks.get_or_init(|| Callbacks::new(private.handle.id));
+        callbacks.register(connection, service, dispatch);
         Some(0)
     };
     guard(|| None, register).unwrap_or_else(|| fail_with(libc::EINVAL))

@@ -1,12 +1,12 @@
 //! Calls from the server, which come by the link or the stream and wait for the program to run them.
 
-use super::{Action, ClientSession, FEW};
+use super::callback_queue::{CallbackQueue, Service};
+use super::{Action, ClientSession, HandleId};
 use crate::message::Message;
 use crate::proto::rpcrdma::ReverseResponder;
 use crate::proto::{LinkSlot, Record};
 use crate::wire::control::{ControlCall, LinkId, Notice};
 use crate::wire::rpc::{self, Xid};
-use std::collections::VecDeque;
 
 /// Beyond this many calls that wait, or bytes of them, more are answered with `SYSTEM_ERR`. The
 /// stream cannot be left unread, since replies come by it too.
@@ -15,10 +15,16 @@ const SYSTEM_ERR: u32 = 5;
 
 #[derive(Default)]
 pub struct Callbacks {
-    waiting: VecDeque<Message>,
-    bytes: usize,
+    waiting: CallbackQueue,
     /// What the last link that has ended had accepted and answered.
     ended: Option<(LinkId, Box<ReverseResponder>)>,
+}
+
+impl Callbacks {
+    /// For another connection, or another process.
+    pub fn anew(&self) -> Self {
+        Self { waiting: self.waiting.anew(), ended: None }
+    }
 }
 
 impl ClientSession {
@@ -29,15 +35,33 @@ impl ClientSession {
         self.attend_to_reverse(link);
     }
 
+    /// Says whether a handle runs the calls of `service`, once they are accepted.
+    pub fn set_served(&mut self, handle: HandleId, service: Service, is_served: bool) {
+        if let Some(callbacks) = &mut self.callbacks {
+            callbacks.waiting.set_served(handle, service, is_served);
+        }
+    }
+
+    /// Other handles refuse its calls from now on.
+    pub fn stop_serving(&mut self, handle: HandleId) {
+        if let Some(callbacks) = &mut self.callbacks {
+            callbacks.waiting.forget(handle);
+            self.actions.push_back(Action::CalledBack);
+        }
+    }
+
     /// `None` unless they are accepted.
     #[inline]
     pub fn callbacks_waiting(&self) -> Option<usize> {
         self.callbacks.as_ref().map(|callbacks| callbacks.waiting.len())
     }
 
-    pub fn next_callback(&mut self) -> Option<Message> {
-        let callbacks = self.callbacks.as_mut()?;
-        callbacks.waiting.pop_front().inspect(|call| callbacks.bytes -= call.len())
+    pub fn has_callback_for(&self, handle: HandleId) -> bool {
+        self.callbacks.as_ref().is_some_and(|callbacks| callbacks.waiting.has_call_for(handle))
+    }
+
+    pub fn next_callback(&mut self, handle: HandleId) -> Option<Message> {
+        self.callbacks.as_mut()?.waiting.pop(handle)
     }
 
     /// Has the link take calls if it does not yet, and queues those that it has brought.
@@ -67,19 +91,14 @@ impl ClientSession {
 
     fn queue_callback(&mut self, link: &mut LinkSlot, call: Message) {
         let callbacks = self.callbacks.get_or_insert_default();
-        if callbacks.waiting.len() >= MAX_WAITING.0 || callbacks.bytes >= MAX_WAITING.1 {
+        if callbacks.waiting.len() >= MAX_WAITING.0 || callbacks.waiting.bytes() >= MAX_WAITING.1 {
             let xid = call.xid().unwrap_or_default();
             let refusal = Message::copy_of(rpc::accepted(xid, SYSTEM_ERR).bytes());
             let has_room = self.stream_has_room();
             self.answer_callback(link, xid, refusal.ok().filter(|_| has_room));
             return;
         }
-        callbacks.bytes += call.len();
-        callbacks.waiting.push_back(if callbacks.waiting.len() < FEW {
-            call
-        } else {
-            call.compacted()
-        });
+        callbacks.waiting.push(call);
         self.actions.push_back(Action::CalledBack);
     }
 

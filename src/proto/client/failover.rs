@@ -201,7 +201,7 @@ impl ClientSession {
         self.overlap.renew(in_doubt);
         (self.upgrade, self.fence, self.credits_owed) = (self.upgrade.anew(), Fence::Clear, None);
         if let Some(callbacks) = &mut self.callbacks {
-            **callbacks = Default::default();
+            **callbacks = callbacks.anew();
         }
     }
 

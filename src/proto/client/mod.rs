@@ -1,6 +1,7 @@
 //! A client's connection: which way each call takes, in what order, and what becomes of it when it
 //! times out or its link fails.
 
+mod callback_queue;
 mod callbacks;
 mod estimate;
 mod failover;
@@ -42,6 +43,10 @@ pub const RPCBIND: u32 = 100_000;
 
 /// Beyond this many calls or replies that wait, short ones give their buffers back.
 const FEW: usize = 64;
+
+/// Tells apart the handles of a process, such as those that share a connection.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HandleId(pub u64);
 
 pub enum Action {
     Send(Record),
@@ -143,7 +148,7 @@ impl ClientSession {
         let mut child = Self {
             overlap: self.overlap,
             backlog: self.backlog.and(Some(0)),
-            callbacks: self.callbacks.as_ref().map(|_| Box::default()),
+            callbacks: self.callbacks.as_ref().map(|callbacks| callbacks.anew().into()),
             reconnection: self.reconnection.as_ref().map(|_| Box::default()),
             ..Self::new(self.upgrade.named, self.terms)
         };

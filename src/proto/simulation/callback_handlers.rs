@@ -3,9 +3,10 @@
 use super::content;
 use super::coverage::Path;
 use super::departure::Stage;
-use super::scenario::{Answer, Peer};
+use super::scenario::{Answer, PROGRAM, Peer};
 use super::world::World;
 use crate::message::Message;
+use crate::proto::client::HandleId;
 use crate::wire::control::ControlCall;
 use crate::wire::rpc::Xid;
 
@@ -25,8 +26,8 @@ pub struct CallbackHandlers {
     pub is_woken: bool,
     threads: Vec<(usize, Step)>,
     deferred: Vec<usize>,
-    /// The latest callback to start.
-    latest: Option<usize>,
+    /// The latest callback that each handle has started.
+    latest: [Option<usize>; 2],
 }
 
 impl CallbackHandlers {
@@ -55,6 +56,10 @@ impl World {
         if !std::mem::replace(&mut self.callback_handlers.is_registered, true) {
             self.callers.has_requested_overlap = true;
             self.client_event(|session, link| session.accept_callbacks(link));
+            for handle in 0..self.scenario.handles {
+                let service = (PROGRAM + 1 + handle, 1);
+                self.client.session.set_served(HandleId(handle.into()), service, true);
+            }
         }
     }
 
@@ -82,7 +87,10 @@ impl World {
         if !handlers.is_woken || handlers.threads.len() >= self.scenario.serving_threads {
             return false;
         }
-        let Some(message) = self.client.session.next_callback() else {
+        let (count, session) = (self.scenario.handles, &mut self.client.session);
+        let first = self.random.u32(..count);
+        let take = |handle: u32| Some((handle, session.next_callback(HandleId(handle.into()))?));
+        let Some((handle, message)) = (first..count).chain(0..first).find_map(take) else {
             handlers.is_woken = false;
             return true;
         };
@@ -90,9 +98,12 @@ impl World {
         let callback = &mut self.callbacks.all[index];
         let intact = message.to_vec() == content::call(callback.header, callback.len);
         assert!(intact, "callback {index} is damaged");
+        let is_own = callback.header.procedure.program == PROGRAM + 1 + handle;
+        assert!(is_own, "callback {index} reaches another handle");
+        self.reached.note_if(handle > 0, Path::CallbackOfSecondHandle);
         assert!(!std::mem::replace(&mut callback.has_run, true), "callback {index} runs twice");
         assert!(
-            handlers.latest.replace(index) < Some(index),
+            handlers.latest[handle as usize].replace(index) < Some(index),
             "callback {index} runs after a later one"
         );
         let is_current = callback.generation == self.reconnection.generation;

@@ -113,7 +113,8 @@ impl World {
             let first = self.callbacks.all.first().map(|first| first.header.xid);
             let first = first.unwrap_or(self.calls[cause].call.header.xid);
             let xid = Xid(first.0.wrapping_add(self.callbacks.all.len() as u32));
-            let procedure = Procedure { program: PROGRAM + 1, version: 1, number: 1 };
+            let program = PROGRAM + 1 + random.u32(..self.scenario.handles);
+            let procedure = Procedure { program, version: 1, number: 1 };
             self.callbacks.all.push(Callback {
                 header: CallHeader { xid, procedure },
                 len,

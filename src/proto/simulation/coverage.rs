@@ -37,7 +37,7 @@ paths! {
 
     CallbackOnStream CallbackOnLink CallbackBesideLink StandardCallback CallbackDeferred
     CallbackTimedOut CallbackRefused CallbackResent CallbackResendLeftOut CallbackOutlivedLink
-    CallbackOutlivedClient CallInsideCallback CallInsideAwaitedCallback
+    CallbackOutlivedClient CallInsideCallback CallInsideAwaitedCallback CallbackOfSecondHandle
 
     Reconnected StandardReconnected ReconnectFailed NoConnectionInTime WaitedForConnection
     Interrupted RanAgain ResendsExhausted UpgradedAfterReconnection CallbackAfterReconnection

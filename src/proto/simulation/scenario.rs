@@ -119,6 +119,8 @@ pub struct Scenario {
     pub callbacks: CallingBack,
     /// How many callbacks the client runs at once.
     pub serving_threads: usize,
+    /// How many handles share the connection, each with a program for callbacks.
+    pub handles: u32,
     /// Whether the client makes a new connection when the last has ended.
     pub reconnects: bool,
     /// Whether the programs name their own memory for large items.
@@ -173,6 +175,7 @@ impl Scenario {
                 _ => CallingBack::Never,
             },
             serving_threads: pick(random, &[1, 8]),
+            handles: pick(random, &[1, 1, 2]),
             reconnects: random.u8(..4) == 0,
             places: random.u8(..3) == 0,
             terms,

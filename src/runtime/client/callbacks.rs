@@ -10,6 +10,8 @@ use super::waiters::Guard;
 use crate::abi::RPC_CANTRECV;
 use crate::abi::error::RpcError;
 use crate::message::Message;
+use crate::proto::client::HandleId;
+use crate::rpcbind::Service;
 use crate::runtime::server::reverse::Caller;
 use crate::runtime::stream::STALL;
 use crate::sys::Time;
@@ -32,28 +34,42 @@ pub struct Callback {
 }
 
 impl SharedConnection {
-    pub fn accept_callbacks(&self) {
+    /// Accepts callbacks, and says whether `handle` runs those of `service`.
+    pub fn set_served(&self, handle: HandleId, service: Service, is_served: bool) {
         let mut shared = self.connection.waiters.lock_now();
-        shared.source.event(|session, link| session.accept_callbacks(link));
+        shared.source.event(|session, link| {
+            session.accept_callbacks(link);
+            session.set_served(handle, (service.program, service.version), is_served);
+        });
         self.connection.waiters.publish(&mut shared);
     }
 
-    /// `None` if there is none by the deadline.
-    pub fn next_callback(&self, deadline: Time) -> Result<Option<Callback>, RpcError> {
+    pub fn stop_serving(&self, handle: HandleId) {
+        let mut shared = self.connection.waiters.lock_now();
+        shared.source.event(|session, _| session.stop_serving(handle));
+        self.connection.waiters.publish(&mut shared);
+    }
+
+    /// `None` if there is none for `handle` by the deadline.
+    pub fn next_callback(
+        &self,
+        handle: HandleId,
+        deadline: Time,
+    ) -> Result<Option<Callback>, RpcError> {
         let waiters = &self.connection.waiters;
         let (mut shared, failure) =
             (waiters.lock_now(), |error| RpcError::io(RPC_CANTRECV, &error));
         let mut made = None;
         loop {
-            if shared.source.session.callbacks_waiting() == Some(0) && !shared.has_leader() {
+            if !shared.source.session.has_callback_for(handle) && !shared.has_leader() {
                 shared.drain();
-                if shared.source.session.callbacks_waiting() == Some(0) {
+                if !shared.source.session.has_callback_for(handle) {
                     shared.poll_descriptors();
                 }
             }
             let Transports { session, generation, .. } = &mut shared.source;
             let next = session
-                .next_callback()
+                .next_callback(handle)
                 .map(|message| Callback { message, generation: *generation });
             waiters.publish(&mut shared);
             let session = &shared.source.session;
@@ -65,12 +81,12 @@ impl SharedConnection {
             if is_quiet && !shared.has_leader() {
                 let pending = |Transports { session, .. }: &mut Transports| {
                     let is_up = !session.has_failed() && !session.is_disconnected();
-                    let is_idle = session.callbacks_waiting() == Some(0)
-                        && made == Some(session.calls.made());
+                    let is_idle =
+                        !session.has_callback_for(handle) && made == Some(session.calls.made());
                     (is_up && is_idle).then_some(deadline)
                 };
                 waiters.wait_until(&mut shared, pending).map_err(failure)?;
-            } else if session.callbacks_waiting() == Some(0) {
+            } else if !session.has_callback_for(handle) {
                 let nap = if session.is_disconnected() { WATCH_DISCONNECTED } else { WATCH };
                 let (woken, until) = (Arc::new(Event::default()), deadline.min(Time::now() + nap));
                 shared.source.listeners.push(woken.clone());

@@ -1,16 +1,13 @@
 //! The asynchronous calls that a program watches, and which of them have finished.
 
 use super::deadlines::Deadlines;
-use crate::proto::client::PendingCalls;
+use crate::proto::client::{HandleId, PendingCalls};
 use crate::wire::rpc::Xid;
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, VecDeque};
 
-/// Tells apart the handles that share a connection.
-pub type Owner = usize;
-
 struct Watch {
-    owner: Owner,
+    owner: HandleId,
     /// The program's pointer.
     context: usize,
     is_finished: bool,
@@ -21,12 +18,12 @@ pub struct Completions {
     /// Until each has been reported or collected.
     watches: FxHashMap<Xid, Watch>,
     /// In the order that they finished. Some may have been collected since.
-    finished: BTreeMap<Owner, VecDeque<Xid>>,
+    finished: BTreeMap<HandleId, VecDeque<Xid>>,
     deadlines: Deadlines,
 }
 
 impl Completions {
-    pub fn add(&mut self, xid: Xid, owner: Owner, context: usize, calls: &mut PendingCalls) {
+    pub fn add(&mut self, xid: Xid, owner: HandleId, context: usize, calls: &mut PendingCalls) {
         if self.deadlines.is_stale(self.watches.len()) {
             let with_deadline = |&xid| Some((calls.deadline(xid)?, xid));
             self.deadlines = self.watches.keys().filter_map(with_deadline).collect();
@@ -57,7 +54,7 @@ impl Completions {
     }
 
     /// The context of one of `owner`'s calls that has its outcome or has timed out.
-    pub fn take(&mut self, owner: Owner, calls: &mut PendingCalls) -> Option<usize> {
+    pub fn take(&mut self, owner: HandleId, calls: &mut PendingCalls) -> Option<usize> {
         while let Some(xid) = self.deadlines.pop_expired(calls) {
             calls.expire(xid);
             self.note_finished(xid);

@@ -34,7 +34,7 @@ pub use turns::{Turn, Turns};
 
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTENCODEARGS, Xdr};
-use crate::proto::client::{Call, Outcome};
+use crate::proto::client::{Call, HandleId, Outcome};
 use crate::wire::mark::Mark;
 use crate::wire::rpc::Xid;
 use std::ffi::CStr;
@@ -99,10 +99,10 @@ pub trait Calls {
     fn cancel(&self, xid: Xid);
 
     /// Has [`completed`](Self::completed) give `context` to `owner` when a call has finished.
-    fn watch(&self, xid: Xid, owner: completions::Owner, context: usize);
+    fn watch(&self, xid: Xid, owner: HandleId, context: usize);
 
     /// Fills the start of `contexts` without waiting, and returns how many it has.
-    fn completed(&self, owner: completions::Owner, contexts: &mut [usize]) -> usize;
+    fn completed(&self, owner: HandleId, contexts: &mut [usize]) -> usize;
 
     /// A descriptor that is readable when some asynchronous call should be polled.
     fn descriptor(&self) -> io::Result<RawFd>;

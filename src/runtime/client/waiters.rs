@@ -7,12 +7,14 @@
 mod event_loop;
 
 use super::Calls;
-use super::completions::{Completions, Owner};
+use super::completions::Completions;
 use super::event_fd::EventFd;
 use super::turns::Turns;
 use crate::abi::RPC_CANTRECV;
 use crate::abi::error::RpcError;
-use crate::proto::client::{self, Call, Location, Outcome, Overlap, PendingCalls, SlotIndex};
+use crate::proto::client::{
+    self, Call, HandleId, Location, Outcome, Overlap, PendingCalls, SlotIndex,
+};
 use crate::runtime::spin::{self, PollStatus, Spinner};
 use crate::stats;
 use crate::sys::sync::{Event, Inherit, ProcessGuard, ProcessMutex, replace_inherited};
@@ -443,12 +445,12 @@ impl<S: Source> Calls for Waiters<S> {
         let _ = self.collect(&mut self.lock_now(), xid);
     }
 
-    fn watch(&self, xid: Xid, owner: Owner, context: usize) {
+    fn watch(&self, xid: Xid, owner: HandleId, context: usize) {
         let shared = &mut *self.lock();
         shared.completions.get_or_insert_default().add(xid, owner, context, shared.source.calls());
     }
 
-    fn completed(&self, owner: Owner, contexts: &mut [usize]) -> usize {
+    fn completed(&self, owner: HandleId, contexts: &mut [usize]) -> usize {
         self.poll_watched(owner, contexts)
     }
 

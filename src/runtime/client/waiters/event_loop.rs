@@ -1,8 +1,7 @@
 //! Looking for replies without waiting, for a program that has an event loop of its own.
 
 use super::{Guard, Interests, Shared, Source, Waiters};
-use crate::proto::client::{Outcome, SlotIndex};
-use crate::runtime::client::completions::Owner;
+use crate::proto::client::{HandleId, Outcome, SlotIndex};
 use crate::runtime::spin::{self, PollStatus};
 use crate::sys::Time;
 use crate::wire::rpc::Xid;
@@ -40,7 +39,7 @@ impl<S: Source> Waiters<S> {
     }
 
     /// Fills the start of `contexts` with those of watched calls that have finished.
-    pub(super) fn poll_watched(&self, owner: Owner, contexts: &mut [usize]) -> usize {
+    pub(super) fn poll_watched(&self, owner: HandleId, contexts: &mut [usize]) -> usize {
         let shared = &mut self.lock_now();
         let take = |shared: &mut Shared<S>, contexts: &mut [usize]| {
             shared.note_look();
