@@ -1,7 +1,7 @@
 //! Pool memory in the program's hands, recognised by address.
 
-use super::Span;
 use super::regions::REGIONS;
+use super::{Span, WeakSpan};
 use crate::sys::View;
 use crate::sys::shard::{self, Initial, PerShard, SHARDS};
 use std::collections::BTreeMap;
@@ -70,6 +70,13 @@ pub fn borrow_all(pieces: &[View]) -> Vec<Span> {
         }
     }
     spans
+}
+
+/// All of the spans, or none if the program has freed or deregistered some since it named them.
+pub fn borrow_again(named: &[WeakSpan]) -> Vec<Span> {
+    // No range is deregistered while the table is read. No span may be dropped meanwhile.
+    let spans: Vec<_> = REGIONS.read(|_| named.iter().map_while(WeakSpan::upgrade).collect());
+    if spans.len() == named.len() { spans } else { Vec::new() }
 }
 
 fn borrow_loan(bytes: View) -> Option<Span> {

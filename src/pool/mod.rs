@@ -27,11 +27,11 @@ pub use aligned::lend_aligned;
 pub use cache::{allocate, allocate_exactly};
 pub use class::{DIRECT_ALIGNMENT, LARGEST_SHARED, SLACK, capacity_for};
 pub use heap::Heap;
-pub use loans::{borrow_all, borrow_back, lend, release};
+pub use loans::{borrow_again, borrow_all, borrow_back, lend, release};
 pub use pins::{
     DomainId, Keys, LARGEST_CHUNK, Registrar, Registration, check_headroom, check_reserve,
     largest_chunk,
 };
-pub use span::{BlockOwner, PeerId, Span};
+pub use span::{BlockOwner, PeerId, Span, WeakSpan};
 pub use spares::Spares;
 pub use store::{forget_domain, register, release_unused, with_room};

@@ -4,8 +4,8 @@ use crate::sys::{Mapping, View, copy_payload, sanitizer};
 use std::mem::ManuallyDrop;
 use std::num::{NonZeroU32, NonZeroU64};
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 /// Where a block of a fabric's own mapping goes when its last span is dropped.
 pub trait BlockOwner: Send + Sync {
@@ -87,6 +87,20 @@ pub struct Span {
     pub tag: Option<NonZeroU32>,
 }
 
+/// Names a span, and leaves its owner free to give the memory up.
+pub struct WeakSpan {
+    block: Weak<Block>,
+    offset: usize,
+    len: usize,
+}
+
+impl WeakSpan {
+    /// `None` once no span has the block.
+    pub fn upgrade(&self) -> Option<Span> {
+        Some(Span { block: self.block.upgrade()?, offset: self.offset, len: self.len, tag: None })
+    }
+}
+
 impl Drop for Span {
     #[inline]
     fn drop(&mut self) {
@@ -112,6 +126,10 @@ impl Span {
     pub(super) fn of_program(mapping: Arc<Mapping>) -> Self {
         let range = 0..mapping.len();
         Self::whole(mapping, range, Owner::Program)
+    }
+
+    pub fn downgrade(&self) -> WeakSpan {
+        WeakSpan { block: Arc::downgrade(&self.block), offset: self.offset, len: self.len }
     }
 
     pub fn is_programs(&self) -> bool {

@@ -165,13 +165,15 @@ impl Handle {
     pub fn place(&self, pieces: &[View]) {
         if self.channel.connection().is_some() {
             self.features.set(Feature::Places, true);
-            destination::set(self.address(), crate::pool::borrow_all(pieces));
+            destination::set(self.id, pieces);
         }
     }
 
-    #[inline]
-    fn address(&self) -> usize {
-        std::ptr::from_ref(self).addr()
+    /// The call that this thread has named memory for will not be made.
+    fn forget_destination(&self) {
+        if self.features.has(Feature::Places) && destination::is_set_for(self.id) {
+            destination::take();
+        }
     }
 
     /// Gives `call` its xid, and what the handle's features add. While the xid may be a mark, it comes
@@ -180,7 +182,7 @@ impl Handle {
         let has = |feature| self.features.has(feature);
         call.idempotent =
             has(Feature::Reconnects) && self.prepare_to_reconnect(call.header.procedure.number);
-        call.places = has(Feature::Places) && destination::is_set_for(self.address());
+        call.places = has(Feature::Places) && destination::is_set_for(self.id);
         let turn;
         (call.header.xid, turn) = match () {
             () if has(Feature::Splits) => (self.xids.repeat(), None),
@@ -542,9 +544,7 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if self.features.has(Feature::Places) && destination::is_set_for(self.address()) {
-            destination::take();
-        }
+        self.forget_destination();
     }
 }
 

@@ -77,7 +77,8 @@ pub unsafe extern "C-unwind" fn rdmarpc_wait(call: *mut rdmarpc_call) -> ClntSta
     finish(call, true)
 }
 
-/// Frees the call without touching its results. The server may still run it. NULL is ignored.
+/// Frees the call without touching its results. The server may still run it. If the server can
+/// reach the program's memory for it, waits up to half a second for the answer. NULL is ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdmarpc_cancel(call: *mut rdmarpc_call) {
     if !call.is_null() {

@@ -8,10 +8,14 @@ use crate::proto::{LinkSlot, Record};
 use crate::wire::control::{CallNumber, ControlCall, LinkId, Notice};
 use crate::wire::rpc::{CALL, Xid};
 use rustc_hash::FxHashSet;
+use std::time::Duration;
 
 /// A call that has timed out keeps its memory until the server answers. Beyond this many bytes of
 /// such calls, the link is ended to free them.
 const MAX_ABANDONED: usize = 64 << 20;
+
+/// Long enough for a server to read a disk. The other calls would lose their link for as long.
+pub const CANCEL_PATIENCE: Duration = Duration::from_millis(500);
 
 /// A call that a failed link leaves behind.
 struct Unfinished {
@@ -54,6 +58,13 @@ impl ClientSession {
             Location::OnSocket => Some(false),
             Location::OnLink | Location::Taken => None,
         }
+    }
+
+    /// Whether giving the call up now would end the link, as the only way to take the program's memory
+    /// back. A cancel waits up to [`CANCEL_PATIENCE`] for that to pass.
+    pub fn holds_programs_memory(&self, xid: Xid) -> bool {
+        let slot = self.calls.slots.find(xid).map(|index| &self.calls.slots[index]);
+        slot.is_some_and(|slot| slot.location() == Some(Location::OnLink) && slot.is_lent())
     }
 
     pub fn is_whole_on_link(&self, xid: Xid) -> bool {

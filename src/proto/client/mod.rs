@@ -14,6 +14,7 @@ mod restarts;
 mod upgrade;
 
 pub use super::slots::{Call, Expect, Location, SlotIndex};
+pub use failover::CANCEL_PATIENCE;
 pub use marks::{Marks, Occasion};
 pub use overlap::Overlap;
 pub use pending::{Outcome, PendingCalls};
@@ -630,8 +631,9 @@ impl ClientSession {
     fn leave(&mut self, link: &mut LinkSlot, index: SlotIndex) -> Outcome {
         let mut removed = self.calls.leave(index);
         if let Some(reconnection) = &mut self.reconnection {
-            reconnection.finish(&mut self.calls.slots[index], &mut removed);
+            reconnection.finish(&self.calls.slots[index], &mut removed);
         }
+        self.calls.slots[index].resend = None;
         if let Ok(reply) = &removed.outcome {
             self.estimates.learn(&self.calls.slots[index].call.header.procedure, reply.len());
         }

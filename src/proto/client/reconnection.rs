@@ -52,9 +52,8 @@ impl Reconnection {
 
     /// A call that has found no connection in its time has not run, and says so.
     #[inline(never)]
-    pub fn finish(&mut self, slot: &mut Slot, removed: &mut Removed) {
+    pub fn finish(&mut self, slot: &Slot, removed: &mut Removed) {
         let was_sent = was_resent(slot);
-        slot.resend = None;
         match (&self.outage, &removed.abandoned) {
             (Some(outage), Some(Location::Queued)) if !was_sent => {
                 removed.outcome = Err(outage.cause.clone().into())

@@ -70,6 +70,17 @@ impl Slot {
             None => false,
         }
     }
+
+    /// The responder has read all of it that it will, so the program's memory is no longer needed.
+    fn return_lent(&mut self) {
+        if !self.message.borrows() {
+        } else if self.is_partly_sent() {
+            // Without the memory for that, it is returned with the credit.
+            let _ = self.message.make_private();
+        } else {
+            self.message = Message::default();
+        }
+    }
 }
 
 pub struct Requester {
@@ -320,6 +331,7 @@ impl Requester {
         if message.borrows() && !fetching || writable.is_some_and(|leases| !leases.is_empty()) {
             return Err(io::Error::other("a call ended while its buffer was lent to the server"));
         }
+        slot.return_lent();
         Ok(())
     }
 
@@ -331,6 +343,7 @@ impl Requester {
             leases.extend(chunks.take_read_leases());
             link.revoke(leases);
         }
+        slot.return_lent();
     }
 
     fn give_up(&mut self, slot: &mut Slot) {

@@ -11,7 +11,7 @@ use crate::abi::RPC_TIMEDOUT;
 use crate::abi::error::RpcError;
 use crate::message::Message;
 use crate::pool::Span;
-use crate::proto::client::{Call, Expect, Location};
+use crate::proto::client::{CANCEL_PATIENCE, Call, Expect, Location};
 use crate::proto::{Pace, Record};
 use crate::sys::Time;
 use crate::wire::rpc::{CallHeader, Xid};
@@ -48,12 +48,15 @@ pub struct CallState {
     pub must_be_placed: bool,
     /// The program's own buffers that it is sent from.
     lent: Vec<Span>,
+    cancel_at: Option<Time>,
 }
 
 enum Step {
     AwaitingTransport(Time),
     Encoded(Message),
     AwaitingReply,
+    /// Until then, `rdmarpc_cancel` waits for the program's memory.
+    Cancelling(Time),
     /// Until the link must have taken it.
     Departing(Time),
 }
@@ -157,7 +160,10 @@ impl World {
         session.overlap.has_own_xids = !self.scenario.marks;
         let is_marking = self.scenario.terms.extended && session.overlap.is_marking();
         if is_marking
-            && callers.under_way.iter().any(|(_, step)| !matches!(step, Step::AwaitingReply))
+            && callers
+                .under_way
+                .iter()
+                .any(|(_, step)| matches!(step, Step::AwaitingTransport(_) | Step::Encoded(_)))
         {
             return false;
         }
@@ -196,6 +202,7 @@ impl World {
             destination: Vec::new(),
             must_be_placed: false,
             lent: Vec::new(),
+            cancel_at: None,
         });
         let timeout = if let Expect::Reply(timeout) = expect { timeout } else { PATIENCE };
         let step = match self.prepare(&call) {
@@ -218,6 +225,9 @@ impl World {
                     "call {index} leaves the program's memory exposed"
                 );
                 returned.iter().for_each(wire::spoil);
+                let named: Vec<_> = returned.into_iter().map(|span| span.downgrade()).collect();
+                let is_held = named.iter().any(|span| span.upgrade().is_some());
+                assert!(!is_held, "call {index} keeps the program's memory in use");
             }
         }
     }
@@ -278,7 +288,10 @@ impl World {
             return (!departed).then_some(Step::Departing(self.now + HANDOVER_TIMEOUT));
         }
         self.client.session.calls.watch(call.header.xid);
-        self.calls[index].watched = true;
+        let state = &mut self.calls[index];
+        state.watched = true;
+        let cancelled_after = state.plan.cancelled_after.filter(|_| call.asynchronous);
+        state.cancel_at = cancelled_after.map(|after| self.now + after);
         Some(Step::AwaitingReply)
     }
 
@@ -287,7 +300,13 @@ impl World {
         let (session, call) = (&self.client.session, &self.calls[*index].call);
         match *step {
             Step::AwaitingTransport(deadline) if session.upgrade.is_under_way() => Some(deadline),
-            Step::AwaitingReply => session.calls.deadline(call.header.xid).or(Some(self.now)),
+            Step::AwaitingReply => {
+                let deadline = session.calls.deadline(call.header.xid).unwrap_or(self.now);
+                Some(self.calls[*index].cancel_at.map_or(deadline, |at| at.min(deadline)))
+            }
+            Step::Cancelling(until) if session.holds_programs_memory(call.header.xid) => {
+                Some(until)
+            }
             Step::Departing(deadline) if self.is_link_behind(call.expect) => Some(deadline),
             Step::Departing(_) if !self.has_departed(call.expect) => None,
             _ => Some(self.now),
@@ -311,8 +330,18 @@ impl World {
                 None
             }
             Step::Encoded(message) => self.submit(index, message),
+            Step::AwaitingReply if self.calls[index].cancel_at.is_some_and(|at| at <= self.now) => {
+                let xid = self.calls[index].call.header.xid;
+                let waits = self.client.session.holds_programs_memory(xid);
+                self.reached.note_if(waits, Path::CancelWaited);
+                Some(Step::Cancelling(self.now + CANCEL_PATIENCE))
+            }
             Step::AwaitingReply => {
-                self.finish(index);
+                self.finish(index, true);
+                None
+            }
+            Step::Cancelling(until) => {
+                self.finish(index, until <= self.now);
                 None
             }
             Step::Departing(_) if self.has_departed(self.calls[index].call.expect) => None,
@@ -325,7 +354,8 @@ impl World {
         true
     }
 
-    fn finish(&mut self, index: usize) {
+    /// Unless the server is `overdue`, that must not end the link.
+    fn finish(&mut self, index: usize, overdue: bool) {
         let state = &mut self.calls[index];
         let (xid, reply_len) = (state.call.header.xid, state.plan.reply_len);
         if let Some(location) = self.client.session.calls.location(xid) {
@@ -337,7 +367,7 @@ impl World {
             });
             // Only the end of the link takes the program's memory back.
             let on_link = matches!(location, Location::OnLink);
-            self.disturbed |= on_link && state.lent.len() + state.destination.len() > 0;
+            self.disturbed |= overdue && on_link && state.lent.len() + state.destination.len() > 0;
             state.timed_out = true;
             self.callers.unanswered.retain(|&other| other != index);
         }
@@ -382,7 +412,7 @@ impl World {
     pub fn is_a_caller_stuck(&self) -> bool {
         let is_stuck = |(_, step): &(usize, Step)| match step {
             Step::AwaitingTransport(_) => !matches!(self.attempt, Some(Attempt::Ignored)),
-            Step::AwaitingReply => false,
+            Step::AwaitingReply | Step::Cancelling(_) => false,
             _ => true,
         };
         matches!(self.callers.stage, Stage::Closing(_))

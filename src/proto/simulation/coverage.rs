@@ -42,7 +42,7 @@ paths! {
     Reconnected StandardReconnected ReconnectFailed NoConnectionInTime WaitedForConnection
     Interrupted RanAgain ResendsExhausted UpgradedAfterReconnection CallbackAfterReconnection
 
-    Placed PlacedInSegments StandardPlaced DestinationOutgrown DestinationTakenBack
+    Placed PlacedInSegments StandardPlaced DestinationOutgrown DestinationTakenBack CancelWaited
     ArgumentsRead ArgumentsPlaced ArgumentsLeftUnread ArgumentsResent ArgumentsWithdrawn
 }
 

@@ -65,6 +65,8 @@ pub struct Plan {
     pub pause: Duration,
     pub expect: Expect,
     pub asynchronous: bool,
+    /// The program cancels it after this time, if it is asynchronous.
+    pub cancelled_after: Option<Duration>,
     pub len: usize,
     pub reply_len: usize,
     pub answer: Answer,
@@ -261,6 +263,7 @@ impl Scenario {
             pause: Duration::from_millis(if random.u8(..10) == 0 { 1500 } else { 0 }),
             expect,
             asynchronous: asynchronous && !one_way && random.bool(),
+            cancelled_after: (random.u8(..3) == 0).then(|| Duration::from_micros(random.u64(..50))),
             len: self.length(random),
             reply_len: self.length(random),
             answer,

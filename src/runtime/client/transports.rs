@@ -671,6 +671,10 @@ impl Source for Transports {
         Ok(departure.was_delayed())
     }
 
+    fn holds_programs_memory(&self, xid: Xid) -> bool {
+        self.session.holds_programs_memory(xid)
+    }
+
     #[inline(always)]
     fn finish(&mut self, slot: SlotIndex) -> Outcome {
         if self.row.is_timing() {

@@ -82,6 +82,11 @@ pub trait Source: Inherit + Send + Sized {
         Ok(false)
     }
 
+    /// Whether the server can still reach the program's memory for this call.
+    fn holds_programs_memory(&self, _xid: Xid) -> bool {
+        false
+    }
+
     /// Ends a call, with whatever outcome it has by now.
     fn finish(&mut self, slot: SlotIndex) -> Outcome {
         self.calls().remove(slot).outcome
@@ -441,8 +446,17 @@ impl<S: Source> Calls for Waiters<S> {
     }
 
     fn cancel(&self, xid: Xid) {
+        let shared = &mut self.lock_now();
+        if shared.source.holds_programs_memory(xid) {
+            if let Some(completions) = &mut shared.completions {
+                completions.remove(xid);
+            }
+            let until = shared.source.calls().now + client::CANCEL_PATIENCE;
+            // However the wait ends, collecting the call takes the memory back.
+            let _ = self.wait_until(shared, |it| it.holds_programs_memory(xid).then_some(until));
+        }
         // The outcome is no longer wanted.
-        let _ = self.collect(&mut self.lock_now(), xid);
+        let _ = self.collect(shared, xid);
     }
 
     fn watch(&self, xid: Xid, owner: HandleId, context: usize) {
