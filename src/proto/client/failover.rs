@@ -4,7 +4,7 @@ use super::{Action, ClientSession, Fence, Location, SlotIndex, Way, file};
 use crate::abi::RPC_CANTRECV;
 use crate::abi::error::RpcError;
 use crate::message::Message;
-use crate::proto::{LinkSlot, Record};
+use crate::proto::{LinkSlot, Pace, Record};
 use crate::wire::control::{CallNumber, ControlCall, LinkId, Notice};
 use crate::wire::rpc::{CALL, Xid};
 use rustc_hash::FxHashSet;
@@ -18,13 +18,23 @@ const MAX_ABANDONED: usize = 64 << 20;
 pub const CANCEL_PATIENCE: Duration = Duration::from_millis(500);
 
 /// A call that a failed link leaves behind.
-struct Unfinished {
+pub struct Unfinished {
+    link: LinkId,
     number: CallNumber,
     xid: Xid,
     message: Message,
     one_way: bool,
     has_timed_out: bool,
     is_unread: bool,
+}
+
+impl Unfinished {
+    /// With its number, so that the server can leave it out if it has accepted it.
+    pub fn into_record(self) -> Record {
+        let Self { link, number, is_unread, .. } = self;
+        let prefix = ControlCall::Resend { link, number, is_unread }.write(self.xid);
+        Record { prefix, ..Record::of(self.message) }
+    }
 }
 
 pub(super) fn may_have_run() -> RpcError {
@@ -125,6 +135,7 @@ impl ClientSession {
                 (std::mem::take(&mut slot.message), !left.wanted && !one_way);
             if left.must_arrive {
                 unfinished.push(Unfinished {
+                    link: id,
                     number: left.number,
                     xid,
                     message,
@@ -144,8 +155,7 @@ impl ClientSession {
         Some((id, unfinished))
     }
 
-    /// Ends the link and sends its calls again on the stream. Each goes with its number, so that
-    /// the server can leave out those it has accepted. With no stream, every call fails.
+    /// Ends the link and sends its calls again on the stream. With no stream, every call fails.
     #[cold]
     pub fn fail_over(&mut self, link: &mut LinkSlot, why: &str) {
         if self.backlog.is_none() {
@@ -156,13 +166,17 @@ impl ClientSession {
         if self.fence == Fence::Raised {
             self.fence = Fence::Unsure;
         }
-        for Unfinished { number, xid, message, one_way, has_timed_out, is_unread } in unfinished {
+        // The server may have executed itself anew.
+        if self.overlap.is_announced() {
+            self.write_overlap(Pace::Held);
+        }
+        for call in unfinished {
             // Its reply would be taken for that of the call which has its xid now.
-            if has_timed_out && self.calls.contains(xid) {
+            if call.has_timed_out && self.calls.contains(call.xid) {
                 continue;
             }
-            let prefix = ControlCall::Resend { link: id, number, is_unread }.write(xid);
-            self.write(xid, one_way || has_timed_out, Record { prefix, ..Record::of(message) });
+            self.note_written(call.xid, call.one_way || call.has_timed_out, call.message.len());
+            self.actions.push_back(Action::Resend(call.into()));
         }
         // A call that was cancelled may still be on the link, and must not run after later ones.
         let end = ControlCall::Resend { link: id, number: CallNumber(u64::MAX), is_unread: false };
@@ -175,21 +189,17 @@ impl ClientSession {
     #[cold]
     pub fn stream_replaced(&mut self, link: &mut LinkSlot) {
         self.fail_over(link, "the program has replaced the socket");
+        // The link may also have ended just before, with its calls yet to be written.
         let mut unsent = Vec::new();
         for action in std::mem::take(&mut self.actions) {
             match action {
-                Action::Send(Record { prefix, message, .. }) => {
-                    let has_left = ControlCall::read(prefix.bytes()).is_some_and(|(_, it, _)| {
-                        !matches!(it, ControlCall::Resend { is_unread: true, .. })
-                    });
-                    let is_programs =
-                        message.word(4) == Some(CALL) && !ControlCall::is_overlap(message.head());
-                    unsent.extend((is_programs && !has_left).then_some(message));
-                }
+                Action::Send(Record { message, .. }) => unsent.push(message),
+                Action::Resend(call) if call.is_unread => unsent.push(call.message),
                 Action::Close(_) => self.actions.push_back(action),
                 _ => {}
             }
         }
+        unsent.retain(|it| it.word(4) == Some(CALL) && !ControlCall::is_overlap(it.head()));
         let kept: FxHashSet<_> = unsent.iter().filter_map(Message::xid).collect();
         for index in self.calls.in_order() {
             let slot = &self.calls.slots[index];

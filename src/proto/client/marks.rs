@@ -60,6 +60,10 @@ impl Marks {
         self.last = None;
     }
 
+    pub fn last(&self) -> Option<Xid> {
+        self.last
+    }
+
     pub fn is_last(&self, xid: Xid) -> bool {
         self.last == Some(xid)
     }

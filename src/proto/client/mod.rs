@@ -14,7 +14,7 @@ mod restarts;
 mod upgrade;
 
 pub use super::slots::{Call, Expect, Location, SlotIndex};
-pub use failover::CANCEL_PATIENCE;
+pub use failover::{CANCEL_PATIENCE, Unfinished};
 pub use marks::{Marks, Occasion};
 pub use overlap::Overlap;
 pub use pending::{Outcome, PendingCalls};
@@ -51,6 +51,8 @@ pub struct HandleId(pub u64);
 
 pub enum Action {
     Send(Record),
+    /// Send a call of a link that has ended.
+    Resend(Box<Unfinished>),
     /// Ask for an offer of this fabric, saying what this host sees of the connection.
     Ask(Transport),
     /// Take the offer up, and answer with `connected` or `connect_failed`.
@@ -305,6 +307,9 @@ impl ClientSession {
     /// have been performed. It cannot overtake a call on the link.
     pub fn may_stream(&mut self, link: &mut LinkSlot, call: &Call) -> bool {
         self.announce_overlap(link);
+        if self.overlap.is_announced() && self.way() == Way::Stream && self.stream_has_room() {
+            self.remind_of_overlap(self.calls.any_unanswered());
+        }
         let passes_link = || self.fence != Fence::Raised && self.is_idle();
         self.failure.is_none()
             && !call.idempotent
@@ -342,9 +347,23 @@ impl ClientSession {
         }
     }
 
+    #[inline(never)]
+    fn remind_of_overlap(&mut self, beside: bool) {
+        if self.overlap.needs_reminder(beside, self.calls.now) {
+            self.write_overlap(Pace::Held);
+        }
+    }
+
+    fn write_overlap(&mut self, pace: Pace) {
+        self.overlap.note_reminder(self.calls.now);
+        let overlap = Record::control(ControlCall::Overlap.write(control::OVERLAP_XID));
+        self.actions.push_back(Action::Send(Record { pace, ..overlap }));
+    }
+
     /// As a one-way call, so that it keeps its place among the others on any way.
     #[cold]
     fn send_overlap(&mut self, link: &mut LinkSlot) {
+        self.overlap.note_reminder(self.calls.now);
         let header = CallHeader { xid: control::OVERLAP_XID, procedure: Procedure::default() };
         let call = Call::new(header, Expect::Batched);
         match Message::copy_of(ControlCall::Overlap.write(header.xid).bytes()) {
@@ -401,15 +420,23 @@ impl ClientSession {
         let (call, message) = (slot.call, std::mem::take(&mut slot.message));
         self.calls.relocate(index, Location::OnSocket);
         self.calls.slots.release(index);
+        if self.overlap.is_announced() && call.header.xid != control::OVERLAP_XID {
+            self.remind_of_overlap(self.calls.unanswered() > !call.is_one_way() as usize);
+        }
         let pace = if call.expect == Expect::Batched { Pace::Held } else { Pace::Now };
         self.write(call.header.xid, call.is_one_way(), Record { pace, ..Record::of(message) });
     }
 
     #[inline]
     fn write(&mut self, xid: Xid, one_way: bool, record: Record) {
-        self.note_streamed(xid, one_way);
-        self.backlog = self.backlog.map(|backlog| backlog + record.message.len());
+        self.note_written(xid, one_way, record.message.len());
         self.actions.push_back(Action::Send(record));
+    }
+
+    #[inline]
+    fn note_written(&mut self, xid: Xid, one_way: bool, len: usize) {
+        self.note_streamed(xid, one_way);
+        self.backlog = self.backlog.map(|backlog| backlog + len);
     }
 
     fn note_streamed(&mut self, xid: Xid, one_way: bool) {
@@ -449,7 +476,11 @@ impl ClientSession {
     /// The stream has this many bytes left to write.
     pub fn stream_written(&mut self, link: &mut LinkSlot, backlog: usize) {
         // The figure leaves out the records that the stream has yet to be given. Another follows.
-        if self.actions.iter().any(|action| matches!(action, Action::Send(_) | Action::Ask(_))) {
+        if self
+            .actions
+            .iter()
+            .any(|action| matches!(action, Action::Send(_) | Action::Resend(_) | Action::Ask(_)))
+        {
             return;
         }
         self.backlog = self.backlog.and(Some(backlog));

@@ -2,9 +2,15 @@
 
 use super::marks::{Marks, Occasion};
 use super::upgrade::Peer;
+use crate::sys::Time;
 use crate::wire::mark::{Mark, is_counted};
 use crate::wire::rpc::Xid;
 use crate::wire::upgrade::Unable;
+use std::time::Duration;
+
+/// A server that executes itself anew forgets what it was told, and its stream does not show that. So
+/// it is told again after this time, in which no program starts.
+const REMINDER_INTERVAL: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Server {
@@ -33,6 +39,9 @@ pub struct Overlap {
     /// The server has said so on this connection.
     is_heard: bool,
     told: Told,
+    /// When the stream last said that calls overlap, and whether one has timed out since.
+    reminded: Time,
+    has_timed_out: bool,
     marks: Marks,
     /// That of the first call with a mark. An rdmarpc server's notice comes before its reply.
     first_mark: Option<Xid>,
@@ -91,6 +100,11 @@ impl Overlap {
             may_be_overlapped: asynchronous || self.is_allowed(),
         };
         self.marks.next(queued, occasion).filter(|_| !self.has_own_xids)
+    }
+
+    /// The last call that has been sent, for as long as that is noted.
+    pub fn last_call(&self) -> Option<Xid> {
+        self.marks.last().filter(|_| self.is_marking())
     }
 
     /// The stream is shared with another process, whose calls may come before the next.
@@ -155,7 +169,23 @@ impl Overlap {
         self.server_is_rdmarpc()
     }
 
+    /// Whether a server that can be told again has been told.
+    #[inline]
+    pub fn is_announced(&self) -> bool {
+        self.told == Told::Overlapping && self.server_is_rdmarpc()
+    }
+
+    pub fn note_reminder(&mut self, now: Time) {
+        (self.reminded, self.has_timed_out) = (now, false);
+    }
+
+    /// Whether to tell it again before a call on the stream, which may be made `beside` others.
+    pub fn needs_reminder(&self, beside: bool, now: Time) -> bool {
+        (beside || self.has_timed_out) && self.reminded + REMINDER_INTERVAL <= now
+    }
+
     pub fn note_timeout(&mut self) {
+        self.has_timed_out = true;
         if self.told == Told::OneAtATime {
             self.told = Told::Overdue;
         }

@@ -8,9 +8,9 @@ use crate::abi::error::RpcError;
 use crate::fabric::Link;
 use crate::proto::rpcrdma::{Requester, Terms};
 use crate::proto::slots::{Resend, Slot, Slots};
-use crate::proto::{LinkSlot, Record};
+use crate::proto::{LinkSlot, Pace};
 use crate::sys::Time;
-use crate::wire::control::{self, ControlCall, LinkId};
+use crate::wire::control::LinkId;
 use crate::wire::mark::Mark;
 use crate::wire::rpc::Xid;
 use rustc_hash::FxHashSet;
@@ -43,11 +43,16 @@ impl Reconnection {
         self.pause = (self.pause * 2).clamp(PAUSE[0], PAUSE[1]);
     }
 
-    fn note_spent_marks(&mut self, slots: &Slots) {
+    /// No call has followed the `last` on the connection that has ended.
+    fn note_spent_marks(&mut self, slots: &Slots, last: Option<Xid>) {
         let resent =
             slots.wanted().filter(|(_, slot)| was_resent(slot)).map(|(_, slot)| slot.xid());
-        let marks = |xid| [Mark::TakesTurns, Mark::Overlaps].map(|mark| mark.after(xid));
-        self.spent_marks = resent.flat_map(marks).collect();
+        let earlier = std::mem::take(&mut self.spent_marks);
+        for xid in resent {
+            let marks = [Mark::TakesTurns, Mark::Overlaps].map(|mark| mark.after(xid));
+            let is_spent = |mark: &Xid| Some(xid) != last || earlier.contains(mark);
+            self.spent_marks.extend(marks.into_iter().filter(is_spent));
+        }
     }
 
     /// A call that has found no connection in its time has not run, and says so.
@@ -121,6 +126,7 @@ impl ClientSession {
     /// The connection has ended. The calls that had not left wait for the next, behind the idempotent.
     pub(super) fn disconnect(&mut self, cause: RpcError) {
         self.reconnection.get_or_insert_default().pause_after(cause, self.calls.now);
+        let last = self.overlap.last_call();
         self.forget_server(self.upgrade.awaits_answer());
         self.actions.push_back(Action::Disconnected);
         let unsent = self.queue.take_all(&mut self.calls.slots);
@@ -133,7 +139,7 @@ impl ClientSession {
                 }
             }
         }
-        self.reconnection.get_or_insert_default().note_spent_marks(&self.calls.slots);
+        self.reconnection.get_or_insert_default().note_spent_marks(&self.calls.slots, last);
         unsent.into_iter().for_each(|index| self.queue_call(index));
     }
 
@@ -179,8 +185,7 @@ impl ClientSession {
             self.requester = Some((Requester::new(&mut **link.insert(made), terms), LinkId(0)));
             self.attend_to_reverse(link);
         } else if self.is_overlap_queued() && self.overlap.must_announce_first() {
-            let overlap = ControlCall::Overlap.write(control::OVERLAP_XID);
-            self.actions.push_back(Action::Send(Record::control(overlap)));
+            self.write_overlap(Pace::Now);
         }
         self.send_queued(link);
     }

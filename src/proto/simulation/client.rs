@@ -72,6 +72,7 @@ impl World {
         while let Some(action) = self.client.session.actions.pop_front() {
             match action {
                 Action::Send(record) => self.write_client_record(record),
+                Action::Resend(call) => self.write_client_record(call.into_record()),
                 Action::Ask(fabric) => self.ask(fabric),
                 Action::Connect(offer) => self.begin_attempt(&offer),
                 Action::Close(link) => {

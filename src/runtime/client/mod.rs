@@ -114,5 +114,5 @@ pub trait Calls {
 #[cold]
 fn unencodable(cause: Option<io::Error>) -> RpcError {
     let error = RpcError::new(RPC_CANTENCODEARGS);
-    cause.into_iter().fold(error, RpcError::because)
+    if let Some(cause) = cause { error.because(cause) } else { error }
 }

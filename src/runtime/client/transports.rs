@@ -185,6 +185,7 @@ impl Transports {
         while let Some(action) = self.session.actions.pop_front() {
             match action {
                 Action::Send(record) => self.send(record),
+                Action::Resend(call) => self.send(call.into_record()),
                 Action::Ask(fabric) => self.ask(fabric),
                 Action::Connect(offer) => self.connect(&offer),
                 Action::Close(link) => {
