@@ -26,6 +26,8 @@ pub struct RecordWriter<'a> {
     open: Cell<bool>,
     reserved: Cell<usize>,
     had_stream: Cell<bool>,
+    /// Whether it may wait briefly for a full socket, to spare a copy.
+    pub is_patient: bool,
 }
 
 impl<'a> RecordWriter<'a> {
@@ -35,6 +37,7 @@ impl<'a> RecordWriter<'a> {
             open: Cell::new(false),
             reserved: Cell::new(0),
             had_stream: Cell::new(false),
+            is_patient: true,
         }
     }
 
@@ -104,7 +107,8 @@ impl<'a> RecordWriter<'a> {
             .flat_map(|(header, slice)| [View::from(header), *slice])
             .collect();
         let rest = self.write_in_steps(&mut all);
-        let _ = self.outbox.with(|state| self.outbox.write(state, rest, Pace::Now, true));
+        let _ =
+            self.outbox.with(|state| self.outbox.write(state, rest, Pace::Now, self.is_patient));
     }
 
     /// Writes the first of `slices`, until the others could wait in the backlog. Returns those. The record
@@ -138,7 +142,8 @@ impl<'a> RecordWriter<'a> {
 
     /// Sends `rest` as the last fragment.
     pub fn finish(&self, rest: &Message) -> io::Result<()> {
-        self.send_last(&[], rest, Pace::Now, rest.len() >= LONG || self.open.get())
+        let is_long = rest.len() >= LONG || self.open.get();
+        self.send_last(&[], rest, Pace::Now, self.is_patient && is_long)
     }
 
     pub fn finish_within_limit(&self, rest: &Message) -> io::Result<()> {
