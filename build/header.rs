@@ -20,6 +20,7 @@ const C_NAMES: &[(&str, &str)] = &[
     ("Xdr", "XDR"),
     ("XdrProc", "xdrproc_t"),
     ("iovec", "struct iovec"),
+    ("timespec", "struct timespec"),
     ("timeval", "struct timeval"),
 ];
 

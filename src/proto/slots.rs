@@ -16,6 +16,8 @@ use std::time::Duration;
 pub enum Expect {
     /// A reply, within this time.
     Reply(Duration),
+    /// A reply, by this time, which nothing moves.
+    ReplyBy(Time),
     /// No reply. The call leaves now.
     Nothing,
     /// No reply. The call may wait for a later one.
@@ -43,7 +45,14 @@ impl Call {
 
     #[inline]
     pub fn is_one_way(&self) -> bool {
-        !matches!(self.expect, Expect::Reply(_))
+        matches!(self.expect, Expect::Nothing | Expect::Batched)
+    }
+
+    /// Whether its caller waits for the server to take it, for as long as that lasts. Any other call
+    /// may be lost when it times out.
+    #[inline]
+    pub fn is_patient(&self) -> bool {
+        !self.asynchronous && !matches!(self.expect, Expect::ReplyBy(_))
     }
 }
 

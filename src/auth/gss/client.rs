@@ -139,6 +139,11 @@ impl Security {
         run(Protection { context: &context, service, qop, sequence })
     }
 
+    /// False while its context is being made or destroyed.
+    pub fn is_established(&self) -> bool {
+        self.state.lock().procedure == protocol::DATA
+    }
+
     pub fn last_sent(&self) -> Box<Sent> {
         let State { ref context, service, qop, sequence, .. } = *self.state.lock();
         Box::new(Sent { context: context.clone(), service, qop, sequence })

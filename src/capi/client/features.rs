@@ -13,6 +13,10 @@ pub enum Feature {
     Places = 8,
     /// It is a server's handle to its client.
     CallsBack = 16,
+    /// The program has ever given a call a deadline.
+    Deadlines = 32,
+    /// Under RPCSEC_GSS, no call may keep the next waiting for its reply.
+    GssOverlaps = 64,
 }
 
 #[derive(Default)]

@@ -2,6 +2,7 @@
 //!
 //! The unsafe functions need the pointers that `clnt_call` does.
 
+use super::deadline::{self, Deadline};
 use super::features::{Feature, Features};
 use super::reconnection::Reconnection;
 use super::xids::Xids;
@@ -10,11 +11,13 @@ use crate::abi::*;
 use crate::auth;
 use crate::auth::gss::client::{Security, Sent};
 use crate::message::{Decoder, Encoder, Message};
-use crate::proto::client::{Call, Expect, HandleId, Outcome};
-use crate::runtime::client::{AnyChannel, Backchannel, Channel, Marking, Turn, Turns, destination};
+use crate::proto::client::{Call, Expect, HandleId, Outcome, Permit, QueueLimit};
+use crate::runtime::client::{
+    AnyChannel, Backchannel, Channel, Marking, SharedConnection, TimedOut, Turn, Turns, destination,
+};
 use crate::stats::{Meter, Role, trace};
 use crate::sys::sync::{Mutex, Users};
-use crate::sys::{View, cold_path, sanitizer};
+use crate::sys::{Time, View, cold_path, sanitizer};
 use crate::wire::mark::Mark;
 use crate::wire::rpc::{CallHeader, Procedure, Xid};
 use libc::c_void;
@@ -47,14 +50,15 @@ pub struct Handle {
     pub timeout_is_set: AtomicBool,
     pub lend: AtomicBool,
     pub reconnection: Reconnection,
+    pub queue_limit: QueueLimit,
     /// The last reply, while `has_inlined`: its routine may have kept pointers from `XDR_INLINE`.
     inlined: Mutex<Message>,
     has_inlined: AtomicBool,
     /// The last call's error, if `failed`.
     error: Mutex<RpcError>,
     failed: AtomicBool,
-    /// RPCSEC_GSS remembers one sequence number, so `clnt_call` has this until its reply, and an
-    /// asynchronous call while it is encoded.
+    /// RPCSEC_GSS remembers one sequence number, so `clnt_call` has this until its reply. Once calls
+    /// [overlap](Feature::GssOverlaps), each has it only while it is encoded.
     gss_turn: Turns,
 }
 
@@ -67,13 +71,14 @@ struct Invocation {
     meter: Option<Meter>,
 }
 
-/// An asynchronous call.
+/// A call that has been started, and is finished apart from that.
 pub struct Pending {
     xid: Xid,
     auth: *mut Auth,
     results: Object,
     gss: Option<Box<Sent>>,
     meter: Option<Meter>,
+    permit: Option<Permit>,
 }
 
 impl Invocation {
@@ -108,6 +113,7 @@ impl Handle {
             timeout_is_set: false.into(),
             lend: false.into(),
             reconnection: Reconnection::default(),
+            queue_limit: QueueLimit::default(),
             inlined: Mutex::default(),
             has_inlined: false.into(),
             error: Mutex::default(),
@@ -169,6 +175,17 @@ impl Handle {
         }
     }
 
+    /// Gives this thread's next call a deadline, or withdraws that.
+    pub fn set_deadline(&self, time: Option<Time>) {
+        self.features.set(Feature::Deadlines, true);
+        deadline::set(self.id, time);
+    }
+
+    #[inline]
+    fn begin_deadline(&self) -> Option<Deadline> {
+        if self.features.has(Feature::Deadlines) { Deadline::begin(self.id) } else { None }
+    }
+
     /// The call that this thread has named memory for will not be made.
     fn forget_destination(&self) {
         if self.features.has(Feature::Places) && destination::is_set_for(self.id) {
@@ -180,8 +197,7 @@ impl Handle {
     /// with the turn to send.
     fn apply_features(&self, call: &mut Call) -> Option<Turn<'_>> {
         let has = |feature| self.features.has(feature);
-        call.idempotent =
-            has(Feature::Reconnects) && self.prepare_to_reconnect(call.header.procedure.number);
+        call.idempotent = has(Feature::Reconnects) && self.prepare_to_reconnect(call);
         call.places = has(Feature::Places) && destination::is_set_for(self.id);
         let turn;
         (call.header.xid, turn) = match () {
@@ -287,6 +303,7 @@ impl Handle {
             !asynchronous,
             #[inline(always)]
             move |xdrs| self.encode(xdrs, call.header, invocation),
+            None,
             || self.features.set(Feature::Marks, true),
         );
         (call.header.xid, outcome)
@@ -299,18 +316,37 @@ impl Handle {
         call: &mut Call,
         invocation: &Invocation,
     ) -> (Xid, Outcome) {
-        let marking = self.apply_features(call);
-        let started = match invocation.arguments {
-            (None, _) if self.features.has(Feature::Splits) => self.channel.calls().expect(call),
-            _ => self.channel.start(call, &mut |xdrs| self.encode(xdrs, call.header, *invocation)),
-        };
-        drop(marking);
-        let outcome = match started {
+        let outcome = match self.start_with_features(call, invocation) {
             Err(error) => Err(error.into()),
             Ok(()) if call.asynchronous || call.is_one_way() => Ok(Message::default()),
             Ok(()) => self.channel.calls().finish(call.header.xid),
         };
         (call.header.xid, outcome)
+    }
+
+    #[inline]
+    unsafe fn start_with_features(
+        &self,
+        call: &mut Call,
+        invocation: &Invocation,
+    ) -> Result<(), RpcError> {
+        if matches!(call.expect, Expect::ReplyBy(deadline) if deadline <= Time::now()) {
+            return Err(self.not_started(RpcError::new(RPC_TIMEDOUT)));
+        }
+        let marking = self.apply_features(call);
+        match invocation.arguments {
+            (None, _) if self.features.has(Feature::Splits) => self.channel.calls().expect(call),
+            _ => {
+                let encode = &mut |xdrs| self.encode(xdrs, call.header, *invocation);
+                self.channel.start(call, encode, marking)
+            }
+        }
+    }
+
+    #[cold]
+    fn not_started(&self, error: RpcError) -> RpcError {
+        self.forget_destination();
+        error
     }
 
     /// Decodes a reply. `refreshed` is set if the server refused credentials that are now renewed.
@@ -386,7 +422,10 @@ impl Handle {
         let (AnyChannel::Connection(connection), Some(asked)) = (&self.channel, asked) else {
             return self.call_generally(callers, &{ invocation }, results, asked);
         };
-        if asked.is_zero() || (*auth).ah_cred.oa_flavor == RPCSEC_GSS {
+        if asked.is_zero()
+            || (*auth).ah_cred.oa_flavor == RPCSEC_GSS
+            || self.features.has(Feature::Deadlines)
+        {
             return self.call_generally(callers, &{ invocation }, results, Some(asked));
         }
         let turns = connection.calls().turns();
@@ -397,8 +436,8 @@ impl Handle {
             _counted = callers.enter();
             turn = turns.take();
         }
-        let status =
-            self.call_and_wait(invocation.dequeue(), results, self.timeout(Some(asked)), REFRESHES);
+        let (invocation, expect) = (invocation.dequeue(), Expect::Reply(self.timeout(Some(asked))));
+        let status = self.call_and_wait(invocation, results, expect, REFRESHES);
         drop(turn);
         status
     }
@@ -414,19 +453,42 @@ impl Handle {
     ) -> ClntStat {
         let _counted = callers.enter();
         let is_gss = (*invocation.auth).ah_cred.oa_flavor == RPCSEC_GSS;
-        let _gss_turn = is_gss.then(|| self.gss_turn.take());
-        let _turn = self.channel.calls().turns().take();
+        let given = self.begin_deadline();
+        let deadline = given.as_ref().map(|given| given.time);
+        let turns = if is_gss { self.gss_turn.take_by(deadline) } else { Ok(None) };
+        let turns =
+            turns.and_then(|gss| Ok((self.channel.calls().turns().take_by(deadline)?, gss)));
+        let (turn, gss_turn) = match turns {
+            Ok(turns) => turns,
+            Err(TimedOut) => {
+                invocation.count_error();
+                return self.record_error(self.not_started(RpcError::new(RPC_TIMEDOUT)));
+            }
+        };
         let (invocation, timeout) = (invocation.dequeue(), self.timeout(asked));
         // On a stream the argument decides, even after CLSET_TIMEOUT.
         let expect = match if self.is_datagram { Some(timeout) } else { asked } {
             Some(Duration::ZERO) if results.0.is_none() && !self.is_datagram => Expect::Batched,
             Some(Duration::ZERO) => Expect::Nothing,
-            _ => return self.call_out_of_line(&invocation, results, timeout, REFRESHES),
+            _ => deadline.map_or(Expect::Reply(timeout), Expect::ReplyBy),
         };
+        if let Expect::Reply(_) | Expect::ReplyBy(_) = expect {
+            // Another thread would take the two turns in the other order.
+            if self.features.has(Feature::GssOverlaps)
+                && turn.is_none()
+                && gss_turn.is_some()
+                && let Some(security) =
+                    Security::of(invocation.auth).filter(|it| it.is_established())
+            {
+                return self.call_beside_others(&invocation, results, expect, security, gss_turn);
+            }
+            return self.call_out_of_line(&invocation, results, expect, REFRESHES);
+        }
+        let _one_way_turn = self.channel.connection().map(SharedConnection::take_one_way_turn);
         let mut refreshes = REFRESHES;
         while let (_, Err(error)) = self.exchange(invocation, expect, false) {
             invocation.count_error();
-            if refreshes == 0 || !self.was_misdirected(&error) {
+            if refreshes == 0 || !self.was_misdirected(&error, expect) {
                 return self.record_error(*error);
             }
             refreshes -= 1;
@@ -438,17 +500,54 @@ impl Handle {
         })
     }
 
+    /// A call under RPCSEC_GSS that keeps its own sequence number, and so gives `gss_turn` up once it
+    /// has been sent.
+    #[inline(never)]
+    unsafe fn call_beside_others<'a>(
+        &'a self,
+        invocation: &Invocation,
+        results: Object,
+        expect: Expect,
+        security: &Security,
+        mut gss_turn: Option<Turn<'a>>,
+    ) -> ClntStat {
+        let (Invocation { auth, procedure, meter, .. }, mut refreshes) = (*invocation, REFRESHES);
+        loop {
+            let (header, lends) = (CallHeader { xid: Xid(0), procedure }, self.lend.load(Relaxed));
+            let mut call = Call { lends, ..Call::new(header, expect) };
+            if let Err(error) = self.start_with_features(&mut call, invocation) {
+                invocation.count_error();
+                return self.record_error(error);
+            }
+            let (xid, gss) = (call.header.xid, Some(security.last_sent()));
+            drop(gss_turn);
+            let pending = Pending { xid, auth, results, gss, meter, permit: None };
+            match self.conclude(&pending, self.channel.calls().finish(xid)) {
+                Err(error) if refreshes > 0 && Sent::is_context_lost(&error.to_c()) => {
+                    refreshes -= 1
+                }
+                result => return self.record(result),
+            }
+            let deadline =
+                if let Expect::ReplyBy(deadline) = expect { Some(deadline) } else { None };
+            gss_turn = match self.gss_turn.take_by(deadline) {
+                Ok(turn) => turn,
+                Err(TimedOut) => return self.record_error(RpcError::new(RPC_TIMEDOUT)),
+            };
+        }
+    }
+
     /// It may be made `refreshes` more times.
     #[inline(always)]
     unsafe fn call_and_wait(
         &self,
         invocation: Invocation,
         results: Object,
-        timeout: Duration,
+        expect: Expect,
         refreshes: usize,
     ) -> ClntStat {
         let mut again = false;
-        let error = match self.exchange(invocation, Expect::Reply(timeout), false).1 {
+        let error = match self.exchange(invocation, expect, false).1 {
             Ok(reply) => {
                 let refreshed = (refreshes > 0).then_some(&mut again);
                 match self.read(invocation.auth, reply, results, refreshed, invocation.meter) {
@@ -457,13 +556,13 @@ impl Handle {
                 }
             }
             Err(error) => {
-                again = refreshes > 0 && self.was_misdirected(&error);
+                again = refreshes > 0 && self.was_misdirected(&error, expect);
                 error
             }
         };
         invocation.count_error();
         match again {
-            true => self.call_out_of_line(&{ invocation }, results, timeout, refreshes - 1),
+            true => self.call_out_of_line(&{ invocation }, results, expect, refreshes - 1),
             false => self.record_error(*error),
         }
     }
@@ -473,10 +572,10 @@ impl Handle {
         &self,
         invocation: &Invocation,
         results: Object,
-        timeout: Duration,
+        expect: Expect,
         refreshes: usize,
     ) -> ClntStat {
-        self.call_and_wait(*invocation, results, timeout, refreshes)
+        self.call_and_wait(*invocation, results, expect, refreshes)
     }
 
     /// Starts an asynchronous call. `auth` and `results` must last until it has been finished.
@@ -489,29 +588,45 @@ impl Handle {
         asked: Option<Duration>,
     ) -> Result<Pending, RpcError> {
         let is_gss = (*auth).ah_cred.oa_flavor == RPCSEC_GSS;
-        let security = Security::of(auth);
+        let (security, deadline) = (Security::of(auth), self.begin_deadline());
         if is_gss && security.is_none() {
-            return Err(RpcError::with(RPC_SYSTEMERROR, libc::ENOTSUP)
-                .because("calls cannot overlap under the program's own RPCSEC_GSS operations"));
+            let cause = "calls cannot overlap under the program's own RPCSEC_GSS operations";
+            let error = RpcError::with(RPC_SYSTEMERROR, libc::ENOTSUP).because(cause);
+            return Err(self.not_started(error));
         }
+        let permit = self.queue_limit.is_set().then(|| self.queue_limit.admit());
+        let permit = permit.transpose().map_err(|error| self.not_started(error))?;
         let procedure = self.procedure(number);
         let invocation =
             Invocation { auth, procedure, arguments, meter: Meter::start(Role::Client, procedure) };
-        let _gss_turn = is_gss.then(|| self.gss_turn.take());
-        let invocation = invocation.dequeue();
-        let (xid, started) = self.exchange(invocation, Expect::Reply(self.timeout(asked)), true);
+        let _gss_turn = is_gss.then(|| {
+            self.features.set(Feature::GssOverlaps, true);
+            self.gss_turn.take()
+        });
+        let (invocation, timeout) = (invocation.dequeue(), self.timeout(asked));
+        let expect =
+            deadline.as_ref().map_or(Expect::Reply(timeout), |it| Expect::ReplyBy(it.time));
+        let (xid, started) = self.exchange(invocation, expect, true);
         if let Err(error) = started {
+            self.queue_limit.give_back(permit);
             invocation.count_error();
             return Err(*error);
         }
         let meter = invocation.meter;
-        Ok(Pending { xid, auth, results, gss: security.map(Security::last_sent), meter })
+        Ok(Pending { xid, auth, results, gss: security.map(Security::last_sent), meter, permit })
     }
 
     /// The result of an asynchronous call; `None` if it has none yet and we are not to `wait`.
-    pub unsafe fn finish(&self, call: &Pending, wait: bool) -> Option<Result<(), RpcError>> {
+    pub unsafe fn finish(&self, call: &mut Pending, wait: bool) -> Option<Result<(), RpcError>> {
         let calls = self.channel.calls();
         let reply = if wait { calls.finish(call.xid) } else { calls.try_finish(call.xid)? };
+        self.queue_limit.give_back(call.permit.take());
+        Some(self.conclude(call, reply))
+    }
+
+    /// Decodes the results of a call that has its outcome.
+    #[inline]
+    unsafe fn conclude(&self, call: &Pending, reply: Outcome) -> Result<(), RpcError> {
         let mut as_sent = call.gss.as_ref().map(|sent| sent.auth());
         let auth = as_sent.as_mut().map_or(call.auth, std::ptr::from_mut);
         let meter = call.meter.and_then(Meter::take_over);
@@ -526,7 +641,7 @@ impl Handle {
                 sent.renew_context(call.auth);
             }
         }
-        Some(result.map_err(|error| *error))
+        result.map_err(|error| *error)
     }
 
     pub fn watch(&self, call: &Pending, context: usize) {
@@ -537,14 +652,18 @@ impl Handle {
         self.channel.calls().completed(self.id, contexts)
     }
 
-    pub fn cancel(&self, call: &Pending) {
+    pub fn cancel(&self, call: Pending) {
         self.channel.calls().cancel(call.xid);
+        self.queue_limit.give_back(call.permit);
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
         self.forget_destination();
+        if self.features.has(Feature::Deadlines) {
+            deadline::set(self.id, None);
+        }
     }
 }
 

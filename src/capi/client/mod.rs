@@ -1,6 +1,7 @@
 //! The runtime's channels as C sees them: the `CLIENT`, and what it does with a call.
 
 mod callbacks;
+mod deadline;
 mod features;
 mod handle;
 mod ops;

@@ -8,7 +8,8 @@ use super::handle::Handle;
 use crate::abi::c_memory::netbuf_bytes;
 use crate::abi::*;
 use crate::capi::ext::{
-    RDMARPC_CLGET_OVERLAP, RDMARPC_CLSET_IDEMPOTENT, RDMARPC_CLSET_OVERLAP, RDMARPC_CLSET_RECONNECT,
+    RDMARPC_CLGET_OVERLAP, RDMARPC_CLSET_IDEMPOTENT, RDMARPC_CLSET_OVERLAP,
+    RDMARPC_CLSET_QUEUE_LIMIT, RDMARPC_CLSET_RECONNECT,
 };
 use crate::sys::socket::address_from;
 use crate::sys::sync::{Mutex, Users};
@@ -284,6 +285,7 @@ unsafe fn control_with(private: &Private, request: c_uint, info: *mut c_void) ->
         RDMARPC_CLSET_RECONNECT if given() == 0 => handle.reconnect_to(None)?,
         RDMARPC_CLSET_RECONNECT => handle.reconnect_to(Some(private.server()?))?,
         RDMARPC_CLSET_IDEMPOTENT => _ = handle.reconnection.idempotent.lock().insert(given()),
+        RDMARPC_CLSET_QUEUE_LIMIT => handle.queue_limit.set(given()),
         _ => return None,
     }
     Some(())

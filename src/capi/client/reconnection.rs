@@ -5,6 +5,7 @@ use super::features::Feature;
 use crate::abi::RPC_CANTRECV;
 use crate::abi::error::RpcError;
 use crate::config::{Transport, config};
+use crate::proto::client::{Call, Expect};
 use crate::rpcbind::Service;
 use crate::runtime::client::Target;
 use crate::sys::sync::Mutex;
@@ -42,35 +43,35 @@ impl Handle {
 
     /// Must come before each call of a handle that reconnects. Tells whether it is idempotent.
     #[inline(never)]
-    pub(super) fn prepare_to_reconnect(&self, procedure: u32) -> bool {
+    pub(super) fn prepare_to_reconnect(&self, call: &Call) -> bool {
         if self.channel.connection().is_some_and(|connection| !connection.is_connected()) {
             self.features.set(Feature::Marks, true);
         } else if self.reconnection.is_stale.swap(false, Relaxed) {
-            self.follow_server();
+            self.follow_server(call.is_patient());
         }
-        self.reconnection.idempotent.lock().contains(&procedure)
+        self.reconnection.idempotent.lock().contains(&call.header.procedure.number)
     }
 
     /// Whether a datagram was refused because its server has another port now, which is then used.
     #[cold]
-    pub(super) fn was_misdirected(&self, error: &RpcError) -> bool {
+    pub(super) fn was_misdirected(&self, error: &RpcError, expect: Expect) -> bool {
         (error.status, error.detail[0]) == (RPC_CANTRECV, libc::ECONNREFUSED)
-            && self.follow_server()
+            && self.follow_server(!matches!(expect, Expect::ReplyBy(_)))
     }
 
-    /// False if a datagram handle's server has not moved.
-    fn follow_server(&self) -> bool {
-        let (Some(datagram), Some(target)) =
+    /// False if a datagram handle's server has not moved, which only a call that `may_wait` learns.
+    fn follow_server(&self, may_wait: bool) -> bool {
+        let (Some(datagram), Some(mut target)) =
             (self.channel.as_datagram(), self.reconnection.target.lock().clone())
         else {
             return false;
         };
-        let Some(address) = target.locate(libc::SOCK_DGRAM).ok().filter(|it| *it != target.address)
-        else {
-            return false;
-        };
-        datagram.set_server(address.clone());
-        *self.reconnection.target.lock() = Some(Target { address, ..target });
+        target.address = datagram.server();
+        let find = move || target.locate(libc::SOCK_DGRAM).ok().filter(|it| *it != target.address);
+        if may_wait {
+            return find().map(|address| datagram.set_server(address)).is_some();
+        }
+        datagram.search(find);
         true
     }
 }

@@ -56,7 +56,9 @@ unsafe fn finish(call: *mut rdmarpc_call, wait: bool) -> ClntStat {
         || RPC_FAILED,
         || {
             let handle = &*(*call).handle;
-            let Some(result) = handle.finish(&(*call).pending, wait) else { return RPC_INPROGRESS };
+            let Some(result) = handle.finish(&mut (*call).pending, wait) else {
+                return RPC_INPROGRESS;
+            };
             drop(Box::from_raw(call));
             handle.record(result)
         },
@@ -82,8 +84,8 @@ pub unsafe extern "C-unwind" fn rdmarpc_wait(call: *mut rdmarpc_call) -> ClntSta
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rdmarpc_cancel(call: *mut rdmarpc_call) {
     if !call.is_null() {
-        let call = Box::from_raw(call);
-        guard(|| (), || (*call.handle).cancel(&call.pending));
+        let rdmarpc_call { handle, pending } = *Box::from_raw(call);
+        guard(|| (), || (*handle).cancel(pending));
     }
 }
 

@@ -5,6 +5,7 @@ mod asynchronous;
 mod buffers;
 mod callbacks;
 mod connections;
+mod deadline;
 mod deferred;
 mod files;
 mod placement;
@@ -43,6 +44,9 @@ pub const RDMARPC_CLSET_RECONNECT: c_uint = 0x52440012;
 /// clnt_control request: calls of the procedure in an rpcproc_t may run twice, so one that was in
 /// flight is sent again on the new connection.
 pub const RDMARPC_CLSET_IDEMPOTENT: c_uint = 0x52440013;
+/// clnt_control request: rdmarpc_submit fails with RPC_CANTSEND and EAGAIN while the handle has as many
+/// unfinished calls as a u_int says. With 0 there is no limit.
+pub const RDMARPC_CLSET_QUEUE_LIMIT: c_uint = 0x52440014;
 
 /// What a function that returns an int does when it fails.
 fn fail_with(errno: c_int) -> c_int {

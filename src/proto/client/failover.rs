@@ -43,12 +43,12 @@ pub(super) fn may_have_run() -> RpcError {
 }
 
 impl ClientSession {
-    /// A call has timed out. If it is synchronous and the link cannot be left with it, it takes the stream,
+    /// A call has timed out. If its caller is patient and the link cannot be left with it, it takes the stream,
     /// after those before it. Tells whether it is still queued; `None` if it is not for the stream to write.
     #[cold]
     pub fn move_overdue(&mut self, link: &mut LinkSlot, xid: Xid) -> Option<bool> {
         let (index, slots) = (self.calls.slots.find(xid)?, &self.calls.slots);
-        if self.backlog.is_none() || self.is_disconnected() || slots[index].call.asynchronous {
+        if self.backlog.is_none() || self.is_disconnected() || !slots[index].call.is_patient() {
             return None;
         }
         let must_move = match (slots[index].location()?, &self.requester) {
@@ -82,7 +82,7 @@ impl ClientSession {
         slot.is_some_and(|slot| slot.location() == Some(Location::OnLink) && !slot.is_partly_sent())
     }
 
-    /// The caller has left without an outcome. Unless it is asynchronous, the call counts as sent.
+    /// The caller has left without an outcome. If it was patient, the call counts as sent.
     #[cold]
     pub(super) fn abandon(&mut self, link: &mut LinkSlot, index: SlotIndex, location: Location) {
         self.queue.remove(&mut self.calls.slots, index);
@@ -220,6 +220,7 @@ impl ClientSession {
     /// For a new connection. See [`Overlap::renew`](super::Overlap::renew).
     pub(super) fn forget_server(&mut self, in_doubt: bool) {
         self.overlap.renew(in_doubt);
+        self.awaits_link = None;
         (self.upgrade, self.fence, self.credits_owed) = (self.upgrade.anew(), Fence::Clear, None);
         if let Some(callbacks) = &mut self.callbacks {
             **callbacks = callbacks.anew();

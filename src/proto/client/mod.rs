@@ -6,9 +6,11 @@ mod callbacks;
 mod estimate;
 mod failover;
 mod marks;
+mod named_transport;
 mod overlap;
 mod pending;
 mod queue;
+mod queue_limit;
 mod reconnection;
 mod restarts;
 mod upgrade;
@@ -18,6 +20,7 @@ pub use failover::{CANCEL_PATIENCE, Unfinished};
 pub use marks::{Marks, Occasion};
 pub use overlap::Overlap;
 pub use pending::{Outcome, PendingCalls};
+pub use queue_limit::{Permit, QueueLimit};
 pub use upgrade::{UNDECIDED, Upgrade, why_unable};
 
 use super::rpcrdma::{self, Requester, Staging, Terms};
@@ -109,6 +112,8 @@ pub struct ClientSession {
     fence: Fence,
     /// The credits that were offered, if the link began with fewer and has yet to ask for them.
     credits_owed: Option<u32>,
+    /// The queue waits for the transport that the settings name, since so many calls had been made.
+    awaits_link: Option<u64>,
     estimates: Estimates,
     /// What ended the connection.
     failure: Option<RpcError>,
@@ -138,6 +143,7 @@ impl ClientSession {
             backlog: Some(0),
             fence: Fence::Clear,
             credits_owed: None,
+            awaits_link: None,
             estimates: Estimates::default(),
             failure: None,
             terms,
@@ -198,7 +204,8 @@ impl ClientSession {
     }
 
     /// Must come before each call that has no link, to give the upgrade its turn. Returns the
-    /// transport to wait for, if the settings name one that the connection lacks.
+    /// transport to wait for, if the settings name one that the connection lacks. An asynchronous
+    /// call waits for it in the queue instead, while it may come.
     pub fn prepare(&mut self, call: &Call, ends: impl FnOnce() -> Ends) -> Option<Transport> {
         if self.failure.is_some()
             || self.is_disconnected()
@@ -211,7 +218,12 @@ impl ClientSession {
         if !call.is_one_way() || self.upgrade.named.is_some() {
             self.upgrade.note_call(self.calls.now, self.overlap.peer(), ends, &mut self.actions);
         }
-        self.upgrade.named.filter(|&named| named != self.upgrade.transport())
+        let lacking = self.upgrade.named.filter(|&named| named != self.upgrade.transport())?;
+        if call.asynchronous && self.upgrade.is_under_way() {
+            self.awaits_link.get_or_insert(self.calls.made());
+            return None;
+        }
+        Some(lacking)
     }
 
     /// The mark and the xid of a call that is about to be submitted, if it is to have one.
@@ -248,7 +260,7 @@ impl ClientSession {
             (Some((requester, _)), Some(link)) => {
                 requester.has_room(&mut **link).then_some(Way::Link)
             }
-            _ => self.stream_has_room().then_some(Way::Stream),
+            _ => (self.awaits_link.is_none() && self.stream_has_room()).then_some(Way::Stream),
         }
     }
 
@@ -313,6 +325,7 @@ impl ClientSession {
         let passes_link = || self.fence != Fence::Raised && self.is_idle();
         self.failure.is_none()
             && !call.idempotent
+            && self.awaits_link.is_none()
             && (self.way() == Way::Stream || passes_link())
             && self.queue.is_empty()
             && self.stream_has_room()
@@ -556,7 +569,8 @@ impl ClientSession {
         if xid == control::UPGRADE_XID && self.upgrade.awaits_answer() {
             let answer = Answer::read(&record.to_vec());
             self.overlap.hear(answer.as_ref().map(|answer| answer.workers).map_err(|it| *it));
-            return self.upgrade.take_answer(answer, self.calls.now, &mut self.actions);
+            self.upgrade.take_answer(answer, self.calls.now, &mut self.actions);
+            return self.note_upgrade_step(link);
         }
         match Notice::read(record.head()) {
             Some(Notice::Workers(workers)) => return self.overlap.hear(Ok(workers)),
@@ -625,7 +639,7 @@ impl ClientSession {
         let offer = self.upgrade.connected(self.calls.now, &mut self.actions);
         let (first_credits, largest_chunk) = (offer.credits as usize, offer.largest_chunk as usize);
         let mut terms = Terms { first_credits, largest_chunk, ..self.terms };
-        self.credits_owed = None;
+        (self.credits_owed, self.awaits_link) = (None, None);
         match said {
             Some(PrivateData { upgrade: Some(Greeting { credits, .. }), receive_size, .. }) => {
                 terms.first_credits = credits as usize;
@@ -644,6 +658,7 @@ impl ClientSession {
     /// See [`Upgrade::connect_failed`].
     pub fn connect_failed(&mut self, why: String, begun: bool) {
         self.upgrade.connect_failed(why, begun, self.calls.now, &mut self.actions);
+        self.note_upgrade_step(&mut None);
     }
 
     /// Ends a call, with whatever outcome it has by now.

@@ -130,8 +130,10 @@ impl PendingCalls {
 
     #[inline]
     fn deadline_of(&self, slot: &Slot) -> Option<Time> {
-        let (Some(_), Expect::Reply(timeout)) = (slot.location(), slot.call.expect) else {
-            return None;
+        let timeout = match (slot.location(), slot.call.expect) {
+            (Some(_), Expect::Reply(timeout)) => timeout,
+            (Some(_), Expect::ReplyBy(deadline)) => return Some(deadline),
+            _ => return None,
         };
         let began = match self.held_from {
             Some(first) if slot.number >= first => self.now,

@@ -326,7 +326,7 @@ impl Requester {
         self.give_up(slot);
         let Slot { transfer, message, call, .. } = slot;
         let fetching = transfer.chunks.as_ref().is_some_and(|chunks| chunks.is_fetching());
-        transfer.must_arrive = !call.asynchronous && !fetching;
+        transfer.must_arrive = call.is_patient() && !fetching;
         let writable = transfer.chunks.as_mut().map(|chunks| chunks.withdraw_destination(link));
         if message.borrows() && !fetching || writable.is_some_and(|leases| !leases.is_empty()) {
             return Err(io::Error::other("a call ended while its buffer was lent to the server"));

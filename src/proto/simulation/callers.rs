@@ -11,7 +11,7 @@ use crate::abi::RPC_TIMEDOUT;
 use crate::abi::error::RpcError;
 use crate::message::Message;
 use crate::pool::Span;
-use crate::proto::client::{CANCEL_PATIENCE, Call, Expect, Location};
+use crate::proto::client::{CANCEL_PATIENCE, Call, Expect, Location, Permit, QueueLimit};
 use crate::proto::{Pace, Record};
 use crate::sys::Time;
 use crate::wire::rpc::{CallHeader, Xid};
@@ -49,6 +49,9 @@ pub struct CallState {
     /// The program's own buffers that it is sent from.
     lent: Vec<Span>,
     cancel_at: Option<Time>,
+    permit: Option<Permit>,
+    /// It was submitted while the named transport was lacking, which it still is.
+    pub awaits_link: bool,
 }
 
 enum Step {
@@ -71,6 +74,7 @@ pub struct Callers {
     next_call_at: Time,
     last_xid: Xid,
     submitted: usize,
+    queue_limit: QueueLimit,
     /// In the order submitted.
     pub unanswered: Vec<usize>,
     pub has_requested_overlap: bool,
@@ -81,7 +85,10 @@ pub struct Callers {
 impl Callers {
     pub fn new(scenario: &Scenario) -> Self {
         let (under_way, turn, submitted, unanswered) = Default::default();
+        let queue_limit = QueueLimit::default();
+        queue_limit.set(scenario.queue_limit);
         Self {
+            queue_limit,
             stage: Stage::Calling,
             under_way,
             turn,
@@ -167,6 +174,18 @@ impl World {
         {
             return false;
         }
+        let mut permit = None;
+        if plan.asynchronous && callers.queue_limit.is_set() {
+            let is_counted = |(other, _): &&(usize, Step)| self.calls[*other].call.asynchronous;
+            let unfinished = callers.under_way.iter().filter(is_counted).count();
+            permit = callers.queue_limit.admit().ok();
+            let has_room = unfinished < self.scenario.queue_limit as usize;
+            assert_eq!(permit.is_some(), has_room, "the queue's limit, with {unfinished} calls");
+            if !has_room {
+                self.reached.note(Path::QueueFull);
+                return false;
+            }
+        }
         let allowed = session.overlap.is_allowed();
         if !plan.asynchronous && !allowed {
             if callers.turn.is_some() {
@@ -182,7 +201,10 @@ impl World {
             |state: &CallState| state.runs > 0 && state.call.header.xid == callers.last_xid;
         assert!(!self.calls.iter().any(is_reused), "call {index} has the xid of one that has run");
         let header = CallHeader { xid: callers.last_xid, procedure: plan.procedure(index) };
-        let Plan { expect, asynchronous, idempotent, .. } = plan;
+        let Plan { asynchronous, idempotent, .. } = plan;
+        let timeout = if let Expect::Reply(timeout) = plan.expect { timeout } else { PATIENCE };
+        let has_deadline = plan.has_deadline && !one_way;
+        let expect = if has_deadline { Expect::ReplyBy(self.now + timeout) } else { plan.expect };
         let call =
             Call { asynchronous, idempotent, places: plan.room > 0, ..Call::new(header, expect) };
         self.calls.push(CallState {
@@ -203,10 +225,15 @@ impl World {
             must_be_placed: false,
             lent: Vec::new(),
             cancel_at: None,
+            permit,
+            awaits_link: false,
         });
-        let timeout = if let Expect::Reply(timeout) = expect { timeout } else { PATIENCE };
         let step = match self.prepare(&call) {
-            Some(_) => Some(Step::AwaitingTransport(self.now + timeout)),
+            Some(_) => {
+                let waits = self.client.session.upgrade.is_under_way();
+                assert!(!asynchronous || !waits, "rdmarpc_submit waits for call {index}");
+                Some(Step::AwaitingTransport(self.now + timeout))
+            }
             None => self.encode(index),
         };
         self.go_on(index, step);
@@ -218,7 +245,8 @@ impl World {
             Some(step) => self.callers.under_way.push((index, step)),
             None => {
                 self.callers.turn.take_if(|holder| *holder == index);
-                let CallState { lent, destination, .. } = &mut self.calls[index];
+                let CallState { lent, destination, permit, .. } = &mut self.calls[index];
+                self.callers.queue_limit.give_back(permit.take());
                 let returned: Vec<_> = lent.drain(..).chain(destination.drain(..)).collect();
                 assert!(
                     !self.is_leased(&returned),
@@ -253,7 +281,15 @@ impl World {
 
     fn submit(&mut self, index: usize, message: Message) -> Option<Step> {
         let (call, on_link) = (self.calls[index].call, self.client.session.staging().is_some());
+        if call.asynchronous && self.scenario.named.is_some() && self.prepare(&call).is_some() {
+            return None;
+        }
         self.client.session.check().ok()?;
+        let session = &self.client.session;
+        self.calls[index].awaits_link = call.asynchronous
+            && !session.is_disconnected()
+            && self.scenario.named.is_some_and(|named| named != session.upgrade.transport());
+        self.reached.note_if(self.calls[index].awaits_link, Path::QueuedForLink);
         let streams = message.len() > 16 << 10
             && !message.borrows()
             && self.random.bool()
@@ -391,7 +427,12 @@ impl World {
             return;
         }
         let may_be_refused = self.may_outgrow_chunks(index) || self.has_lacked_memory();
-        if standard && error.detail[0] == libc::EMSGSIZE && may_be_refused {
+        if error.detail[0] == libc::EPROTONOSUPPORT {
+            let call = &mut self.calls[index];
+            assert!(call.runs == 0 && self.scenario.named.is_some(), "call {index} lacks no link");
+            call.is_withdrawn = true;
+            self.reached.note(Path::QueuedForLinkInVain);
+        } else if standard && error.detail[0] == libc::EMSGSIZE && may_be_refused {
             self.reached.note(Path::StandardRefused);
         } else if self.scenario.reconnects {
             self.check_interruption(index, error);

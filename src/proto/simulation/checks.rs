@@ -22,7 +22,7 @@ impl World {
         let first_overdue = timed_out.filter_map(|state| state.position).min();
         self.callers.unanswered.retain(|&index| {
             let state = &mut self.calls[index];
-            let (xid, Expect::Reply(timeout)) = (state.call.header.xid, state.call.expect) else {
+            let (xid, Expect::Reply(timeout)) = (state.call.header.xid, state.plan.expect) else {
                 unreachable!("nobody waits for a one-way call");
             };
             let Some(deadline) = pending.deadline(xid) else {
@@ -30,6 +30,11 @@ impl World {
                 assert!(!state.watched || completed.contains(&xid), "caller {index} is not woken");
                 return false;
             };
+            if let Expect::ReplyBy(given) = state.call.expect {
+                assert_eq!(deadline, given, "the deadline of call {index} has moved");
+                self.reached.note_if(restarts, Path::DeadlineKept);
+                return true;
+            }
             // A late reply is not seen from here.
             let follows_overdue = first_overdue.is_some_and(|first| Some(first) < state.position);
             if restarts || follows_overdue && deadline == self.now + timeout {
@@ -147,6 +152,9 @@ impl World {
         }
         for &index in &self.callers.unanswered {
             let call = &self.calls[index];
+            if awaits_transport && self.client.session.calls.is_queued(call.call.header.xid) {
+                continue;
+            }
             let has_run = call.ran_in == Some(self.reconnection.generation);
             assert!(has_run && call.plan.answer == Answer::TooLate, "call {index} is stuck");
         }
@@ -178,7 +186,7 @@ impl World {
         self.reached.note_if(failed, Path::StandardFailed);
         let may_lose = standard && self.disturbed;
         for (index, call) in self.calls.iter().enumerate() {
-            let due = call.position.is_some() && !call.timed_out && !may_lose;
+            let due = call.position.is_some() && !call.timed_out && !call.is_withdrawn && !may_lose;
             let may_have_been_dropped = call.losses != Some(self.reconnection.losses);
             assert!(call.runs > 0 || !due || may_have_been_dropped, "call {index} was lost");
         }

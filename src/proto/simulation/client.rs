@@ -138,6 +138,11 @@ impl World {
                 self.reached.note_if(self.client.link.is_some(), Path::StreamBesideLink);
                 self.reached.note_if(pace == Pace::Held, Path::HeldOnStream);
                 let xid = message.xid().unwrap();
+                let index = self.index_of(xid);
+                assert!(
+                    !self.calls[index].awaits_link,
+                    "call {index} leaves without its transport"
+                );
                 let mark = self.client.last_xid.replace(xid).and_then(|it| Mark::between(it, xid));
                 self.reached.note_if(mark == Some(Mark::TakesTurns), Path::MarkedTakesTurns);
                 self.reached.note_if(mark == Some(Mark::Overlaps), Path::MarkedOverlaps);

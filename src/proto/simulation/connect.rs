@@ -112,6 +112,7 @@ impl World {
     }
 
     pub fn note_upgrade(&mut self) {
+        self.calls.iter_mut().for_each(|call| call.awaits_link = false);
         let named = self.scenario.named.is_some();
         self.reached.note(if named { Path::UpgradedByName } else { Path::Upgraded });
         self.reached.note_if(!named && self.client.failed_over_at.is_some(), Path::UpgradedAgain);

@@ -12,7 +12,7 @@ macro_rules! paths {
 }
 
 paths! {
-    Upgraded UpgradedByName UpgradedAgain NamedTransportLacking
+    Upgraded UpgradedByName UpgradedAgain NamedTransportLacking QueuedForLink QueuedForLinkInVain
     OfferRefused ConnectNotBegun ConnectFailed ConnectTimedOut AttachFailed
 
     FenceRaised StreamBesideLink HeldOnStream OneWayOnLink BatchedOnLink Streamed
@@ -26,7 +26,7 @@ paths! {
     ReplyBorrowed ReplyOutgrown ReplyDiverted StoppedWaiting
 
     TimedOutInQueue TimedOutOnLink TimedOutOnStream TimedOutTaken TimeoutRestarted
-    RanAfterTimeout LateReply HandoverTimedOut
+    RanAfterTimeout LateReply HandoverTimedOut DeadlineKept QueueFull
 
     FailedOver Resent ResendLeftOut LinkEndedNotice ReplyResent
 

@@ -72,7 +72,7 @@ impl World {
         self.client.forget_connection();
         // The calls that are sent now cannot be marked any more.
         for call in &mut self.calls {
-            call.could_announce = self.client.remembers_server;
+            (call.could_announce, call.awaits_link) = (self.client.remembers_server, false);
         }
     }
 

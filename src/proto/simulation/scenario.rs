@@ -65,6 +65,8 @@ pub struct Plan {
     pub pause: Duration,
     pub expect: Expect,
     pub asynchronous: bool,
+    /// Its timeout is given as a deadline.
+    pub has_deadline: bool,
     /// The program cancels it after this time, if it is asynchronous.
     pub cancelled_after: Option<Duration>,
     pub len: usize,
@@ -110,6 +112,8 @@ pub struct Scenario {
     /// Whether the program leaves the xids to the library.
     pub marks: bool,
     pub threads: usize,
+    /// The most asynchronous calls that may be unfinished, or zero.
+    pub queue_limit: u32,
     /// Whether the program sends from its own buffers.
     pub lends: bool,
     /// Of four calls, this many take so long to encode that other threads act meanwhile.
@@ -166,6 +170,7 @@ impl Scenario {
             requests_overlap: random.u8(..5) == 0,
             marks: random.u8(..8) > 0,
             threads: pick(random, &[1, 2, 4, 10]),
+            queue_limit: pick(random, &[0, 0, 1, 2]),
             lends: random.bool() && !standard,
             slow_to_encode: pick(random, &[0, 2, 4]),
             leaves_at_once: random.u8(..3) == 0 && !standard,
@@ -263,6 +268,7 @@ impl Scenario {
             pause: Duration::from_millis(if random.u8(..10) == 0 { 1500 } else { 0 }),
             expect,
             asynchronous: asynchronous && !one_way && random.bool(),
+            has_deadline: random.u8(..6) == 0,
             cancelled_after: (random.u8(..3) == 0).then(|| Duration::from_micros(random.u64(..50))),
             len: self.length(random),
             reply_len: self.length(random),

@@ -4,7 +4,7 @@
 //! another handler, so a caller reads the connection too.
 
 use super::waiters::{Interests, Source, Waiters};
-use super::{Calls, Channel, Encode, unencodable};
+use super::{Calls, Channel, Encode, Turn, unencodable};
 use crate::abi::RPC_CANTSEND;
 use crate::abi::error::RpcError;
 use crate::config::config;
@@ -131,7 +131,7 @@ impl Backchannel {
 }
 
 impl Channel for Backchannel {
-    fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
+    fn start(&self, call: &Call, encode: Encode, _marking: Option<Turn>) -> Result<(), RpcError> {
         let message = Encoder::run(&HeapOnly, config().max_message, encode).map_err(unencodable)?;
         let (xid, mut shared) = (call.header.xid, self.0.lock_now());
         let Replies { peer, calls, nap, .. } = &mut shared.source;

@@ -4,12 +4,12 @@ use super::departure::{Departure, send_timeout};
 use super::long_call::LongCall;
 use super::reconnect::{self, Target};
 use super::transports::Transports;
-use super::turns::Turns;
+use super::turns::{Turn, Turns};
 use super::waiters::{Guard, Waiters};
 use super::{Calls, Channel, Encode, Marking, destination};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTSEND, RPC_TIMEDOUT, Xdr};
-use crate::config::config;
+use crate::config::{Transport, config};
 use crate::message::{Encoder, Message};
 use crate::pool;
 use crate::proto::Ends;
@@ -157,19 +157,18 @@ impl SharedConnection {
         self.connection.waiters.publish(&mut shared);
         !shared.source.session.is_disconnected()
     }
-
-    /// The stream is relayed between these, to a server that has said whether it has `workers`.
-    pub fn set_relayed(&self, ends: Ends, workers: bool) {
-        let mut shared = self.connection.waiters.lock();
-        shared.source.session.upgrade.ends = ends;
-        shared.source.session.overlap.hear(Ok(workers));
-        self.connection.waiters.publish(&mut shared);
-    }
 }
 
 impl Channel for SharedConnection {
     fn next_mark(&self, one_way: bool, asynchronous: bool) -> Option<Marking<'_>> {
         let Connection { outbox: Some(_), waiters, .. } = &*self.connection else { return None };
+        // Such a call may wait for its link, and the server learns of us from the request for that.
+        if matches!(config().transport, Some(Transport::Shm | Transport::Rdma))
+            && let session = &waiters.lock().source.session
+            && !session.is_disconnected()
+        {
+            return session.overlap.is_marking().then_some(Marking { mark: None, turn: None });
+        }
         let turn = waiters.marking.take();
         let Transports { session, forks, .. } = &mut waiters.lock().source;
         if std::mem::replace(forks, sys::forks_made()) != *forks && !session.calls.any_unanswered()
@@ -180,8 +179,8 @@ impl Channel for SharedConnection {
         session.overlap.is_marking().then_some(Marking { mark, turn })
     }
 
-    fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
-        self.call(*call, false, encode, || ()).map(drop).map_err(|error| *error)
+    fn start(&self, call: &Call, encode: Encode, marking: Option<Turn>) -> Result<(), RpcError> {
+        self.call(*call, false, encode, marking, || ()).map(drop).map_err(|error| *error)
     }
 
     #[inline]
@@ -211,6 +210,11 @@ impl Channel for SharedConnection {
 }
 
 impl SharedConnection {
+    /// Must be held around each one-way call.
+    pub fn take_one_way_turn(&self) -> Option<Turn<'_>> {
+        self.connection.one_way.take()
+    }
+
     /// Encodes and sends a call. If it `waits` and the call expects a reply, returns the outcome.
     /// Otherwise the message is empty. `want_marks` is told if later calls are to ask for [marks](Marking).
     #[inline(always)]
@@ -219,10 +223,10 @@ impl SharedConnection {
         call: Call,
         waits: bool,
         encode: impl FnMut(*mut Xdr) -> bool,
+        marking: Option<Turn>,
         want_marks: impl FnOnce(),
     ) -> Outcome {
         let (connection, waits) = (&*self.connection, waits && !call.is_one_way());
-        let _turn = if call.is_one_way() { connection.one_way.take() } else { None };
         let destination = if call.places { Some(destination::take()) } else { None };
         let mut long = LongCall::new(self, call);
         let encoded = Encoder::run(&long, config().max_message, encode);
@@ -232,6 +236,11 @@ impl SharedConnection {
             encoded => match long.finish(encoded)? {
                 Some(whole) => whole,
                 None if waits => return self.calls().finish(call.header.xid),
+                None if call.is_one_way() => {
+                    drop(marking);
+                    connection.await_departure(&mut connection.waiters.lock_now(), call.expect)?;
+                    return Ok(Message::default());
+                }
                 None => return Ok(Message::default()),
             },
         };
@@ -247,7 +256,10 @@ impl SharedConnection {
         if shared.source.is_upkeep_due() {
             connection.keep_up(shared);
         }
-        if shared.source.link.is_none() && !is_prepared {
+        // A link that an asynchronous call is to wait for may have been refused during its encoding.
+        if shared.source.link.is_none()
+            && (!is_prepared || call.asynchronous && config().transport.is_some())
+        {
             connection.prepare(shared, &{ call })?;
             if shared.source.session.overlap.is_marking() {
                 want_marks();
@@ -268,6 +280,7 @@ impl SharedConnection {
         connection.waiters.started(shared, &call);
         submitted?;
         if call.is_one_way() {
+            drop(marking);
             connection.await_departure(shared, call.expect)?;
         }
         Ok(Message::default())
@@ -294,14 +307,15 @@ impl Connection {
         call: &Call,
     ) -> Result<(), Box<RpcError>> {
         let reads = !shared.has_leader();
-        let Some(named) = shared.source.prepare(call, reads) else {
+        if shared.source.prepare(call, reads).is_none() {
             return Ok(shared.source.session.check()?);
+        }
+        let began = Time::now();
+        let deadline = match call.expect {
+            Expect::Reply(timeout) => began + timeout,
+            Expect::ReplyBy(deadline) => deadline,
+            _ => began + self.outbox.as_deref().and_then(send_timeout).unwrap_or(PATIENCE),
         };
-        let timeout = match call.expect {
-            Expect::Reply(timeout) => timeout,
-            _ => self.outbox.as_deref().and_then(send_timeout).unwrap_or(PATIENCE),
-        };
-        let deadline = Time::now() + timeout;
         let finished = self.waiters.wait_until(shared, |Transports { session, .. }| {
             (session.upgrade.is_under_way() && !session.has_failed()).then_some(deadline)
         });
@@ -310,14 +324,12 @@ impl Connection {
             _ if link.is_some() || session.has_failed() || session.is_disconnected() => {
                 return Ok(session.check()?);
             }
-            true => RpcError::with(RPC_CANTSEND, libc::EPROTONOSUPPORT),
+            true => session.lacks_transport(RPC_CANTSEND, libc::EPROTONOSUPPORT),
             // To its caller, a timeout would mean that it has been sent.
-            false if call.is_one_way() => RpcError::with(RPC_CANTSEND, libc::EAGAIN),
-            false => RpcError::new(RPC_TIMEDOUT),
+            false if call.is_one_way() => session.lacks_transport(RPC_CANTSEND, libc::EAGAIN),
+            false => session.lacks_transport(RPC_TIMEDOUT, 0),
         };
-        Err(error
-            .because(format!("RDMARPC_TRANSPORT={named}, but {}", session.upgrade.reason()))
-            .into())
+        Err(error.into())
     }
 
     /// Waits while the link is behind with one-way calls, and gives it up if that lasts.

@@ -1,9 +1,10 @@
 //! Calls on a datagram socket, sent again until they are answered.
 
+mod search;
 mod window;
 
 use super::waiters::{Interests, Source, Waiters};
-use super::{Calls, Channel, Encode, Marking, unencodable};
+use super::{Calls, Channel, Encode, Marking, Turn, unencodable};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
 use crate::message::{Encoder, HeapOnly, Message};
@@ -17,6 +18,7 @@ use crate::wire::mark::Mark;
 use crate::wire::rpc::Xid;
 use libc::pollfd;
 use rustc_hash::FxHashMap;
+use search::Search;
 use socket2::SockAddr;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::CStr;
@@ -38,6 +40,14 @@ struct Settings {
     retry: Duration,
     /// The socket is to be connected.
     connect: bool,
+    /// What this finds takes the place of `server`. Calls wait for it.
+    search: Option<Search>,
+}
+
+impl Settings {
+    fn is_searching(&self) -> bool {
+        self.search.as_ref().is_some_and(Search::is_under_way)
+    }
 }
 
 /// A call that is to be sent, or sent again.
@@ -88,7 +98,10 @@ impl Outgoing {
 
     /// When there will be something to send.
     fn timer(&self) -> Option<Time> {
-        let opens = self.waiting.front().map(|_| self.window.opens());
+        let opens = self.waiting.front().map(|xid| match self.calls.get(xid) {
+            Some(call) if call.settings.is_searching() => Time::now() + search::NAP,
+            _ => self.window.opens(),
+        });
         self.schedule.first().map(|(due, _)| *due).into_iter().chain(opens).min()
     }
 }
@@ -135,8 +148,13 @@ impl Datagram {
         let mut shared = waiters.lock();
         shared.source.receive_size = shared.source.receive_size.max(receive_size);
         drop(shared);
-        let settings =
-            Settings { server: server.clone(), receive_size, retry: DEFAULT_RETRY, connect: false };
+        let settings = Settings {
+            server: server.clone(),
+            receive_size,
+            retry: DEFAULT_RETRY,
+            connect: false,
+            search: None,
+        };
         let handle = Self { fd, send_size, settings: ProcessMutex::new(settings.into()), waiters };
         handle.note_server(server);
         handle
@@ -196,7 +214,29 @@ impl Datagram {
 
     pub fn set_server(&self, server: SockAddr) {
         self.note_server(server.clone());
-        self.change(|settings| settings.server = server);
+        self.change(|settings| (settings.server, settings.search) = (server, None));
+    }
+
+    pub fn server(&self) -> SockAddr {
+        self.settings().server.clone()
+    }
+
+    /// Has calls wait for the address that `find` gives on another thread. Without one they keep the old.
+    pub fn search(&self, find: impl FnOnce() -> Option<SockAddr> + Send + 'static) {
+        if !self.settings().is_searching() {
+            let search = Search::start(find).ok();
+            self.change(|settings| settings.search = search);
+        }
+    }
+
+    /// With what a search has found by now.
+    fn settings(&self) -> Arc<Settings> {
+        let settings = self.settings.lock().clone();
+        let Some(ended) = settings.search.as_ref().filter(|search| !search.is_under_way()) else {
+            return settings;
+        };
+        self.set_server(ended.found().unwrap_or_else(|| settings.server.clone()));
+        self.settings.lock().clone()
     }
 }
 
@@ -223,7 +263,10 @@ impl Exchange {
         let (xid, Outgoing { waiting, window, .. }) = (call.header.xid, &mut self.outgoing);
         if call.is_one_way() {
             self.transmit(&kept)
-        } else if waiting.is_empty() && window.admit(xid, kept.bytes.len(), self.calls.now) {
+        } else if waiting.is_empty()
+            && kept.settings.search.is_none()
+            && window.admit(xid, kept.bytes.len(), self.calls.now)
+        {
             self.send(xid, kept)
         } else {
             self.outgoing.add(xid, kept);
@@ -242,11 +285,15 @@ impl Exchange {
             };
             // Collecting a reply does not read the clock.
             self.calls.now = self.calls.now.max(Time::now());
-            if !window.admit(xid, call.bytes.len(), self.calls.now) {
+            if call.settings.is_searching() || !window.admit(xid, call.bytes.len(), self.calls.now)
+            {
                 return;
             }
             waiting.pop_front();
-            let call = calls.remove(&xid).expect("just found");
+            let mut call = calls.remove(&xid).expect("just found");
+            if let Some(server) = call.settings.search.as_ref().and_then(Search::found) {
+                Arc::make_mut(&mut call.settings).server = server;
+            }
             self.send_or_fail(xid, call);
         }
     }
@@ -429,10 +476,10 @@ impl Channel for Datagram {
         (!overlap.has_own_xids).then_some(Marking { mark, turn })
     }
 
-    fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
+    fn start(&self, call: &Call, encode: Encode, _marking: Option<Turn>) -> Result<(), RpcError> {
         let message =
             Encoder::run(&HeapOnly, self.send_size, encode).map_err(|_| unencodable(None))?;
-        let settings = self.settings.lock().clone();
+        let settings = self.settings();
         let (xid, mut shared) = (call.header.xid, self.waiters.lock_now());
         if !shared.source.calls.add(call, Location::OnSocket) {
             return Err(client::duplicate_xid());

@@ -45,9 +45,13 @@ impl<'a> LongCall<'a> {
             let connection = &*self.shared.connection;
             let mut shared = connection.waiters.lock_now();
             let prepared = connection.prepare(&mut shared, &self.call);
+            let mut record = connection.outbox.as_deref().map(Outbox::record);
+            if let Some(record) = &mut record {
+                record.is_patient = self.call.is_patient();
+            }
             Box::new(Way {
                 staging: prepared.map(|()| shared.source.session.staging()),
-                record: connection.outbox.as_deref().map(Outbox::record),
+                record,
                 is_streamed: Cell::new(false),
             })
         })
@@ -111,11 +115,7 @@ impl<'a> LongCall<'a> {
             let _ = shared.source.event(|session, link| session.finish(link, slot));
         }
         connection.waiters.started(&mut shared, call);
-        rest?;
-        if call.is_one_way() {
-            connection.await_departure(&mut shared, call.expect)?;
-        }
-        Ok(None)
+        rest.map(|_| None)
     }
 }
 

@@ -30,7 +30,7 @@ pub use datagram::Datagram;
 pub use raw::Raw;
 pub use reconnect::Target;
 pub use rsocket::OverRsocket;
-pub use turns::{Turn, Turns};
+pub use turns::{TimedOut, Turn, Turns};
 
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTENCODEARGS, Xdr};
@@ -56,8 +56,9 @@ pub trait Channel: std::any::Any + Send + Sync {
         None
     }
 
-    /// Encodes and sends a call. If it expects a reply, the channel's calls then include it.
-    fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError>;
+    /// Encodes and sends a call. If it expects a reply, the channel's calls then include it. The turn
+    /// of its [`Marking`] must end before any wait for the server.
+    fn start(&self, call: &Call, encode: Encode, marking: Option<Turn>) -> Result<(), RpcError>;
 
     fn calls(&self) -> &dyn Calls;
 

@@ -1,7 +1,7 @@
 //! Calls that never leave the process, for measuring RPC's own cost.
 
 use super::waiters::{Interests, Source, Waiters};
-use super::{Calls, Channel, Encode, unencodable};
+use super::{Calls, Channel, Encode, Turn, unencodable};
 use crate::abi::RPC_CANTDECODERES;
 use crate::abi::error::RpcError;
 use crate::config::config;
@@ -58,7 +58,7 @@ impl Raw {
 }
 
 impl Channel for Raw {
-    fn start(&self, call: &Call, encode: Encode) -> Result<(), RpcError> {
+    fn start(&self, call: &Call, encode: Encode, _marking: Option<Turn>) -> Result<(), RpcError> {
         let message = Encoder::run(&HeapOnly, config().max_message, encode).map_err(unencodable)?;
         let unanswered =
             || RpcError::new(RPC_CANTDECODERES).because("the raw transport sent no reply");

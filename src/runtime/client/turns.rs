@@ -100,6 +100,8 @@ pub struct Turns {
     open: AtomicBool,
 }
 
+pub struct TimedOut;
+
 pub struct Turn<'a> {
     turns: &'a Turns,
     /// What the word holds for it, unless it is contended.
@@ -160,7 +162,19 @@ impl Turns {
     /// it waits must not go on to make its call, so it unwinds to the [guard](crate::sys::guard).
     #[inline]
     pub fn take(&self) -> Option<Turn<'_>> {
-        if self.is_open() { None } else { self.try_take().or_else(|| self.contend(name())) }
+        if self.is_open() {
+            None
+        } else {
+            self.try_take().or_else(|| self.contend(name(), None).ok()?)
+        }
+    }
+
+    /// The same, but gives up at the deadline, if there is one.
+    pub fn take_by(&self, deadline: Option<Time>) -> Result<Option<Turn<'_>>, TimedOut> {
+        match self.try_take() {
+            None if !self.is_open() => self.contend(name(), deadline),
+            turn => Ok(turn),
+        }
     }
 
     /// Returns when the thread that has the turn now, unless that is this one, no longer touches it.
@@ -179,17 +193,17 @@ impl Turns {
     }
 
     #[inline(never)]
-    fn contend(&self, me: usize) -> Option<Turn<'_>> {
+    fn contend(&self, me: usize, deadline: Option<Time>) -> Result<Option<Turn<'_>>, TimedOut> {
         let prompt = Time::now() - RELEASED.get() < PROMPT;
         let mut state = self.lock();
         if self.is_open() || state.holder == Some(me) {
             self.unlock(state);
-            return None;
+            return Ok(None);
         }
         let is_mine = state.quantum.is_some_and(|(thread, _)| thread == me);
         if state.holder.is_none() && (is_mine || state.queue.is_empty()) {
             state.holder = Some(me);
-            return Some(Turn { turns: self, name: me, prompt });
+            return Ok(Some(Turn { turns: self, name: me, prompt }));
         }
         let woken = Arc::new(Event::default());
         state.queue.push_back(Waiter { thread: me, woken: woken.clone() });
@@ -198,15 +212,21 @@ impl Turns {
         }
         loop {
             let (watching, turns) = (state.watcher == Some(me), state.turns);
-            let waited =
-                state.unlocked(|| woken.wait_cancellably(watching.then(|| Time::now() + WATCH)));
+            let until = watching.then(|| Time::now() + WATCH).into_iter().chain(deadline).min();
+            let waited = state.unlocked(|| woken.wait_cancellably(until));
             let Ok(signalled) = waited else {
                 state.withdraw(me);
                 drop(state);
                 std::panic::resume_unwind(Box::new(()));
             };
             if signalled {
-                return (state.holder == Some(me)).then(|| Turn { turns: self, name: me, prompt });
+                let is_mine = state.holder == Some(me);
+                return Ok(is_mine.then(|| Turn { turns: self, name: me, prompt }));
+            }
+            if deadline.is_some_and(|deadline| deadline <= Time::now()) {
+                state.withdraw(me);
+                self.unlock(state);
+                return Err(TimedOut);
             }
             if state.watcher == Some(me) && state.turns == turns {
                 // Either calls are slow, so that a quantum gains nothing, or the turn lies unused.
