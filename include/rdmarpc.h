@@ -74,6 +74,34 @@
 #define RDMARPC_CLSET_IDEMPOTENT 1380188179
 
 /**
+ * clnt_control request: rdmarpc_submit fails with RPC_CANTSEND and EAGAIN while the handle has as many
+ * unfinished calls as a u_int says. With 0 there is no limit.
+ */
+#define RDMARPC_CLSET_QUEUE_LIMIT 1380188180
+
+/**
+ * clnt_control request: switches reconnection on, and gives a connection up when calls have timed out
+ * for as long as a struct timeval says while nothing has arrived. Zero never does. The default is 10 s.
+ */
+#define RDMARPC_CLSET_SILENCE 1380188181
+
+/**
+ * An event of rdmarpc_clnt_notify: the connection has ended.
+ */
+#define RDMARPC_DISCONNECTED 1
+
+/**
+ * An event of rdmarpc_clnt_notify: an attempt to make a new connection has failed.
+ */
+#define RDMARPC_UNREACHABLE 2
+
+/**
+ * An event of rdmarpc_clnt_notify: there is a new connection. Only the routine's own calls go out on
+ * it until the routine has returned 0. Anything else ends it.
+ */
+#define RDMARPC_RECONNECTED 3
+
+/**
  * A call in flight. Finish or cancel every one before destroying its handle or its cl_auth.
  */
 typedef struct rdmarpc_call rdmarpc_call;
@@ -109,7 +137,8 @@ enum clnt_stat rdmarpc_poll(struct rdmarpc_call *call);
 enum clnt_stat rdmarpc_wait(struct rdmarpc_call *call);
 
 /**
- * Frees the call without touching its results. The server may still run it. NULL is ignored.
+ * Frees the call without touching its results. The server may still run it. If the server can
+ * reach the program's memory for it, waits up to half a second for the answer. NULL is ignored.
  */
 void rdmarpc_cancel(struct rdmarpc_call *call);
 
@@ -224,6 +253,13 @@ void *rdmarpc_svc_context(SVCXPRT *xprt);
 void rdmarpc_svc_drain(int milliseconds);
 
 /**
+ * Has this thread's next call on the handle time out at this time of CLOCK_MONOTONIC, whatever it is
+ * waiting for then, in place of its timeout. NULL withdraws that. Returns 0, or -1 with errno EINVAL.
+ */
+int rdmarpc_clnt_deadline(CLIENT *client,
+                          const struct timespec *deadline);
+
+/**
  * In a handler: takes its call, to be answered later and from any thread. The result takes
  * svc_getargs, svc_sendreply and svcerr_*, which xprt then no longer does. Returns NULL with errno
  * EINVAL outside the handler of xprt, or if the call has been answered or deferred.
@@ -269,6 +305,23 @@ bool_t rdmarpc_xdr_iovec(XDR *xdrs,
                          const struct iovec *vector,
                          int count,
                          unsigned int *size);
+
+/**
+ * Switches reconnection on, and has a thread of the library's call notify for each event of the
+ * handle's connection. NULL removes the routine. Returns 0, or -1 with errno EINVAL if the handle has
+ * no connection that it could make again.
+ */
+int rdmarpc_clnt_notify(CLIENT *client,
+                        int (*notify)(CLIENT *client, int event, void *context),
+                        void *context);
+
+/**
+ * Switches reconnection on, and has later attempts go to this host and port. With port 0, rpcbind is
+ * asked, or for the nettype "rdma" it is 20049. Returns 0, or -1 with errno EINVAL.
+ */
+int rdmarpc_clnt_redirect(CLIENT *client,
+                          const char *host,
+                          uint16_t port);
 
 /**
  * Like clnt_create with the nettype "rdma", but to the given port (0 is 20049), and with room for

@@ -35,12 +35,15 @@ pub struct Call {
     pub places: bool,
     /// It may be sent again on a new connection.
     pub idempotent: bool,
+    /// It prepares one connection for the calls that are held, and is of no use on another.
+    pub goes_first: bool,
 }
 
 impl Call {
     #[inline]
     pub fn new(header: CallHeader, expect: Expect) -> Self {
-        Self { header, expect, asynchronous: false, lends: false, places: false, idempotent: false }
+        let [asynchronous, lends, places, idempotent, goes_first] = [false; _];
+        Self { header, expect, asynchronous, lends, places, idempotent, goes_first }
     }
 
     #[inline]

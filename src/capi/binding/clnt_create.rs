@@ -8,6 +8,7 @@ use crate::capi::xdr::xdr_void;
 use crate::rpcbind::lookup::{self, DEFAULT_TIMEOUT};
 use crate::rpcbind::socket::{self, Kind};
 use crate::rpcbind::{Failure, Service, nettype, reserved};
+use crate::runtime::client::{Port, ServerName};
 use crate::sys;
 use crate::sys::socket::{Borrowed, address_from};
 use libc::{c_char, c_int, c_uint, c_void, timeval};
@@ -88,12 +89,12 @@ impl Handle {
         self
     }
 
-    /// Notes that rpcbind gave the server's port.
-    pub(super) fn looked_up(self, service: Service) -> Self {
+    /// Notes how the server was found.
+    pub(super) fn looked_up(self, name: ServerName) -> Self {
         // SAFETY: the handle is live.
         let private = unsafe { crate::capi::client::private_of(self.as_ptr()) };
         if let Some(it) = private {
-            _ = it.handle.reconnection.looked_up.set(service);
+            _ = it.handle.reconnection.name.set(name);
         }
         self
     }
@@ -176,7 +177,9 @@ fn through(
     let deadline = timeout.map(|timeout| Instant::now() + timeout);
     let Transport { netid, kind, .. } = transport;
     let server = lookup::find(service, netid, kind, host, timeout.unwrap_or(DEFAULT_TIMEOUT))?;
-    Ok(on_new_socket(transport, 0, &server, service, [0, 0], deadline)?.looked_up(service))
+    let name =
+        ServerName { host: Some(host.into()), is_any_family: false, port: Port::Of(service) };
+    Ok(on_new_socket(transport, 0, &server, service, [0, 0], deadline)?.looked_up(name))
 }
 
 /// Tries each transport of a class, giving each `timeout`.

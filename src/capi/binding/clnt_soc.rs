@@ -7,6 +7,7 @@ use crate::abi::*;
 use crate::capi::clnt::clnt_raw_create;
 use crate::rpcbind::socket::{self, Kind};
 use crate::rpcbind::{Failure, Service, lookup, netconfig, reserved};
+use crate::runtime::client::{Port, ServerName};
 use crate::sys::socket::{Borrowed, address_from};
 use libc::{c_int, c_uint, c_ulong, sockaddr_in, sockaddr_un, timeval};
 use std::ffi::CStr;
@@ -27,7 +28,8 @@ unsafe fn over_ipv4(
     let entry = netconfig::by_ipv4_protocol(protocol)?;
     let transport = Transport::of_entry(&entry)?;
     let looks_up = (*address).sin_port == 0;
-    let noted = |handle: Handle| if looks_up { handle.looked_up(service) } else { handle };
+    let port = if looks_up { Port::Of(service) } else { Port::Same };
+    let noted = |handle: Handle| handle.looked_up(ServerName { port, ..ServerName::default() });
     if looks_up {
         let port = lookup::port(take_host(address), service, transport.kind.protocol as u32)?;
         (*address).sin_port = port.to_be();

@@ -8,7 +8,7 @@ use crate::capi::client;
 use crate::capi::server::{Xprt, services};
 use crate::proto::rpcrdma::STANDARD_PORT;
 use crate::rpcbind::{Failure, Service, address};
-use crate::runtime::client::{DEFAULT_LARGEST_REPLY, SharedConnection};
+use crate::runtime::client::{DEFAULT_LARGEST_REPLY, Port, ServerName, SharedConnection};
 use crate::runtime::server::standard;
 use crate::sys::socket::address_bytes;
 use std::ffi::CStr;
@@ -58,12 +58,14 @@ pub fn connect(
             Ok(channel) => {
                 let handle =
                     client::Handle::new(Box::new(channel), service.program, service.version);
+                let name =
+                    ServerName { host: Some(host.into()), is_any_family: true, port: Port::Same };
                 let made = client::into_client(handle, address_bytes(&server.into()));
                 // SAFETY: the handle is new, and frees its netid.
                 return unsafe {
                     (*made).cl_netid =
                         new_string(if server.is_ipv4() { b"rdma" } else { b"rdma6" });
-                    Handle::adopt(made)
+                    Handle::adopt(made).map(|handle| handle.looked_up(name))
                 };
             }
             Err(error) => _ = first_failure.get_or_insert(error),

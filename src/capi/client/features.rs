@@ -17,6 +17,8 @@ pub enum Feature {
     Deadlines = 32,
     /// Under RPCSEC_GSS, no call may keep the next waiting for its reply.
     GssOverlaps = 64,
+    /// The program has ever asked to hear of the connection's end.
+    Observed = 128,
 }
 
 #[derive(Default)]

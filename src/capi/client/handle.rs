@@ -594,7 +594,10 @@ impl Handle {
             let error = RpcError::with(RPC_SYSTEMERROR, libc::ENOTSUP).because(cause);
             return Err(self.not_started(error));
         }
-        let permit = self.queue_limit.is_set().then(|| self.queue_limit.admit());
+        // The calls that fill the queue may be waiting for those of a notification.
+        let is_limited = self.queue_limit.is_set()
+            && !self.channel.connection().is_some_and(SharedConnection::is_in_notification);
+        let permit = is_limited.then(|| self.queue_limit.admit());
         let permit = permit.transpose().map_err(|error| self.not_started(error))?;
         let procedure = self.procedure(number);
         let invocation =

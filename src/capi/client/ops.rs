@@ -9,10 +9,10 @@ use crate::abi::c_memory::netbuf_bytes;
 use crate::abi::*;
 use crate::capi::ext::{
     RDMARPC_CLGET_OVERLAP, RDMARPC_CLSET_IDEMPOTENT, RDMARPC_CLSET_OVERLAP,
-    RDMARPC_CLSET_QUEUE_LIMIT, RDMARPC_CLSET_RECONNECT,
+    RDMARPC_CLSET_QUEUE_LIMIT, RDMARPC_CLSET_RECONNECT, RDMARPC_CLSET_SILENCE,
 };
-use crate::sys::socket::address_from;
-use crate::sys::sync::{Mutex, Users};
+use crate::sys::socket::{address_bytes, address_from};
+use crate::sys::sync::{Mutex, MutexGuard, Users};
 use crate::sys::{cancelled, guard, test_cancel};
 use libc::{c_char, c_int, c_uint, c_void, timeval};
 use std::ffi::CString;
@@ -56,8 +56,22 @@ pub struct Private {
 }
 
 impl Private {
+    /// It stays in the same memory, which the program may have been given.
+    fn address(&self) -> MutexGuard<'_, Vec<u8>> {
+        let (followed, mut address) = (self.handle.followed_server(), self.address.lock());
+        if let Some(followed) = followed.filter(|it| address_bytes(it) != &address[..]) {
+            address.splice(.., address_bytes(&followed).iter().copied());
+        }
+        address
+    }
+
     pub fn server(&self) -> Option<socket2::SockAddr> {
-        address_from(&self.address.lock())
+        address_from(&self.address())
+    }
+
+    /// Switches reconnection on. `None` if the handle cannot have that.
+    pub fn reconnect(&self) -> Option<()> {
+        self.handle.reconnect_to(Some(self.server()?))
     }
 
     pub fn text(&self, text: &str) -> *const c_char {
@@ -188,6 +202,7 @@ unsafe extern "C-unwind" fn free_results(
 
 unsafe extern "C-unwind" fn destroy(client: *mut Client) {
     guard(Default::default, || {
+        private(client).handle.stop_observing();
         private(client).callers.wait();
         private(client).handle.channel.calls().turns().await_holder();
         let client = Box::from_raw(client);
@@ -253,11 +268,11 @@ unsafe fn control_with(private: &Private, request: c_uint, info: *mut c_void) ->
         }
         CLGET_FD => info.cast::<c_int>().write_unaligned(handle.channel.fd()?),
         CLGET_SERVER_ADDR => {
-            let address = private.address.lock();
+            let address = private.address();
             info.cast::<u8>().copy_from(address.as_ptr(), address.len());
         }
         CLGET_SVC_ADDR => {
-            let mut address = private.address.lock();
+            let mut address = private.address();
             let (maxlen, len) = (address.capacity() as c_uint, address.len() as c_uint);
             *info.cast() = Netbuf { maxlen, len, buf: address.as_mut_ptr().cast() };
         }
@@ -283,7 +298,12 @@ unsafe fn control_with(private: &Private, request: c_uint, info: *mut c_void) ->
             info.cast::<c_int>().write_unaligned(handle.channel.calls().overlap(None).into())
         }
         RDMARPC_CLSET_RECONNECT if given() == 0 => handle.reconnect_to(None)?,
-        RDMARPC_CLSET_RECONNECT => handle.reconnect_to(Some(private.server()?))?,
+        RDMARPC_CLSET_RECONNECT => private.reconnect()?,
+        RDMARPC_CLSET_SILENCE => {
+            let (connection, limit) = (handle.reconnectable()?, read_duration(info.cast())?);
+            private.reconnect()?;
+            connection.set_silence(limit);
+        }
         RDMARPC_CLSET_IDEMPOTENT => _ = handle.reconnection.idempotent.lock().insert(given()),
         RDMARPC_CLSET_QUEUE_LIMIT => handle.queue_limit.set(given()),
         _ => return None,

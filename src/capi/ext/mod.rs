@@ -9,6 +9,7 @@ mod deadline;
 mod deferred;
 mod files;
 mod placement;
+mod reconnection;
 mod standard;
 mod status;
 
@@ -47,6 +48,9 @@ pub const RDMARPC_CLSET_IDEMPOTENT: c_uint = 0x52440013;
 /// clnt_control request: rdmarpc_submit fails with RPC_CANTSEND and EAGAIN while the handle has as many
 /// unfinished calls as a u_int says. With 0 there is no limit.
 pub const RDMARPC_CLSET_QUEUE_LIMIT: c_uint = 0x52440014;
+/// clnt_control request: switches reconnection on, and gives a connection up when calls have timed out
+/// for as long as a struct timeval says while nothing has arrived. Zero never does. The default is 10 s.
+pub const RDMARPC_CLSET_SILENCE: c_uint = 0x52440015;
 
 /// What a function that returns an int does when it fails.
 fn fail_with(errno: c_int) -> c_int {

@@ -51,6 +51,9 @@ impl ClientSession {
         if self.backlog.is_none() || self.is_disconnected() || !slots[index].call.is_patient() {
             return None;
         }
+        if self.queue.holds(slots, index) {
+            return None;
+        }
         let must_move = match (slots[index].location()?, &self.requester) {
             (Location::Queued, _) => self.way() == Way::Link,
             (Location::OnLink, Some((requester, _))) => {
@@ -195,7 +198,7 @@ impl ClientSession {
             match action {
                 Action::Send(Record { message, .. }) => unsent.push(message),
                 Action::Resend(call) if call.is_unread => unsent.push(call.message),
-                Action::Close(_) => self.actions.push_back(action),
+                Action::Close(_) | Action::Notify(_) => self.actions.push_back(action),
                 _ => {}
             }
         }
@@ -234,11 +237,14 @@ impl ClientSession {
             return;
         }
         // A server that has gone closes both the link and the stream. That is no fail-over.
-        self.actions.retain(|action| matches!(action, Action::Close(_) | Action::CalledBack));
+        self.actions.retain(|action| {
+            matches!(action, Action::Close(_) | Action::CalledBack | Action::Notify(_))
+        });
         // A server that replies and exits has still replied.
         self.end_link(link);
         if self.reconnection.is_some() {
-            return self.disconnect(error);
+            self.disconnect(error);
+            return self.reconnect_if_due();
         }
         for index in self.queue.take_all(&mut self.calls.slots) {
             self.calls.slots.release(index);

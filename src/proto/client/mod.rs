@@ -7,20 +7,24 @@ mod estimate;
 mod failover;
 mod marks;
 mod named_transport;
+mod notifications;
 mod overlap;
 mod pending;
 mod queue;
 mod queue_limit;
 mod reconnection;
 mod restarts;
+mod silence;
 mod upgrade;
 
 pub use super::slots::{Call, Expect, Location, SlotIndex};
 pub use failover::{CANCEL_PATIENCE, Unfinished};
 pub use marks::{Marks, Occasion};
+pub use notifications::ConnectionEvent;
 pub use overlap::Overlap;
 pub use pending::{Outcome, PendingCalls};
 pub use queue_limit::{Permit, QueueLimit};
+pub use silence::DEFAULT_SILENCE;
 pub use upgrade::{UNDECIDED, Upgrade, why_unable};
 
 use super::rpcrdma::{self, Requester, Staging, Terms};
@@ -74,6 +78,8 @@ pub enum Action {
     Disconnected,
     /// Try to make that, and answer with `reconnected` or `reconnect_failed`.
     Reconnect,
+    /// Tell the program, and answer with `notified` or `notification_failed`.
+    Notify(ConnectionEvent),
 }
 
 /// Keeps calls on the link from overtaking earlier ones on the stream.
@@ -104,6 +110,8 @@ pub struct ClientSession {
     pub actions: VecDeque<Action>,
     /// When the link last brought a message.
     pub last_answer: Time,
+    /// When the stream last brought anything.
+    pub last_read: Time,
     queue: SendQueue,
     /// There is one while the connection has a link.
     requester: Option<(Requester, LinkId)>,
@@ -138,6 +146,7 @@ impl ClientSession {
             overlap: Overlap::default(),
             actions: VecDeque::new(),
             last_answer: Time::ZERO,
+            last_read: Time::ZERO,
             queue: SendQueue::default(),
             requester: None,
             backlog: Some(0),
@@ -158,17 +167,19 @@ impl ClientSession {
             overlap: self.overlap,
             backlog: self.backlog.and(Some(0)),
             callbacks: self.callbacks.as_ref().map(|callbacks| callbacks.anew().into()),
-            reconnection: self.reconnection.as_ref().map(|_| Box::default()),
+            reconnection: self.reconnection.as_ref().map(|it| it.anew().into()),
             ..Self::new(self.upgrade.named, self.terms)
         };
         child.upgrade.waiver = self.upgrade.waiver;
         if self.backlog.is_none() {
             (child.upgrade, child.estimates) = (self.upgrade.anew(), self.estimates.clone());
         }
-        if self.backlog.is_none() || self.is_disconnected() {
+        // The child would not learn when the parent has prepared a new connection.
+        if self.backlog.is_none() || self.is_disconnected() || self.is_holding_calls() {
             let cause = "an RDMA connection stays with the process that made it";
             child.fail(&mut None, RpcError::with(RPC_CANTSEND, libc::ENOTCONN).because(cause));
         }
+        child.set_notifying(self.is_notifying());
         child
     }
 
@@ -231,7 +242,8 @@ impl ClientSession {
         let (queued, beside) =
             (self.queue.last_xid(&self.calls.slots), self.calls.any_unanswered());
         let mark = self.overlap.next_mark(queued, one_way, asynchronous, beside);
-        mark.filter(|&(_, xid)| !self.is_mark_spent(xid))
+        // Nor is it known which call will come before one that is held.
+        mark.filter(|&(_, xid)| !self.is_mark_spent(xid) && !self.is_holding_calls())
     }
 
     #[inline]
@@ -315,13 +327,17 @@ impl ClientSession {
         self.failure.clone().unwrap_or_else(duplicate_xid).into()
     }
 
-    /// Tells whether a long call may be written to the stream as it is encoded, once the actions
-    /// have been performed. It cannot overtake a call on the link.
-    pub fn may_stream(&mut self, link: &mut LinkSlot, call: &Call) -> bool {
+    /// Must come before [`may_stream`](Self::may_stream), whose answer its actions may change.
+    pub fn prepare_to_stream(&mut self, link: &mut LinkSlot) {
         self.announce_overlap(link);
         if self.overlap.is_announced() && self.way() == Way::Stream && self.stream_has_room() {
             self.remind_of_overlap(self.calls.any_unanswered());
         }
+    }
+
+    /// Whether a long call may be written to the stream as it is encoded. It cannot overtake a call on
+    /// the link.
+    pub fn may_stream(&self, call: &Call) -> bool {
         let passes_link = || self.fence != Fence::Raised && self.is_idle();
         self.failure.is_none()
             && !call.idempotent
@@ -376,16 +392,26 @@ impl ClientSession {
     /// As a one-way call, so that it keeps its place among the others on any way.
     #[cold]
     fn send_overlap(&mut self, link: &mut LinkSlot) {
+        // A notification would wait for it to leave.
+        if self.is_holding_calls() && self.is_disconnected() {
+            return self.overlap.renew(false);
+        }
+        if let Some(index) = self.open_overlap(link) {
+            self.send_or_queue(link, self.calls.slots[index].call, index);
+            if self.is_holding_calls() {
+                self.send_queued(link);
+            }
+        }
+    }
+
+    /// Without the memory for it, the connection fails.
+    fn open_overlap(&mut self, link: &mut LinkSlot) -> Option<SlotIndex> {
         self.overlap.note_reminder(self.calls.now);
         let header = CallHeader { xid: control::OVERLAP_XID, procedure: Procedure::default() };
-        let call = Call::new(header, Expect::Batched);
-        match Message::copy_of(ControlCall::Overlap.write(header.xid).bytes()) {
-            Ok(message) => {
-                let index = self.calls.slots.open(call, message, Location::OnLink).0;
-                self.send_or_queue(link, call, index)
-            }
-            Err(error) => self.fail(link, RpcError::io(RPC_CANTSEND, &error)),
-        }
+        let call = Call { goes_first: true, ..Call::new(header, Expect::Batched) };
+        let message = Message::copy_of(ControlCall::Overlap.write(header.xid).bytes());
+        let message = message.map_err(|error| self.fail(link, RpcError::io(RPC_CANTSEND, &error)));
+        Some(self.calls.slots.open(call, message.ok()?, Location::OnLink).0)
     }
 
     #[inline(always)]
@@ -563,6 +589,7 @@ impl ClientSession {
 
     /// Handles a record from the stream.
     pub fn take_record(&mut self, link: &mut LinkSlot, record: Message) {
+        self.last_read = self.calls.now;
         let Some(xid) = record.xid().filter(|_| record.word(4) == Some(REPLY)) else {
             return self.take_streamed_callback(link, record);
         };
@@ -639,7 +666,7 @@ impl ClientSession {
         let offer = self.upgrade.connected(self.calls.now, &mut self.actions);
         let (first_credits, largest_chunk) = (offer.credits as usize, offer.largest_chunk as usize);
         let mut terms = Terms { first_credits, largest_chunk, ..self.terms };
-        (self.credits_owed, self.awaits_link) = (None, None);
+        self.credits_owed = None;
         match said {
             Some(PrivateData { upgrade: Some(Greeting { credits, .. }), receive_size, .. }) => {
                 terms.first_credits = credits as usize;
@@ -652,6 +679,7 @@ impl ClientSession {
         }
         self.requester = Some((Requester::new(&mut **link.insert(made), terms), offer.link));
         self.attend_to_reverse(link);
+        self.stop_awaiting_link(link);
         self.send_queued(link);
     }
 
@@ -677,7 +705,8 @@ impl ClientSession {
     fn leave(&mut self, link: &mut LinkSlot, index: SlotIndex) -> Outcome {
         let mut removed = self.calls.leave(index);
         if let Some(reconnection) = &mut self.reconnection {
-            reconnection.finish(&self.calls.slots[index], &mut removed);
+            let is_held = self.queue.holds(&self.calls.slots, index);
+            reconnection.finish(&self.calls.slots[index], is_held, &mut removed);
         }
         self.calls.slots[index].resend = None;
         if let Ok(reply) = &removed.outcome {

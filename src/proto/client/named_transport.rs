@@ -13,6 +13,21 @@ impl ClientSession {
         RpcError::with(status, errno).because(format!("RDMARPC_TRANSPORT={named}, but {reason}"))
     }
 
+    /// The link has been made. The calls that waited for it may be older than our knowledge of the
+    /// server, which must hear first that they overlap.
+    pub(super) fn stop_awaiting_link(&mut self, link: &mut LinkSlot) {
+        if self.awaits_link.take().is_some()
+            && self.calls.unanswered() > 1
+            && self.overlap.must_announce_first()
+        {
+            let Some(overlap) = self.open_overlap(link) else { return };
+            let waiting = self.queue.take_all(&mut self.calls.slots);
+            for index in [overlap].into_iter().chain(waiting) {
+                self.queue.push(&mut self.calls.slots, index);
+            }
+        }
+    }
+
     /// Must follow each step of an upgrade that may have been its last, and has made no link.
     pub(super) fn note_upgrade_step(&mut self, link: &mut LinkSlot) {
         let Some(made) = self.awaits_link.take_if(|_| !self.upgrade.is_under_way()) else { return };

@@ -1,7 +1,9 @@
 //! Going on over a new connection when the last has ended, for a program that has asked for that.
 
 use super::failover::may_have_run;
+use super::notifications::{ConnectionEvent, Notifications, not_connected};
 use super::pending::Removed;
+use super::silence::{DEFAULT_SILENCE, Silence};
 use super::{Action, ClientSession, Location, SlotIndex};
 use crate::abi::RPC_CANTSEND;
 use crate::abi::error::RpcError;
@@ -28,15 +30,28 @@ struct Outage {
     next_attempt: Option<Time>,
 }
 
-#[derive(Default)]
 pub struct Reconnection {
     /// The marks that follow from the calls that are sent again. Their first successors may have had them.
     spent_marks: FxHashSet<Xid>,
     outage: Option<Outage>,
     pause: Duration,
+    pub notifications: Notifications,
+    pub silence: Silence,
+}
+
+impl Default for Reconnection {
+    fn default() -> Self {
+        let (spent_marks, outage, pause, notifications) = Default::default();
+        Self { spent_marks, outage, pause, notifications, silence: Silence::new(DEFAULT_SILENCE) }
+    }
 }
 
 impl Reconnection {
+    /// For a forked child.
+    pub fn anew(&self) -> Self {
+        Self { silence: Silence::new(self.silence.limit), ..Self::default() }
+    }
+
     fn pause_after(&mut self, cause: RpcError, now: Time) {
         let cause = RpcError { status: RPC_CANTSEND, ..cause };
         self.outage = Some(Outage { cause, next_attempt: Some(now + self.pause) });
@@ -57,12 +72,19 @@ impl Reconnection {
 
     /// A call that has found no connection in its time has not run, and says so.
     #[inline(never)]
-    pub fn finish(&mut self, slot: &Slot, removed: &mut Removed) {
+    pub fn finish(&mut self, slot: &Slot, is_held: bool, removed: &mut Removed) {
         let was_sent = was_resent(slot);
         match (&self.outage, &removed.abandoned) {
             (Some(outage), Some(Location::Queued)) if !was_sent => {
                 removed.outcome = Err(outage.cause.clone().into())
             }
+            (None, Some(Location::Queued)) if is_held && !was_sent => {
+                let cause = "the program is still preparing the new connection";
+                let error = RpcError::with(RPC_CANTSEND, libc::EINPROGRESS).because(cause);
+                removed.outcome = Err(error.into())
+            }
+            // The program may yet refuse the connection.
+            _ if slot.call.goes_first => {}
             _ if removed.outcome.is_ok() => self.pause = Duration::ZERO,
             _ => {}
         }
@@ -93,6 +115,13 @@ impl ClientSession {
         if let Some(error) = failure {
             self.fail(link, error);
         }
+        if !reconnects && self.is_holding_calls() {
+            self.release_calls(link);
+        }
+    }
+
+    pub fn is_reconnecting(&self) -> bool {
+        self.reconnection.is_some()
     }
 
     /// Why there is no connection, if there is to be another.
@@ -129,7 +158,12 @@ impl ClientSession {
         let last = self.overlap.last_call();
         self.forget_server(self.upgrade.awaits_answer());
         self.actions.push_back(Action::Disconnected);
+        // That ends an attempt, as far as a one-way call is concerned.
+        if self.is_holding_calls() {
+            self.queue.drop_one_way(&mut self.calls.slots);
+        }
         let unsent = self.queue.take_all(&mut self.calls.slots);
+        self.hold_calls();
         for index in self.calls.in_order() {
             let slot = &mut self.calls.slots[index];
             if slot.location() != Some(Location::Queued) {
@@ -140,21 +174,35 @@ impl ClientSession {
             }
         }
         self.reconnection.get_or_insert_default().note_spent_marks(&self.calls.slots, last);
-        unsent.into_iter().for_each(|index| self.queue_call(index));
+        for index in unsent {
+            match self.calls.slots[index].call.goes_first {
+                true => self.refuse_queued(index, &not_connected()),
+                false => self.queue_call(index),
+            }
+        }
     }
 
-    /// When to try for a connection, if a call needs one. Not while a call is being written to the last.
+    /// When to tell the program of the next event, or else to try for a connection, if a call or the
+    /// program needs one. Not while a call is being written to the last.
     pub fn next_attempt(&self) -> Option<Time> {
-        let outage = self.reconnection.as_ref()?.outage.as_ref()?;
-        outage.next_attempt.filter(|_| !self.queue.is_empty() && !self.calls.is_held())
+        let Reconnection { notifications, outage, .. } = self.reconnection.as_deref()?;
+        if !notifications.are_done() {
+            return notifications.due();
+        }
+        outage.as_ref()?.next_attempt.filter(|_| !self.queue.is_empty() && !self.calls.is_held())
     }
 
     pub fn reconnect_if_due(&mut self) {
         if self.next_attempt().is_some_and(|due| due <= self.calls.now)
-            && let Some(outage) = self.reconnection.as_mut().and_then(|it| it.outage.as_mut())
+            && let Some(Reconnection { notifications, outage, .. }) =
+                self.reconnection.as_deref_mut()
         {
-            outage.next_attempt = None;
-            self.actions.push_back(Action::Reconnect);
+            if !notifications.are_done() {
+                self.actions.extend(notifications.begin());
+            } else if let Some(outage) = outage {
+                outage.next_attempt = None;
+                self.actions.push_back(Action::Reconnect);
+            }
         }
     }
 
@@ -166,6 +214,8 @@ impl ClientSession {
         self.queue.drop_one_way(&mut self.calls.slots);
         // An announcement of overlap may have been among them.
         self.overlap.renew(false);
+        self.notify(ConnectionEvent::Unreachable);
+        self.reconnect_if_due();
     }
 
     /// Whether a call waits behind one that expects a reply. Every unanswered call must be queued.
@@ -180,7 +230,9 @@ impl ClientSession {
         if let Some(reconnection) = &mut self.reconnection {
             reconnection.outage = None;
         }
-        self.backlog = self.backlog.and(Some(0));
+        (self.backlog, self.last_read) = (self.backlog.and(Some(0)), self.calls.now);
+        self.notify(ConnectionEvent::Reconnected);
+        self.reconnect_if_due();
         if let Some((made, terms)) = made {
             self.requester = Some((Requester::new(&mut **link.insert(made), terms), LinkId(0)));
             self.attend_to_reverse(link);

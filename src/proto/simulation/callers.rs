@@ -3,7 +3,7 @@
 use super::connect::Attempt;
 use super::coverage::Path;
 use super::departure::{HANDOVER_TIMEOUT, Stage};
-use super::scenario::{Plan, Scenario};
+use super::scenario::{Plan, Scenario, pick};
 use super::wire::{self, CLIENT};
 use super::world::World;
 use super::{content, destinations};
@@ -31,6 +31,7 @@ pub struct CallState {
     pub may_be_overlapped: bool,
     /// When its timeout should count from.
     pub timed_from: Time,
+    pub submitted_at: Time,
     pub watched: bool,
     pub timed_out: bool,
     /// The client's generation when it was submitted.
@@ -161,7 +162,7 @@ impl World {
     }
 
     /// False if the thread must wait for another.
-    fn begin(&mut self, plan: Plan) -> bool {
+    pub fn begin(&mut self, plan: Plan) -> bool {
         let (index, callers) = (self.calls.len(), &mut self.callers);
         let session = &mut self.client.session;
         session.overlap.has_own_xids = !self.scenario.marks;
@@ -214,6 +215,7 @@ impl World {
             could_announce: false,
             may_be_overlapped: mark.is_some() && (asynchronous || allowed),
             timed_from: self.now,
+            submitted_at: self.now,
             watched: false,
             timed_out: false,
             generation: 0,
@@ -290,14 +292,16 @@ impl World {
             && !session.is_disconnected()
             && self.scenario.named.is_some_and(|named| named != session.upgrade.transport());
         self.reached.note_if(self.calls[index].awaits_link, Path::QueuedForLink);
-        let streams = message.len() > 16 << 10
-            && !message.borrows()
-            && self.random.bool()
-            && self.client_event(|session, link| session.may_stream(link, &call));
+        let is_long = message.len() > 16 << 10 && !message.borrows() && self.random.bool();
+        if is_long {
+            self.client_event(|session, link| session.prepare_to_stream(link));
+        }
+        let streams = is_long && self.client.session.may_stream(&call);
         self.note_overlap();
         let state = &mut self.calls[index];
         (state.position, state.timed_from) = (Some(self.callers.submitted), self.now);
         state.could_announce = self.client.has_heard || self.client.remembers_server;
+        state.submitted_at = self.now;
         state.generation = self.reconnection.generation;
         let is_disconnected = self.client.session.is_disconnected();
         let has_way = is_disconnected || !self.reconnection.is_server_gone;
@@ -311,8 +315,14 @@ impl World {
             self.write_client_record(Record { pace: Pace::Now, ..Record::of(message) });
             self.client_event(|session, link| session.finish_streamed(link));
         } else {
-            self.client_event(|session, link| session.submit(link, call, message).map(drop))
-                .unwrap();
+            let goes_first = self.calls[index].plan.notification.is_some();
+            self.client_event(|session, link| {
+                let slot = session.submit(link, call, message).unwrap();
+                if goes_first {
+                    session.put_first(link, slot);
+                }
+            });
+            self.calls[index].is_withdrawn |= goes_first && is_disconnected;
         }
         if call.asynchronous {
             self.request_overlap();
@@ -320,7 +330,7 @@ impl World {
         self.reached.note_if(on_link && call.expect == Expect::Nothing, Path::OneWayOnLink);
         self.reached.note_if(on_link && call.expect == Expect::Batched, Path::BatchedOnLink);
         if call.is_one_way() {
-            let departed = self.has_departed(call.expect);
+            let departed = self.has_departed(index);
             return (!departed).then_some(Step::Departing(self.now + HANDOVER_TIMEOUT));
         }
         self.client.session.calls.watch(call.header.xid);
@@ -344,7 +354,7 @@ impl World {
                 Some(until)
             }
             Step::Departing(deadline) if self.is_link_behind(call.expect) => Some(deadline),
-            Step::Departing(_) if !self.has_departed(call.expect) => None,
+            Step::Departing(_) if !self.has_departed(*index) => None,
             _ => Some(self.now),
         }
     }
@@ -370,9 +380,14 @@ impl World {
                 let xid = self.calls[index].call.header.xid;
                 let waits = self.client.session.holds_programs_memory(xid);
                 self.reached.note_if(waits, Path::CancelWaited);
-                Some(Step::Cancelling(self.now + CANCEL_PATIENCE))
+                // The thread itself may be cancelled, which ends the wait.
+                let patience = pick(&mut self.random, &[CANCEL_PATIENCE, Duration::ZERO]);
+                Some(Step::Cancelling(self.now + patience))
             }
             Step::AwaitingReply => {
+                if self.client.session.calls.location(self.calls[index].call.header.xid).is_some() {
+                    self.note_overdue(index);
+                }
                 self.finish(index, true);
                 None
             }
@@ -380,7 +395,7 @@ impl World {
                 self.finish(index, until <= self.now);
                 None
             }
-            Step::Departing(_) if self.has_departed(self.calls[index].call.expect) => None,
+            Step::Departing(_) if self.has_departed(index) => None,
             Step::Departing(_) => {
                 self.give_up_handover();
                 Some(Step::Departing(self.now + HANDOVER_TIMEOUT))
@@ -415,7 +430,9 @@ impl World {
                 assert!(reply.to_vec() == content::reply(xid, reply_len), "reply {index} is wrong");
                 self.reached.note_if(!self.scenario.terms.extended, Path::StandardReply);
                 self.check_placement(index, &reply);
-                self.reconnection.failures.0 = 0;
+                if self.calls[index].plan.notification.is_none() {
+                    self.reconnection.failures.0 = 0;
+                }
             }
             Err(error) => self.check_failure(index, &error),
         }

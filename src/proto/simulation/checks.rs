@@ -89,8 +89,11 @@ impl World {
         self.reached.note_if(state.runs > 1, Path::RanAgain);
         self.reached.note_if(state.timed_out, Path::RanAfterTimeout);
 
-        let latest = self.handlers.latest.replace(state.position.unwrap());
-        assert!(latest < state.position, "call {index} runs after a later one");
+        if state.plan.notification.is_none() {
+            let latest = self.handlers.latest.replace(state.position.unwrap());
+            assert!(latest < state.position, "call {index} runs after a later one");
+        }
+        self.check_preparation(index);
 
         let running = self.handlers.running();
         assert!(running == 0 || self.server.session.workers, "handlers overlap without workers");
@@ -119,6 +122,7 @@ impl World {
             }
         }
         let cause = self.callers.have_overlapped
+            || self.scenario.notifies
             || self.calls.iter().any(|state| state.timed_out || state.may_be_overlapped);
         assert!(!told || cause, "a client that takes turns is thought to overlap");
     }
@@ -139,7 +143,7 @@ impl World {
     pub fn check_nobody_is_stuck(&self) {
         // Without a stream, only a timeout tells of a dead path.
         let is_cut = self.scenario.peer == Peer::Standard && self.wires.last().unwrap().lock().cut;
-        if is_cut || self.reconnection_timer().is_some() {
+        if is_cut || self.silence.vanished.is_some() || self.reconnection_timer().is_some() {
             return;
         }
         // Others wait for a callback while the call inside it waits for the named transport, or
@@ -148,6 +152,10 @@ impl World {
         let awaits_memory = self.server.session.is_short_of_memory(&self.server.link)
             && self.handlers.running() > 0;
         if (awaits_transport || awaits_memory) && self.callback_handlers.is_calling() {
+            return;
+        }
+        // So may the calls that are held for a notification.
+        if awaits_transport && self.client.session.is_holding_calls() {
             return;
         }
         for &index in &self.callers.unanswered {
@@ -180,6 +188,7 @@ impl World {
         assert!(self.callers.are_done(), "a caller never returned");
         assert!(self.handlers.are_done(), "a handler never got its buffer back");
         assert!(self.callback_handlers.are_done(), "a callback never returned");
+        self.check_nothing_is_untold();
         let standard = self.scenario.peer == Peer::Standard;
         let failed = self.client.session.has_failed();
         assert!(!failed || standard && self.disturbed, "the connection has failed");

@@ -87,6 +87,7 @@ impl World {
                 Action::CalledBack => self.callback_handlers.is_woken = true,
                 Action::Disconnected => self.note_disconnected(),
                 Action::Reconnect => self.begin_reconnecting(),
+                Action::Notify(event) => self.begin_notification(event),
                 Action::Upgraded => self.note_upgrade(),
                 Action::FailedOver => {
                     self.client.failed_over_at = Some(self.now);
@@ -195,6 +196,7 @@ impl World {
 
     pub fn note_server_record(&mut self, bytes: &[u8]) -> Message {
         let record = Message::copy_of(bytes).unwrap();
+        self.silence.heard = self.now;
         match (Notice::read(bytes), record.xid().unwrap()) {
             (Some(Notice::Lost(_)), _) => panic!("the server has forgotten a link"),
             (Some(Notice::Workers(workers)), _) => {
@@ -224,6 +226,7 @@ impl World {
         let woken = polls && wire.as_ref().is_some_and(|wire| wire.lock().ends[CLIENT].wakes());
         if woken {
             self.client_event(|session, link| session.poll_link(link));
+            self.silence.heard = self.silence.heard.max(self.client.session.last_answer);
         }
         woken
     }

@@ -41,6 +41,8 @@ paths! {
 
     Reconnected StandardReconnected ReconnectFailed NoConnectionInTime WaitedForConnection
     Interrupted RanAgain ResendsExhausted UpgradedAfterReconnection CallbackAfterReconnection
+    WentFirst ToldOfFailedAttempt ConnectionRefused LostWhilePreparing NotificationRetried
+    SilenceEndedConnection
 
     Placed PlacedInSegments StandardPlaced DestinationOutgrown DestinationTakenBack CancelWaited
     ArgumentsRead ArgumentsPlaced ArgumentsLeftUnread ArgumentsResent ArgumentsWithdrawn

@@ -26,8 +26,10 @@ impl World {
         link.is_some() && !session.has_handed_over(link, expect == Expect::Batched)
     }
 
-    pub fn has_departed(&self, expect: Expect) -> bool {
-        !self.is_link_behind(expect)
+    pub fn has_departed(&self, index: usize) -> bool {
+        let call = &self.calls[index];
+        !self.is_link_behind(call.call.expect)
+            && !(call.plan.notification.is_none() && self.client.session.holds_one_way())
             && !self.client.session.has_queued_one_way()
             && self.streams[CLIENT].backlog() == 0
     }
@@ -57,6 +59,7 @@ impl World {
                 let session = ClientSession::new(None, self.scenario.terms);
                 (self.client.session, self.client.link, self.attempt) = (session, None, None);
                 (self.callback_handlers, self.reconnection.is_attempting) = Default::default();
+                self.notifications.stop();
                 self.callers.stage = Stage::Left;
             }
             Stage::Closing(_) => {

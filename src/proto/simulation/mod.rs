@@ -18,14 +18,18 @@ mod coverage;
 mod departure;
 mod destinations;
 mod handlers;
+mod notifications;
 mod reconnection;
 mod scenario;
 mod server;
+mod silence;
 mod stream;
 mod wire;
 mod world;
 
+use crate::config::Transport;
 use coverage::{Coverage, Path};
+use scenario::{CallingBack, Scenario};
 use wire::{CLIENT, SERVER};
 use world::{Fault, World};
 
@@ -80,8 +84,14 @@ fn delays_alone_never_end_the_link() {
 #[test]
 fn each_fault_at_every_step_loses_and_repeats_nothing() {
     let mut coverage = Coverage::default();
-    let quick = (0..).filter(|&seed| !World::new(seed).scenario.bulk);
-    for seed in quick.take(if cfg!(miri) { 1 } else { 24 }) {
+    let quick = |is_wanted: fn(&Scenario) -> bool, count| {
+        let scenarios = (0..).map(|seed| (seed, World::new(seed).scenario));
+        let wanted = scenarios.filter(move |(_, scenario)| !scenario.bulk && is_wanted(scenario));
+        wanted.map(|(seed, _)| seed).take(if cfg!(miri) { 1 } else { count })
+    };
+    let calls_back =
+        |it: &Scenario| it.callbacks != CallingBack::Never && it.named == Some(Transport::Rdma);
+    for seed in quick(|_| true, 20).chain(quick(calls_back, 4)) {
         let restart = World::new(seed).scenario.reconnects.then_some(Fault::Restart);
         for step in (0..run(seed, &[], &mut coverage)).step_by(if cfg!(miri) { 100 } else { 1 }) {
             for fault in FAULTS.into_iter().chain(restart) {
@@ -100,7 +110,8 @@ fn faults_together_reach_every_path_and_lose_and_repeat_nothing() {
     for seed in seeds(15_000) {
         let faults = [(); 3].map(|()| (random.usize(..300), random.choice(FAULTS).unwrap()));
         let restarts = [(); 2].map(|()| (random.usize(..400), Fault::Restart));
-        run(seed, &[&faults[..], &restarts].concat(), &mut coverage);
+        let vanishing = [(random.usize(..600), Fault::Vanish)];
+        run(seed, &[&faults[..], &restarts, &vanishing].concat(), &mut coverage);
     }
     coverage.require(Path::ALL);
 }

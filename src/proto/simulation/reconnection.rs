@@ -7,6 +7,7 @@ use super::wire::{self, CLIENT, SERVER};
 use super::world::World;
 use crate::abi::error::RpcError;
 use crate::abi::{ClntStat, RPC_CANTRECV, RPC_CANTSEND};
+use crate::proto::client::ConnectionEvent;
 use crate::proto::server::ServerSession;
 use crate::sys::Time;
 use std::time::Duration;
@@ -39,15 +40,18 @@ impl World {
     }
 
     fn end_server_connection(&mut self) {
-        if std::mem::replace(&mut self.reconnection.is_server_gone, true) {
-            return;
+        if !self.reconnection.is_server_gone {
+            self.forget_server_connection();
+            self.streams[SERVER].abort(self.random.usize(..4));
         }
-        self.disturbed = true;
+    }
+
+    pub fn forget_server_connection(&mut self) {
+        (self.reconnection.is_server_gone, self.disturbed) = (true, true);
         self.reconnection.losses += 1;
         self.server.replace(ServerSession::new(self.scenario.terms.max_message), None);
         self.handlers = Handlers::default();
         self.callbacks.forget_callers();
-        self.streams[SERVER].abort(self.random.usize(..4));
     }
 
     /// Reads what a server that has gone had written, and then the end of the stream.
@@ -61,13 +65,17 @@ impl World {
 
     pub fn note_disconnected(&mut self) {
         assert!(self.scenario.reconnects, "nobody asked for another connection");
-        let has_cause =
-            self.reconnection.is_server_gone || !self.scenario.terms.extended && self.disturbed;
+        let is_refused = std::mem::take(&mut self.notifications.is_refusing);
+        let has_cause = self.reconnection.is_server_gone
+            || !self.scenario.terms.extended && self.disturbed
+            || is_refused
+            || self.is_silent_for_long();
         assert!(has_cause, "the client has ended a connection that worked");
         self.end_server_connection();
         self.reconnection.generation += 1;
         self.reconnection.losses += 1;
-        self.attempt = None;
+        (self.attempt, self.silence.vanished) = (None, None);
+        self.expect_notification(ConnectionEvent::Disconnected);
         self.streams.iter_mut().for_each(|stream| stream.clear());
         self.client.forget_connection();
         // The calls that are sent now cannot be marked any more.
@@ -77,6 +85,7 @@ impl World {
     }
 
     pub fn begin_reconnecting(&mut self) {
+        self.check_nothing_is_untold();
         let Reconnection { is_attempting, failures: (count, last), .. } = &mut self.reconnection;
         assert!(!std::mem::replace(is_attempting, true), "it reconnects twice at once");
         assert!(*count < 2 || self.now - *last >= SHORTEST_PAUSE, "it reconnects without a pause");
@@ -95,6 +104,7 @@ impl World {
             let Reconnection { is_attempting, losses, failures, .. } = &mut self.reconnection;
             (*is_attempting, *losses, *failures) = (false, *losses + 1, (failures.0 + 1, self.now));
             self.reached.note(Path::ReconnectFailed);
+            self.expect_notification(ConnectionEvent::Unreachable);
             let refused = RpcError::with(RPC_CANTSEND, libc::ECONNREFUSED);
             self.client_event(|session, _| session.reconnect_failed(refused));
         } else {
@@ -119,6 +129,8 @@ impl World {
             self.wires.push(wire);
             (near, terms)
         });
+        self.silence.heard = self.now;
+        self.expect_notification(ConnectionEvent::Reconnected);
         self.client_event(|session, link| session.reconnected(link, made));
     }
 
@@ -138,14 +150,17 @@ impl World {
     pub fn check_interruption(&mut self, index: usize, error: &RpcError) {
         let call = &mut self.calls[index];
         if error.status == RPC_CANTSEND {
-            assert!(call.timed_out, "call {index} stops trying before its timeout");
+            let is_bound = call.plan.notification.is_some();
+            assert!(call.timed_out || is_bound, "call {index} stops trying before its timeout");
             assert_eq!(call.runs, 0, "call {index} is said not to have run");
             call.is_withdrawn = true;
             return self.reached.note(Path::NoConnectionInTime);
         }
         assert_eq!(error.status, RPC_CANTRECV);
-        let (ended, idempotent) =
-            (self.reconnection.generation - call.generation, call.call.idempotent);
+        let (ended, idempotent) = (
+            self.reconnection.generation - call.generation,
+            call.call.idempotent && call.plan.notification.is_none(),
+        );
         let tries = if idempotent { MOST_CONNECTIONS } else { 1 };
         assert!(ended >= tries, "call {index} fails after {ended} connections: {error:?}");
         self.reached.note(if idempotent { Path::ResendsExhausted } else { Path::Interrupted });

@@ -73,6 +73,8 @@ pub struct Plan {
     pub reply_len: usize,
     pub answer: Answer,
     pub idempotent: bool,
+    /// The generation of the connection whose notification makes it.
+    pub notification: Option<usize>,
     /// How long a destination it names, if any.
     pub room: usize,
     /// Whether its handler starts before its Read chunks have been read.
@@ -129,6 +131,9 @@ pub struct Scenario {
     pub handles: u32,
     /// Whether the client makes a new connection when the last has ended.
     pub reconnects: bool,
+    /// If so, whether the program is told of that, and whether a silent connection is given up.
+    pub notifies: bool,
+    pub heeds_silence: bool,
     /// Whether the programs name their own memory for large items.
     pub places: bool,
     pub terms: Terms,
@@ -160,6 +165,7 @@ impl Scenario {
         if standard {
             terms = Terms { extended: false, first_credits: 1, largest_chunk: 64 << 10, ..terms };
         }
+        let reconnects = random.u8(..3) == 0;
         let mut scenario = Self {
             peer,
             named: named.filter(|_| !standard),
@@ -183,7 +189,9 @@ impl Scenario {
             },
             serving_threads: pick(random, &[1, 8]),
             handles: pick(random, &[1, 1, 2]),
-            reconnects: random.u8(..4) == 0,
+            reconnects,
+            notifies: reconnects && random.bool(),
+            heeds_silence: reconnects && random.bool(),
             places: random.u8(..3) == 0,
             terms,
             most_receives: pick(random, &[4, 6, 64]),
@@ -228,7 +236,7 @@ impl Scenario {
         }
     }
 
-    /// A call that a callback makes, and waits for.
+    /// A call that a callback or a notification makes, and waits for.
     pub fn plan_inside_callback(&self, random: &mut Rng) -> Plan {
         let (expect, plan) =
             (Expect::Reply(Duration::from_secs(100)), self.plan(random, false, false));
@@ -274,6 +282,7 @@ impl Scenario {
             reply_len: self.length(random),
             answer,
             idempotent: self.reconnects && random.bool(),
+            notification: None,
             room,
             on_demand: self.places && random.bool(),
             callbacks: 0,

@@ -82,6 +82,12 @@ impl Stream {
         self.closed = true;
     }
 
+    /// The path drops what has not arrived.
+    pub fn lose_unread(&mut self) {
+        self.unwritten.clear();
+        self.socket.truncate(self.arrived);
+    }
+
     /// For another connection.
     pub fn clear(&mut self) {
         *self = Self::new(self.capacity);

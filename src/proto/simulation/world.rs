@@ -8,9 +8,11 @@ use super::client::Client;
 use super::connect::Attempt;
 use super::coverage::Reached;
 use super::handlers::Handlers;
+use super::notifications::Notifications;
 use super::reconnection::Reconnection;
 use super::scenario::{CallingBack, LARGEST_REPLY, Peer, Scenario, pick};
 use super::server::Server;
+use super::silence::Silence;
 use super::stream::Stream;
 use super::wire::{self, CLIENT, Pinned, SERVER, Wire};
 use crate::proto::Ends;
@@ -38,6 +40,8 @@ pub enum Fault {
     ToggleWorkers,
     /// The server's process ends, and another takes its place, if the client reconnects.
     Restart,
+    /// The same, but the client is told nothing.
+    Vanish,
 }
 
 pub struct World {
@@ -51,6 +55,8 @@ pub struct World {
     pub callbacks: Callbacks,
     pub callback_handlers: CallbackHandlers,
     pub reconnection: Reconnection,
+    pub notifications: Notifications,
+    pub silence: Silence,
     /// The calls that have been begun, in that order.
     pub calls: Vec<CallState>,
     /// By the side that writes.
@@ -67,7 +73,7 @@ pub struct World {
 }
 
 /// Each returns false if it has nothing to do.
-const ACTORS: [fn(&mut World) -> bool; 24] = [
+const ACTORS: [fn(&mut World) -> bool; 25] = [
     World::begin_call,
     World::advance_caller,
     World::poll_client_link,
@@ -87,6 +93,7 @@ const ACTORS: [fn(&mut World) -> bool; 24] = [
     |world| world.wires.iter().any(|wire| wire.lock().acknowledge(CLIENT)),
     |world| world.wires.iter().any(|wire| wire.lock().acknowledge(SERVER)),
     World::advance_reconnection,
+    World::advance_notification,
     World::make_callback,
     World::finish_callbacks,
     World::start_callback,
@@ -125,6 +132,8 @@ impl World {
             callbacks: Callbacks::default(),
             callback_handlers: CallbackHandlers::default(),
             reconnection: Reconnection::default(),
+            notifications: Notifications::default(),
+            silence: Silence::default(),
             calls: Vec::new(),
             streams: [(); 2].map(|()| Stream::new(pick(&mut random, &[1, 16 << 10, 256 << 10]))),
             attempt: None,
@@ -141,6 +150,11 @@ impl World {
         }
         if world.scenario.reconnects {
             world.client.session.set_reconnecting(&mut world.client.link, true);
+            world.client.session.set_notifying(world.scenario.notifies);
+            world.callers.has_requested_overlap |= world.scenario.notifies;
+            if !world.scenario.heeds_silence {
+                world.client.session.set_silence_limit(Duration::ZERO);
+            }
         }
         if world.scenario.callbacks == CallingBack::Never {
             world.pace[ACTORS.len() - CALLBACK_ACTORS..].fill(0);
@@ -174,11 +188,11 @@ impl World {
         ];
         let next = timers.into_iter().flatten().min();
         self.now = next.unwrap_or(self.now).max(self.now);
-        next.is_some()
+        next.is_some() || self.probe_connection()
     }
 
     pub fn inject(&mut self, fault: Fault) {
-        self.disturbed |= !matches!(fault, Fault::ToggleWorkers | Fault::Restart);
+        self.disturbed |= !matches!(fault, Fault::ToggleWorkers | Fault::Restart | Fault::Vanish);
         match (fault, self.wires.last()) {
             (Fault::Cut, Some(wire)) => wire.lock().cut = true,
             (Fault::Break(side), Some(wire)) => wire.lock().ends[side].die(),
@@ -189,7 +203,8 @@ impl World {
             (Fault::ToggleWorkers, _) if self.scenario.callbacks == CallingBack::InOneWorker => {}
             (Fault::ToggleWorkers, _) => self.server.toggle_workers(),
             (Fault::Restart, _) if self.scenario.reconnects => self.restart_server(),
-            (Fault::Restart, _) => {}
+            (Fault::Vanish, _) if self.scenario.heeds_silence => self.make_server_vanish(),
+            (Fault::Restart | Fault::Vanish, _) => {}
         }
     }
 

@@ -2,23 +2,25 @@
 
 use super::departure::{Departure, send_timeout};
 use super::long_call::LongCall;
-use super::reconnect::{self, Target};
 use super::transports::Transports;
 use super::turns::{Turn, Turns};
 use super::waiters::{Guard, Waiters};
-use super::{Calls, Channel, Encode, Marking, destination};
+use super::{
+    Calls, Channel, Encode, Marking, Observer, ServerName, Target, destination, reconnect,
+};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTSEND, RPC_TIMEDOUT, Xdr};
 use crate::config::{Transport, config};
 use crate::message::{Encoder, Message};
 use crate::pool;
 use crate::proto::Ends;
-use crate::proto::client::{Call, ClientSession, Expect, Outcome};
+use crate::proto::client::{Call, ClientSession, Expect, HandleId, Outcome, SlotIndex};
 use crate::runtime::spin;
 use crate::runtime::stream::{Outbox, STALL};
 use crate::stats;
 use crate::sys::limits::Descriptors;
 use crate::sys::{self, Time, inherited_mutex, socket::Borrowed};
+use socket2::SockAddr;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{Shutdown, SocketAddr};
@@ -142,11 +144,45 @@ impl SharedConnection {
         Ok(Self { connection: connection.into(), send_size: 0 })
     }
 
+    fn change<T>(&self, change: impl FnOnce(&mut Transports) -> T) -> T {
+        let mut shared = self.connection.waiters.lock_now();
+        let result = change(&mut shared.source);
+        self.connection.waiters.publish(&mut shared);
+        result
+    }
+
     /// Has it go on with a new connection to `target` whenever the last has ended, or no longer.
     pub fn set_target(&self, target: Option<Target>) {
-        let mut shared = self.connection.waiters.lock_now();
-        shared.source.set_target(target);
-        self.connection.waiters.publish(&mut shared);
+        self.change(|source| match target {
+            Some(target) => source.start_reconnecting(target),
+            None => source.stop_reconnecting(),
+        })
+    }
+
+    /// These three need a target.
+    pub fn redirect(&self, name: ServerName) {
+        self.change(|source| source.redirect(name))
+    }
+
+    pub fn set_silence(&self, limit: Duration) {
+        self.change(|source| source.set_silence(limit))
+    }
+
+    /// Returns when the observer that `handle` had is no longer being told anything.
+    pub fn set_observer(&self, handle: HandleId, new: Option<Observer>) {
+        if let Some(old) = self.change(|source| source.set_observer(handle, new)) {
+            old.stop();
+        }
+    }
+
+    /// The server's address, if it has had a target.
+    pub fn server(&self) -> Option<SockAddr> {
+        self.connection.waiters.lock().source.server()
+    }
+
+    /// Whether this thread is telling the observers of an event.
+    pub fn is_in_notification(&self) -> bool {
+        self.connection.waiters.lock().source.is_in_notification()
     }
 
     /// Must come before each call that has a target. False if it will be made on a new connection.
@@ -210,9 +246,10 @@ impl Channel for SharedConnection {
 }
 
 impl SharedConnection {
-    /// Must be held around each one-way call.
+    /// Must be held around each one-way call. The call that has it may be waiting for a notification.
     pub fn take_one_way_turn(&self) -> Option<Turn<'_>> {
-        self.connection.one_way.take()
+        let turns = &self.connection.one_way;
+        turns.try_take().or_else(|| if self.is_in_notification() { None } else { turns.take() })
     }
 
     /// Encodes and sends a call. If it `waits` and the call expects a reply, returns the outcome.
@@ -270,9 +307,8 @@ impl SharedConnection {
             #[inline(always)]
             |session, link| session.submit(link, call, message),
         );
-        // The credit that it lacks may have come, and its caller may not be back for a while.
-        if shared.source.session.has_queued() && !shared.has_leader() {
-            shared.drain();
+        if shared.source.session.has_queued() {
+            Connection::attend_to_queue(shared, submitted.as_ref().ok().copied());
         }
         if waits && let Ok(slot) = submitted {
             return connection.waiters.await_slot(shared, slot);
@@ -288,6 +324,18 @@ impl SharedConnection {
 }
 
 impl Connection {
+    /// The call in `slot` may have been queued.
+    #[cold]
+    fn attend_to_queue(shared: &mut Guard<Transports>, slot: Option<SlotIndex>) {
+        if let Some(slot) = slot.filter(|_| shared.source.is_in_notification()) {
+            shared.source.event(|session, link| session.put_first(link, slot));
+        }
+        // The credit that it lacks may have come, and its caller may not be back for a while.
+        if !shared.has_leader() {
+            shared.drain();
+        }
+    }
+
     /// What calls do by the clock.
     #[cold]
     fn keep_up(&self, shared: &mut Guard<Transports>) {
@@ -329,6 +377,10 @@ impl Connection {
             false if call.is_one_way() => session.lacks_transport(RPC_CANTSEND, libc::EAGAIN),
             false => session.lacks_transport(RPC_TIMEDOUT, 0),
         };
+        if session.upgrade.is_under_way() {
+            shared.source.event(|session, link| session.note_waited_in_vain(link, began));
+            self.waiters.publish(shared);
+        }
         Err(error.into())
     }
 
@@ -360,7 +412,8 @@ impl Connection {
     ) -> Result<(), RpcError> {
         let departure = Departure::default();
         let stuck = |source: &mut Transports| {
-            let is_queued = source.session.has_queued_one_way();
+            let is_held = source.session.holds_one_way() && !source.is_in_notification();
+            let is_queued = is_held || source.session.has_queued_one_way();
             departure.next_look(source, is_queued)
         };
         self.await_handover(shared, expect == Expect::Batched)

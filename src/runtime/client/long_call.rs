@@ -74,9 +74,8 @@ impl<'a> LongCall<'a> {
             return false;
         }
         let mut shared = self.shared.connection.waiters.lock_now();
-        if shared.source.event(|session, link| session.may_stream(link, &self.call))
-            && record.open()
-        {
+        shared.source.event(|session, link| session.prepare_to_stream(link));
+        if shared.source.session.may_stream(&self.call) && record.open() {
             is_streamed.set(true);
             shared.source.session.submit_streamed(&self.call);
         }

@@ -5,6 +5,7 @@
 
 mod any_channel;
 mod backchannel;
+mod background;
 mod callbacks;
 mod completions;
 mod connection;
@@ -14,9 +15,12 @@ mod departure;
 pub mod destination;
 mod event_fd;
 mod long_call;
+mod observer;
 mod raw;
 mod reconnect;
 mod rsocket;
+mod socket_settings;
+mod target;
 mod transports;
 mod turns;
 mod upgrade;
@@ -27,9 +31,10 @@ pub use backchannel::Backchannel;
 pub use callbacks::Callback;
 pub use connection::{DEFAULT_LARGEST_REPLY, SharedConnection};
 pub use datagram::Datagram;
+pub use observer::Observer;
 pub use raw::Raw;
-pub use reconnect::Target;
 pub use rsocket::OverRsocket;
+pub use target::{Port, ServerName, Target};
 pub use turns::{TimedOut, Turn, Turns};
 
 use crate::abi::error::RpcError;

@@ -1,34 +1,17 @@
-//! Finding a server again, and connecting to it.
-//!
-//! Asking rpcbind blocks, and an asynchronous call must not, so each attempt has a thread of its own.
+//! Making a new connection to a server. That blocks, so each attempt has a thread of its own.
 
+use super::socket_settings::SocketSettings;
+use super::target::{TIMEOUT, Target};
 use crate::abi::RPC_CANTSEND;
 use crate::abi::error::RpcError;
 use crate::fabric::{Link, verbs};
 use crate::proto::rpcrdma::Terms;
-use crate::rpcbind::socket::{self, Kind};
-use crate::rpcbind::{Service, lookup, reserved};
-use crate::sys::sync::Mutex;
-use crate::sys::{self, Descriptor};
-use rustix::event::{EventfdFlags, eventfd};
+use crate::sys;
 use socket2::{SockAddr, Socket};
-use std::ffi::CString;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-/// For rpcbind's answer, and then for the server's.
-const TIMEOUT: Duration = Duration::from_secs(5);
-
-/// A server.
-#[derive(Clone)]
-pub struct Target {
-    pub address: SockAddr,
-    /// What rpcbind was asked for, if that is how the port was found.
-    pub service: Option<Service>,
-}
+use std::time::Instant;
 
 pub enum Connected {
     Stream(Socket),
@@ -65,64 +48,19 @@ pub fn connect_standard(
     }
 }
 
-impl Target {
-    /// Where it now takes sockets of this style.
-    pub fn locate(&self, style: libc::c_int) -> io::Result<SockAddr> {
-        let kind = Kind::new(self.address.family().into(), style);
-        let (Some(service), Some(server), Some(netid)) =
-            (self.service, self.address.as_socket(), kind.netid())
-        else {
-            return Ok(self.address.clone());
-        };
-        let host = CString::new(server.ip().to_string())?;
-        let found = lookup::find(service, netid, kind, &host, TIMEOUT);
-        found.map_err(|_| io::Error::new(io::ErrorKind::ConnectionRefused, "rpcbind gives no port"))
-    }
-
-    fn connect(&self, is_standard: bool) -> io::Result<Connected> {
-        if let Some(server) = self.address.as_socket().filter(|_| is_standard) {
-            let (link, terms) = connect_standard(server, Instant::now() + TIMEOUT)?;
-            return Ok(Connected::Standard(link, terms));
+/// Also tells where the server was found. A standard one needs no socket, and so no `settings`.
+pub fn connect(
+    target: &Target,
+    settings: Option<&SocketSettings>,
+) -> io::Result<(Connected, SockAddr)> {
+    target.try_each(libc::SOCK_STREAM, |server| {
+        let deadline = Instant::now() + TIMEOUT;
+        if let Some(settings) = settings {
+            return settings.connect(server, deadline).map(Connected::Stream);
         }
-        let server = self.locate(libc::SOCK_STREAM)?;
-        let kind = Kind::new(server.family().into(), libc::SOCK_STREAM);
-        let stream = kind.open(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?;
-        reserved::bind_if_allowed(&stream, kind.family);
-        // Only TCP has the option.
-        let _ = stream.set_tcp_nodelay(true);
-        socket::connect_nonblocking(&stream, &server, Some(Instant::now() + TIMEOUT))?;
-        Ok(Connected::Stream(stream))
-    }
-}
-
-struct Shared {
-    outcome: Mutex<Option<io::Result<Connected>>>,
-    done: Descriptor,
-}
-
-pub struct Attempt(Arc<Shared>);
-
-impl Attempt {
-    pub fn start(target: Target, is_standard: bool) -> io::Result<Self> {
-        let done = Descriptor::new(eventfd(0, EventfdFlags::CLOEXEC)?)?;
-        let shared = Arc::new(Shared { outcome: Mutex::default(), done });
-        let attempt = Self(shared.clone());
-        sys::thread::spawn("rdmarpc-connect", move || {
-            let outcome = target.connect(is_standard);
-            *shared.outcome.lock() = Some(outcome);
-            let _ = shared.done.get().map(|done| rustix::io::write(&*done, &1u64.to_ne_bytes()));
-        })?;
-        Ok(attempt)
-    }
-
-    /// It is readable once there is an outcome.
-    pub fn descriptor(&self) -> RawFd {
-        self.0.done.number()
-    }
-
-    pub fn outcome(&self) -> Option<io::Result<Connected>> {
-        self.0.outcome.lock().take()
-    }
+        let server = server.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
+        connect_standard(server, deadline).map(|(link, terms)| Connected::Standard(link, terms))
+    })
 }
 
 /// Makes `fd` the new stream, with the flags that the program has given it.

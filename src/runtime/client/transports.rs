@@ -1,10 +1,10 @@
 //! A client connection's stream and link: it performs its session's actions, and brings it events.
 
+mod recovery;
 mod socket_watch;
 
-use super::connection::{ENCODING_NAP, inode_of, note_new_socket};
+use super::connection::{ENCODING_NAP, inode_of};
 use super::departure::Departure;
-use super::reconnect::{self, Attempt, Connected, Target};
 use super::upgrade::{self, Connecting};
 use super::waiters::{Guard, Interests, Source, Waiters};
 use crate::abi::error::RpcError;
@@ -29,10 +29,10 @@ use crate::wire::rpc::Xid;
 use crate::wire::upgrade::Offer;
 use crate::{log, sys};
 use libc::{POLLIN, POLLOUT, pollfd};
+use recovery::Recovery;
 use std::collections::VecDeque;
 use std::ffi::CStr;
 use std::io;
-use std::net::Shutdown;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,12 +45,6 @@ const FLUSH_INTERVAL: Duration = Duration::from_millis(1);
 /// These give up on a dead path about as soon as an InfiniBand device does.
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 const PROBE_PATIENCE: u32 = 6;
-
-#[expect(clippy::large_enum_variant, reason = "it is kept in a box")]
-enum Connector {
-    Link(Connecting),
-    Anew(Attempt),
-}
 
 /// Stands for descriptors that have kept their numbers, and may have become other files.
 struct Replaced;
@@ -74,7 +68,7 @@ pub struct Transports {
     pub link: LinkSlot,
     /// A standard server has none.
     stream: Option<Box<Stream>>,
-    connector: Option<Box<Connector>>,
+    connector: Option<Box<Connecting>>,
     closed: Vec<Box<dyn Send>>,
     had_link: bool,
     /// That of the latest link over verbs. If there is to be another, it has failed.
@@ -87,8 +81,8 @@ pub struct Transports {
     pub inherited: bool,
     /// The process's count of them, when a mark was last chosen.
     pub forks: u32,
-    /// The server to reconnect to, and when the connection was last checked.
-    target: Option<Box<(Target, Time)>>,
+    /// There is this once the program has asked for reconnection.
+    recovery: Option<Box<Recovery>>,
     /// Tells a connection from those that it has replaced.
     pub generation: u64,
     /// Threads that wait for a callback while others read.
@@ -118,7 +112,7 @@ impl Transports {
 
     pub fn on_link(session: Box<ClientSession>, link: LinkSlot) -> Self {
         let (stream, connector, closed, had_link, last_path, row, inherited) = Default::default();
-        let (target, generation, listeners) = Default::default();
+        let (recovery, generation, listeners) = Default::default();
         let mut transports = Self {
             session,
             link,
@@ -133,7 +127,7 @@ impl Transports {
             next_keepalive: Time::ZERO,
             inherited,
             forks: 0,
-            target,
+            recovery,
             generation,
             listeners,
         };
@@ -157,7 +151,7 @@ impl Transports {
             self.follow_socket();
         }
         if reads {
-            self.advance_connector();
+            self.advance();
         }
         let fd = self.stream.as_ref().filter(|_| self.link.is_none())?.outbox.fd();
         self.event(|session, _| session.prepare(call, || ends_of(fd)))
@@ -208,14 +202,9 @@ impl Transports {
                 }
                 Action::Disconnected => self.disconnect(),
                 Action::Reconnect => self.reconnect(),
+                Action::Notify(event) => self.notify(event),
             }
         }
-    }
-
-    pub fn set_target(&mut self, target: Option<Target>) {
-        let reconnects = target.is_some();
-        self.target = target.map(|target| (target, Time::ZERO).into());
-        self.event(|session, link| session.set_reconnecting(link, reconnects));
     }
 
     /// The last handle has gone. A thread that still has the connection can no longer reach its socket.
@@ -224,15 +213,7 @@ impl Transports {
             stream.outbox.close();
         }
         self.generation += 1;
-    }
-
-    fn disconnect(&mut self) {
-        log::info!("client of {}: disconnected", self.session.upgrade.ends.peer_name());
-        self.forget_stream();
-        if let Some(stream) = &self.stream {
-            // That wakes a leader.
-            let _ = sys::socket::Borrowed::new(stream.outbox.fd()).shutdown(Shutdown::Both);
-        }
+        self.closed.extend(self.recovery.take().map(|recovery| recovery as _));
     }
 
     /// Drops all that was on its way to the last server, or from it.
@@ -244,41 +225,6 @@ impl Transports {
             stream.unwritten.clear();
             stream.inbox = Inbox::new(config().max_message);
         }
-    }
-
-    fn reconnect(&mut self) {
-        let Some((target, _)) = self.target.as_deref() else { return };
-        match Attempt::start(target.clone(), self.stream.is_none()) {
-            Ok(attempt) => self.connector = Some(Connector::Anew(attempt).into()),
-            Err(error) => self.session.reconnect_failed(reconnect::failure(error)),
-        }
-    }
-
-    fn finish_reconnecting(&mut self, outcome: io::Result<Connected>) {
-        self.closed.extend(self.connector.take().map(|connector| connector as _));
-        let made = outcome.and_then(|connected| match (connected, self.stream.as_deref_mut()) {
-            (Connected::Standard(link, terms), _) => Ok(Some((link, terms))),
-            (Connected::Stream(new), Some(Stream { outbox, inode, .. }))
-                if self.session.is_disconnected() =>
-            {
-                reconnect::replace_socket(outbox.fd(), &new)?;
-                note_new_socket(outbox.fd());
-                *inode = inode_of(outbox.fd());
-                outbox.reopen();
-                Ok(None)
-            }
-            _ => Ok(None),
-        });
-        match made {
-            _ if !self.session.is_disconnected() => {}
-            Ok(made) => {
-                stats::RECONNECTIONS.add(1);
-                self.inherited = false;
-                self.session.reconnected(&mut self.link, made)
-            }
-            Err(error) => self.session.reconnect_failed(reconnect::failure(error)),
-        }
-        self.perform();
     }
 
     /// If so any thread may read it, since the end wakes a leader too.
@@ -376,6 +322,7 @@ impl Transports {
         });
         stream.next_read = session.calls.now + STREAM_INTERVAL;
         if !any && matches!(read, Ok(true)) {
+            session.last_read = session.calls.now;
             session.calls.note_progress();
         }
         read
@@ -394,7 +341,7 @@ impl Transports {
         let (fd, ends) = (stream.outbox.fd(), self.session.upgrade.ends);
         stream.protection = upgrade::is_checked(offer).then(|| Protection::of(fd));
         match Connecting::start(fd, ends, offer, self.last_path) {
-            Ok(connecting) => self.connector = Some(Connector::Link(connecting).into()),
+            Ok(connecting) => self.connector = Some(connecting.into()),
             Err(error) => self.session.connect_failed(error.to_string(), false),
         }
     }
@@ -440,20 +387,22 @@ impl Transports {
         found
     }
 
+    /// Takes up what has become of an attempt at a link, or of work in the background. Only for a
+    /// thread that may read.
+    #[inline]
+    fn advance(&mut self) {
+        if self.recovery.is_some() {
+            self.advance_recovery();
+        }
+        self.advance_connector();
+    }
+
     fn advance_connector(&mut self) {
         let Some(connector) = self.connector.as_deref_mut() else { return };
         let mut one_way_path = None;
         let made = match connector {
-            Connector::Anew(attempt) => {
-                if let Some(outcome) = attempt.outcome() {
-                    self.finish_reconnecting(outcome);
-                }
-                return;
-            }
-            Connector::Link(Connecting::Shm(connector)) => {
-                connector.advance().map(|it| it.map(|link| (link, None)))
-            }
-            Connector::Link(Connecting::Verbs(connector)) => {
+            Connecting::Shm(connector) => connector.advance().map(|it| it.map(|link| (link, None))),
+            Connecting::Verbs(connector) => {
                 self.closed.push(Box::new(Replaced));
                 let made = connector.advance();
                 one_way_path = connector.one_way_path();
@@ -536,8 +485,14 @@ impl Inherit for Transports {
         if intact {
             std::mem::swap(&mut new.stream, &mut self.stream);
         }
-        (new.target, new.generation) = (self.target.clone(), self.generation + 1);
+        new.recovery = self.recovery.as_ref().map(|recovery| recovery.for_child().into());
+        new.generation = self.generation + 1;
         replace_inherited(self, new, intact);
+        // The socket may be a connection that the parent goes on with.
+        if self.session.is_disconnected() {
+            self.session.actions.retain(|action| !matches!(action, Action::Disconnected));
+            self.forget_stream();
+        }
         self.perform();
     }
 }
@@ -565,13 +520,15 @@ impl Source for Transports {
                     && stream.next_read + CALLBACK_INTERVAL <= calls.now
             }
         };
-        if self.link.is_none() || self.stream.as_deref().is_some_and(is_due) {
+        if self.link.is_none()
+            || self.stream.as_deref().is_some_and(is_due)
+            || self.session.is_holding_calls()
+        {
             self.flush();
             found |= self.read_stream();
             // Other threads do this when they wake.
             if config().polling == Polling::Always {
-                self.event(|session, _| session.reconnect_if_due());
-                self.advance_connector();
+                self.advance();
             }
         }
         self.event(|_, _| ());
@@ -606,20 +563,24 @@ impl Source for Transports {
             self.event(|session, link| session.fail_over(link, &error.to_string()));
         }
         let (connecting, timer) = match self.connector.as_deref() {
-            Some(Connector::Link(Connecting::Shm(connector))) => {
-                (vec![connector.descriptor()], None)
-            }
-            Some(Connector::Link(Connecting::Verbs(connector))) => {
+            Some(Connecting::Shm(connector)) => (vec![connector.descriptor()], None),
+            Some(Connecting::Verbs(connector)) => {
                 (connector.descriptors().collect(), connector.timer())
             }
-            Some(Connector::Anew(attempt)) => (vec![attempt.descriptor()], None),
             // The thread that is writing a call will begin the attempt, and may not stay for it.
             None if self.session.is_disconnected() && self.session.calls.is_held() => {
                 (Vec::new(), Some(self.session.calls.now + ENCODING_NAP))
             }
-            None => (Vec::new(), self.session.next_attempt()),
+            None => (Vec::new(), None),
         };
-        let fds = self.link.iter().flat_map(|link| link.descriptors()).chain(connecting);
+        let background = self.recovery.as_ref().and_then(|recovery| recovery.descriptor());
+        let timer = timer.into_iter().chain(self.session.next_attempt());
+        let fds = self
+            .link
+            .iter()
+            .flat_map(|link| link.descriptors())
+            .chain(connecting)
+            .chain(background);
         let events = if self.backlog() > 0 { POLLIN | POLLOUT } else { POLLIN };
         let stream = self.stream.as_ref().filter(|_| !self.session.is_disconnected());
         let stream = stream.map_or(-1, |stream| stream.outbox.fd());
@@ -639,8 +600,8 @@ impl Source for Transports {
             self.read_stream();
             self.flush();
         }
-        self.event(|session, _| session.reconnect_if_due());
-        self.advance_connector();
+        self.advance();
+        self.event(|_, _| ());
     }
 
     #[inline]
@@ -663,6 +624,7 @@ impl Source for Transports {
         let is_copy = shared.source.session.is_whole_on_link(xid);
         let departure = if is_copy { Departure::of_copy() } else { Departure::default() };
         waiters.wait_while(shared, |source| {
+            source.note_overdue(xid);
             let is_queued = source.event(|session, link| session.move_overdue(link, xid))?;
             if !is_queued {
                 departure.set_end(|| source.end_of(xid));
@@ -670,6 +632,15 @@ impl Source for Transports {
             departure.next_look(source, is_queued)
         })?;
         Ok(departure.was_delayed())
+    }
+
+    fn note_overdue(&mut self, xid: Xid) {
+        self.event(|session, link| session.note_overdue(link, xid));
+    }
+
+    #[inline]
+    fn is_observed(&self) -> bool {
+        self.session.is_notifying()
     }
 
     fn holds_programs_memory(&self, xid: Xid) -> bool {

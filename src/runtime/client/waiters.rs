@@ -82,6 +82,14 @@ pub trait Source: Inherit + Send + Sized {
         Ok(false)
     }
 
+    /// A call has timed out, though all that has arrived has been read.
+    fn note_overdue(&mut self, _xid: Xid) {}
+
+    /// Whether the program wants to hear of the connection's end even while it has no call out.
+    fn is_observed(&self) -> bool {
+        false
+    }
+
     /// Whether the server can still reach the program's memory for this call.
     fn holds_programs_memory(&self, _xid: Xid) -> bool {
         false

@@ -61,11 +61,10 @@ impl Transports {
     /// `reads` is false if another thread waits on the link, and will notice.
     pub fn check_connection(&mut self, reads: bool) {
         let now = self.session.calls.now;
-        let Some((_, checked)) = self.target.as_deref_mut().filter(|it| it.1 + TRUSTED < now)
-        else {
+        let Some(recovery) = self.recovery.as_mut().filter(|it| it.checked + TRUSTED < now) else {
             return;
         };
-        *checked = now;
+        recovery.checked = now;
         if self.session.is_disconnected() {
         } else if self.has_stream_ended() {
             while self.read_stream() {}

@@ -35,6 +35,9 @@ impl<S: Source> Waiters<S> {
             self.publish(&mut shared);
             return None;
         }
+        if unanswered(&mut shared).is_some() {
+            shared.source.note_overdue(xid);
+        }
         Some(self.collect(&mut shared, xid))
     }
 
@@ -158,7 +161,9 @@ impl<S: Source> Shared<S> {
         {
             return;
         }
-        let expects = asynchronous > uncollected || self.source.callbacks_waiting().is_some();
+        let expects = asynchronous > uncollected
+            || self.source.callbacks_waiting().is_some()
+            || self.source.is_observed();
         if expects && self.has_leader {
             interests.timer = self.source.write();
         } else if expects {
