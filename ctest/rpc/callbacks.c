@@ -7,7 +7,7 @@
 
 enum { CALLBACK_PROGRAM = 0x40000099, MANY = 200 };
 /* Each of these has the server run one of the functions below, and answers with no results. */
-enum { ECHO_BACK = FIRST_FREE_PROCEDURE, ECHO_MANY, COUNT_BACK, EXPECT_ERRORS, OUTLIVE, ECHO_LATER, BY_HANDLES, ONE_WAY };
+enum { ECHO_BACK = FIRST_FREE_PROCEDURE, ECHO_MANY, COUNT_BACK, EXPECT_ERRORS, OUTLIVE, ECHO_LATER, BY_HANDLES, ONE_WAY, TWO_PROGRAMS, CANCEL_MANY };
 /* Of the callback program, beside those of service.h. Each is answered as ECHO is. */
 enum { NESTED = FIRST_FREE_PROCEDURE, DEFERRED, CUTTING, IGNORED };
 
@@ -75,6 +75,28 @@ static void call_by_many_handles(SVCXPRT *xprt)
 	await_success(child);
 }
 
+static void call_two_programs(CLIENT *back)
+{
+	for (rpcprog_t i = 0; i < 40; i++) {
+		CHECK(clnt_control(back, CLSET_PROG, &(rpcprog_t){ CALLBACK_PROGRAM + i % 2 }));
+		CHECK(clnt_control(back, CLSET_VERS, &(rpcvers_t){ 1 + i % 4 / 2 }));
+		CHECK(CALL_WITHIN(GENEROUS, back, NULLPROC, xdr_void, NULL, xdr_void, NULL) ==
+		      (i % 4 < 2 ? RPC_SUCCESS : RPC_PROGVERSMISMATCH));
+	}
+}
+
+/* Those that have found no credit are withdrawn, the newest first. */
+static void cancel_many(CLIENT *back, u_int count)
+{
+	rdmarpc_call **calls = calloc(count, sizeof *calls);
+
+	for (u_int i = 0; i < count; i++)
+		calls[i] = SUBMIT(back, NULLPROC, xdr_void, NULL, xdr_void, NULL);
+	while (count-- > 0)
+		rdmarpc_cancel(calls[count]);
+	free(calls);
+}
+
 static void *outlive(void *handle)
 {
 	CLIENT *back = handle;
@@ -126,6 +148,10 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 		count_back(back);
 	else if (request->rq_proc == BY_HANDLES)
 		call_by_many_handles(xprt);
+	else if (request->rq_proc == TWO_PROGRAMS)
+		call_two_programs(back);
+	else if (request->rq_proc == CANCEL_MANY)
+		cancel_many(back, given[1]);
 	else if (request->rq_proc == ONE_WAY)
 		CHECK(CALL_WITHIN(at_once, back, given[0], xdr_void, NULL, xdr_void, NULL) == RPC_TIMEDOUT);
 	else
@@ -330,10 +356,75 @@ static void behind_the_clients_own_calls(void)
 	end();
 }
 
+static void *serve_second(void *second)
+{
+	while (!tally->flag)
+		CHECK(rdmarpc_clnt_serve(second, (struct timeval){ 0, 20000 }) >= 0);
+	return NULL;
+}
+
+static void each_reaches_its_own_handle(void)
+{
+	struct threads others = { 0 };
+	int fd;
+
+	begin(1);
+	CHECK(clnt_control(client, CLGET_FD, &fd));
+	CLIENT *second = clnttcp_create(&service.address, TEST_PROGRAM, TEST_VERSION, &fd, 0, 0);
+
+	CHECK(second && rdmarpc_clnt_register(second, CALLBACK_PROGRAM + 1, 1, called_back) == 0);
+	add_threads(&others, 1, serve_second, second);
+	ask(TWO_PROGRAMS, 0, 0);
+	tally->flag = 1;
+	join_threads(&others);
+	/* What waits for a handle that is destroyed is refused by the other. */
+	CHECK(rdmarpc_clnt_register(second, TEST_PROGRAM, 2, called_back) == 0);
+	clnt_destroy(second);
+	ask(EXPECT_ERRORS, 0, 0);
+	end();
+}
+
+static void an_answer_passes_thousands_of_calls(void)
+{
+	enum { CALLS = 3000 };
+	static rdmarpc_call *calls[CALLS];
+	int count = runs_on("tcp") ? CALLS : 100;
+
+	begin(0);
+	rdmarpc_call *first = SUBMIT(client, ECHO_BACK, xdr_pair, ((u_int[]){ ECHO, SHORT }), xdr_void, NULL);
+
+	for (int i = 0; i < count; i++)
+		calls[i] = SUBMIT(client, NULLPROC, xdr_void, NULL, xdr_void, NULL);
+	CHECK(rdmarpc_clnt_serve(client, GENEROUS) == 1 && rdmarpc_wait(first) == RPC_SUCCESS);
+	for (int i = 0; i < count; i++)
+		CHECK(rdmarpc_wait(calls[i]) == RPC_SUCCESS);
+	end();
+}
+
+/* A search for each would keep the server for longer than the call waits. */
+static void queued_ones_are_withdrawn(void)
+{
+	int count = runs_on("tcp") || is_slow() ? 1000 : 300000, run = 0;
+
+	begin(0);
+	/* The first may take the stream, which has no credits. */
+	add_threads(&threads, 1, serve, NULL);
+	ask(ECHO_BACK, ECHO, SHORT);
+	is_over = 1;
+	join_threads(&threads);
+	CHECK(CALL_WITHIN(GENEROUS, client, CANCEL_MANY, xdr_pair, ((u_int[]){ 0, count }), xdr_void, NULL) == RPC_SUCCESS);
+	for (int more; (more = rdmarpc_clnt_serve(client, BRIEFLY)) > 0;)
+		run += more;
+	CHECK(run == (runs_on("tcp") ? count : 4));
+	end();
+}
+
 int main(void)
 {
 	return RUN_CASES(CASE(from_a_handler), CASE(one_way_calls_keep_their_order), CASE(errors_and_timeouts),
 			 CASE(both_directions_at_once), WORKER_CASE(a_callback_makes_calls), CASE(in_an_event_loop),
 			 CASE(none_is_lost_or_run_twice_when_the_link_fails), CASE(the_handle_outlives_the_connection),
-			 CASE(many_handles_and_a_child), CASE(behind_the_clients_own_calls));
+			 CASE(many_handles_and_a_child), CASE(behind_the_clients_own_calls),
+			 CASE(each_reaches_its_own_handle), CASE(an_answer_passes_thousands_of_calls),
+			 SERIAL_CASE(queued_ones_are_withdrawn));
 }

@@ -3,7 +3,7 @@
 
 #include <fcntl.h>
 
-enum { RESTART = FIRST_FREE_PROCEDURE, RESTART_UNANSWERED, RESTARTS, ECHO_FROM_CHILD };
+enum { RESTART = FIRST_FREE_PROCEDURE, RESTART_UNANSWERED, RESTARTS, ECHO_FROM_CHILD, IN_PAIRS };
 
 static char *program;
 static int restarts;
@@ -44,6 +44,8 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 		return;
 	case ECHO_FROM_CHILD:
 		return echo_from_child(xprt);
+	case IN_PAIRS:
+		return answer_in_pairs(xprt);
 	default:
 		standard_dispatch(request, xprt);
 	}
@@ -131,6 +133,27 @@ static void a_call_that_the_old_program_took_is_not_run_again(void)
 	stop_service(service);
 }
 
+static void the_new_program_is_told_that_calls_overlap(void)
+{
+	struct service service = start_service(dispatch, svc_run);
+	CLIENT *client = link_to(service);
+
+	for (int round = 0; round < 2; round++) {
+		struct echo *first = submit_echo(client, IN_PAIRS, SHORT);
+
+		finish_echo(submit_echo(client, IN_PAIRS, SHORT));
+		finish_echo(first);
+		if (round == 0) {
+			CHECK_CALL(client, RESTART, xdr_void, NULL, xdr_void, NULL);
+			EVENTUALLY(has_restarted(service));
+			usleep(runs_on("rdma") ? 300000 : 0);
+			check_restarts(client, 1);
+		}
+	}
+	clnt_destroy(client);
+	stop_service(service);
+}
+
 int main(int count, char **words)
 {
 	program = words[0];
@@ -143,5 +166,6 @@ int main(int count, char **words)
 		return 1;
 	}
 	return RUN_CASES(CASE(a_child_without_fork_handlers_leaves_the_link_alone), SERIAL_CASE(such_a_child_of_a_handler_replies),
-			 CASE(a_restarted_server_goes_on_serving), CASE(a_call_that_the_old_program_took_is_not_run_again));
+			 CASE(a_restarted_server_goes_on_serving), CASE(a_call_that_the_old_program_took_is_not_run_again),
+			 SERIAL_CASE(the_new_program_is_told_that_calls_overlap));
 }

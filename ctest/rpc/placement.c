@@ -6,7 +6,7 @@ enum { LOAD = FIRST_FREE_PROCEDURE, /* length -> the data, from the server's cac
        STORE,			    /* a manner, and data -> whether it is intact */
        LOAD_TWO,		    /* length -> data of that length, and then LEN bytes */
        COPIED };
-enum { AT_ONCE, BY_A_THREAD, AFTER_A_CUT, AFTER_A_PAUSE, UNREAD, KEPT, READ_KEPT };
+enum { AT_ONCE, BY_A_THREAD, AFTER_A_CUT, AFTER_A_PAUSE, UNREAD, KEPT, READ_KEPT, BY_A_CHILD };
 enum { LEN = 300003, PIECES = 3, CACHE = 1 << 20, UNTOUCHED = 0x5a };
 
 struct data {
@@ -96,6 +96,11 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 	} else if (word == READ_KEPT) {
 		store(kept);
 		svc_sendreply(xprt, XDRPROC(xdr_bool), &(bool_t){ TRUE });
+	} else if (word == BY_A_CHILD) {
+		if (spawn() == 0)
+			_exit(!svc_sendreply(xprt, XDRPROC(xdr_bool), &(bool_t){ TRUE }));
+		/* The link keeps the call until this handler returns. */
+		EVENTUALLY(tally->flag);
 	} else if (word == BY_A_THREAD) {
 		xprt = rdmarpc_svc_defer(xprt);
 		CHECK(!pthread_create(&thread, NULL, store, xprt) && !pthread_join(thread, NULL));
@@ -291,6 +296,55 @@ static void through_failures(void)
 	end(client);
 }
 
+static void a_cancel_leaves_the_others_their_link(void)
+{
+	CLIENT *client = begin();
+	struct data data = { .vector = &whole, .count = 1 };
+
+	CHECK(load(client, &whole, 1, LEN, GENEROUS) == RPC_SUCCESS);
+	for (int round = 0; round < 3; round++) {
+		CHECK(rdmarpc_clnt_place(client, &whole, 1) == 0);
+		rdmarpc_cancel(SUBMIT(client, LOAD, xdr_u_int, &(u_int){ 16384 }, xdr_data, &data));
+		memset(cache, UNTOUCHED, CACHE);
+		ping(client);
+		CHECK(untouched_bytes() == CACHE);
+		rdmarpc_cancel(submit_store(client, &whole, 1, 16384, UNREAD));
+		CHECK(rdmarpc_buf_deregister(cache) == 0 && rdmarpc_buf_register(cache, CACHE) == 0);
+	}
+	CHECK(rdmarpc_counter("failovers") == 0);
+	end(client);
+}
+
+static void *name_and_wait(void *client)
+{
+	CHECK(rdmarpc_clnt_place(client, &whole, 1) == 0);
+	tally->counted = 1;
+	EVENTUALLY(tally->counted == 2);
+	/* The range is no longer registered, so nothing may be written there. */
+	check_get(client, LEN);
+	return NULL;
+}
+
+static void a_range_is_free_unless_a_call_is_under_way(void)
+{
+	CLIENT *client = begin();
+	struct threads threads = { 0 };
+
+	add_threads(&threads, 1, name_and_wait, client);
+	EVENTUALLY(tally->counted == 1);
+	CHECK(rdmarpc_buf_deregister(cache) == 0);
+	memset(cache, UNTOUCHED, CACHE);
+	tally->counted = 2;
+	join_threads(&threads);
+	CHECK(untouched_bytes() == CACHE && rdmarpc_buf_register(cache, CACHE) == 0);
+
+	CHECK(rdmarpc_wait(submit_store(client, &whole, 1, LEN, BY_A_CHILD)) == RPC_SUCCESS);
+	CHECK(rdmarpc_buf_deregister(cache) == 0 && rdmarpc_buf_register(cache, CACHE) == 0);
+	tally->flag = 1;
+	ping(client);
+	end(client);
+}
+
 static void unread_arguments_count_towards_their_limit(void)
 {
 	enum { CALLS = (16 << 20) / LEN + 4 };
@@ -328,5 +382,6 @@ int main(void)
 {
 	return RUN_CASES(CASE(nothing_is_copied_over_verbs), CASE(any_length_and_any_memory), CASE(another_item_arrives_there),
 			 CASE(after_a_timeout_the_memory_is_left_alone), CASE(through_failures), SERIAL_CASE(in_memory_streams),
+			 CASE(a_cancel_leaves_the_others_their_link), SERIAL_CASE(a_range_is_free_unless_a_call_is_under_way),
 			 SERIAL_CASE(unread_arguments_count_towards_their_limit));
 }

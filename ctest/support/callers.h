@@ -152,6 +152,47 @@ static inline CLIENT *overlapping(CLIENT *client)
 	return client;
 }
 
+/* For a server without workers: keeps the SVCXPRT of one ECHO, and answers it after the next. */
+static inline void answer_in_pairs(SVCXPRT *xprt)
+{
+	static SVCXPRT *kept;
+	static struct blob first;
+	struct blob second = { 0 };
+
+	CHECK(svc_getargs(xprt, XDRPROC(xdr_blob), kept ? &second : &first));
+	tally->counted++;
+	if (!kept) {
+		kept = xprt;
+		return;
+	}
+	svc_sendreply(kept, XDRPROC(xdr_blob), &first);
+	svc_sendreply(xprt, XDRPROC(xdr_blob), &second);
+	xdr_free(XDRPROC(xdr_blob), &first);
+	xdr_free(XDRPROC(xdr_blob), &second);
+	kept = NULL;
+}
+
+/* Returns once the server has stopped. */
+static inline void suspend(struct service service)
+{
+	int status;
+
+	CHECK(kill(service.pid, SIGSTOP) == 0 && waitpid(service.pid, &status, WUNTRACED) == service.pid);
+}
+
+static inline void resume(struct service service)
+{
+	CHECK(kill(service.pid, SIGCONT) == 0);
+}
+
+static inline int errno_of(CLIENT *client)
+{
+	struct rpc_err error;
+
+	clnt_geterr(client, &error);
+	return error.re_errno;
+}
+
 static inline void send_batched(CLIENT *client, rpcproc_t procedure, u_int count)
 {
 	while (count-- > 0)

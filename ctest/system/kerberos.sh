@@ -47,6 +47,7 @@ start_server LD_PRELOAD="$LIBRDMARPC"
 ours guards udp 3
 ours refresh udp 2
 ours asynchronous-refresh udp 2
+ours notification tcp 2
 
 # A failure names its cause.
 KRB5CCNAME=$TMPDIR/none KRB5_CLIENT_KTNAME=$TMPDIR/none refuses ours echo tcp 2>"$TMPDIR/log"

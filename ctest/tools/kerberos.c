@@ -18,6 +18,7 @@
 
 #include "check.h"
 
+#pragma weak rdmarpc_clnt_notify
 #pragma weak rdmarpc_submit
 #pragma weak rdmarpc_svc_defer
 #pragma weak rdmarpc_svc_release
@@ -343,6 +344,32 @@ static void test_asynchronous_refresh(void)
 	finish(client);
 }
 
+static int echo_first(CLIENT *client, int event, void *count)
+{
+	if (event == RDMARPC_RECONNECTED) {
+		CHECK(echo(client, 200) == RPC_SUCCESS);
+		++*(atomic_int *)count;
+	}
+	return 0;
+}
+
+/* The routine's call passes one that has its sequence number, and makes a new context for both. */
+static void test_notification(void)
+{
+	CLIENT *client = secure_client(OPEN);
+	atomic_int count = 0;
+	int fd;
+
+	CHECK(rdmarpc_clnt_notify(client, echo_first, &count) == 0 && clnt_control(client, CLGET_FD, &fd));
+	for (int round = 1; round <= 2; round++) {
+		if (round == 2)
+			restart();
+		CHECK(shutdown(fd, SHUT_RDWR) == 0 && usleep(1000) == 0);
+		CHECK(echo(client, 100) == RPC_SUCCESS && count == round);
+	}
+	finish(client);
+}
+
 static void *echo_often(void *shared)
 {
 	CLIENT *own = secure_client(OPEN);
@@ -431,6 +458,7 @@ int main(int argc, char **argv)
 		{ "change-service", test_change_service },
 		{ "refresh", test_refresh }, { "threads", test_threads }, { "guards", test_guards },
 		{ "overlap", test_overlap }, { "asynchronous-refresh", test_asynchronous_refresh },
+		{ "notification", test_notification },
 	};
 
 	CHECK(argc > 1);
