@@ -49,7 +49,7 @@ pub struct CallState {
     pub must_be_placed: bool,
     /// The program's own buffers that it is sent from.
     lent: Vec<Span>,
-    cancel_at: Option<Time>,
+    pub cancel_at: Option<Time>,
     permit: Option<Permit>,
     /// It was submitted while the named transport was lacking, which it still is.
     pub awaits_link: bool,

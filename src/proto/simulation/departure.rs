@@ -28,8 +28,9 @@ impl World {
 
     pub fn has_departed(&self, index: usize) -> bool {
         let call = &self.calls[index];
+        let is_held = call.plan.notification.is_none() && self.client.session.holds_one_way();
         !self.is_link_behind(call.call.expect)
-            && !(call.plan.notification.is_none() && self.client.session.holds_one_way())
+            && !is_held
             && !self.client.session.has_queued_one_way()
             && self.streams[CLIENT].backlog() == 0
     }

@@ -105,6 +105,9 @@ impl World {
         let on_demand = ticket.as_mut().and_then(|ticket| ticket.take_on_demand());
         self.check_start(index, &message, on_demand.as_deref());
         self.plan_callbacks(index);
+        if on_demand.is_some() && self.calls[index].call.asynchronous && self.random.bool() {
+            self.calls[index].cancel_at = Some(self.now);
+        }
         let step = match (ticket, on_demand) {
             (Some(ticket), Some(call)) => Step::Decoding(ticket, Arguments::new(call, self.now)),
             (ticket, _) => Step::Running(ticket),

@@ -215,6 +215,17 @@ impl Scenario {
             *last = Plan { expect: Expect::Nothing, asynchronous: false, len: 100, ..*last };
             long.answer = Answer::InHandler;
         }
+        if let Some(last) = scenario.plans.last_mut()
+            && scenario.places
+            && scenario.lends
+            && last.answer == Answer::InHandler
+            && random.bool()
+        {
+            // The client may cancel a call whose handler has yet to read its arguments.
+            (last.expect, last.len) = (Expect::Reply(Duration::from_secs(100)), 4000);
+            (last.asynchronous, last.on_demand) = (true, true);
+            last.cancelled_after = None;
+        }
         scenario
     }
 
