@@ -1,19 +1,25 @@
 # shellcheck shell=bash
-# Drives examples/block: one client's write empties another's cache, also after the server's restart.
+# Drives examples/block: a write recalls another client's lease, a client reclaims its leases from a
+# server that has been killed and started again, and the server frees those of a client that is killed.
 . ctest/support/lib.sh
 
 start_server() {
-  "$BIN/examples/block/block-server" "$TMPDIR/disk" &
+  "$BIN/examples/block/block-server" "$TMPDIR/disk" >"$TMPDIR/log" 2>&1 &
   server=$!
   RDMARPC_TRANSPORT=tcp await_service $((0x20000f13)) 1
 }
 
-# says COMMAND ANSWER: to and from the client that stays.
+# hears LINE: from the client that stays.
+hears() {
+  local line
+  read -rt 60 line <&"${reader[0]}"
+  [ "$line" = "$1" ] || fail "the client said '$line', not '$1'"
+}
+
+# says COMMAND ANSWER
 says() {
-  local answer
   echo "$1" >&"${reader[1]}"
-  read -rt 60 answer <&"${reader[0]}"
-  [ "$answer" = "$2" ] || fail "'$1' gave '$answer', not '$2'"
+  hears "$2"
 }
 
 another_writes() {
@@ -22,6 +28,7 @@ another_writes() {
 
 start_server
 coproc reader { exec "$BIN/examples/block/block-client" "$TEST_HOST"; }
+client=$!
 says 'read 7' '7 from the server:'
 says 'read 7' '7 from the cache:'
 for text in first second; do
@@ -32,10 +39,19 @@ done
 "${LIBRDMARPC%/*}/rdmarpc" stat $server >"$TMPDIR/stat"
 contains "$TMPDIR/stat" " ${RDMARPC_TRANSPORT:-shm} "
 
-kill $server
+says 'read 8' '8 from the server:'
+
+kill -KILL $server
 wait $server || true
+printf changed | dd of="$TMPDIR/disk" bs=65536 seek=8 conv=notrunc status=none
 start_server
-says 'read 39' '39 from the server: other'
-says 'read 7' '7 from the server: second'
+hears 'reclaimed 1 of 2 leases'
+says 'read 7' '7 from the cache: second'
+says 'read 8' '8 from the server: changed'
 another_writes third
 says 'read 7' '7 from the server: third'
+
+kill -KILL "$client"
+eventually grep -q '^freed 2 leases' "$TMPDIR/log"
+another_writes fourth
+refuses grep recall "$TMPDIR/log"

@@ -6,7 +6,7 @@ SOURCE := $(dir $(lastword $(MAKEFILE_LIST)))
 
 all: block-server block-client
 
-block-%: $(SOURCE)%.c block_xdr.o block.h
+block-%: $(SOURCE)%.c $(SOURCE)checksum.h block_xdr.o block.h
 	$(CC) $(CFLAGS) $(WARNINGS) $(LDFLAGS) -pthread -I. $(RPC_CFLAGS) -o $@ $< block_xdr.o $(RPC_LIBS)
 
 block_xdr.o: block_xdr.c block.h

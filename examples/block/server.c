@@ -3,13 +3,16 @@
  *
  * One thread receives calls, and answers those that the cache can. It defers the others to a pool of
  * disk threads. The cache is registered, so over RDMA the data travels to and from it without a copy.
+ * A client's leases are the context of its connection, and end with that.
  */
 #include "block.h"
+#include "checksum.h"
 
 #include <err.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <rdmarpc.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -36,47 +39,105 @@ static struct {
 	struct job *first, **end;
 } queue = { PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, NULL, &queue.first };
 
-static struct subscriber {
-	CLIENT *client;
-	struct subscriber *next;
-} *subscribers;
-static pthread_mutex_t subscribers_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct client {
+	CLIENT *callbacks;
+	long long leases[LEASES];
+	/* Its connection, and the threads that are calling it. */
+	int users;
+	struct client *next;
+} *clients;
+/* Comes after a slot's lock. */
+static pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static int disk;
 
-static void subscribe(SVCXPRT *call)
+static void release(struct client *client)
 {
-	struct subscriber *new = malloc(sizeof *new);
-
-	if (!new || !(new->client = rdmarpc_svc_callback(call, BLOCK_CALLBACK, BLOCK_CALLBACK_V1))) {
-		free(new);
-		svcerr_systemerr(call);
-		return;
+	pthread_mutex_lock(&clients_lock);
+	int users = --client->users;
+	pthread_mutex_unlock(&clients_lock);
+	if (users == 0) {
+		clnt_destroy(client->callbacks);
+		free(client);
 	}
-	pthread_mutex_lock(&subscribers_lock);
-	new->next = subscribers;
-	subscribers = new;
-	pthread_mutex_unlock(&subscribers_lock);
-	svc_sendreply(call, (xdrproc_t)xdr_void, NULL);
 }
 
-/* Returns when every client has dropped its copy, or has been struck off. */
-static void invalidate(u_int number)
+/* The client's connection has ended. */
+static void closed(void *context)
+{
+	struct client *client = context, **link = &clients;
+	int leases = 0;
+
+	pthread_mutex_lock(&clients_lock);
+	while (*link != client)
+		link = &(*link)->next;
+	*link = client->next;
+	for (int i = 0; i < LEASES; i++)
+		leases += client->leases[i] != EMPTY;
+	pthread_mutex_unlock(&clients_lock);
+	printf("freed %d leases of a client that has gone\n", leases);
+	release(client);
+}
+
+/* In a handler: makes the connection's context, unless it has one. */
+static int admit(SVCXPRT *xprt)
+{
+	if (rdmarpc_svc_context(xprt))
+		return 1;
+	struct client *client = malloc(sizeof *client);
+
+	if (!client || !(client->callbacks = rdmarpc_svc_callback(xprt, BLOCK_CALLBACK, BLOCK_CALLBACK_V1))) {
+		free(client);
+		return 0;
+	}
+	client->users = 1;
+	for (int i = 0; i < LEASES; i++)
+		client->leases[i] = EMPTY;
+	if (rdmarpc_svc_set_context(xprt, client, closed) != 0) {
+		release(client);
+		return 0;
+	}
+	pthread_mutex_lock(&clients_lock);
+	client->next = clients;
+	clients = client;
+	pthread_mutex_unlock(&clients_lock);
+	return 1;
+}
+
+/* The block's slot must be locked. The client of a deferred call may have gone. */
+static void grant_lease(SVCXPRT *call, u_int number)
+{
+	pthread_mutex_lock(&clients_lock);
+	struct client *client = rdmarpc_svc_context(call);
+	if (client)
+		client->leases[number % LEASES] = number;
+	pthread_mutex_unlock(&clients_lock);
+}
+
+/* Ends one lease on the block. Returns its client, which is to be released, or NULL if there was none. */
+static struct client *take_lease(u_int number)
+{
+	pthread_mutex_lock(&clients_lock);
+	struct client *client = clients;
+	while (client && client->leases[number % LEASES] != number)
+		client = client->next;
+	if (client) {
+		client->leases[number % LEASES] = EMPTY;
+		client->users++;
+	}
+	pthread_mutex_unlock(&clients_lock);
+	return client;
+}
+
+/* The block's slot must be locked. Returns when each client has dropped its copy, or has had time to. */
+static void recall_leases(u_int number)
 {
 	const struct timeval timeout = { 10, 0 };
 
-	pthread_mutex_lock(&subscribers_lock);
-	for (struct subscriber **link = &subscribers, *one; (one = *link);) {
-		if (clnt_call(one->client, BLOCK_INVALIDATE, (xdrproc_t)xdr_u_int, &number,
-			      (xdrproc_t)xdr_void, NULL, timeout) == RPC_SUCCESS) {
-			link = &one->next;
-			continue;
-		}
-		*link = one->next;
-		clnt_destroy(one->client);
-		free(one);
-	}
-	pthread_mutex_unlock(&subscribers_lock);
+	for (struct client *client; (client = take_lease(number)); release(client))
+		if (clnt_call(client->callbacks, BLOCK_RECALL, (xdrproc_t)xdr_u_int, &number, (xdrproc_t)xdr_void, NULL,
+			      timeout) != RPC_SUCCESS)
+			warnx("%s", clnt_sperror(client->callbacks, "recall"));
 }
 
 /* The block's slot must be locked. */
@@ -84,42 +145,56 @@ static void send_block(SVCXPRT *call, u_int number)
 {
 	block_data data = { BLOCK_SIZE, cache[number % SLOTS] };
 
+	grant_lease(call, number);
 	svc_sendreply(call, (xdrproc_t)xdr_block_data, &data);
+}
+
+/* The same. Returns 0 if the disk fails. */
+static int load_block(u_int number)
+{
+	struct slot *slot = &slots[number % SLOTS];
+	char *bytes = cache[number % SLOTS];
+
+	if (slot->number == number)
+		return 1;
+	ssize_t len = pread(disk, bytes, BLOCK_SIZE, (off_t)number * BLOCK_SIZE);
+
+	slot->number = len < 0 ? EMPTY : (long long)number;
+	if (len >= 0)
+		memset(bytes + len, 0, BLOCK_SIZE - len);
+	return len >= 0;
 }
 
 static void read_block(SVCXPRT *call, u_int number)
 {
-	struct slot *slot = &slots[number % SLOTS];
-	char *bytes = cache[number % SLOTS];
-	ssize_t len = BLOCK_SIZE;
-
-	pthread_mutex_lock(&slot->lock);
-	if (slot->number != number)
-		len = pread(disk, bytes, BLOCK_SIZE, (off_t)number * BLOCK_SIZE);
-	if (len < 0) {
-		slot->number = EMPTY;
-		svcerr_systemerr(call);
-	} else {
-		slot->number = number;
-		memset(bytes + len, 0, BLOCK_SIZE - len);
+	if (load_block(number))
 		send_block(call, number);
-	}
-	pthread_mutex_unlock(&slot->lock);
+	else
+		svcerr_systemerr(call);
+}
+
+/* The number has been decoded. */
+static void reclaim_lease(SVCXPRT *call, u_int number)
+{
+	uint64_t expected;
+	bool_t is_unchanged = svc_getargs(call, (xdrproc_t)xdr_uint64_t, &expected) && load_block(number) &&
+			      checksum(cache[number % SLOTS], BLOCK_SIZE) == expected;
+
+	if (is_unchanged)
+		grant_lease(call, number);
+	svc_sendreply(call, (xdrproc_t)xdr_bool, &is_unchanged);
 }
 
 /* The number has been decoded. The data is still with the client, and is read into its slot here. */
 static void write_block(SVCXPRT *call, u_int number)
 {
-	struct slot *slot = &slots[number % SLOTS];
 	block_data data = { 0, cache[number % SLOTS] };
-
-	pthread_mutex_lock(&slot->lock);
 	int is_written = svc_getargs(call, (xdrproc_t)xdr_block_data, &data) &&
 			 data.block_data_len == BLOCK_SIZE &&
 			 pwrite(disk, data.block_data_val, BLOCK_SIZE, (off_t)number * BLOCK_SIZE) == BLOCK_SIZE;
-	slot->number = is_written ? (long long)number : EMPTY;
-	pthread_mutex_unlock(&slot->lock);
-	invalidate(number);
+
+	slots[number % SLOTS].number = is_written ? (long long)number : EMPTY;
+	recall_leases(number);
 	if (is_written)
 		svc_sendreply(call, (xdrproc_t)xdr_void, NULL);
 	else
@@ -137,12 +212,14 @@ static void *work_on_disk(void *unused)
 			queue.end = &queue.first;
 		pthread_mutex_unlock(&queue.lock);
 
-		if (job->procedure == BLOCK_SUBSCRIBE)
-			subscribe(job->call);
+		pthread_mutex_lock(&slots[job->number % SLOTS].lock);
+		if (job->procedure == BLOCK_RECLAIM)
+			reclaim_lease(job->call, job->number);
 		else if (job->procedure == BLOCK_READ)
 			read_block(job->call, job->number);
 		else
 			write_block(job->call, job->number);
+		pthread_mutex_unlock(&slots[job->number % SLOTS].lock);
 		rdmarpc_svc_release(job->call);
 		free(job);
 	}
@@ -187,8 +264,10 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 		svc_sendreply(xprt, (xdrproc_t)xdr_void, NULL);
 	else if (procedure > BLOCK_WRITE)
 		svcerr_noproc(xprt);
-	else if (procedure != BLOCK_SUBSCRIBE && !svc_getargs(xprt, (xdrproc_t)xdr_u_int, &number))
+	else if (!svc_getargs(xprt, (xdrproc_t)xdr_u_int, &number))
 		svcerr_decode(xprt);
+	else if (procedure != BLOCK_WRITE && !admit(xprt))
+		svcerr_systemerr(xprt);
 	else if (procedure != BLOCK_READ || !answer_from_cache(xprt, number))
 		defer(xprt, procedure, number);
 }
@@ -209,6 +288,7 @@ int main(int argc, char **argv)
 		if (pthread_create(&thread, NULL, work_on_disk, NULL) != 0)
 			errx(1, "cannot start a thread");
 
+	setlinebuf(stdout);
 	rpc_control(RDMARPC_SVC_OVERLAP_SET, &(int){ 1 });
 	rdmarpc_svc_place(BLOCK_PROG, BLOCK_V1, BLOCK_WRITE);
 	rpcb_unset(BLOCK_PROG, BLOCK_V1, NULL);

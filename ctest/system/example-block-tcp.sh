@@ -1,0 +1,3 @@
+# shellcheck shell=bash
+export RDMARPC_TRANSPORT=tcp
+. ctest/support/block-example.sh
