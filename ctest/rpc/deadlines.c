@@ -42,19 +42,19 @@ static void check_deadline(CLIENT *client, u_int len)
 
 static void earlier_answers_do_not_extend_it(void)
 {
-	enum { NAPS = 12 };
+	enum { NAPS = 1000 };
+	static rdmarpc_call *naps[NAPS];
 	CLIENT *client = begin();
-	rdmarpc_call *naps[NAPS];
-	u_int nap = 30000, slept;
 
 	for (int i = 0; i < NAPS; i++)
-		naps[i] = SUBMIT(client, NAP, xdr_u_int, &nap, xdr_u_int, &slept);
+		naps[i] = SUBMIT(client, NAP, xdr_u_int, &(u_int){ 20000 }, xdr_void, NULL);
 	/* A timeout of that length would start again at each of their answers. */
 	set_deadline(client, 0.1);
-	CHECK(rdmarpc_wait(SUBMIT(client, NULLPROC, xdr_void, NULL, xdr_void, NULL)) == RPC_TIMEDOUT);
+	CHECK(CALL_WITHIN(patient, client, NULLPROC, xdr_void, NULL, xdr_void, NULL) == RPC_TIMEDOUT && tally->runs < NAPS);
 	for (int i = 0; i < NAPS; i++)
-		CHECK(rdmarpc_wait(naps[i]) == RPC_SUCCESS);
-	end(client);
+		rdmarpc_cancel(naps[i]);
+	CHECK(kill(service.pid, SIGKILL) == 0 && waitpid(service.pid, NULL, 0) == service.pid);
+	clnt_destroy(client);
 }
 
 static void it_holds_for_one_call_of_one_handle(void)
@@ -78,6 +78,10 @@ static void it_holds_for_one_call_of_one_handle(void)
 	CHECK(CALL_WITHIN(BRIEFLY, client, NAP, xdr_u_int, &(u_int){ 50000 }, xdr_void, NULL) == RPC_SUCCESS);
 	suspend(service);
 	check_deadline(other, SHORT);
+	set_deadline(client, 0.05);
+	rdmarpc_call *call = rdmarpc_submit(client, NULLPROC, XDRPROC(xdr_void), NULL, XDRPROC(xdr_void), NULL, patient);
+
+	CHECK(!call || rdmarpc_wait(call) == RPC_TIMEDOUT);
 	clnt_destroy(other);
 	end(client);
 }

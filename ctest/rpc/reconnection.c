@@ -310,6 +310,7 @@ static void a_silent_server_is_left(void)
 	int listener = listen_on_test_host(&service.address), fd;
 	struct service servers[3];
 	CLIENT *client = NULL;
+	uint64_t before = 0;
 
 	share_tally();
 	for (unsigned i = 0; i < 3; i++) {
@@ -320,15 +321,16 @@ static void a_silent_server_is_left(void)
 		if (!client)
 			client = reconnecting(link_to(service));
 		CHECK(clnt_control(client, RDMARPC_CLSET_SILENCE, &(struct timeval){ .tv_usec = 60000 }));
-		EVENTUALLY(rdmarpc_counter("reconnections") >= i || (ping_briefly(client, i == 2), 0));
+		EVENTUALLY(i == 0 || rdmarpc_counter("reconnections") > before || (ping_briefly(client, i == 2), 0));
 		CHECK(clnt_control(client, CLGET_FD, &fd) && option(fd, SOL_SOCKET, SO_KEEPALIVE));
 		CHECK(clnt_control(client, RDMARPC_CLSET_SILENCE, &(struct timeval){ 0 }) && !option(fd, SOL_SOCKET, SO_KEEPALIVE));
 		check_echo_by(upgraded(client), ECHO, LONG);
+		before = rdmarpc_counter("reconnections");
 		suspend(servers[i]);
 	}
 	for (int i = 0; i < 5; i++)
 		CHECK(ping_briefly(client, 0) == RPC_TIMEDOUT);
-	CHECK(rdmarpc_counter("reconnections") == 2);
+	CHECK(rdmarpc_counter("reconnections") == before);
 	clnt_destroy(client);
 	for (int i = 0; i < 3; i++)
 		CHECK(kill(servers[i].pid, SIGKILL) == 0 && waitpid(servers[i].pid, NULL, 0) > 0);

@@ -529,6 +529,8 @@ impl Source for Transports {
             // Other threads do this when they wake.
             if config().polling == Polling::Always {
                 self.advance();
+                // Whatever has ended, a follower may be waiting for it.
+                found |= !self.closed.is_empty();
             }
         }
         self.event(|_, _| ());
