@@ -158,6 +158,19 @@ static void echo_together(CLIENT *client)
 	}
 }
 
+static _Atomic int prepared;
+
+static int echo_first(CLIENT *client, int event, void *count)
+{
+	if (event == RDMARPC_DISCONNECTED)
+		CHECK(EXTENSION(rdmarpc_clnt_redirect)(client, host, 0) == 0);
+	if (event == RDMARPC_RECONNECTED) {
+		CHECK(echo(client, 100) == RPC_SUCCESS);
+		++*(_Atomic int *)count;
+	}
+	return 0;
+}
+
 int main(int argc, char **argv)
 {
 	typeof(&rdmarpc_clnt_create) create = EXTENSION(rdmarpc_clnt_create);
@@ -199,7 +212,7 @@ int main(int argc, char **argv)
 	CHECK(echoes == sizeof sizes / sizeof *sizes + 2 + TOGETHER);
 
 	CHECK(lasting = create(host, 20049, PROGRAM, 1, 20000));
-	CHECK(clnt_control(lasting, RDMARPC_CLSET_RECONNECT, &(int){ 1 }));
+	CHECK(EXTENSION(rdmarpc_clnt_notify)(lasting, echo_first, &prepared) == 0);
 	be_called_back(lasting);
 
 	kill(server, SIGKILL);
@@ -209,7 +222,7 @@ int main(int argc, char **argv)
 
 	CHECK(kill(successor, SIGCONT) == 0 && echo(lasting, 19000) == RPC_SUCCESS);
 	be_called_back(lasting);
-	CHECK(EXTENSION(rdmarpc_counter)("reconnections") == 1);
+	CHECK(EXTENSION(rdmarpc_counter)("reconnections") == 1 && prepared == 1);
 	clnt_destroy(lasting);
 	CHECK(kill(successor, SIGKILL) == 0 && waitpid(successor, NULL, 0) == successor);
 	return 0;

@@ -186,6 +186,12 @@ impl Handle {
         if self.features.has(Feature::Deadlines) { Deadline::begin(self.id) } else { None }
     }
 
+    /// That of the call which this thread has begun.
+    #[inline]
+    pub(super) fn deadline(&self) -> Option<Time> {
+        self.begin_deadline().map(|deadline| deadline.time)
+    }
+
     /// The call that this thread has named memory for will not be made.
     fn forget_destination(&self) {
         if self.features.has(Feature::Places) && destination::is_set_for(self.id) {
@@ -330,8 +336,11 @@ impl Handle {
         call: &mut Call,
         invocation: &Invocation,
     ) -> Result<(), RpcError> {
-        if matches!(call.expect, Expect::ReplyBy(deadline) if deadline <= Time::now()) {
-            return Err(self.not_started(RpcError::new(RPC_TIMEDOUT)));
+        if let Some(deadline) = self.deadline().filter(|_| !call.is_one_way()) {
+            if deadline <= Time::now() {
+                return Err(self.not_started(RpcError::new(RPC_TIMEDOUT)));
+            }
+            call.expect = Expect::ReplyBy(deadline);
         }
         let marking = self.apply_features(call);
         match invocation.arguments {
@@ -426,6 +435,7 @@ impl Handle {
             || (*auth).ah_cred.oa_flavor == RPCSEC_GSS
             || self.features.has(Feature::Deadlines)
         {
+            cold_path();
             return self.call_generally(callers, &{ invocation }, results, Some(asked));
         }
         let turns = connection.calls().turns();
@@ -436,8 +446,8 @@ impl Handle {
             _counted = callers.enter();
             turn = turns.take();
         }
-        let (invocation, expect) = (invocation.dequeue(), Expect::Reply(self.timeout(Some(asked))));
-        let status = self.call_and_wait(invocation, results, expect, REFRESHES);
+        let (invocation, timeout) = (invocation.dequeue(), self.timeout(Some(asked)));
+        let status = self.call_and_wait(invocation, results, timeout, REFRESHES);
         drop(turn);
         status
     }
@@ -453,8 +463,8 @@ impl Handle {
     ) -> ClntStat {
         let _counted = callers.enter();
         let is_gss = (*invocation.auth).ah_cred.oa_flavor == RPCSEC_GSS;
-        let given = self.begin_deadline();
-        let deadline = given.as_ref().map(|given| given.time);
+        let _begun = self.begin_deadline();
+        let deadline = self.deadline();
         let turns = if is_gss { self.gss_turn.take_by(deadline) } else { Ok(None) };
         let turns =
             turns.and_then(|gss| Ok((self.channel.calls().turns().take_by(deadline)?, gss)));
@@ -470,9 +480,9 @@ impl Handle {
         let expect = match if self.is_datagram { Some(timeout) } else { asked } {
             Some(Duration::ZERO) if results.0.is_none() && !self.is_datagram => Expect::Batched,
             Some(Duration::ZERO) => Expect::Nothing,
-            _ => deadline.map_or(Expect::Reply(timeout), Expect::ReplyBy),
+            _ => Expect::Reply(timeout),
         };
-        if let Expect::Reply(_) | Expect::ReplyBy(_) = expect {
+        if let Expect::Reply(_) = expect {
             // Another thread would take the two turns in the other order.
             if self.features.has(Feature::GssOverlaps)
                 && turn.is_none()
@@ -482,13 +492,13 @@ impl Handle {
             {
                 return self.call_beside_others(&invocation, results, expect, security, gss_turn);
             }
-            return self.call_out_of_line(&invocation, results, expect, REFRESHES);
+            return self.call_out_of_line(&invocation, results, timeout, REFRESHES);
         }
         let _one_way_turn = self.channel.connection().map(SharedConnection::take_one_way_turn);
         let mut refreshes = REFRESHES;
         while let (_, Err(error)) = self.exchange(invocation, expect, false) {
             invocation.count_error();
-            if refreshes == 0 || !self.was_misdirected(&error, expect) {
+            if refreshes == 0 || !self.was_misdirected(&error) {
                 return self.record_error(*error);
             }
             refreshes -= 1;
@@ -528,9 +538,7 @@ impl Handle {
                 }
                 result => return self.record(result),
             }
-            let deadline =
-                if let Expect::ReplyBy(deadline) = expect { Some(deadline) } else { None };
-            gss_turn = match self.gss_turn.take_by(deadline) {
+            gss_turn = match self.gss_turn.take_by(self.deadline()) {
                 Ok(turn) => turn,
                 Err(TimedOut) => return self.record_error(RpcError::new(RPC_TIMEDOUT)),
             };
@@ -543,11 +551,11 @@ impl Handle {
         &self,
         invocation: Invocation,
         results: Object,
-        expect: Expect,
+        timeout: Duration,
         refreshes: usize,
     ) -> ClntStat {
         let mut again = false;
-        let error = match self.exchange(invocation, expect, false).1 {
+        let error = match self.exchange(invocation, Expect::Reply(timeout), false).1 {
             Ok(reply) => {
                 let refreshed = (refreshes > 0).then_some(&mut again);
                 match self.read(invocation.auth, reply, results, refreshed, invocation.meter) {
@@ -556,13 +564,13 @@ impl Handle {
                 }
             }
             Err(error) => {
-                again = refreshes > 0 && self.was_misdirected(&error, expect);
+                again = refreshes > 0 && self.was_misdirected(&error);
                 error
             }
         };
         invocation.count_error();
         match again {
-            true => self.call_out_of_line(&{ invocation }, results, expect, refreshes - 1),
+            true => self.call_out_of_line(&{ invocation }, results, timeout, refreshes - 1),
             false => self.record_error(*error),
         }
     }
@@ -572,10 +580,10 @@ impl Handle {
         &self,
         invocation: &Invocation,
         results: Object,
-        expect: Expect,
+        timeout: Duration,
         refreshes: usize,
     ) -> ClntStat {
-        self.call_and_wait(*invocation, results, expect, refreshes)
+        self.call_and_wait(*invocation, results, timeout, refreshes)
     }
 
     /// Starts an asynchronous call. `auth` and `results` must last until it has been finished.
@@ -588,7 +596,7 @@ impl Handle {
         asked: Option<Duration>,
     ) -> Result<Pending, RpcError> {
         let is_gss = (*auth).ah_cred.oa_flavor == RPCSEC_GSS;
-        let (security, deadline) = (Security::of(auth), self.begin_deadline());
+        let (security, _begun) = (Security::of(auth), self.begin_deadline());
         if is_gss && security.is_none() {
             let cause = "calls cannot overlap under the program's own RPCSEC_GSS operations";
             let error = RpcError::with(RPC_SYSTEMERROR, libc::ENOTSUP).because(cause);
@@ -606,10 +614,8 @@ impl Handle {
             self.features.set(Feature::GssOverlaps, true);
             self.gss_turn.take()
         });
-        let (invocation, timeout) = (invocation.dequeue(), self.timeout(asked));
-        let expect =
-            deadline.as_ref().map_or(Expect::Reply(timeout), |it| Expect::ReplyBy(it.time));
-        let (xid, started) = self.exchange(invocation, expect, true);
+        let invocation = invocation.dequeue();
+        let (xid, started) = self.exchange(invocation, Expect::Reply(self.timeout(asked)), true);
         if let Err(error) = started {
             self.queue_limit.give_back(permit);
             invocation.count_error();

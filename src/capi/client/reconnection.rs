@@ -5,7 +5,7 @@ use super::features::Feature;
 use crate::abi::RPC_CANTRECV;
 use crate::abi::error::RpcError;
 use crate::config::{Transport, config};
-use crate::proto::client::{Call, ConnectionEvent, Expect};
+use crate::proto::client::{Call, ConnectionEvent};
 use crate::proto::rpcrdma::STANDARD_PORT;
 use crate::rpcbind::Service;
 use crate::runtime::client::{Observer, Port, ServerName, SharedConnection, Target};
@@ -103,9 +103,9 @@ impl Handle {
 
     /// Whether a datagram was refused because its server has another port now, which is then used.
     #[cold]
-    pub(super) fn was_misdirected(&self, error: &RpcError, expect: Expect) -> bool {
+    pub(super) fn was_misdirected(&self, error: &RpcError) -> bool {
         (error.status, error.detail[0]) == (RPC_CANTRECV, libc::ECONNREFUSED)
-            && self.follow_server(!matches!(expect, Expect::ReplyBy(_)))
+            && self.follow_server(self.deadline().is_none())
     }
 
     /// False if a datagram handle's server has not moved, which only a call that `may_wait` learns.

@@ -30,6 +30,7 @@ pub struct Unfinished {
 
 impl Unfinished {
     /// With its number, so that the server can leave it out if it has accepted it.
+    #[cold]
     pub fn into_record(self) -> Record {
         let Self { link, number, is_unread, .. } = self;
         let prefix = ControlCall::Resend { link, number, is_unread }.write(self.xid);

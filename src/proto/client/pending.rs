@@ -6,7 +6,7 @@ use crate::abi::RPC_TIMEDOUT;
 use crate::abi::error::RpcError;
 use crate::message::Message;
 use crate::proto::slots::{Call, Expect, Location, Slot, SlotIndex, Slots, State};
-use crate::sys::Time;
+use crate::sys::{Time, cold_path};
 use crate::wire::rpc::Xid;
 use std::time::Duration;
 
@@ -130,10 +130,11 @@ impl PendingCalls {
 
     #[inline]
     fn deadline_of(&self, slot: &Slot) -> Option<Time> {
-        let timeout = match (slot.location(), slot.call.expect) {
-            (Some(_), Expect::Reply(timeout)) => timeout,
-            (Some(_), Expect::ReplyBy(deadline)) => return Some(deadline),
-            _ => return None,
+        slot.location()?;
+        let Expect::Reply(timeout) = slot.call.expect else {
+            cold_path();
+            let Expect::ReplyBy(deadline) = slot.call.expect else { return None };
+            return Some(deadline);
         };
         let began = match self.held_from {
             Some(first) if slot.number >= first => self.now,

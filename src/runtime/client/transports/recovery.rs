@@ -135,6 +135,7 @@ impl Transports {
         matches!(task, Some(Task::Notification(notification)) if notification.is_this_thread())
     }
 
+    #[cold]
     pub(super) fn disconnect(&mut self) {
         log::info!("client of {}: disconnected", self.session.upgrade.ends.peer_name());
         self.forget_stream();
@@ -149,6 +150,7 @@ impl Transports {
         self.closed.extend(old.map(|old| Box::new(old) as _));
     }
 
+    #[cold]
     pub(super) fn reconnect(&mut self) {
         let Some(recovery) = &self.recovery else { return };
         let target = recovery.target.clone();
@@ -160,6 +162,7 @@ impl Transports {
         }
     }
 
+    #[cold]
     pub(super) fn notify(&mut self, event: ConnectionEvent) {
         let Some(recovery) = &self.recovery else { return };
         let observers = recovery.observers.clone();
