@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <sys/param.h>
 #include <sys/syscall.h>
+#include <valgrind/valgrind.h>
 
 enum { LOAD = FIRST_FREE_PROCEDURE, /* struct range -> those bytes, in the shape of a blob */
        STORE,			    /* struct range, and such a blob -> its length, or -1 if it is wrong */
@@ -129,8 +130,12 @@ static void load_for(SVCXPRT *xprt)
 	} else if (range.manner == BY_A_CHILD) {
 		pid_t child = fork();
 
-		if (child == 0)
+		if (child == 0) {
+			/* What the other threads had is out of any child's reach. */
+			if (setup == WORKERS)
+				VALGRIND_CLO_CHANGE("--leak-check=no");
 			_exit(!svc_sendreply(xprt, XDRPROC(xdr_result), &range));
+		}
 		await_success(child);
 	} else {
 		if (range.manner == AFTER_A_CUT)
