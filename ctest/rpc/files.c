@@ -418,7 +418,9 @@ static void direct_descriptors(void)
 
 static void serve_standard_peers_too(void)
 {
-	CHECK(svc_create(dispatch, TEST_PROGRAM, TEST_VERSION, "rdma") == 1);
+	/* The simulated device frees a killed server's port a moment later. */
+	EVENTUALLY(svc_create(dispatch, TEST_PROGRAM, TEST_VERSION, "rdma") == 1);
+	tally->flag = 1;
 	svc_run();
 }
 
@@ -426,12 +428,12 @@ static void serve_standard_peers_too(void)
 static void a_standard_peers_write_chunk(void)
 {
 	struct blob blob = { .bytes = rdma_buf_alloc(LARGE + 1) };
-	CLIENT *client;
+	CLIENT *client = NULL;
 
 	make_file();
 	CHECK(rdmarpc_svc_eligible(TEST_PROGRAM, TEST_VERSION, LOAD, &(uint32_t){ 4 }, 1) == 0);
 	service = start_service(dispatch, serve_standard_peers_too);
-	EVENTUALLY((client = rdmarpc_clnt_create(getenv("TEST_HOST"), 20049, TEST_PROGRAM, TEST_VERSION, 1000)));
+	EVENTUALLY(tally->flag && (client = rdmarpc_clnt_create(getenv("TEST_HOST"), 20049, TEST_PROGRAM, TEST_VERSION, 1000)));
 	u_int before = copied_by_server(client);
 	for (u_int offset = 0; offset < LEN; offset += LARGE) {
 		CHECK(rdmarpc_clnt_place(client, &(struct iovec){ blob.bytes, LARGE + 1 }, 1) == 0);
