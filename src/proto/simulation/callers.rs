@@ -230,7 +230,7 @@ impl World {
             permit,
             awaits_link: false,
         });
-        let step = match self.prepare(&call) {
+        let step = match self.prepare(index) {
             Some(_) => {
                 let waits = self.client.session.upgrade.is_under_way();
                 assert!(!asynchronous || !waits, "rdmarpc_submit waits for call {index}");
@@ -283,13 +283,14 @@ impl World {
 
     fn submit(&mut self, index: usize, message: Message) -> Option<Step> {
         let (call, on_link) = (self.calls[index].call, self.client.session.staging().is_some());
-        if call.asynchronous && self.scenario.named.is_some() && self.prepare(&call).is_some() {
+        if call.asynchronous && self.scenario.named.is_some() && self.prepare(index).is_some() {
             return None;
         }
         self.client.session.check().ok()?;
         let session = &self.client.session;
         self.calls[index].awaits_link = call.asynchronous
             && !session.is_disconnected()
+            && !session.is_holding_calls()
             && self.scenario.named.is_some_and(|named| named != session.upgrade.transport());
         self.reached.note_if(self.calls[index].awaits_link, Path::QueuedForLink);
         let is_long = message.len() > 16 << 10 && !message.borrows() && self.random.bool();

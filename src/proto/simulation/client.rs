@@ -9,7 +9,7 @@ use super::world::World;
 use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
 use crate::config::Transport;
 use crate::message::Message;
-use crate::proto::client::{Action, Call, ClientSession};
+use crate::proto::client::{Action, ClientSession};
 use crate::proto::{Ends, LinkSlot, MAX_BACKLOG, Pace, Record};
 use crate::sys::Time;
 use crate::wire::control::{self, ControlCall, Notice};
@@ -101,9 +101,12 @@ impl World {
     }
 
     /// See [`ClientSession::prepare`].
-    pub fn prepare(&mut self, call: &Call) -> Option<Transport> {
+    pub fn prepare(&mut self, index: usize) -> Option<Transport> {
         self.finish_attempt();
-        if self.client.link.is_some() || !self.scenario.terms.extended {
+        let call = &{ self.calls[index].call };
+        let is_held =
+            self.client.session.is_holding_calls() && self.calls[index].plan.notification.is_none();
+        if self.client.link.is_some() || is_held || !self.scenario.terms.extended {
             return None;
         }
         self.client.has_called_since_hearing |=

@@ -205,6 +205,15 @@ impl Scenario {
             let plan = scenario.plan(random, asynchronous, impatient);
             scenario.plans.push(plan);
         }
+        if let [first, second, ..] = &mut scenario.plans[..]
+            && scenario.named.is_some()
+            && asynchronous
+        {
+            // An event loop's first calls wait for the link together.
+            let expect = Expect::Reply(Duration::from_secs(100));
+            *first = Plan { expect, asynchronous, answer: Answer::Deferred, ..*first };
+            *second = Plan { expect, asynchronous, answer: Answer::InHandler, ..*second };
+        }
         scenario.plan_callbacks(random);
         if let [.., long, last] = &mut scenario.plans[..]
             && scenario.leaves_at_once

@@ -153,6 +153,10 @@ impl Transports {
         if reads {
             self.advance();
         }
+        // A call that is to be held waits for that, and then takes whichever way there is.
+        if self.session.is_holding_calls() && !self.is_in_notification() {
+            return None;
+        }
         let fd = self.stream.as_ref().filter(|_| self.link.is_none())?.outbox.fd();
         self.event(|session, _| session.prepare(call, || ends_of(fd)))
     }
