@@ -220,7 +220,7 @@ impl World {
         };
         content::note_item(&mut message);
         let replied = self.server_event(|session, link| session.reply(link, &ticket, message));
-        let is_written = matches!(replied, Replied::Sent | Replied::Leaving(Leaving::Borrowed(..)));
+        let is_written = matches!(replied, Replied::Sent | Replied::Leaving(_));
         self.calls[index].must_be_placed = is_written && self.fits_destination(index);
         match replied {
             Replied::Sent => {}
