@@ -20,7 +20,7 @@ inherited_mutex! {
 pub fn has(procedure: Procedure) -> bool {
     match COUNT.load(Relaxed) {
         0 => false,
-        ..=MOST => known().contains(&procedure),
+        1..=MOST => known().contains(&procedure),
         _ => true,
     }
 }
