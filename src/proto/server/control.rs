@@ -26,7 +26,9 @@ impl ServerSession {
             return self.take_callback_reply(link, record);
         }
         let request = ControlCall::read(record.head());
-        if !matches!(request, Some((_, ControlCall::KeepAlive, _))) {
+        // These go beside a link, and may be read after the client has closed that.
+        use ControlCall::{Callbacks, Credits, KeepAlive};
+        if !matches!(request, Some((_, KeepAlive | Callbacks(_) | Credits(_), _))) {
             self.stranded.clear();
         }
         if self.is_backlogged && request.as_ref().is_some_and(|(_, it, _)| it.may_be_answered()) {
