@@ -315,12 +315,16 @@ impl ServerSession {
 
     /// Whether it has nothing to do for the client, but for calls that are not to start.
     pub fn is_idle(&self, link: &LinkSlot) -> bool {
-        let has_calls = !self.ready.is_empty()
-            || self.responder.as_ref().is_some_and(|(it, _)| it.arrivals() > 0);
+        let has_calls = !self.ready.is_empty() || self.arrivals() > 0;
         (!has_calls || self.is_drained())
             && self.running + self.unsent() == 0
             && !self.awaits_callbacks()
             && link.as_ref().is_none_or(|link| !link.is_backlogged())
+    }
+
+    /// How many calls it has begun to get on the link.
+    pub fn arrivals(&self) -> usize {
+        self.responder.as_ref().map_or(0, |(it, _)| it.arrivals())
     }
 
     pub fn awaits_callbacks(&self) -> bool {
@@ -340,8 +344,7 @@ impl ServerSession {
 
     /// No call starts but those that it has, or has begun to get, and `more`.
     pub fn drain(&mut self, more: usize) {
-        let arriving = self.responder.as_ref().map_or(0, |(it, _)| it.arrivals());
-        self.last_to_start = self.started + (self.ready.len() + arriving + more) as u64;
+        self.last_to_start = self.started + (self.ready.len() + self.arrivals() + more) as u64;
         self.update_blocked();
     }
 

@@ -143,7 +143,11 @@ impl World {
     pub fn check_nobody_is_stuck(&self) {
         // Without a stream, only a timeout tells of a dead path.
         let is_cut = self.scenario.peer == Peer::Standard && self.wires.last().unwrap().lock().cut;
-        if is_cut || self.silence.vanished.is_some() || self.reconnection_timer().is_some() {
+        if is_cut
+            || self.server.session.is_drained()
+            || self.silence.vanished.is_some()
+            || self.reconnection_timer().is_some()
+        {
             return;
         }
         // Others wait for a callback while the call inside it waits for the named transport, or

@@ -44,6 +44,8 @@ paths! {
     WentFirst ToldOfFailedAttempt ConnectionRefused LostWhilePreparing NotificationRetried
     SilenceEndedConnection
 
+    HadItsTurn StartedInDrain Drained
+
     Placed PlacedInSegments StandardPlaced DestinationOutgrown DestinationTakenBack CancelWaited
     ArgumentsRead ArgumentsPlaced ArgumentsLeftUnread ArgumentsResent ArgumentsWithdrawn
 }

@@ -75,6 +75,10 @@ impl Handlers {
         }
     }
 
+    pub fn are_replying(&self) -> bool {
+        !self.threads.is_empty()
+    }
+
     pub fn are_done(&self) -> bool {
         self.threads.is_empty() && self.deferred.is_empty()
     }
@@ -104,6 +108,7 @@ impl World {
         let index = self.index_of(message.xid().unwrap());
         let on_demand = ticket.as_mut().and_then(|ticket| ticket.take_on_demand());
         self.check_start(index, &message, on_demand.as_deref());
+        self.check_start_in_drain(index);
         self.plan_callbacks(index);
         if on_demand.is_some() && self.calls[index].call.asynchronous && self.random.bool() {
             self.calls[index].cancel_at = Some(self.now);

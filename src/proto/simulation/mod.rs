@@ -17,6 +17,7 @@ mod content;
 mod coverage;
 mod departure;
 mod destinations;
+mod drain;
 mod handlers;
 mod notifications;
 mod reconnection;
@@ -112,6 +113,11 @@ fn faults_together_reach_every_path_and_lose_and_repeat_nothing() {
         let restarts = [(); 2].map(|()| (random.usize(..400), Fault::Restart));
         let vanishing = [(random.usize(..600), Fault::Vanish)];
         run(seed, &[&faults[..], &restarts, &vanishing].concat(), &mut coverage);
+    }
+    for seed in seeds(6_000) {
+        let events = [Fault::Pause, Fault::Pause, Fault::Drain, random.choice(FAULTS).unwrap()];
+        let events = events.map(|event| (random.usize(..300), event));
+        run(seed, &events[..3 + seed as usize % 2], &mut coverage);
     }
     coverage.require(Path::ALL);
 }

@@ -51,6 +51,7 @@ impl World {
         self.reconnection.losses += 1;
         self.server.replace(ServerSession::new(self.scenario.terms.max_message), None);
         self.handlers = Handlers::default();
+        self.drain.forget_connection();
         self.callbacks.forget_callers();
     }
 
@@ -164,5 +165,6 @@ impl World {
         let tries = if idempotent { MOST_CONNECTIONS } else { 1 };
         assert!(ended >= tries, "call {index} fails after {ended} connections: {error:?}");
         self.reached.note(if idempotent { Path::ResendsExhausted } else { Path::Interrupted });
+        self.check_loss_in_drain(index);
     }
 }

@@ -7,6 +7,7 @@ use super::callers::{CallState, Callers};
 use super::client::Client;
 use super::connect::Attempt;
 use super::coverage::Reached;
+use super::drain::Drain;
 use super::handlers::Handlers;
 use super::notifications::Notifications;
 use super::reconnection::Reconnection;
@@ -42,6 +43,10 @@ pub enum Fault {
     Restart,
     /// The same, but the client is told nothing.
     Vanish,
+    /// Other connections have their turns first.
+    Pause,
+    /// The server finishes what it has, and another takes its place, if the client reconnects.
+    Drain,
 }
 
 pub struct World {
@@ -57,6 +62,7 @@ pub struct World {
     pub reconnection: Reconnection,
     pub notifications: Notifications,
     pub silence: Silence,
+    pub drain: Drain,
     /// The calls that have been begun, in that order.
     pub calls: Vec<CallState>,
     /// By the side that writes.
@@ -134,6 +140,7 @@ impl World {
             reconnection: Reconnection::default(),
             notifications: Notifications::default(),
             silence: Silence::default(),
+            drain: Drain::default(),
             calls: Vec::new(),
             streams: [(); 2].map(|()| Stream::new(pick(&mut random, &[1, 16 << 10, 256 << 10]))),
             attempt: None,
@@ -168,6 +175,10 @@ impl World {
     /// False when nobody has anything left to do, or to wait for.
     pub fn step(&mut self) -> bool {
         self.now = self.now + TICK;
+        // By the clock, which leaves the seeded choices as they are without it.
+        if (self.now - Time::ZERO).as_micros().is_multiple_of(16) && self.advance_drain() {
+            return true;
+        }
         let mut pace = self.pace;
         while let total @ 1.. = pace.iter().sum() {
             let mut left = self.random.u32(..total);
@@ -177,6 +188,9 @@ impl World {
                 return true;
             }
             pace[actor] = 0;
+        }
+        if self.advance_drain() {
+            return true;
         }
         self.check_nobody_is_stuck();
         let timers = [
@@ -192,7 +206,8 @@ impl World {
     }
 
     pub fn inject(&mut self, fault: Fault) {
-        self.disturbed |= !matches!(fault, Fault::ToggleWorkers | Fault::Restart | Fault::Vanish);
+        self.disturbed |=
+            matches!(fault, Fault::Cut | Fault::Break(_) | Fault::Timeout | Fault::Famine(_));
         match (fault, self.wires.last()) {
             (Fault::Cut, Some(wire)) => wire.lock().cut = true,
             (Fault::Break(side), Some(wire)) => wire.lock().ends[side].die(),
@@ -204,7 +219,11 @@ impl World {
             (Fault::ToggleWorkers, _) => self.server.toggle_workers(),
             (Fault::Restart, _) if self.scenario.reconnects => self.restart_server(),
             (Fault::Vanish, _) if self.scenario.heeds_silence => self.make_server_vanish(),
-            (Fault::Restart | Fault::Vanish, _) => {}
+            (Fault::Pause, _) => self.pause_server(),
+            (Fault::Drain, _) if self.scenario.reconnects && self.scenario.terms.extended => {
+                self.begin_drain()
+            }
+            (Fault::Restart | Fault::Vanish | Fault::Drain, _) => {}
         }
     }
 
