@@ -4,7 +4,7 @@ use std::io;
 use std::mem::MaybeUninit;
 
 /// Threads that start meanwhile inherit the mask.
-fn without_signals<T>(start: impl FnOnce() -> T) -> T {
+pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     let [mut all, mut before] = [MaybeUninit::uninit(); 2];
     // SAFETY: the first call fills the set that the second reads.
     unsafe {

@@ -7,7 +7,7 @@ use crate::config::config;
 use crate::fabric::rdma_core::ibverbs::ibv_copy_qp_attr_from_kern;
 use crate::sys::Process;
 use crate::sys::socket::{address_bytes, address_from};
-use crate::sys::thread::without_sigpipe;
+use crate::sys::thread::{without_signals, without_sigpipe};
 use rdma_sys::{ibv_qp_attr, ibv_qp_state, ibv_qp_type, rdma_cm_event_type};
 use std::fmt::Display;
 use std::io;
@@ -85,11 +85,12 @@ impl Id {
         Self { channel: channel.into(), handle, process: Process::current(), route: Box::default() }
     }
 
-    /// For a command that has no response, and holds no address.
+    /// For a command that has no response, and holds no address. siw connects inside it, and a signal
+    /// would abandon the attempt.
     fn order<C: Copy>(&self, attempt: impl Display, code: u32, command: C) -> io::Result<()> {
         // SAFETY: the kernel reads at most the command's size, and writes nothing.
-        without_sigpipe(|| unsafe { self.channel.run(code, |_| command) })
-            .map_err(|error| explain(attempt, error))
+        let run = || unsafe { self.channel.run(code, |_| command) };
+        without_sigpipe(|| without_signals(run)).map_err(|error| explain(attempt, error))
     }
 
     pub fn channel(&self) -> &Arc<Channel> {
