@@ -160,12 +160,12 @@ static void echo_together(CLIENT *client)
 
 static _Atomic int prepared;
 
-static int echo_first(CLIENT *client, int event, void *count)
+static int call_first(CLIENT *client, int event, void *count)
 {
 	if (event == RDMARPC_DISCONNECTED)
 		CHECK(EXTENSION(rdmarpc_clnt_redirect)(client, host, 0) == 0);
 	if (event == RDMARPC_RECONNECTED) {
-		CHECK(echo(client, 100) == RPC_SUCCESS);
+		CHECK(clnt_call(client, CALLS, (xdrproc_t)xdr_void, NULL, (xdrproc_t)xdr_int, &(int){ 0 }, patience) == RPC_SUCCESS);
 		++*(_Atomic int *)count;
 	}
 	return 0;
@@ -212,7 +212,7 @@ int main(int argc, char **argv)
 	CHECK(echoes == sizeof sizes / sizeof *sizes + 2 + TOGETHER);
 
 	CHECK(lasting = create(host, 20049, PROGRAM, 1, 20000));
-	CHECK(EXTENSION(rdmarpc_clnt_notify)(lasting, echo_first, &prepared) == 0);
+	CHECK(EXTENSION(rdmarpc_clnt_notify)(lasting, call_first, &prepared) == 0);
 	be_called_back(lasting);
 
 	kill(server, SIGKILL);
