@@ -34,6 +34,8 @@ pub fn generate(out: &Path) {
         header: Some(BANNER.into()),
         include_guard: Some("RDMARPC_H".into()),
         no_includes: true,
+        // Strict C99 has no such type.
+        after_includes: Some("\nstruct timespec;".into()),
         sys_includes: [
             "rpc/rpc.h",
             "rpc/rpc_com.h",

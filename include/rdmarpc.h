@@ -11,6 +11,8 @@
 #include <sys/types.h>
 #include <sys/uio.h>
 
+struct timespec;
+
 /**
  * rpc_control request: run handlers on this many worker threads, or with 0, one at a time on the
  * thread that serves. The argument is an int *. It overrides RDMARPC_THREADS.
