@@ -104,9 +104,35 @@ struct timespec;
 #define RDMARPC_RECONNECTED 3
 
 /**
+ * The modes of TLS, as RDMARPC_TLS names them.
+ */
+#define RDMARPC_TLS_OFF 0
+
+#define RDMARPC_TLS_ALLOW 1
+
+#define RDMARPC_TLS_REQUIRE 2
+
+/**
  * A call in flight. Finish or cancel every one before destroying its handle or its cl_auth.
  */
 typedef struct rdmarpc_call rdmarpc_call;
+
+/**
+ * What the RDMARPC_TLS settings say, for one handle or transport. A NULL is a setting that is not set.
+ */
+typedef struct rdmarpc_tls {
+  int mode;
+  /**
+   * The names of PEM files.
+   */
+  const char *cert;
+  const char *key;
+  const char *ca;
+  /**
+   * For a handle: what the server's certificate must be for, if not the host that the program gave.
+   */
+  const char *name;
+} rdmarpc_tls;
 
 #ifdef __cplusplus
 extern "C" {
@@ -374,6 +400,43 @@ uint64_t rdmarpc_counter(const char *name);
  * The name of each counter from index 0 on, and then NULL.
  */
 const char *rdmarpc_counter_name(size_t index);
+
+/**
+ * Before a handle's first call: has it use TLS as tls says. Returns 0, or -1 with errno EACCES if a file
+ * cannot be used, EISCONN if its socket has been used, ENOTSUP if it has no TCP stream, or EPERM if
+ * RDMARPC_TLS requires more.
+ */
+int rdmarpc_clnt_set_tls(CLIENT *client,
+                         const struct rdmarpc_tls *tls);
+
+/**
+ * Has a listener's later connections, a new connection or a UDP transport use TLS as tls says. Returns 0,
+ * or -1 with errno as for rdmarpc_clnt_set_tls.
+ */
+int rdmarpc_svc_set_tls(SVCXPRT *xprt,
+                        const struct rdmarpc_tls *tls);
+
+/**
+ * The cipher suite of a handle's connection, such as "TLS_AES_128_GCM_SHA256". NULL if it has no TLS, or
+ * has yet to make a call.
+ */
+const char *rdmarpc_clnt_cipher(CLIENT *client);
+
+/**
+ * The same for the connection of xprt.
+ */
+const char *rdmarpc_svc_cipher(SVCXPRT *xprt);
+
+/**
+ * The subject of the client's verified certificate, such as "CN=alice,O=Example". NULL if there is none.
+ * It lasts until the connection has ended and its last handler has returned.
+ */
+const char *rdmarpc_svc_identity(SVCXPRT *xprt);
+
+/**
+ * That certificate in DER form, whose length is stored in size. NULL if there is none.
+ */
+const void *rdmarpc_svc_certificate(SVCXPRT *xprt, size_t *size);
 
 #ifdef __cplusplus
 }  // extern "C"

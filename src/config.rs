@@ -5,6 +5,7 @@ use once_cell::race::OnceBox;
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 
 pub const MAX_THREADS: usize = 4096;
 
@@ -50,6 +51,28 @@ pub enum Waiver {
     /// The comparison of addresses.
     Nat,
     Any,
+}
+
+/// The stricter is the greater.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum TlsMode {
+    #[default]
+    Off,
+    Allow,
+    Require,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TlsSettings {
+    pub mode: TlsMode,
+    pub certificate: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    pub authorities: Option<PathBuf>,
+}
+
+/// Daemons change their directory, and the files are read again for each connection.
+pub fn absolute(path: impl AsRef<Path>) -> PathBuf {
+    std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().into())
 }
 
 /// Ceilings on what an RDMA device is asked to do, to try a program as if on a lesser one.
@@ -110,6 +133,9 @@ pub struct Config {
     /// `None` is `auto`.
     pub transport: Option<Transport>,
     pub waiver: Waiver,
+    pub tls: TlsSettings,
+    /// Whether a trace may hold the payload of encrypted connections.
+    pub traces_tls: bool,
     /// Zero runs handlers on the thread that serves.
     pub threads: usize,
     pub listen: Option<SocketAddr>,
@@ -146,6 +172,8 @@ impl Default for Config {
         Self {
             transport: None,
             waiver: Waiver::Nothing,
+            tls: TlsSettings::default(),
+            traces_tls: false,
             threads: 0,
             listen: None,
             log: Level::Off,
@@ -184,6 +212,26 @@ const SETTINGS: &[(&str, Setter)] = &[
     ("RDMARPC_INDIRECT", |config, value| {
         let choices = [("off", Waiver::Nothing), ("nat", Waiver::Nat), ("any", Waiver::Any)];
         one_of(value, &choices).map(|waiver| config.waiver = waiver)
+    }),
+    ("RDMARPC_TLS", |config, value| {
+        let choices =
+            [("off", TlsMode::Off), ("allow", TlsMode::Allow), ("require", TlsMode::Require)];
+        one_of(value, &choices).map(|mode| config.tls.mode = mode)
+    }),
+    ("RDMARPC_TLS_CERT", |config, value| {
+        config.tls.certificate = Some(absolute(value));
+        Ok(())
+    }),
+    ("RDMARPC_TLS_KEY", |config, value| {
+        config.tls.key = Some(absolute(value));
+        Ok(())
+    }),
+    ("RDMARPC_TLS_CA", |config, value| {
+        config.tls.authorities = Some(absolute(value));
+        Ok(())
+    }),
+    ("RDMARPC_TLS_TRACE", |config, value| {
+        one_of(value, &[("off", false), ("on", true)]).map(|on| config.traces_tls = on)
     }),
     ("RDMARPC_THREADS", |config, value| {
         number(value, 0..=MAX_THREADS).map(|threads| config.threads = threads)
@@ -254,12 +302,28 @@ pub fn setting_names() -> impl Iterator<Item = &'static str> {
 /// What to say of a variable that looks like a setting and is none.
 fn misspelling(name: &str) -> Option<String> {
     let upper = name.to_ascii_uppercase();
-    if !upper.starts_with("RDMARPC_") || setting_names().any(|known| known == name) {
+    if !upper.starts_with("RDMARPC_")
+        || upper.starts_with("RDMARPC_TLS")
+        || setting_names().any(|known| known == name)
+    {
         return None;
     }
     let likeness = |known: &&str| (strsim::jaro(&upper[8..], &known[8..]) * 1e6) as u32;
     let nearest = setting_names().max_by_key(likeness)?;
     Some(format!("{name} is not a setting, and is ignored: did you mean {nearest}?"))
+}
+
+/// A variable that asks for TLS, and would be ignored. That must never leave calls in the clear.
+fn ignored_tls_setting() -> Option<String> {
+    let is_for_tls = |name: &String| name.to_ascii_uppercase().starts_with("RDMARPC_TLS");
+    crate::sys::environment_names_even_if_privileged().filter(is_for_tls).find_map(|name| {
+        if !setting_names().any(|known| known == name) {
+            return Some(format!("{name} is not a setting, so no connection is made: see rdmarpc(7)"));
+        }
+        let value = std::env::var_os(&name).filter(|_| name == "RDMARPC_TLS" && crate::sys::is_privileged())?;
+        let asks = !["", "off"].contains(&value.to_string_lossy().trim().to_ascii_lowercase().as_str());
+        asks.then(|| format!("{name} is not read by a program that has gained privileges, so no connection is made"))
+    })
 }
 
 fn one_of<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T, String> {
@@ -329,7 +393,8 @@ static CONFIG: OnceBox<Config> = OnceBox::new();
 #[cold]
 fn read_environment() -> &'static Config {
     CONFIG.get_or_init(|| {
-        let config = Config::parse(crate::sys::environment);
+        let mut config = Config::parse(crate::sys::environment);
+        config.error = config.error.or_else(ignored_tls_setting);
         log::configure(config.log, config.syslog);
         if let Some(error) = &config.error {
             log::line(format_args!("{error}"));

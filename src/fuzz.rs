@@ -1,19 +1,20 @@
 //! What the targets in fuzz/ do with their input. Each may refuse it, and must not panic.
 
 use crate::abi::{self, Bool, RpcMsg, XDR_DECODE, Xdr, composite, opaque, rpc_msg, xdr};
-use crate::fabric::{INLINE_SIZE, Link, shm};
+use crate::fabric::{INLINE_SIZE, Link, sealed, shm};
 use crate::message::{Decoder, Message, Part};
 use crate::pool::Heap;
 use crate::proto::rpcrdma::{Requester, Responder, Terms};
 use crate::proto::slots::{Call, Expect, Location, Slots};
 use crate::rpcbind::{address, netconfig::Database};
 use crate::runtime::stream::Inbox;
+use crate::tls;
 use crate::wire::control::{ControlCall, Notice, Token};
 use crate::wire::private_data::PrivateData;
 use crate::wire::rpc::{self, CallHeader, Xid};
 use crate::wire::rpcrdma::Header;
 use crate::wire::upgrade::Answer;
-use crate::wire::{Reader, Writer};
+use crate::wire::{Reader, Writer, starttls};
 use libc::{c_int, c_void};
 use std::mem::zeroed;
 
@@ -127,11 +128,30 @@ pub fn rpc_header(input: &[u8]) {
 fn shm_link() -> [Box<dyn Link>; 2] {
     let listener = shm::Listener::bind().unwrap();
     let mut connector =
-        shm::Connector::start(listener.name().unwrap(), Token([0; 16]), None).unwrap();
+        shm::Connector::start(listener.name().unwrap(), [Token([0; 16]); 2], None).unwrap();
     let mut request = listener.next().unwrap().unwrap();
     request.read_token().unwrap();
-    let server = request.accept(None).unwrap();
+    let server = request.accept(None, Token([0; 16])).unwrap();
     [connector.advance().unwrap().unwrap(), server]
+}
+
+/// Both directions have the same key, which does no harm here.
+fn seal(link: Box<dyn Link>, side: sealed::Side) -> Box<dyn Link> {
+    let (aead, sending, receiving) = (&ring::aead::AES_128_GCM, [0; 32], [0; 32]);
+    sealed::seal(link, &tls::LinkSecrets { aead, sending, receiving }, side)
+}
+
+/// A peer without the key gets nothing through. [`rpcrdma`] has one that holds it.
+pub fn sealed(input: &[u8]) {
+    let [mut client, server] = shm_link();
+    client.send(&[&input[..input.len().min(INLINE_SIZE)]], false).unwrap();
+    assert!(seal(server, sealed::Side::Server).receive().is_err());
+}
+
+/// Certificates, keys, and the subject that is taken from a peer's certificate.
+pub fn tls_files(input: &[u8]) {
+    assert!(tls::certificates_in(input).ok().is_none_or(|all| !all.is_empty()));
+    let _ = (tls::key_in(input), tls::subject(input));
 }
 
 /// Sends, each after a byte with its length in words, for a responder or a requester to act on.
@@ -155,6 +175,9 @@ pub fn rpcrdma(input: &[u8]) {
         Terms { extended: mode & 1 == 0, max_message: 1 << 16, ..Terms::extended(INLINE_SIZE) };
     let message = |number: u64| in_parts(&vec![7; [40, 9000][number as usize % 2]], 4000);
     let [mut client, mut server] = shm_link();
+    if mode & 4 != 0 {
+        (client, server) = (seal(client, sealed::Side::Client), seal(server, sealed::Side::Server));
+    }
     if mode & 2 == 0 {
         let mut responder = Responder::new(&mut *server, terms);
         let _ = sends.take(40).try_for_each(|send| {
@@ -207,6 +230,8 @@ pub fn upgrade(input: &[u8]) {
     if let Some(notice) = Notice::read(input) {
         assert_eq!(Notice::read(notice.write().bytes()), Some(notice));
     }
+    let is_call = starttls::read_call(input).is_ok();
+    assert!(!(is_call && starttls::is_consent(input)));
     let data = PrivateData::read(input);
     assert_eq!(PrivateData::read(data.write().bytes()), data);
 }
@@ -240,6 +265,8 @@ fn every_target_survives_seeded_input() {
         );
         rpcrdma(&input);
         [xdr, records, rpc_header].iter().for_each(|target| target(&input[1..]));
-        [upgrade, netconfig, universal_address].iter().for_each(|target| target(&input[2..]));
+        [upgrade, netconfig, universal_address, sealed, tls_files]
+            .iter()
+            .for_each(|target| target(&input[2..]));
     }
 }

@@ -22,6 +22,8 @@ mod proto;
 
 mod fabric;
 
+mod tls;
+
 mod direct;
 
 mod message;

@@ -1,6 +1,6 @@
 //! `rpc/clnt.h`: handles on a socket that the caller has made.
 
-use super::binding::convert::{check_settings, reporting};
+use super::binding::convert::{check_settings, refusal, reporting};
 use super::binding::rpc_com::buffer_size;
 use super::client::{self, Handle};
 use crate::abi::c_memory::netbuf_bytes;
@@ -11,8 +11,11 @@ use crate::rpcbind::{Failure, socket};
 use crate::runtime::client::{Channel, Datagram, OverRsocket, Raw, SharedConnection};
 use crate::runtime::server;
 use crate::sys::socket::{Borrowed, address_bytes, address_from};
+use crate::tls::{self, Policy};
+use crate::wire::rpc::Procedure;
 use libc::{c_int, c_uint};
 use socket2::SockAddr;
+use std::io;
 use std::ptr::null_mut;
 
 unsafe fn create(
@@ -40,16 +43,26 @@ export! { "TIRPC_0.3.0":
                 peer => _ = peer?,
             }
             let send = buffer_size(libc::IPPROTO_TCP, send) as usize;
+            let policy = Policy::usual().filter(|_| program != RPCBIND && !stream.local_addr().is_ok_and(|own| own.is_unix()));
             if config().transport == Some(Transport::Rsocket) && program != RPCBIND {
+                if policy.is_some() {
+                    return Err(refusal(io::Error::other("TLS cannot protect an rsocket")));
+                }
                 return Ok(Box::new(OverRsocket::new(fd, send)?));
             }
-            Ok(Box::new(SharedConnection::on_stream(fd, send)?))
+            policy.as_ref().map(|policy| policy.client()).transpose().map_err(refusal)?;
+            let connection = SharedConnection::on_stream(fd, send)?;
+            connection.secure(policy, Procedure { program, version, number: 0 }, false)?;
+            Ok(Box::new(connection))
         })
     }
 
     fn clnt_dg_create(fd: c_int, address: *const Netbuf, program: u32, version: u32, send: c_uint, receive: c_uint) -> *mut Client, or null_mut(), {
         create(netbuf_bytes(address).and_then(address_from), program, version, |address| {
             let (kind, _) = socket::Kind::of_socket(&Borrowed::new(fd)).map_err(|_| RPC_TLIERROR)?;
+            if program != RPCBIND && kind.family != libc::AF_UNIX {
+                tls::refuse_if_required("UDP").map_err(refusal)?;
+            }
             let [send, receive] = [send, receive].map(|size| buffer_size(kind.protocol, size).next_multiple_of(4) as usize);
             Ok(Box::new(Datagram::new(fd, address.clone(), send, receive)))
         })

@@ -3,6 +3,7 @@
 pub mod poller;
 pub mod rdma_core;
 pub mod rsocket;
+pub mod sealed;
 pub mod shm;
 #[cfg(test)]
 pub mod tests;
@@ -80,6 +81,11 @@ pub trait Memory: Any + Send + Sync {
         usize::MAX
     }
 
+    /// Whether its link encrypts, and so copies, all that it is given.
+    fn is_sealed(&self) -> bool {
+        false
+    }
+
     /// Whether the peer's memory is mapped here.
     fn is_mapped(&self) -> bool {
         false
@@ -154,6 +160,16 @@ pub trait Link: Send {
     /// The last operation known to have succeeded, as of the last `receive`. The link holds the
     /// spans of later ones.
     fn finished(&self) -> Serial;
+
+    /// The last Send that the peer is known to have. On a sealed link, a completion is no proof of that.
+    fn acknowledged(&self) -> Serial {
+        self.finished()
+    }
+
+    /// How much longer it makes each Send.
+    fn overhead(&self) -> usize {
+        0
+    }
 
     /// Lets the peer reach staged or admitted memory, from the next `send` on.
     fn expose(&mut self, span: Span, access: Access) -> io::Result<Lease>;

@@ -190,6 +190,21 @@ impl Message {
         body.parts.buffer()?.get(body.skipped..)
     }
 
+    /// The same, to be changed.
+    #[inline(always)]
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        let body = self.0.as_deref_mut()?;
+        body.parts.buffer_mut()?.filled_mut().get_mut(body.skipped..)
+    }
+
+    /// Keeps the first `len` bytes of a message that is in one piece.
+    #[inline(always)]
+    pub fn truncate(&mut self, len: usize) {
+        let body = &mut **self;
+        body.parts.buffer_mut().expect("it is in one piece").truncate(body.skipped + len);
+        body.len = body.len.min(len);
+    }
+
     /// The parts that overlap `range`, each with the bytes of it that do.
     #[inline]
     pub fn pieces(&self, range: Range<usize>) -> impl Iterator<Item = (&Part, Range<usize>)> {

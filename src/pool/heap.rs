@@ -111,6 +111,17 @@ impl Heap {
         Ok(())
     }
 
+    #[inline]
+    pub fn filled_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the first `len` bytes have been written.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
+    }
+
+    #[inline]
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
     pub fn unfilled(&mut self) -> &mut [MaybeUninit<u8>] {
         // SAFETY: the range is inside the allocation.
         unsafe {

@@ -43,7 +43,7 @@ impl Record {
         Self { prefix, message: Message::default(), pace: Pace::Now }
     }
 
-    fn of(message: Message) -> Self {
+    pub fn of(message: Message) -> Self {
         Self { prefix: Writer::default(), message, pace: Pace::Now }
     }
 }

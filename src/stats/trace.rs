@@ -5,11 +5,21 @@ use super::page;
 use crate::sys::View;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::fence;
+use std::sync::atomic::{AtomicBool, fence};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 /// How much of a message is kept.
 pub const HEAD: usize = (record::BYTES.end - record::BYTES.start) * size_of::<u64>();
+
+/// As far as a call's procedure, or a reply's status.
+const RPC_HEADER: usize = 24;
+
+static WITHHOLDS: AtomicBool = AtomicBool::new(false);
+
+/// The process has an encrypted connection. From now on, only headers are traced.
+pub fn withhold_payloads() {
+    WITHHOLDS.store(true, Relaxed);
+}
 
 pub fn is_on() -> bool {
     page::get().is_some_and(|page| page[header::TRACE_UNTIL].load(Relaxed) != 0)
@@ -38,6 +48,7 @@ pub fn note(ends: [Option<SocketAddr>; 2], head: &[u8], len: usize) {
         let _ = page[header::TRACE_UNTIL].compare_exchange(until, 0, Relaxed, Relaxed);
         return;
     }
+    let head = if WITHHOLDS.load(Relaxed) { &head[..head.len().min(RPC_HEADER)] } else { head };
     let [from, to] = ends.map(|end| end.unwrap_or((Ipv4Addr::UNSPECIFIED, 1).into()));
     let octets = |end: SocketAddr| match end.ip() {
         IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),

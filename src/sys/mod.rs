@@ -92,7 +92,7 @@ pub fn fresh_number() -> u32 {
         .map_or_else(|_| now().wrapping_mul(0x9e37_79b1) ^ std::process::id(), u32::from_ne_bytes)
 }
 
-fn is_privileged() -> bool {
+pub fn is_privileged() -> bool {
     // SAFETY: the call has no preconditions.
     unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
 }
@@ -105,8 +105,11 @@ pub fn environment(name: &str) -> Option<String> {
 
 /// The names that [`environment`] has values for.
 pub fn environment_names() -> impl Iterator<Item = String> {
-    let variables = (!is_privileged()).then(std::env::vars_os).into_iter().flatten();
-    variables.map(|(name, _)| name.to_string_lossy().into_owned())
+    environment_names_even_if_privileged().filter(|_| !is_privileged())
+}
+
+pub fn environment_names_even_if_privileged() -> impl Iterator<Item = String> {
+    std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned())
 }
 
 /// How often this thread has lost its core while it could have run, as by a yield.

@@ -6,6 +6,7 @@ pub mod mark;
 pub mod private_data;
 pub mod rpc;
 pub mod rpcrdma;
+pub mod starttls;
 pub mod upgrade;
 mod words;
 

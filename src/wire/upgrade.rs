@@ -2,7 +2,7 @@
 
 use super::control::{LinkId, Token};
 use super::rpc::{self, Xid};
-use super::{Malformed, Reader, Writer};
+use super::{Malformed, Reader, Writer, starttls};
 use crate::config::{Transport, Waiver};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
@@ -19,17 +19,21 @@ pub struct Question {
     pub waiver: Waiver,
     /// Why the connection does not look direct from the client's host.
     pub doubt: Option<String>,
+    /// Fresh random bytes for the keys of the link, if the client has asked for TLS.
+    pub nonce: Option<Token>,
 }
 
 impl Question {
     const LONGEST_DOUBT: usize = 200;
-    pub const MAX_LEN: usize = 56 + Self::LONGEST_DOUBT;
+    pub const MAX_LEN: usize = 76 + Self::LONGEST_DOUBT;
 
     pub(super) fn write(&self, to: &mut Writer) {
         to.words([fabric_number(self.fabric), self.addresses.is_some().into()]);
         self.addresses.iter().flatten().for_each(|address| write_address(to, address));
         let doubt = self.doubt.as_deref().unwrap_or_default().as_bytes();
         to.words([self.waiver as u32]).opaque(&doubt[..doubt.len().min(Self::LONGEST_DOUBT)]);
+        to.words([self.nonce.is_some().into()])
+            .raw(self.nonce.as_ref().map_or(&[], |nonce| &nonce.0));
     }
 
     pub(super) fn read(from: &mut Reader) -> Result<Self, Malformed> {
@@ -42,6 +46,7 @@ impl Question {
             },
             waiver: read_waiver(from)?,
             doubt: Some(read_text(from)?).filter(|doubt| !doubt.is_empty()),
+            nonce: from.bool()?.then(|| from.array().map(Token)).transpose()?,
         })
     }
 }
@@ -49,8 +54,8 @@ impl Question {
 /// Where a client takes an offer up.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Listener {
-    /// The abstract name of a local socket.
-    Shm(String),
+    /// The abstract name of a local socket, and what the server shows there.
+    Shm(String, Token),
     Rdma {
         /// What the server shows when it accepts the link. Seen from the client, one of its
         /// addresses may be another host's.
@@ -69,7 +74,7 @@ impl Listener {
 
     pub fn fabric(&self) -> Transport {
         match self {
-            Self::Shm(_) => Transport::Shm,
+            Self::Shm(..) => Transport::Shm,
             Self::Rdma { .. } => Transport::Rdma,
             Self::Rsocket(_) => Transport::Rsocket,
         }
@@ -77,7 +82,7 @@ impl Listener {
 
     fn write(&self, to: &mut Writer) {
         match self {
-            Self::Shm(name) => _ = to.opaque(name.as_bytes()),
+            Self::Shm(name, proof) => _ = to.opaque(name.as_bytes()).raw(&proof.0),
             Self::Rdma { proof, port, addresses } => {
                 to.raw(&proof.0).words([port.unwrap_or(0).into(), addresses.len() as u32]);
                 addresses.iter().for_each(|address| write_address(to, address));
@@ -88,7 +93,7 @@ impl Listener {
 
     fn read(fabric: u32, from: &mut Reader) -> Result<Self, Malformed> {
         match fabric_of(fabric) {
-            Some(Transport::Shm) => read_text(from).map(Self::Shm),
+            Some(Transport::Shm) => Ok(Self::Shm(read_text(from)?, Token(from.array()?))),
             Some(Transport::Rsocket) => read_port(from).map(Self::Rsocket),
             Some(_) => {
                 let (proof, port) = (Token(from.array()?), read_port(from)?);
@@ -117,6 +122,14 @@ pub struct Offer {
     pub listener: Listener,
 }
 
+impl Offer {
+    /// The TLS exporter's context for its link, which was asked for with `nonce`. Link numbers alone
+    /// repeat after a fork.
+    pub fn exporter_context(&self, nonce: Token) -> Vec<u8> {
+        [&self.link.0.to_be_bytes()[..], &nonce.0, &self.token.0].concat()
+    }
+}
+
 /// What an rdmarpc server of this version says.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Answer {
@@ -131,6 +144,8 @@ pub struct Answer {
 pub enum Unable {
     OtherLibrary,
     OtherVersion(u32),
+    /// The server has answered `AUTH_TOOWEAK`.
+    NeedsTls,
 }
 
 impl Answer {
@@ -154,6 +169,7 @@ impl Answer {
             Ok(Some(rpc::PROG_MISMATCH)) => {
                 Err(from.u32().map_or(Unable::OtherLibrary, Unable::OtherVersion))
             }
+            _ if starttls::is_too_weak(reply) => Err(Unable::NeedsTls),
             _ => Err(Unable::OtherLibrary),
         }
     }
@@ -223,6 +239,7 @@ mod tests {
             addresses: Some(addresses()),
             waiver: Waiver::Nat,
             doubt: Some("x".repeat(len)),
+            nonce: Some(Token([3; 16])),
         };
         let written = ControlCall::Upgrade(question(999).into()).write(Xid(1));
         let cut = ControlCall::Upgrade(question(Question::LONGEST_DOUBT).into());
@@ -233,7 +250,7 @@ mod tests {
     fn answers_round_trip() {
         let rdma = |port, addresses| Listener::Rdma { proof: Token([6; 16]), port, addresses };
         let listeners = [
-            Listener::Shm("name".into()),
+            Listener::Shm("name".into(), Token([4; 16])),
             rdma(Some(4000), Vec::new()),
             rdma(None, addresses().into()),
             Listener::Rsocket(7),

@@ -94,6 +94,10 @@ impl Handle {
         // SAFETY: the handle is live.
         let private = unsafe { crate::capi::client::private_of(self.as_ptr()) };
         if let Some(it) = private {
+            if let Some((connection, host)) = it.handle.channel.connection().zip(name.host.as_ref())
+            {
+                connection.set_tls_host(host);
+            }
             _ = it.handle.reconnection.name.set(name);
         }
         self

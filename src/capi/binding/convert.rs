@@ -145,6 +145,11 @@ pub fn check_settings() -> Result<(), Failure> {
     }
 }
 
+/// What TLS does not allow, or cannot be set up for.
+pub fn refusal(cause: std::io::Error) -> Failure {
+    RpcError::with(RPC_SYSTEMERROR, libc::EACCES).because(cause).into()
+}
+
 /// The bytes that `write` puts on a stream, if they fit in `limit`.
 pub fn encoded(limit: usize, write: impl FnOnce(*mut Xdr) -> bool) -> Result<Vec<u8>, ClntStat> {
     let mut bytes = vec![0; limit];
@@ -160,6 +165,13 @@ pub unsafe fn remote_call(
     encode: XdrProc,
     arguments: *mut c_void,
 ) -> Result<RemoteCall, ClntStat> {
+    // rpcbind would carry the arguments in the clear.
+    let settings =
+        crate::tls::refuse_if_required("a call through rpcbind").map_err(|error| error.to_string());
+    if let Some(cause) = crate::config::config().error.as_ref().or(settings.as_ref().err()) {
+        crate::log::error!("{cause}");
+        return Err(RPC_CANTSEND);
+    }
     let arguments = encoded(MAX_REMOTE_ARGUMENTS, |xdrs| xdr::run(encode, xdrs, arguments))?;
     Ok(RemoteCall { service, procedure, arguments })
 }

@@ -10,8 +10,9 @@ use crate::abi::error::RpcError;
 use crate::abi::*;
 use crate::auth;
 use crate::auth::gss::client::{Security, Sent};
+use crate::config::{TlsMode, config};
 use crate::message::{Decoder, Encoder, Message};
-use crate::proto::client::{Call, Expect, HandleId, Outcome, Permit, QueueLimit};
+use crate::proto::client::{Call, Expect, HandleId, Outcome, Permit, QueueLimit, RPCBIND};
 use crate::runtime::client::{
     AnyChannel, Backchannel, Channel, Marking, SharedConnection, TimedOut, Turn, Turns, destination,
 };
@@ -165,6 +166,14 @@ impl Handle {
             }
             None => Duration::from_nanos(self.timeout.load(Relaxed)),
         }
+    }
+
+    /// Whether it is exempt from required TLS only for being rpcbind's, and is to call another `program`.
+    pub fn would_escape_tls(&self, program: u32) -> bool {
+        config().tls.mode == TlsMode::Require
+            && program != RPCBIND
+            && self.server.is_some()
+            && self.channel.connection().is_none_or(|connection| connection.tls().is_none())
     }
 
     /// Names the memory that this thread's next call will decode its first large item into.

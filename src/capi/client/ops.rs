@@ -218,6 +218,7 @@ unsafe extern "C-unwind" fn destroy(client: *mut Client) {
         }
         drop(private);
         if let Some(fd) = owned {
+            crate::tls::sockets::close(fd);
             libc::close(fd);
         }
         libc::free(client.cl_netid.cast());
@@ -286,6 +287,7 @@ unsafe fn control_with(private: &Private, request: c_uint, info: *mut c_void) ->
         CLGET_VERS => get(&handle.version),
         CLSET_VERS => handle.version.store(given(), Relaxed),
         CLGET_PROG => get(&handle.program),
+        CLSET_PROG if handle.would_escape_tls(given()) => return None,
         CLSET_PROG => handle.program.store(given(), Relaxed),
         CLSET_ASYNC if handle.is_datagram => handle.features.set(Feature::Splits, given() != 0),
         CLGET_CAUSE => *info.cast() = private.text(&handle.error().cause?),

@@ -12,6 +12,7 @@ mod placement;
 mod reconnection;
 mod standard;
 mod status;
+mod tls;
 
 use libc::{c_int, c_uint};
 

@@ -299,6 +299,9 @@ impl Slot {
                 if let Some(arguments) = &mut state.arguments {
                     _ = arguments.receive_tail().and_then(|()| arguments.make_private());
                 }
+                if let Some(endpoint) = &state.endpoint {
+                    endpoint.source.before_fork(endpoint);
+                }
                 return;
             }
             crate::sys::sleep(std::time::Duration::from_micros(100));

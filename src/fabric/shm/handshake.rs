@@ -1,5 +1,5 @@
 //! Making a link: the client passes its token, its `memfd` and the [name](crate::direct::peer_socket)
-//! of its stream over an abstract local socket. The server answers with a zero byte, or with why it
+//! of its stream over an abstract local socket. The server answers with a zero byte and its proof, or with why it
 //! refuses. Nothing here blocks.
 
 use super::layout::{SIZE, Shared, Side};
@@ -23,6 +23,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 const NAME_PREFIX: &str = "rdmarpc-";
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const LONGEST_REFUSAL: usize = 200;
+const ACCEPTANCE: usize = 1 + size_of::<Token>();
 
 fn local_socket() -> io::Result<OwnedFd> {
     Ok(net::socket_with(net::AddressFamily::UNIX, net::SocketType::STREAM, FLAGS, None)?)
@@ -50,10 +51,15 @@ fn sealed_file() -> io::Result<OwnedFd> {
     Ok(file)
 }
 
-pub struct Connector(Option<(Shared, Descriptor)>);
+/// With the proof that the server is to show.
+pub struct Connector(Option<(Shared, Descriptor)>, Token);
 
 impl Connector {
-    pub fn start(name: &str, token: Token, stream: Option<BorrowedFd>) -> io::Result<Self> {
+    pub fn start(
+        name: &str,
+        [token, proof]: [Token; 2],
+        stream: Option<BorrowedFd>,
+    ) -> io::Result<Self> {
         let socket = local_socket()?;
         net::connect(&socket, &address(name)?)?;
         let file = sealed_file()?;
@@ -63,7 +69,7 @@ impl Connector {
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&files));
         net::sendmsg(&socket, &[IoSlice::new(&token.0)], &mut control, SendFlags::NOSIGNAL)?;
-        Ok(Self(Some((shared, Descriptor::new(socket)?))))
+        Ok(Self(Some((shared, Descriptor::new(socket)?)), proof))
     }
 
     pub fn descriptor(&self) -> RawFd {
@@ -74,7 +80,7 @@ impl Connector {
     pub fn advance(&mut self) -> io::Result<Option<Box<dyn Link>>> {
         let socket = self.0.as_ref().ok_or(io::ErrorKind::NotConnected)?.1.get()?;
         let mut answer = [0; LONGEST_REFUSAL];
-        // What follows a zero is the link's to read.
+        // What follows the proof is the link's to read.
         match net::recv(&*socket, &mut answer, RecvFlags::PEEK) {
             Ok((len @ 1.., _)) if answer[0] != 0 => {
                 let why = log::printable(&String::from_utf8_lossy(&answer[..len]));
@@ -83,10 +89,20 @@ impl Connector {
                     format!("at the server, {why}"),
                 ))
             }
-            Ok((1.., _)) if net::recv(&*socket, &mut [0], RecvFlags::empty()).is_ok() => Ok(self
-                .0
-                .take()
-                .map(|(shared, socket)| Box::new(ShmLink::new(shared, socket)) as _)),
+            Ok((len @ 1.., _)) if len < ACCEPTANCE || answer[1..ACCEPTANCE] != self.1.0 => {
+                Err(io::Error::new(
+                    io::ErrorKind::PermissionDenied,
+                    "another process than the server has answered",
+                ))
+            }
+            Ok((1.., _))
+                if net::recv(&*socket, &mut [0; ACCEPTANCE], RecvFlags::empty()).is_ok() =>
+            {
+                Ok(self
+                    .0
+                    .take()
+                    .map(|(shared, socket)| Box::new(ShmLink::new(shared, socket)) as _))
+            }
             Err(Errno::AGAIN | Errno::INTR) => Ok(None),
             _ => Err(io::Error::new(
                 io::ErrorKind::ConnectionRefused,
@@ -165,7 +181,7 @@ impl ConnectRequest {
     }
 
     /// The client must have shown that it holds the socket `holds`, if there is that.
-    pub fn accept(self, holds: Option<Inode>) -> io::Result<Box<dyn Link>> {
+    pub fn accept(self, holds: Option<Inode>, proof: Token) -> io::Result<Box<dyn Link>> {
         let file = self.files.first().ok_or(Malformed("it came without shared memory"))?;
         if holds.is_some() && holds != self.files.get(1).and_then(|it| Inode::of(it.as_fd()).ok()) {
             let why = "the client does not hold the socket's other end, so a relay is in the path";
@@ -183,7 +199,7 @@ impl ConnectRequest {
             );
         }
         let shared = Shared::map(file.as_fd(), Side::Server)?;
-        net::send(&*self.socket.get()?, &[0], SendFlags::NOSIGNAL)?;
+        net::send(&*self.socket.get()?, &[&[0][..], &proof.0].concat(), SendFlags::NOSIGNAL)?;
         Ok(Box::new(ShmLink::new(shared, self.socket)))
     }
 }

@@ -18,10 +18,11 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 
 pub fn connect() -> (End, End) {
     let listener = Listener::bind().unwrap();
-    let mut connector = Connector::start(listener.name().unwrap(), Token([7; 16]), None).unwrap();
+    let mut connector =
+        Connector::start(listener.name().unwrap(), [Token([7; 16]), Token([8; 16])], None).unwrap();
     let mut request = listener.next().unwrap().unwrap();
     assert_eq!(request.read_token().unwrap(), Some(Token([7; 16])));
-    let server = request.accept(None).unwrap();
+    let server = request.accept(None, Token([8; 16])).unwrap();
     (connector.advance().unwrap().unwrap(), server)
 }
 
@@ -40,7 +41,14 @@ fn a_file_that_could_be_truncated_is_refused() {
     sendmsg(&socket, &[IoSlice::new(&[7; 16])], &mut control, SendFlags::empty()).unwrap();
     let mut request = listener.next().unwrap().unwrap();
     request.read_token().unwrap().unwrap();
-    assert!(request.accept(None).err().unwrap().to_string().contains("not a sealed memfd"));
+    assert!(
+        request
+            .accept(None, Token([8; 16]))
+            .err()
+            .unwrap()
+            .to_string()
+            .contains("not a sealed memfd")
+    );
 }
 
 /// Otherwise a reply that crosses the client's fail-over would count as delivered.
@@ -135,4 +143,14 @@ pub fn claim_item(memory: &dyn crate::fabric::Memory, len: u64) {
     outgoing.early_copy.0.item.store((super::layout::ARENA.start as u64) << 32 | len, Release);
     outgoing.early_copy.0.written.store(1 << 32 | len, Release);
     memory.wake_peer(outgoing);
+}
+
+#[test]
+fn a_listener_that_lacks_the_proof_is_not_trusted() {
+    let (listener, secrets) = (Listener::bind().unwrap(), [Token([7; 16]), Token([8; 16])]);
+    let mut connector = Connector::start(listener.name().unwrap(), secrets, None).unwrap();
+    let mut request = listener.next().unwrap().unwrap();
+    let token = request.read_token().unwrap().unwrap();
+    let _impostor = request.accept(None, token).unwrap();
+    assert!(connector.advance().err().unwrap().to_string().contains("another process"));
 }

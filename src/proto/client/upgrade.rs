@@ -23,6 +23,7 @@ pub const NOT_RDMARPC: &str = "the server does not run rdmarpc";
 pub fn why_unable(unable: Unable) -> String {
     match unable {
         Unable::OtherLibrary => NOT_RDMARPC.into(),
+        Unable::NeedsTls => "the server finds plain calls too weak: see RDMARPC_TLS".into(),
         Unable::OtherVersion(version) => control::other_version("server", version),
     }
 }

@@ -77,6 +77,13 @@ impl Terms {
         }
     }
 
+    /// What is left of them for the engine on `link`.
+    fn on(self, link: &dyn Link) -> Self {
+        let [send_inline, receive_inline] =
+            [self.send_inline, self.receive_inline].map(|it| it - link.overhead());
+        Self { send_inline, receive_inline, ..self }
+    }
+
     /// Pure RFC 8166, with a peer that has said this.
     pub fn standard(peer: PrivateData) -> Self {
         Self {

@@ -98,12 +98,12 @@ pub struct Requester {
 }
 
 impl Requester {
-    pub fn new(link: &mut dyn Link, mut terms: Terms) -> Self {
-        let memory = link.memory();
+    pub fn new(link: &mut dyn Link, terms: Terms) -> Self {
+        let (memory, mut terms) = (link.memory(), terms.on(link));
         let credits = Credits::new(link, terms.first_credits.max(1), !terms.extended);
         if terms.extended {
-            terms.largest_chunk =
-                terms.largest_chunk.min(memory.largest_chunk()).max(INLINE_SIZE) & !3;
+            let offered = terms.largest_chunk.saturating_sub(2 * link.overhead());
+            terms.largest_chunk = offered.min(memory.largest_chunk()).max(INLINE_SIZE) & !3;
         }
         let (calls, next_number) = (VecDeque::new(), CallNumber(0));
         let (any_unwanted, is_sending_pieces, reverse) = Default::default();

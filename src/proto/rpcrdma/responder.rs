@@ -112,7 +112,7 @@ impl Responder {
         let (arriving, pieces, accepted, open, held, unconfirmed, failure) = Default::default();
         Self {
             memory,
-            terms,
+            terms: terms.on(link),
             credits,
             announced: credits.min(terms.first_credits),
             arriving,
@@ -169,11 +169,11 @@ impl Responder {
         held.sum::<usize>() + self.unconfirmed.long_bytes()
     }
 
-    /// Whether a reply could be lost if the process ended now.
-    pub fn owes_replies(&self, link: &dyn Link) -> bool {
+    /// Whether a reply could be lost if the process ended now, with all up to `safe` gone.
+    pub fn owes_replies(&self, safe: Serial) -> bool {
         let early = self.pieces.as_ref().and_then(|pieces| pieces.early.as_ref());
         !self.held.is_empty()
-            || self.unconfirmed.any_after(link.finished())
+            || self.unconfirmed.any_after(safe)
             || early.is_some_and(|early| matches!(early.answer, Answer::Reply(_)))
     }
 
@@ -211,7 +211,7 @@ impl Responder {
     #[inline(always)]
     fn confirm(&mut self, link: &dyn Link) {
         if !self.unconfirmed.is_empty() {
-            self.unconfirmed.confirm(link.finished());
+            self.unconfirmed.confirm(link.acknowledged());
         }
     }
 
@@ -604,7 +604,7 @@ impl Responder {
         let (answer, delivery) =
             match offered.transmit(link, &*self.memory, &self.terms, start, &message) {
                 Ok(Some(serial)) => {
-                    let is_kept = serial > link.finished() && message.len() > Heap::SMALL;
+                    let is_kept = serial > link.acknowledged() && message.len() > Heap::SMALL;
                     if is_kept && !message.borrows() {
                         message.charge_in_full();
                     }
@@ -649,7 +649,7 @@ impl Responder {
 
     #[inline(always)]
     fn keep(&mut self, link: &mut dyn Link, serial: Serial, message: Message) {
-        if serial > link.finished() {
+        if serial > link.acknowledged() {
             self.unconfirmed.push(serial, message);
         }
     }
@@ -726,7 +726,7 @@ impl Responder {
     /// that the requester may lack.
     pub fn close(mut self, link: &mut dyn Link) -> (CallNumber, Vec<Message>) {
         link.abort();
-        self.unconfirmed.confirm(link.finished());
+        self.unconfirmed.confirm(link.acknowledged());
         let unconfirmed = self.unconfirmed.into_replies();
         let early = self.pieces.and_then(|pieces| match pieces.early?.answer {
             Answer::Reply(reply) => Some(reply),

@@ -103,7 +103,7 @@ impl ServerSession {
         self.told = Some(self.takes_overlap());
     }
 
-    pub(super) fn send(&mut self, record: Record) {
+    pub fn send(&mut self, record: Record) {
         if self.backlog.is_some() && self.life != Life::Dead {
             self.actions.push_back(Action::Send(record));
         }

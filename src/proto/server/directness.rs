@@ -115,6 +115,7 @@ mod tests {
             ["192.0.2.1:1", CLIENT, stated].map(|it| it.parse().unwrap());
         let ends = Ends { local: Some(server), peer: Some(client) };
         let question = Question {
+            nonce: None,
             fabric: Transport::Rdma,
             addresses: Some([stated, server]),
             waiver,

@@ -135,7 +135,9 @@ pub enum Leaving {
     Outgrown(LinkId, Xid),
     /// Not a reply: a handler waits for the next piece of its call.
     Piece(LinkId),
-    /// Every reply so far.
+    /// Every reply so far, as far as the device is concerned,
+    Posted,
+    /// and as far as the client is.
     All,
 }
 
@@ -313,11 +315,12 @@ impl ServerSession {
         self.backlog.unwrap_or(0) + self.responder.as_ref().map_or(0, |(it, _)| it.unsent())
     }
 
-    /// Whether it has nothing to do for the client, but for calls that are not to start.
+    /// Whether it has nothing to do for the client, but for calls that are not to start, and for replies
+    /// that can be [secured](Self::secure_replies).
     pub fn is_idle(&self, link: &LinkSlot) -> bool {
         let has_calls = !self.ready.is_empty() || self.arrivals() > 0;
         (!has_calls || self.is_drained())
-            && self.running + self.unsent() == 0
+            && self.running + self.backlog.unwrap_or_else(|| self.unsent()) == 0
             && !self.awaits_callbacks()
             && link.as_ref().is_none_or(|link| !link.is_backlogged())
     }
@@ -684,7 +687,8 @@ impl ServerSession {
             }
             Leaving::Outgrown(by, xid) => by != *id || !responder.holds(xid),
             Leaving::Piece(by) => by != *id || !responder.awaits_piece(),
-            Leaving::All => !responder.owes_replies(link),
+            Leaving::Posted => !responder.owes_replies(link.finished()),
+            Leaving::All => !responder.owes_replies(link.acknowledged()),
         }
     }
 

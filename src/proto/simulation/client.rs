@@ -120,8 +120,9 @@ impl World {
         self.check_question_is_due();
         let upgrade = &self.client.session.upgrade;
         let (addresses, waiver) = (upgrade.ends.addresses(), upgrade.waiver);
-        let request =
-            ControlCall::Upgrade(Question { fabric, addresses, waiver, doubt: None }.into());
+        let request = ControlCall::Upgrade(
+            Question { fabric, addresses, waiver, doubt: None, nonce: None }.into(),
+        );
         self.write_client_record(Record::control(request.write(control::UPGRADE_XID)));
     }
 

@@ -121,7 +121,7 @@ impl World {
     fn offer(&mut self, xid: Xid, link: LinkId, fabric: Transport) {
         let (Scenario { fabrics, terms, .. }, token) = (&self.scenario, Token([0; 16]));
         let listener = match fabric {
-            Transport::Shm => fabrics[0].then(|| Listener::Shm("name".into())),
+            Transport::Shm => fabrics[0].then(|| Listener::Shm("name".into(), Token([0; 16]))),
             _ => fabrics[1].then(|| Listener::Rdma {
                 proof: token,
                 port: Some(1),

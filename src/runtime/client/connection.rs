@@ -20,8 +20,11 @@ use crate::runtime::stream::{Outbox, STALL};
 use crate::stats;
 use crate::sys::limits::Descriptors;
 use crate::sys::{self, Time, inherited_mutex, socket::Borrowed};
+use crate::tls::{Policy, Session};
+use crate::wire::rpc::Procedure;
 use socket2::SockAddr;
 use std::collections::BTreeMap;
+use std::ffi::CStr;
 use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::RawFd;
@@ -33,7 +36,7 @@ use std::time::{Duration, Instant};
 pub const DEFAULT_LARGEST_REPLY: usize = (1 << 20) + pool::SLACK;
 /// How long a call that has no timeout waits for a transport that was asked for by name, or for
 /// a standard server to take it.
-const PATIENCE: Duration = Duration::from_secs(25);
+pub(super) const PATIENCE: Duration = Duration::from_secs(25);
 /// One-way calls go over the stream, which buffers more, if a link is full and silent this long.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a closing connection waits for a server that takes none of its last bytes.
@@ -133,6 +136,7 @@ impl SharedConnection {
         largest_reply: usize,
         deadline: Instant,
     ) -> io::Result<Self> {
+        crate::tls::refuse_if_required("standard RPC-over-RDMA")?;
         let (mut link, terms) = reconnect::connect_standard(server, deadline)?;
         // Better to learn now that not even one reply can be locked in memory.
         link.memory().stage(largest_reply)?;
@@ -149,6 +153,24 @@ impl SharedConnection {
         let result = change(&mut shared.source);
         self.connection.waiters.publish(&mut shared);
         result
+    }
+
+    /// See [`Transports::secure`].
+    pub fn secure(
+        &self,
+        policy: Option<Arc<Policy>>,
+        service: Procedure,
+        insists: bool,
+    ) -> io::Result<()> {
+        self.connection.waiters.lock().source.secure(policy, service, insists)
+    }
+
+    pub fn set_tls_host(&self, host: &CStr) {
+        self.connection.waiters.lock().source.set_tls_host(host)
+    }
+
+    pub fn tls(&self) -> Option<Arc<Session>> {
+        self.connection.waiters.lock().source.tls().cloned()
     }
 
     /// Has it go on with a new connection to `target` whenever the last has ended, or no longer.

@@ -1,6 +1,6 @@
 //! Waiting until a call would survive the end of its process, as it has when libtirpc's `write` returns.
 
-use super::connection::ENCODING_NAP;
+use super::connection::{ENCODING_NAP, PATIENCE};
 use super::transports::Transports;
 use crate::abi::RPC_CANTSEND;
 use crate::abi::error::RpcError;
@@ -75,7 +75,7 @@ impl Departure {
             self.since.set(now);
         }
         let patience = self.patience.get_or_init(|| send_timeout(outbox));
-        Some(self.since.get() + (*patience)?)
+        Some(self.since.get() + patience.or_else(|| outbox.is_handshaking().then_some(PATIENCE))?)
     }
 }
 

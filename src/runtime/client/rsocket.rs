@@ -132,7 +132,7 @@ impl FarEnd {
         (upgrade.ends, upgrade.waiver) = (ends, config().waiver);
         ends.allow(Transport::Rsocket, upgrade.waiver).map_err(io::Error::other)?;
         crate::fabric::verbs::check_host()?;
-        let request = upgrade::request(self.fd, Transport::Rsocket, &mut upgrade);
+        let request = upgrade::request(self.fd, Transport::Rsocket, &mut upgrade, None);
         let answer = self.ask(&request, Instant::now() + timeout)?;
         let workers = answer.workers;
         let offer = upgrade.judge(Transport::Rsocket, answer).map_err(io::Error::other)?;

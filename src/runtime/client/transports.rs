@@ -2,6 +2,7 @@
 
 mod recovery;
 mod socket_watch;
+mod tls;
 
 use super::connection::{ENCODING_NAP, inode_of};
 use super::departure::Departure;
@@ -24,6 +25,7 @@ use crate::stats::{self, Row};
 use crate::sys::limits::DescriptorChecks;
 use crate::sys::sync::{Event, Inherit, replace_inherited};
 use crate::sys::{Time, cold_path};
+use crate::tls::Session;
 use crate::wire::control::{self, ControlCall, Notice};
 use crate::wire::rpc::Xid;
 use crate::wire::upgrade::Offer;
@@ -60,6 +62,7 @@ struct Stream {
     next_probe: Time,
     /// As of the latest upgrade, unless both ends waive every check.
     protection: Option<Protection>,
+    tls: Option<Box<tls::Tls>>,
 }
 
 pub struct Transports {
@@ -106,6 +109,7 @@ impl Transports {
             next_read: Time::ZERO,
             next_probe: Time::ZERO,
             protection: None,
+            tls: None,
         };
         Self { stream: Some(stream.into()), ..Self::on_link(new_session(), None) }
     }
@@ -147,6 +151,9 @@ impl Transports {
 
     /// See [`ClientSession::prepare`].
     pub fn prepare(&mut self, call: &Call, reads: bool) -> Option<Transport> {
+        if self.inherited {
+            self.leave_parents_session();
+        }
         if self.session.has_failed() {
             self.follow_socket();
         }
@@ -166,7 +173,14 @@ impl Transports {
     pub fn is_upkeep_due(&mut self) -> bool {
         let now = self.session.calls.now;
         self.descriptor_checks.note_call();
-        self.descriptor_checks.is_due(now) || self.next_socket_check <= now && self.link.is_some()
+        self.descriptor_checks.is_due(now)
+            || self.next_socket_check <= now && self.may_miss_new_socket()
+    }
+
+    /// Whether a call would not simply take a socket that the program has put under the descriptor.
+    #[inline(always)]
+    fn may_miss_new_socket(&self) -> bool {
+        self.link.is_some() || self.tls().is_some()
     }
 
     pub fn is_time_to_check_descriptors(&mut self) -> bool {
@@ -295,6 +309,11 @@ impl Transports {
         self.stream.as_ref().map_or(0, |stream| stream.outbox.backlog())
     }
 
+    /// Whether what has been written waits for the server's part of a TLS handshake.
+    pub fn is_handshaking(&self) -> bool {
+        self.tls().is_some_and(|tls| tls.is_handshaking())
+    }
+
     fn flush(&mut self) {
         let before = self.backlog();
         if let Some(stream) = self.stream.as_ref().filter(|_| before > 0) {
@@ -325,6 +344,10 @@ impl Transports {
             session.take_record(link, record)
         });
         stream.next_read = session.calls.now + STREAM_INTERVAL;
+        if let Some(tls) = stream.tls.as_mut().filter(|tls| any && !tls.is_described) {
+            tls.is_described = true;
+            session.actions.extend(self.row.is_described().then_some(Action::Describe));
+        }
         if !any && matches!(read, Ok(true)) {
             session.last_read = session.calls.now;
             session.calls.note_progress();
@@ -336,7 +359,9 @@ impl Transports {
         let Some(stream) = &mut self.stream else { return };
         self.next_keepalive = self.session.calls.now + KEEPALIVE_INTERVAL;
         stream.inode = inode_of(stream.outbox.fd());
-        let request = upgrade::request(stream.outbox.fd(), fabric, &mut self.session.upgrade);
+        let nonce = stream.next_nonce();
+        let request =
+            upgrade::request(stream.outbox.fd(), fabric, &mut self.session.upgrade, nonce);
         self.send(Record::control(request.write(control::UPGRADE_XID)));
     }
 
@@ -344,7 +369,10 @@ impl Transports {
         let Some(stream) = &mut self.stream else { return };
         let (fd, ends) = (stream.outbox.fd(), self.session.upgrade.ends);
         stream.protection = upgrade::is_checked(offer).then(|| Protection::of(fd));
-        match Connecting::start(fd, ends, offer, self.last_path) {
+        match stream
+            .derive_secrets(offer)
+            .and_then(|()| Connecting::start(fd, ends, offer, self.last_path))
+        {
             Ok(connecting) => self.connector = Some(connecting.into()),
             Err(error) => self.session.connect_failed(error.to_string(), false),
         }
@@ -410,9 +438,12 @@ impl Transports {
                 self.closed.push(Box::new(Replaced));
                 let made = connector.advance();
                 one_way_path = connector.one_way_path();
-                made.map(|made| {
-                    let made = made.inspect(|made| self.last_path = Some(made.path));
-                    made.map(|made| (made.link, Some(made.private_data)))
+                made.and_then(|made| {
+                    let (Some(made), Some(stream)) = (made, &mut self.stream) else {
+                        return Ok(None);
+                    };
+                    self.last_path = Some(made.path);
+                    Ok(Some((stream.seal(made.link)?, Some(made.private_data))))
                 })
             }
         };
@@ -450,12 +481,8 @@ impl Transports {
 
     fn describe(&mut self) {
         let upgrade = &self.session.upgrade;
-        self.row.describe(
-            "client",
-            &upgrade.ends.peer_name(),
-            upgrade.transport(),
-            upgrade.reason(),
-        );
+        let reason = upgrade.reason() + &Session::describe(self.tls());
+        self.row.describe("client", &upgrade.ends.peer_name(), upgrade.transport(), reason);
     }
 
     fn report(&mut self) {
@@ -464,7 +491,11 @@ impl Transports {
         }
         let upgrade = &self.session.upgrade;
         let (peer, transport) = (upgrade.ends.peer_name(), upgrade.transport());
-        log::info!("client of {peer}: {transport} ({})", upgrade.reason());
+        log::info!(
+            "client of {peer}: {transport} ({}{})",
+            upgrade.reason(),
+            Session::describe(self.tls())
+        );
     }
 
     /// Gives its line in the log to a connection that ends before it has had one.
@@ -488,6 +519,9 @@ impl Inherit for Transports {
         (new.session, new.inherited) = (session, true);
         if intact {
             std::mem::swap(&mut new.stream, &mut self.stream);
+        } else if let Some((new, old)) = new.stream.as_mut().zip(self.stream.as_ref()) {
+            (new.tls, new.inbox.tls) =
+                (old.tls.as_ref().map(|tls| tls.for_child()), old.session().cloned());
         }
         new.recovery = self.recovery.as_ref().map(|recovery| recovery.for_child().into());
         new.generation = self.generation + 1;
@@ -587,7 +621,8 @@ impl Source for Transports {
             .flat_map(|link| link.descriptors())
             .chain(connecting)
             .chain(background);
-        let events = if self.backlog() > 0 { POLLIN | POLLOUT } else { POLLIN };
+        let events =
+            if self.backlog() > 0 && !self.is_handshaking() { POLLIN | POLLOUT } else { POLLIN };
         let stream = self.stream.as_ref().filter(|_| !self.session.is_disconnected());
         let stream = stream.map_or(-1, |stream| stream.outbox.fd());
         interests.fds.push(sys::interest(stream, events));
@@ -627,6 +662,10 @@ impl Source for Transports {
         shared: &mut Guard<Self>,
         xid: Xid,
     ) -> io::Result<bool> {
+        // A server that does not answer the probe would not have answered the call.
+        if shared.source.is_handshaking() {
+            return Ok(false);
+        }
         let is_copy = shared.source.session.is_whole_on_link(xid);
         let departure = if is_copy { Departure::of_copy() } else { Departure::default() };
         waiters.wait_while(shared, |source| {

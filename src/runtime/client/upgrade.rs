@@ -6,17 +6,24 @@ use crate::fabric::{shm, verbs};
 use crate::proto::Ends;
 use crate::proto::client::Upgrade;
 use crate::sys::limits::Descriptors;
-use crate::wire::control::ControlCall;
+use crate::wire::control::{ControlCall, Token};
 use crate::wire::upgrade::{Listener, Offer, Question};
 use std::io;
 use std::os::fd::{AsFd, RawFd};
 
 /// The request for `fabric` on the stream `fd`. The server hears of any doubt, so that it can give the
 /// reason too, and so that the client's waiver alone is not enough.
-pub fn request(fd: RawFd, fabric: Transport, upgrade: &mut Upgrade) -> ControlCall {
+pub fn request(
+    fd: RawFd,
+    fabric: Transport,
+    upgrade: &mut Upgrade,
+    nonce: Option<Token>,
+) -> ControlCall {
     upgrade.doubt = Egress::of(fd).doubt().map(String::from);
     let (addresses, doubt) = (upgrade.ends.addresses(), upgrade.doubt.clone());
-    ControlCall::Upgrade(Question { fabric, addresses, waiver: upgrade.waiver, doubt }.into())
+    ControlCall::Upgrade(
+        Question { fabric, addresses, waiver: upgrade.waiver, doubt, nonce }.into(),
+    )
 }
 
 /// False if both ends waive every check.
@@ -51,13 +58,13 @@ impl Connecting {
         }
         let egress = confirm_direct(fd, offer)?;
         match (&offer.listener, ends.local.zip(ends.peer)) {
-            (Listener::Shm(name), _) => {
+            (Listener::Shm(name, proof), _) => {
                 let socket = match peer_socket::name(fd) {
                     Err(_) if egress.is_none() => None,
                     socket => Some(socket?),
                 };
                 let socket = socket.as_ref().map(AsFd::as_fd);
-                shm::Connector::start(name, offer.token, socket).map(Self::Shm)
+                shm::Connector::start(name, [offer.token, *proof], socket).map(Self::Shm)
             }
             (Listener::Rdma { proof, port, addresses }, Some((local, mut peer))) => {
                 let mut peers = addresses.clone();

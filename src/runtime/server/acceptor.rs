@@ -36,7 +36,7 @@ struct Offered {
 /// What it takes, beside the token, to take an offer up.
 enum Condition {
     /// The socket that the client must hold, unless that is waived.
-    Shm(Option<Inode>),
+    Shm { holds: Option<Inode>, proof: Token },
     /// The local addresses that it may connect to.
     Rdma { addresses: Vec<IpAddr>, proof: Token },
 }
@@ -125,7 +125,12 @@ pub fn offer(
         }
         None => {
             let holds = egress.map(|_| Inode::of_peer(endpoint.fd)).transpose()?;
-            (Listener::Shm(state.shm_name(acceptor)?), Condition::Shm(holds), shm::largest_chunk())
+            let proof = Token(sys::random()?);
+            (
+                Listener::Shm(state.shm_name(acceptor)?, proof),
+                Condition::Shm { holds, proof },
+                shm::largest_chunk(),
+            )
         }
     };
     state.offers.insert(token, Offered { by: Arc::downgrade(endpoint), link, condition });
@@ -200,8 +205,8 @@ impl State {
             return None;
         };
         self.redeem(Some(token), |condition| {
-            let Condition::Shm(holds) = condition else { return None };
-            Some(request.accept(holds).map(|link| Accepted { link, group: None }))
+            let Condition::Shm { holds, proof } = condition else { return None };
+            Some(request.accept(holds, proof).map(|link| Accepted { link, group: None }))
         })
     }
 }

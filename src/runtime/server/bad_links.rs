@@ -83,8 +83,9 @@ impl Stream {
     fn ask_as(&mut self, client: SocketAddr) -> Result<Offer, String> {
         let (fabric, waiver) = (config().transport.unwrap(), Waiver::Any);
         let addresses = Some([client, self.0.peer_addr().unwrap()]);
-        let request =
-            ControlCall::Upgrade(Question { fabric, addresses, waiver, doubt: None }.into());
+        let request = ControlCall::Upgrade(
+            Question { fabric, addresses, waiver, doubt: None, nonce: None }.into(),
+        );
         Answer::read(&self.ask(&request.write(Xid(1)))).unwrap().offer
     }
 
@@ -101,9 +102,10 @@ fn take_up(stream: &Stream, offer: &Offer) -> io::Result<End> {
     let wait = |fd| assert!(poll(&mut [interest(fd, libc::POLLIN)], deadline()).unwrap() > 0);
     let (proof, port) = match &offer.listener {
         Listener::Rdma { proof, port, .. } => (*proof, port.unwrap()),
-        Listener::Shm(name) => {
+        Listener::Shm(name, proof) => {
             let socket = peer_socket::name(stream.0.as_raw_fd())?;
-            let mut connector = shm::Connector::start(name, offer.token, Some(socket.as_fd()))?;
+            let mut connector =
+                shm::Connector::start(name, [offer.token, *proof], Some(socket.as_fd()))?;
             wait(connector.descriptor());
             return connector.advance().map(Option::unwrap);
         }
@@ -203,7 +205,7 @@ fn a_token_works_once_and_only_while_its_offer_stands() {
 fn strangers_that_show_no_token_keep_nobody_out() {
     let mut stream = Stream::new();
     let offer = stream.offer();
-    let Listener::Shm(name) = &offer.listener else { panic!("this is for shared memory") };
+    let Listener::Shm(name, _) = &offer.listener else { panic!("this is for shared memory") };
     let address = net::SocketAddr::from_abstract_name(name).unwrap();
     let _strangers = [(); 300].map(|()| net::UnixStream::connect_addr(&address).unwrap());
     let _link = take_up(&stream, &offer).unwrap();
@@ -218,8 +220,10 @@ fn strangers_that_have_the_token_but_not_the_socket_get_no_shared_memory() {
     let (mut gateway, own) = (Stream::new(), Stream::new());
     let refusal = take_up(&own, &gateway.offer()).err().unwrap().to_string();
     assert!(refusal.contains("does not hold the socket's other end"), "{refusal}");
-    let Offer { token, listener: Listener::Shm(name), .. } = gateway.offer() else { panic!() };
-    let mut connector = shm::Connector::start(&name, token, None).unwrap();
+    let Offer { token, listener: Listener::Shm(name, proof), .. } = gateway.offer() else {
+        panic!()
+    };
+    let mut connector = shm::Connector::start(&name, [token, proof], None).unwrap();
     assert!(poll(&mut [interest(connector.descriptor(), libc::POLLIN)], deadline()).unwrap() > 0);
     assert!(connector.advance().is_err() && gateway.is_served());
 }

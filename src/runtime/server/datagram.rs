@@ -7,18 +7,22 @@ use super::request::{Reply, Route, Unsent};
 use super::{
     Concurrency, Description, Dispatcher, Endpoint, Incoming, NewService, Next, Request, Source,
 };
+use crate::config::{TlsMode, config};
 use crate::message::{Encoder, HeapOnly, Message};
 use crate::pool::Heap;
 use crate::sys::socket::{Borrowed, address_bytes};
 use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
 use crate::sys::{Time, View, datagram};
+use crate::tls::Policy;
 use crate::wire::control::Notice;
+use crate::wire::starttls;
 use rustix::event::epoll::EventFlags;
 use socket2::SockAddr;
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 /// With workers, each call has an `SVCXPRT` that is fit to be kept. So its reply is awaited this long
@@ -73,6 +77,8 @@ impl Inherit for State {
 
 pub struct DatagramSocket {
     size: usize,
+    /// TLS is required, so it runs no calls but rpcbind's.
+    refuses: AtomicBool,
     state: ProcessMutex<State>,
 }
 
@@ -82,7 +88,8 @@ pub fn open_datagram(fd: RawFd, size: usize, service: NewService) -> io::Result<
     datagram::report_destinations(fd);
     let description =
         Description { fd, local: Some(&address), datagram_size: Some(size), ..Default::default() };
-    let socket = DatagramSocket { size, state: ProcessMutex::new(State::default()) };
+    let refuses = (config().tls.mode == TlsMode::Require && !address.is_unix()).into();
+    let socket = DatagramSocket { size, refuses, state: ProcessMutex::new(State::default()) };
     let endpoint = Endpoint::new(&description, socket, service);
     endpoint.register();
     Ok(endpoint)
@@ -106,6 +113,14 @@ impl DatagramSocket {
         let mut sender =
             Box::new(Sender { address: received.from, control, run: None, overlaps: false });
         let (xid, now) = (message.xid().unwrap_or_default(), super::reactor::round());
+        if self.refuses.load(Relaxed) {
+            let (header, _) = starttls::read_call(message.head()).ok()?;
+            if !super::plain_calls::is_exempt(header.procedure) {
+                let denial = starttls::denial(xid, starttls::AUTH_TOOWEAK);
+                let _ = sender.send(endpoint.fd, &[denial.bytes().into()]);
+                return None;
+            }
+        }
         let is_marked;
         (is_marked, sender.overlaps) = state.clients.note_call(&sender.address, xid, now);
         if is_marked && endpoint.takes_overlap() {
@@ -225,6 +240,11 @@ impl Source for DatagramSocket {
         if state.running == 0 {
             state.closing = None;
         }
+    }
+
+    fn set_tls(&self, _: &Endpoint, policy: Option<Arc<Policy>>) -> Result<(), libc::c_int> {
+        self.refuses.store(policy.is_some_and(|policy| policy.is_required()), Relaxed);
+        Ok(())
     }
 
     fn resume(&self, endpoint: &Arc<Endpoint>) {

@@ -1,10 +1,12 @@
 //! A listening stream socket.
 
-use super::connection::adopt_connection;
+use super::connection::{adopt_connection, usual_policy};
 use super::{Description, Endpoint, NewService, Source};
 use crate::proto::Ends;
 use crate::rpcbind::socket::Kind;
 use crate::sys::socket::Borrowed;
+use crate::sys::sync::Mutex;
+use crate::tls::Policy;
 use crate::{log, sys};
 use rustix::event::epoll::EventFlags;
 use std::io;
@@ -22,6 +24,7 @@ pub static MAX_RECORD: AtomicI32 = AtomicI32::new(0);
 pub struct Listener {
     kind: Kind,
     pub max_record: AtomicI32,
+    policy: Mutex<Option<Arc<Policy>>>,
 }
 
 /// `svc_vc_create`
@@ -32,7 +35,8 @@ pub fn open_listener(fd: RawFd, service: NewService) -> io::Result<Arc<Endpoint>
     let _ = socket.set_nonblocking(true);
     let description =
         Description { fd, local: Some(&address), listens: true, ..Default::default() };
-    let listener = Listener { kind, max_record: MAX_RECORD.load(Relaxed).into() };
+    let policy = usual_policy(&address)?.into();
+    let listener = Listener { kind, max_record: MAX_RECORD.load(Relaxed).into(), policy };
     let endpoint = Endpoint::new(&description, listener, service);
     endpoint.register();
     if kind.protocol == libc::IPPROTO_TCP {
@@ -65,7 +69,9 @@ impl Listener {
             peer: Some(&peer),
             ..Description::default()
         };
-        adopt_connection(&description, limit, &|new| endpoint.service.derive(new)).register();
+        let policy = self.policy.lock().clone();
+        adopt_connection(&description, limit, policy, &|new| endpoint.service.derive(new))
+            .register();
         Ok(())
     }
 }
@@ -96,6 +102,11 @@ impl Source for Listener {
             pause(endpoint);
         }
         false
+    }
+
+    fn set_tls(&self, _: &Endpoint, policy: Option<Arc<Policy>>) -> Result<(), libc::c_int> {
+        *self.policy.lock() = policy;
+        Ok(())
     }
 
     /// Its timer may have stayed with a parent.

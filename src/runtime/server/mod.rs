@@ -24,6 +24,7 @@ mod listener;
 mod load;
 #[cfg(test)]
 pub mod mock;
+pub mod plain_calls;
 mod ports;
 pub mod raw;
 mod reactor;
@@ -39,7 +40,7 @@ mod worker;
 pub mod workers;
 
 pub use admission::Dispatcher;
-pub use connection::{Peer, is_one as is_connection, open_connection};
+pub use connection::{Peer, is_one as is_connection, open_connection, tls_session};
 pub use datagram::{DatagramSocket, open_datagram};
 pub use endpoint::{Endpoint, OVERLAP_CONSENT};
 pub use listener::{Listener, MAX_RECORD, open_listener};
@@ -47,6 +48,7 @@ pub use request::{Request, Unsent};
 
 use crate::message::Message;
 use crate::sys::Time;
+use crate::tls::Policy;
 use request::{Reply, Route};
 use rustix::event::epoll::EventFlags;
 use socket2::SockAddr;
@@ -154,6 +156,18 @@ pub trait Source: Any + Send + Sync {
 
     /// The handler of a call from `next` has returned.
     fn finish(&self, _endpoint: &Arc<Endpoint>) {}
+
+    /// A handler is about to fork.
+    fn before_fork(&self, _endpoint: &Arc<Endpoint>) {}
+
+    /// Has its clients, or later ones, keep to `policy`. The error is an errno.
+    fn set_tls(
+        &self,
+        _endpoint: &Endpoint,
+        _policy: Option<Arc<Policy>>,
+    ) -> Result<(), libc::c_int> {
+        Err(libc::EINVAL)
+    }
 
     /// A call's RPC header could not be decoded.
     fn reject(&self, _endpoint: &Arc<Endpoint>) {}

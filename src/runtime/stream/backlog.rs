@@ -2,7 +2,8 @@
 
 use crate::budget;
 use crate::pool::Heap;
-use crate::sys::{self, View};
+use crate::sys::View;
+use crate::tls::Session;
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::RawFd;
@@ -60,9 +61,9 @@ impl Backlog {
 
     /// Writes what the socket takes.
     #[inline]
-    pub fn write(&mut self, fd: RawFd) -> io::Result<()> {
+    pub fn write(&mut self, fd: RawFd, tls: Option<&Session>) -> io::Result<()> {
         while let Some(first) = self.buffers.front() {
-            let len = sys::stream::write(fd, &[View::from(&first[self.start..])])?;
+            let len = super::write(fd, tls, &[View::from(&first[self.start..])])?;
             (self.start, self.len) = (self.start + len, self.len - len);
             self.written += len as u64;
             if self.start < first.len() {

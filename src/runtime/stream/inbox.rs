@@ -5,9 +5,11 @@ use crate::budget::{self, Charge, Term};
 use crate::message::{ITEM_TAIL, Message, Part, TailBuffer, TailWriter};
 use crate::pool::Heap;
 use crate::sys;
+use crate::tls::Session;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 
 /// A fragment of this size gets a buffer of its own, and is read straight into it. A sender that
 /// makes one of each large item lets `xdr_bytes` hand that buffer to the program.
@@ -45,6 +47,8 @@ pub struct Inbox {
     charge: Option<Charge>,
     /// Where the record's other bytes go, once its start has been [taken](Self::take_start).
     tail: Option<TailWriter>,
+    /// It has every byte that is read.
+    pub tls: Option<Arc<Session>>,
 }
 
 impl Inbox {
@@ -66,6 +70,7 @@ impl Inbox {
             longest: 0,
             charge: None,
             tail: None,
+            tls: None,
         }
     }
 
@@ -116,7 +121,7 @@ impl Inbox {
         to: &mut [MaybeUninit<u8>],
     ) -> Option<io::Result<usize>> {
         let wanted = to.len().min(self.missing);
-        (self.tail.is_some() && wanted > SCRATCH).then(|| {
+        (self.tail.is_some() && wanted > SCRATCH && self.tls.is_none()).then(|| {
             let len = read_some(fd, &mut to[..wanted])?;
             self.missing -= len;
             self.feed(&[], &mut |_| unreachable!("there are no bytes for another record"))?;
@@ -130,6 +135,11 @@ impl Inbox {
         // A thread's whole stack may be smaller.
         let mut spare = Heap::with_capacity(Heap::MEDIUM)?;
         let (scratch, mut total) = (spare.unfilled(), 0);
+        if self.tls.is_some()
+            && let Some(read) = self.read_through_tls(fd, scratch, &mut deliver)
+        {
+            return read;
+        }
         loop {
             let missing = self.missing;
             let direct = self.large && missing > SCRATCH;
@@ -159,6 +169,34 @@ impl Inbox {
             self.may_have_more = len == wanted;
             if len < wanted || total >= TURN || !(direct || self.large || self.is_skipping()) {
                 return Ok(total > 0);
+            }
+        }
+    }
+
+    /// `None` if the stream has turned out to be plain.
+    #[inline(never)]
+    fn read_through_tls(
+        &mut self,
+        fd: RawFd,
+        scratch: &mut [MaybeUninit<u8>],
+        deliver: &mut impl FnMut(Message),
+    ) -> Option<io::Result<bool>> {
+        self.tls.take_if(|tls| tls.is_plain());
+        let (tls, mut total) = (self.tls.clone()?, 0);
+        loop {
+            if self.claimed > 0 && self.lacks_room() {
+                (self.is_full, self.may_have_more) = (true, true);
+                return Some(Ok(total > 0));
+            }
+            let wanted = if self.large { scratch.len() } else { self.read_size() };
+            let len = match tls.read(fd, &mut scratch[..wanted], |bytes| self.feed(bytes, deliver))
+            {
+                Ok(len) => len,
+                Err(error) => return Some(Err(error)),
+            };
+            (total, self.may_have_more) = (total + len, len == wanted);
+            if len < wanted || total >= TURN || !(self.large || self.is_skipping()) {
+                return Some(Ok(total > 0));
             }
         }
     }
@@ -233,6 +271,11 @@ impl Inbox {
         let header = u32::from_be_bytes(self.header);
         (self.missing, self.last) =
             ((header & !LAST_FRAGMENT) as usize, header & LAST_FRAGMENT != 0);
+        // No library begins with a fragment of these 350 MB or more that is not the last.
+        if self.claimed == 0 && matches!(self.header, [0x15..=0x17, 3, 1..=3, _]) {
+            let cause = "it sends TLS records, and this process has no session with it";
+            return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+        }
         self.claimed += self.missing;
         if self.claimed > self.limit {
             let Self { claimed, limit, .. } = self;

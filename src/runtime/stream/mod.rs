@@ -9,7 +9,21 @@ pub use inbox::Inbox;
 pub use outbox::Outbox;
 pub use record::RecordWriter;
 
+use crate::sys::{self, View};
+use crate::tls::Session;
+use std::io;
+use std::os::fd::RawFd;
+
 /// How long a reply that cannot be left to an event loop waits for a client that takes none of it.
 pub const STALL: std::time::Duration = std::time::Duration::from_secs(35);
 /// The bit of a fragment's header that ends the record. The rest is the fragment's length.
 const LAST_FRAGMENT: u32 = 1 << 31;
+
+/// How many bytes were written. The others must be the next to be offered.
+#[inline(always)]
+fn write(fd: RawFd, tls: Option<&Session>, views: &[View]) -> io::Result<usize> {
+    match tls {
+        None => sys::stream::write(fd, views),
+        Some(session) => session.write(fd, views),
+    }
+}

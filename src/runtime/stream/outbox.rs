@@ -10,8 +10,10 @@ use crate::message::Message;
 use crate::proto::Pace;
 use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
 use crate::sys::{self, View};
+use crate::tls::Session;
 use std::io;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -60,6 +62,19 @@ pub(super) struct State {
     is_servers: bool,
     /// For a server's backlogs.
     charge: Charge,
+    /// It has every byte that is written.
+    tls: Option<Arc<Session>>,
+}
+
+impl State {
+    /// Whether the backlog waits for something else than room in the socket.
+    fn is_locked_out(&self) -> bool {
+        self.lock == Lock::Refused || self.is_handshaking()
+    }
+
+    fn is_handshaking(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.is_handshaking())
+    }
 }
 
 /// Flushes until the memory budget has room for so many bytes more, or the backlog is too short to
@@ -72,6 +87,12 @@ impl Inherit for State {
     fn inherit(&mut self, intact: bool) {
         let mut new =
             Self { failure: self.failure, is_servers: self.is_servers, ..Self::default() };
+        match intact {
+            true => new.tls = self.tls.clone(),
+            // Nothing may go in the clear.
+            false if self.tls.is_some() => new.failure = Some(libc::ENOTCONN),
+            false => {}
+        }
         if intact && !self.is_servers && self.behind.is_none() {
             (new.backlog, new.held) = (std::mem::take(&mut self.backlog), self.held);
         }
@@ -151,9 +172,36 @@ impl Outbox {
         }
     }
 
-    /// Whether the backlog waits for another process, rather than for room.
+    /// Whether the backlog waits for another process or for a handshake, rather than for room.
     pub fn is_locked_out(&self) -> bool {
-        self.state.lock().lock == Lock::Refused
+        self.state.lock().is_locked_out()
+    }
+
+    pub fn is_handshaking(&self) -> bool {
+        self.state.lock().is_handshaking()
+    }
+
+    /// From now on everything is written through `tls`. False, and no change, if some bytes wait.
+    pub fn set_tls(&self, tls: Option<Arc<Session>>) -> bool {
+        let state = &mut *self.state.lock();
+        let is_empty = state.backlog.len() == 0 && state.behind.is_none();
+        if is_empty {
+            state.tls = tls;
+        }
+        is_empty
+    }
+
+    /// Has `reopen` make it a new stream, which gets the records that are held for a batch.
+    pub fn keeping_batch(&self, reopen: impl FnOnce()) {
+        let mut state = self.state.lock();
+        let batch = state.held.then(|| std::mem::take(&mut state.backlog));
+        drop(state);
+        reopen();
+        if let Some(batch) = batch {
+            let state = &mut *self.state.lock();
+            state.held |= state.backlog.len() == 0;
+            state.backlog.append(batch);
+        }
     }
 
     /// Sends `prefix` and `message` as one record, and never waits.
@@ -186,7 +234,7 @@ impl Outbox {
         loop {
             let (done, stuck, written) = self.with(|state| {
                 self.write_backlog(state)?;
-                let stuck = state.backlog.len() > 0 && state.lock != Lock::Refused;
+                let stuck = state.backlog.len() > 0 && !state.is_locked_out();
                 Ok((done(state), stuck, state.backlog.written()))
             })?;
             let now = Instant::now();
@@ -209,8 +257,8 @@ impl Outbox {
     }
 
     /// The descriptor of a client's closed outbox has become a new stream.
-    pub fn reopen(&self) {
-        *self.state.lock() = State::default();
+    pub fn reopen(&self, tls: Option<Arc<Session>>) {
+        *self.state.lock() = State { tls, ..State::default() };
         self.nagle_disabled.store(false, Relaxed);
     }
 
@@ -278,7 +326,7 @@ impl Outbox {
     pub(super) fn write_backlog(&self, state: &mut State) -> io::Result<()> {
         state.held = false;
         match state.backlog.len() == 0 || self.may_write(state, false) {
-            true => state.backlog.write(self.fd),
+            true => state.backlog.write(self.fd, state.tls.as_deref()),
             false => Ok(()),
         }
     }
@@ -304,7 +352,7 @@ impl Outbox {
         }
         let (mut written, mut began) = (0, None);
         loop {
-            let step = sys::stream::write(self.fd, slices)?;
+            let step = super::write(self.fd, state.tls.as_deref(), slices)?;
             written += step;
             if written == len {
                 return Ok(());
@@ -315,6 +363,7 @@ impl Outbox {
                 *began.get_or_insert_with(Instant::now) + GRACE * (1 + (written >> 20) as u32);
             // A cancelled thread leaves the rest in the backlog too.
             if !patient
+                || state.is_handshaking()
                 || Instant::now() >= deadline
                 || !sys::wait_for(self.fd, libc::POLLOUT, Some(deadline)).unwrap_or(false)
             {

@@ -1,6 +1,6 @@
 //! Going from a connection that has ended to the next: the attempts, and the program's routines.
 
-use super::{Stream, Transports};
+use super::Transports;
 use crate::proto::client::{ConnectionEvent, DEFAULT_SILENCE, HandleId};
 use crate::runtime::client::background::Background;
 use crate::runtime::client::connection::{inode_of, note_new_socket};
@@ -202,11 +202,14 @@ impl Transports {
         let made = outcome.and_then(|(connected, address)| {
             let made = match (connected, self.stream.as_deref_mut()) {
                 (Connected::Standard(link, terms), _) => Some((link, terms)),
-                (Connected::Stream(new), Some(Stream { outbox, inode, .. })) => {
-                    reconnect::replace_socket(outbox.fd(), &new)?;
-                    note_new_socket(outbox.fd());
-                    *inode = inode_of(outbox.fd());
-                    outbox.reopen();
+                (Connected::Stream(new), Some(stream)) => {
+                    let fd = stream.outbox.fd();
+                    reconnect::replace_socket(fd, &new)?;
+                    note_new_socket(fd);
+                    stream.inode = inode_of(fd);
+                    stream.reopen(
+                        recovery.target.name.host.as_ref().filter(|_| recovery.target.has_moved),
+                    );
                     recovery.source.follow(&new);
                     None
                 }

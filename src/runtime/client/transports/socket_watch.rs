@@ -18,7 +18,7 @@ impl Transports {
     /// thread waits on that.
     pub fn check_socket(&mut self, reads: bool) {
         let now = self.session.calls.now;
-        if now < self.next_socket_check || self.link.is_none() {
+        if now < self.next_socket_check || !self.may_miss_new_socket() {
             return;
         }
         // Only shared memory can tell afterwards whether a server that has gone had read a call.
@@ -50,8 +50,8 @@ impl Transports {
         }
         note_new_socket(stream.outbox.fd());
         self.forget_stream();
-        if let Some(stream) = &self.stream {
-            stream.outbox.reopen();
+        if let Some(stream) = &mut self.stream {
+            stream.reopen(None);
         }
         self.session.stream_replaced(&mut self.link);
         true

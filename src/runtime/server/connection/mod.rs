@@ -11,11 +11,13 @@ mod reply;
 mod room;
 mod rsocket;
 mod tail;
+mod tls;
 mod upgrade;
 
 pub use life::{close_if_quiet, drain, give_turn, is_one};
-pub use open::{accept_standard, adopt_connection, open_connection};
+pub use open::{accept_standard, adopt_connection, open_connection, usual_policy};
 pub use peer::Peer;
+pub use tls::session as tls_session;
 pub use upgrade::{attach_link, end_link, probe, trim};
 
 use super::acceptor::OpenOffer;
@@ -34,6 +36,7 @@ use crate::runtime::stream::{Inbox, Outbox, STALL};
 use crate::stats::{self, Row};
 use crate::sys::sync::{Inherit, ProcessGuard, ProcessMutex, replace_inherited};
 use crate::sys::{Time, cold_path};
+use crate::tls::{Policy, Session};
 use crate::wire::{Malformed, control};
 use crate::{fabric, log, sys};
 use rustix::event::epoll::EventFlags;
@@ -44,7 +47,7 @@ use std::fmt::Arguments;
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 /// How often a backlog is tried while a forked child is writing its reply.
@@ -90,6 +93,7 @@ struct State {
     /// It had nothing left at a drain's last look.
     was_drained: bool,
     counted: Option<limits::Counted>,
+    gate: Option<Box<tls::Gate>>,
 }
 
 impl State {
@@ -137,6 +141,8 @@ struct Connection {
     ends: Ends,
     /// What carries its stream.
     stream_transport: Transport,
+    tls: OnceLock<Arc<Session>>,
+    relay: OnceLock<Box<tls::Relay>>,
     state: ProcessMutex<State>,
 }
 
@@ -287,23 +293,30 @@ impl Connection {
     }
 
     fn read_stream(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
-        let State { session, link, inbox, notices, .. } = state;
+        let State { session, link, inbox, notices, gate, .. } = state;
         (session.workers, session.consents) =
             (endpoint.has_workers(), OVERLAP_CONSENT.load(Relaxed));
-        let read = inbox.read(endpoint.fd, |record| session.take_record(link, record));
+        let mut take = |record| match gate {
+            None => session.take_record(link, record),
+            Some(gate) => gate.take_record(session, link, record),
+        };
+        let read = inbox.read(endpoint.fd, &mut take);
         if inbox.may_have_more {
             notices.note_read();
             signal_unread(endpoint);
             if inbox.is_full {
                 let (mut start, rest) = inbox.take_start();
                 start.set_tail(tail::StreamTail::new(endpoint, rest));
-                session.take_record(link, start);
+                take(start);
             }
         }
         if let Err(error) = read {
             state.stream_failed(&error);
         } else if state.inbox.is_charged() {
             limits::watch_if_wanted(endpoint);
+        }
+        if state.gate.is_some() {
+            self.answer_probe(endpoint, state);
         }
         if state.link.is_some()
             && event_loop::is_in_own_loop()
@@ -490,13 +503,18 @@ impl Connection {
     }
 
     fn describe(&self, state: &mut State, transport: Transport, reason: Arguments) {
+        let reason = format_args!("{reason}{}", Session::describe(self.tls.get()));
         state.row.describe("server", &self.ends.peer_name(), transport, reason);
     }
 
     fn report(&self, state: &mut State, transport: Transport, reason: Arguments) {
         state.logged = true;
         self.describe(state, transport, reason);
-        log::info!("server for {}: {transport} ({reason})", self.ends.peer_name());
+        log::info!(
+            "server for {}: {transport} ({reason}{})",
+            self.ends.peer_name(),
+            Session::describe(self.tls.get())
+        );
     }
 }
 
@@ -511,7 +529,10 @@ impl Source for Connection {
     fn event(&self, endpoint: &Arc<Endpoint>, fd: RawFd, events: EventFlags) -> bool {
         let state = &mut *self.state.lock();
         if fd != endpoint.fd {
-            self.acknowledge(endpoint, state);
+            match self.is_relay(fd) {
+                true => _ = self.relay_replies(endpoint, state),
+                false => self.acknowledge(endpoint, state),
+            }
             return true;
         }
         if state.flushing == Flushing::WhenWritable {
@@ -655,6 +676,15 @@ impl Source for Connection {
         }
     }
 
+    fn before_fork(&self, endpoint: &Arc<Endpoint>) {
+        self.open_relay(endpoint);
+        self.relay_during_handler(endpoint);
+    }
+
+    fn set_tls(&self, endpoint: &Endpoint, policy: Option<Arc<Policy>>) -> Result<(), libc::c_int> {
+        tls::set_policy(endpoint, policy).then_some(()).ok_or(libc::EISCONN)
+    }
+
     fn reject(&self, endpoint: &Arc<Endpoint>) {
         let error = Malformed("a call's RPC header cannot be decoded").into();
         self.outside(endpoint, |session, link| session.fail(link, &error));
@@ -662,6 +692,11 @@ impl Source for Connection {
 
     fn resume(&self, endpoint: &Arc<Endpoint>) {
         let state = &mut *self.state.lock();
+        // If the parent has gone, this tells the client.
+        if self.tls.get().is_some_and(|tls| tls.is_inherited()) {
+            state.session.close(&mut state.link);
+            return endpoint.notify();
+        }
         self.note_written(endpoint, state, Ok(()));
         if Self::has_work(state) || !state.reading || state.link.is_some() {
             endpoint.notify();
@@ -680,8 +715,14 @@ impl Source for Connection {
 
     fn close(&self, endpoint: &Arc<Endpoint>, socket: Option<OwnedFd>) {
         if let Some(outbox) = &self.outbox {
+            if let Some(tls) =
+                self.tls.get().filter(|_| socket.is_some() && outbox.unwritten() == 0)
+            {
+                tls.close(outbox.fd());
+            }
             outbox.close();
         }
+        self.close_relay(endpoint);
         let mut guard = self.state.lock();
         let state = &mut *guard;
         state.session.close(&mut state.link);

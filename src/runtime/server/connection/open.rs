@@ -1,5 +1,6 @@
 //! Making the endpoint of a connection.
 
+use super::tls::Gate;
 use super::{Connection, Flushing, State};
 use crate::config::{Transport, config};
 use crate::fabric::verbs;
@@ -13,6 +14,7 @@ use crate::runtime::stream::{Inbox, Outbox};
 use crate::sys::socket::Borrowed;
 use crate::sys::sync::ProcessMutex;
 use crate::sys::{PerProcess, fresh_number};
+use crate::tls::Policy;
 use crate::wire::control::ControlCall;
 use crate::wire::private_data::PrivateData;
 use socket2::{Domain, Socket, Type};
@@ -51,6 +53,7 @@ impl State {
             quiet: Default::default(),
             was_drained: false,
             counted: None,
+            gate: None,
         }
     }
 }
@@ -68,6 +71,8 @@ impl Connection {
             ),
             ends: Ends::between(description.local, description.peer),
             stream_transport: by,
+            tls: Default::default(),
+            relay: Default::default(),
             state: ProcessMutex::new(State::new(ServerSession::new(max_call), None, true)),
         }
     }
@@ -81,9 +86,17 @@ pub(super) fn describe<T>(fd: RawFd, with: impl FnOnce(Description) -> T) -> io:
     Ok(with(Description { fd, netid, local, peer, ..Description::default() }))
 }
 
+/// What the settings ask of a transport at `address`. Local sockets are exempt. Fails if its files are bad.
+pub fn usual_policy(address: &socket2::SockAddr) -> io::Result<Option<Arc<Policy>>> {
+    let policy = Policy::usual().filter(|_| !address.is_unix());
+    policy.map(|policy| policy.server().map(|_| policy)).transpose()
+}
+
 /// `svc_fd_create`
 pub fn open_connection(fd: RawFd, service: NewService) -> io::Result<Arc<Endpoint>> {
-    let endpoint = describe(fd, |description| adopt_connection(&description, None, service))?;
+    let policy = usual_policy(&Borrowed::new(fd).local_addr()?)?;
+    let endpoint =
+        describe(fd, |description| adopt_connection(&description, None, policy, service))?;
     endpoint.register();
     Ok(endpoint)
 }
@@ -92,10 +105,13 @@ pub fn open_connection(fd: RawFd, service: NewService) -> io::Result<Arc<Endpoin
 pub fn adopt_connection(
     description: &Description,
     max_call: Option<usize>,
+    policy: Option<Arc<Policy>>,
     service: NewService,
 ) -> Arc<Endpoint> {
     let max_call = max_call.unwrap_or(usize::MAX).min(config().max_message);
-    counted(description, Connection::on_stream(description, max_call, Transport::Tcp), service)
+    let connection = Connection::on_stream(description, max_call, Transport::Tcp);
+    connection.state.lock().gate = policy.map(Gate::new);
+    counted(description, connection, service)
 }
 
 /// The endpoint of a connection that the server's limits apply to.
@@ -115,6 +131,7 @@ pub fn accept_standard(
     request: verbs::ConnectRequest,
     service: NewService,
 ) -> io::Result<Arc<Endpoint>> {
+    crate::runtime::server::plain_calls::admit_standard()?;
     limits::admit().map_err(io::Error::other).and_then(|()| crate::sys::check_heap())?;
     let (peer, local) = (request.peer(), request.local());
     let mut terms = Terms::standard(PrivateData::read(request.private_data()));
@@ -129,6 +146,8 @@ pub fn accept_standard(
         outbox: None,
         ends: Ends { local: Some(local), peer: Some(peer) },
         stream_transport: Transport::Rdma,
+        tls: Default::default(),
+        relay: Default::default(),
         state: ProcessMutex::new(State { logged: true, ..State::new(session, Some(link), false) }),
     };
     let description = Description {

@@ -119,9 +119,13 @@ impl Sink for LinkSink<'_, '_> {
         way.record.get_or_init(|| outbox.record()).drain(slices)
     }
 
+    /// A sealed reply is kept until the client has acknowledged it, which may be long after the handler.
     fn admit(&self, bytes: View) -> Option<Span> {
         pool::borrow_back(bytes).filter(|span| {
-            self.way().staging.as_ref().is_some_and(|staging| staging.memory.admit(span))
+            self.way()
+                .staging
+                .as_ref()
+                .is_some_and(|staging| !staging.memory.is_sealed() && staging.memory.admit(span))
         })
     }
 
@@ -216,7 +220,10 @@ impl Connection {
         reply.route.use_up();
         let outbox = self.outbox.as_ref().ok_or(Unsent::Failed)?;
         if reply.forked {
-            return reply_from_child(Outbox::for_child(outbox.fd()), reply);
+            return reply_from_child(
+                self.outbox_for_child(outbox.fd()).ok_or(Unsent::Failed)?,
+                reply,
+            );
         }
         let (record, before) = (outbox.record(), outbox.unwritten());
         let rest = encoded.map_or_else(|| encode(&record, reply.encode, reply.xid), Ok);
@@ -340,7 +347,7 @@ impl Connection {
                 })?;
             // The last piece has only been posted.
             if left {
-                self.poll_until_left(endpoint, Leaving::All, FETCH_PATIENCE);
+                self.poll_until_left(endpoint, Leaving::Posted, FETCH_PATIENCE);
             }
             endpoint.notify();
         }
@@ -435,6 +442,9 @@ impl Connection {
         let Some(mut state) = self.state.try_lock_briefly() else { return };
         if state.session.status() == Status::Closed {
             return;
+        }
+        while !interrupted && self.relay.get().is_some() && self.relay_replies(endpoint, &mut state)
+        {
         }
         let super::State { session, link, .. } = &mut *state;
         let had_link = session.has_offered_a_link();

@@ -60,14 +60,18 @@ impl Connection {
         if self.stream_transport != Transport::Tcp {
             return Err("the stream is not TCP".into());
         }
+        if fabric == Transport::Rsocket && self.tls.get().is_some() {
+            return Err("TLS cannot protect an rsocket".into());
+        }
         check_signals(endpoint).map_err(|error| error.to_string())?;
         let egress = self.check_direct(endpoint, state, question)?;
         let offer = match fabric {
             Transport::Rsocket => self.offer_rsocket(endpoint, state, link),
-            _ => acceptor::offer(endpoint, (fabric, link), self.ends.local, egress).map(
+            _ => acceptor::offer(endpoint, (fabric, link), self.ends.local, egress).and_then(
                 |(offer, open)| {
+                    self.derive_secrets(state, question, &offer)?;
                     state.offer = Some(open);
-                    offer
+                    Ok(offer)
                 },
             ),
         };
@@ -152,7 +156,9 @@ pub fn end_link(endpoint: &Arc<Endpoint>, cause: &io::Error) {
 pub fn attach_link(endpoint: &Arc<Endpoint>, made: io::Result<Accepted>, id: LinkId) {
     let connection = Connection::of(endpoint);
     let state = &mut *connection.state.lock();
-    let Accepted { link: made, group } = match made {
+    let made =
+        made.and_then(|Accepted { link, group }| Ok((connection.seal(state, link, id)?, group)));
+    let (made, group) = match made {
         Ok(made) => made,
         Err(error) => {
             state.session.attach_failed(id);

@@ -1,0 +1,38 @@
+//! RPC over TLS (RFC 9289): what a handle or a listener asks for, and a connection's session.
+
+mod files;
+mod pinned;
+mod policy;
+mod session;
+pub mod sockets;
+
+pub use policy::Policy;
+pub use session::{LinkSecrets, Session};
+
+use crate::config::{TlsMode, config};
+use std::io;
+
+/// Fails under `require`. `what` cannot be protected.
+pub fn refuse_if_required(what: &str) -> io::Result<()> {
+    match config().tls.mode {
+        TlsMode::Require => Err(unprotected(what)),
+        _ => Ok(()),
+    }
+}
+
+pub fn unprotected(what: &str) -> io::Error {
+    io::Error::new(
+        io::ErrorKind::PermissionDenied,
+        format!("TLS is required, and cannot protect {what}"),
+    )
+}
+
+fn failure(cause: impl std::fmt::Display) -> io::Error {
+    io::Error::new(io::ErrorKind::PermissionDenied, format!("TLS: {cause}"))
+}
+
+#[cfg(any(test, fuzzing))]
+pub use {
+    files::{certificates_in, key_in},
+    session::subject,
+};
