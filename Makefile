@@ -31,7 +31,7 @@ LIBRARY := $(OUT)/librdmarpc.so
 SONAME := librdmarpc.so.0
 CARGO_BUILD = $(CARGO) build --profile $(PROFILE:debug=dev) --target-dir target
 
-.PHONY: all library demo demo-rdma test bench header abi check-header lint clean
+.PHONY: all library demo demo-rdma demo-tls test bench header abi check-header lint clean
 .DELETE_ON_ERROR:
 
 all: library
@@ -50,11 +50,11 @@ include build/programs.mk
 # FILE reaches the script through the environment and unexpanded, so any name works.
 unexport FILE
 MAKEOVERRIDES :=
-demo demo-rdma: export DEMO_FILE := $(value FILE)
-demo demo-rdma:
+demo demo-rdma demo-tls: export DEMO_FILE := $(value FILE)
+demo demo-rdma demo-tls:
 	@scripts/install-packages build example sandbox
 	@$(MAKE) -s library example-stock
-	@scripts/demo $(if $(filter demo,$@),local,rdma) "$$DEMO_FILE"
+	@scripts/demo $(if $(filter demo,$@),local,$(@:demo-%=%)) "$$DEMO_FILE"
 
 .PHONY: demo-nfs bench-nfs
 demo-nfs bench-nfs:
@@ -76,7 +76,7 @@ test-ports:
 	@scripts/install-packages build example sandbox rpm ports arm
 	set -e; for port in $(or $(ARGS),relink headers rpm debian-13 aarch64); do ctest/ports/$$port; done
 
-.PHONY: test-long test-adapters
+.PHONY: test-long test-adapters test-tls
 test-long:
 	@scripts/install-packages build example sandbox lab nfs test bench
 	xargs scripts/test <ctest/long.txt
@@ -84,6 +84,10 @@ test-long:
 test-adapters:
 	@scripts/install-packages build example sandbox lab nfs test bench
 	scripts/test siw adapters $(ARGS)
+
+test-tls:
+	@scripts/install-packages build example sandbox lab nfs test bench
+	scripts/test tls $(ARGS)
 
 .PHONY: fuzz miri planted-faults soak
 fuzz:

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Shared by scripts/test and scripts/test-cases. A test's name is its path below ctest/, followed
 # for ctest/rpc by a colon and the transport, and then by ":valgrind" in that stage, ":siw" on
-# Soft-iWARP, or the name of an adapter. Each has a directory below $RESULTS.
+# Soft-iWARP, ":tls", or the name of an adapter. Each has a directory below $RESULTS.
 export NATIVE_LIMIT=60 LAB_LIMIT=240
 
 result_dir() { echo "$RESULTS/${1//\//-}"; }

@@ -104,6 +104,7 @@ static u_int copied_by_server(CLIENT *client)
  * end copies what it receives. */
 static void alignment_costs_a_link_no_copy(void)
 {
+	UNLESS_UNDER_TLS("sealing copies");
 	enum { CALLS = 8 };
 	CLIENT *client = begin();
 	u_int there = runs_on("tcp") ? 1 : runs_on("rdma") ? 0 : 2;

@@ -219,7 +219,8 @@ int main(void)
 	struct costs here, there;
 	struct blob result = { 0 };
 	CLIENT *client;
-	int verbs = runs_on("rdma");
+	/* A sealed link copies, and acknowledges long replies. */
+	int verbs = runs_on("rdma") && !runs_under_tls();
 
 	check_allocator();
 	service = start_service(dispatch, svc_run);

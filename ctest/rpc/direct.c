@@ -203,7 +203,7 @@ static void a_busy_link_shows_on_the_stream_and_an_idle_one_does_not(void)
 			CHECK(CALL_WITHIN(at_once, client, COUNT, xdr_u_int, &(u_int){ count++ }, xdr_void, NULL) == RPC_TIMEDOUT);
 		check_in_use(client, began);
 	}
-	CHECK(info_of(client).tcpi_bytes_sent - sent <= 44 * (2 * (seconds() - start) + 1));
+	CHECK(info_of(client).tcpi_bytes_sent - sent <= (runs_under_tls() ? 66 : 44) * (2 * (seconds() - start) + 1));
 
 	ping(client);
 	sent = info_of(client).tcpi_bytes_sent;

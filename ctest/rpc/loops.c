@@ -303,6 +303,7 @@ static void ping_by_hand(int fd)
 
 static void socket_outlives_its_handle(void)
 {
+	UNLESS_UNDER_TLS("the program writes to the socket itself");
 	struct service service = start_service(standard_dispatch, svc_run);
 	CLIENT *client = link_to(service);
 	int fd;

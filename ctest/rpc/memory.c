@@ -269,6 +269,7 @@ static void a_child_decodes_what_the_budget_could_hold(void)
 
 static void a_child_without_fork_handlers_decodes_late(void)
 {
+	UNLESS_UNDER_TLS("a child of _Fork cannot reply");
 	begin_within(NULL);
 	check_children(READ_IN_RAW_CHILD, 40000);
 	end();

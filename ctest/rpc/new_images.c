@@ -73,6 +73,7 @@ static void a_child_without_fork_handlers_leaves_the_link_alone(void)
 
 static void such_a_child_of_a_handler_replies(void)
 {
+	UNLESS_UNDER_TLS("a child of _Fork cannot reply");
 	struct service service = start_service(dispatch, svc_run);
 	CLIENT *client = link_to(service);
 
@@ -108,6 +109,7 @@ static int has_restarted(struct service service)
 
 static void a_restarted_server_goes_on_serving(void)
 {
+	UNLESS_UNDER_TLS("a session does not outlast exec");
 	struct service service = start_service(dispatch, svc_run);
 	CLIENT *client = link_to(service);
 
@@ -122,6 +124,7 @@ static void a_restarted_server_goes_on_serving(void)
 
 static void a_call_that_the_old_program_took_is_not_run_again(void)
 {
+	UNLESS_UNDER_TLS("a session does not outlast exec");
 	struct service service = start_service(dispatch, svc_run);
 	CLIENT *client = link_to(service);
 	struct timeval timeout = runs_on("tcp") ? (struct timeval){ 1, 0 } : GENEROUS;
@@ -135,6 +138,7 @@ static void a_call_that_the_old_program_took_is_not_run_again(void)
 
 static void the_new_program_is_told_that_calls_overlap(void)
 {
+	UNLESS_UNDER_TLS("a session does not outlast exec");
 	struct service service = start_service(dispatch, svc_run);
 	CLIENT *client = link_to(service);
 

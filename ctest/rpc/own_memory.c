@@ -85,7 +85,8 @@ static void check_copies(CLIENT *client, int copies)
 	uint64_t here = rdmarpc_counter("copied_bytes");
 	put(client);
 	here = rdmarpc_counter("copied_bytes") - here;
-	if (!runs_on("rdma"))
+	/* Sealing always copies. */
+	if (!runs_on("rdma") || runs_under_tls())
 		return;
 	const char *reason = rdmarpc_buf_reason(cached.bytes);
 	CHECK(copies ? there > LEN / 2 : there < 1000);

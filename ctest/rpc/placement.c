@@ -188,7 +188,7 @@ static void check_no_copies(CLIENT *client, struct iovec *vector, int count)
 	const char *reason = rdmarpc_buf_reason(cache);
 	client_copies = reason != NULL;
 	CHECK(!reason || strstr(reason, "memory windows"));
-	if (runs_on("rdma"))
+	if (runs_on("rdma") && !runs_under_tls())
 		CHECK(there < 1000 && (client_copies || here < 1000));
 }
 

@@ -125,11 +125,19 @@ static void server_daemonizes_with_clients(void)
 	struct service service = start_service(dispatch, svc_run);
 	CLIENT *mover = link_to(service), *bystander = link_to(service);
 
-	CHECK_CALL(mover, MOVE, xdr_void, NULL, xdr_void, NULL);
+	enum clnt_stat moved = CALL_WITHIN(patient, mover, MOVE, xdr_void, NULL, xdr_void, NULL);
 	follow(&service);
-	check_echo(mover, LONG, 1);
-	check_echo(bystander, LONG, 2);
-	CHECK(tally->runs == 2);
+	/* A session ends with its process, and the clients are told. */
+	if (runs_under_tls()) {
+		CHECK(CALL_WITHIN(patient, mover, NULLPROC, xdr_void, NULL, xdr_void, NULL) != RPC_SUCCESS);
+		CHECK(CALL_WITHIN(patient, bystander, NULLPROC, xdr_void, NULL, xdr_void, NULL) != RPC_SUCCESS);
+		clnt_destroy(link_to(service));
+	} else {
+		CHECK(succeeded(mover, moved));
+		check_echo(mover, LONG, 1);
+		check_echo(bystander, LONG, 2);
+		CHECK(tally->runs == 2);
+	}
 	clnt_destroy(mover);
 	clnt_destroy(bystander);
 	stop_service(service);

@@ -287,4 +287,15 @@ static inline int runs_on(const char *transport)
 	return named && !strcmp(named, transport);
 }
 
+/* Whether all of the test's processes have TLS. docs/tls.md lists what that rules out. */
+static inline int runs_under_tls(void)
+{
+	return getenv("RDMARPC_TLS") != NULL;
+}
+
+/* Leaves a case that TLS rules out, and says so. */
+#define UNLESS_UNDER_TLS(reason) \
+	if (runs_under_tls())    \
+	return (void)fprintf(stderr, "%s is not run under TLS: %s\n", __func__, reason)
+
 #endif

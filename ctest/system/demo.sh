@@ -8,5 +8,10 @@ DEMO_BYTES=100000000 scripts/demo local "$file" >"$TMPDIR/out"
 contains "$TMPDIR/out" '^libtirpc .* intact +tcp$'
 contains "$TMPDIR/out" '^librdmarpc .* intact +shm '
 contains "$TMPDIR/out" '^ratio +[0-9.]+x +[0-9.]+x$'
+scripts/demo tls "$file" >"$TMPDIR/out"
+contains "$TMPDIR/out" '^librdmarpc .* intact +tcp '
+contains "$TMPDIR/out" '^Both used TLS 1.3 .*CN=file-server'
+contains "$TMPDIR/out" '^librdmarpc .* intact +shm .*TLS 1.3'
+contains "$TMPDIR/out" 'refused: .*too weak'
 refuses scripts/demo local "$TMPDIR/absent" 2>"$TMPDIR/out"
 contains "$TMPDIR/out" 'absent.* is not a readable file'
