@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from cases import MIB, Case, Failure, Metrics, Rpc, Site, first_line, metrics, run
+from encrypted import make_certificate
 
 SIDES = ("client", "server")
 ADAPTERS = ("mlx5", "bnxt_re", "hns", "mana", "irdma", "cxgb4", "qedr", "erdma")
@@ -58,6 +59,7 @@ class Simulated(Case):
     polls: bool = True
     """Whether the clients do."""
     stats: bool = True
+    sealed: bool = False
 
     def rounds(self, wanted: int) -> int:
         return wanted if self.clock == "timed" and self.links == 1 else 1
@@ -66,6 +68,7 @@ class Simulated(Case):
         calls = max(400 if self.size else 20_000 if self.clock == "timed" else 4000, 2 * self.links)
         counted = SIDES[self.links > 1 :] if self.clock == "stepped" else ()
         with fabric(site, self.clock, self.adapter) as (start, directory):
+            start += make_certificate(site, directory) if self.sealed else []
 
             def rpcbench(side: str, command: str, **more: object) -> list[str]:
                 counter = "valgrind -q --tool=callgrind --instr-atstart=no --compress-strings=no"

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from cases import KIB, MIB, STOCK, Alone, Case, Perftest, Rpc, Ucx, Verbs
+from encrypted import Encrypted, Sealing
 from programs import Nis, Ogdi
 from simulated import BareSends, EveryAdapter, FileRead, Links, OwnMemory, Simulated
 
@@ -209,6 +210,14 @@ def simulated_rows() -> list[Row]:
             for work in ("read", "write")
         ),
         Row(
+            "sealed-read-1m",
+            "sealed 1 MiB reads, 4 in flight, against one core's sealing",
+            Simulated("read", "timed", MIB, 4, sealed=True),
+            Sealing(),
+            "gbit_per_s",
+            at_least=0.7,
+        ),
+        Row(
             "exposures",
             "1 MiB: registrations, binds and invalidations on the worst adapter",
             EveryAdapter(),
@@ -377,6 +386,19 @@ def native() -> list[Row | Plot]:
         against_stock("tcp-null", "TCP only: null call", Rpc("tcp", "null"), 1.3),
         against_stock("tcp-read-1m", "TCP only: 1 MiB read", Rpc("tcp", "read", MIB), 1.2),
         against_stock("tcp-write-1m", "TCP only: 1 MiB write", Rpc("tcp", "write", MIB), 1.2),
+        *(
+            Row(
+                f"tls-{name}",
+                f"TLS on TCP: {title}, against stunnel",
+                Encrypted("tcp", work, size),
+                Encrypted(STOCK, work, size),
+                at_least=2,
+            )
+            for name, title, work, size in (
+                ("null", "null call", "null", 0),
+                ("read-1m", "1 MiB read", "read", MIB),
+            )
+        ),
         Row(
             "create",
             "Create, one call, destroy",
