@@ -103,8 +103,9 @@ pub fn share(term: Term) -> usize {
 }
 
 /// Whether nothing more is to be kept that can wait in a peer.
+#[inline]
 pub fn is_short() -> bool {
-    !has_room(limit() / 16, Term::Lasting)
+    (cfg!(test) || held() > 0) && !has_room(limit() / 16, Term::Lasting)
 }
 
 /// Bytes that count against the budget until this is dropped.

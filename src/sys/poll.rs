@@ -125,9 +125,10 @@ pub fn epoll_wait(
         Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
         ready => ready?,
     };
+    let mut found = SmallVec::new();
     // SAFETY: the call has filled that many.
-    let events = (0..ready).map(|index| unsafe { events.add(index).read() });
-    Ok(events
-        .map(|event| (event.u64 as RawFd, EventFlags::from_bits_retain(event.events)))
-        .collect())
+    for event in (0..ready).map(|index| unsafe { events.add(index).read() }) {
+        found.push((event.u64 as RawFd, EventFlags::from_bits_retain(event.events)));
+    }
+    Ok(found)
 }

@@ -12,19 +12,29 @@ use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 /// The bytes read, which are none at the end of the stream; `None` if there are none yet.
+#[inline(always)]
 pub fn read(fd: RawFd, to: &mut [MaybeUninit<u8>]) -> io::Result<Option<&[u8]>> {
     let file = Borrowed::new(fd);
     let read = match net::recv(&*file, &mut *to, RecvFlags::DONTWAIT).map(|read| read.0.0.len()) {
-        Err(errno) if needs_plain_calls(&errno.into()) => match is_ready(fd, libc::POLLIN) {
-            true => rustix::io::read(&*file, &mut *to).map(|read| read.0.len()),
-            false => Err(Errno::AGAIN),
-        },
+        Err(errno) if errno != Errno::AGAIN => read_plainly(fd, to, errno),
         read => read,
     };
     match read {
         Err(Errno::AGAIN | Errno::INTR) => Ok(None),
         // SAFETY: the call has filled so many.
         read => Ok(Some(unsafe { std::slice::from_raw_parts(to.as_ptr().cast(), read?) })),
+    }
+}
+
+/// `recv` has failed with `errno`.
+#[cold]
+fn read_plainly(fd: RawFd, to: &mut [MaybeUninit<u8>], errno: Errno) -> Result<usize, Errno> {
+    match needs_plain_calls(&errno.into()) {
+        true if is_ready(fd, libc::POLLIN) => {
+            rustix::io::read(&*Borrowed::new(fd), to).map(|read| read.0.len())
+        }
+        true => Err(Errno::AGAIN),
+        false => Err(errno),
     }
 }
 

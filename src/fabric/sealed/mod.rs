@@ -24,10 +24,12 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 /// What follows a Send's bytes, before its tag: how many Sends its sender has received, how many pieces
-/// it has sealed for this one, and flags.
+/// it has sealed for this one, the length of its padding, and flags.
 const TRAILER: usize = 8;
+/// A Send is padded to whole blocks, which saves the AEAD a pass.
+const BLOCK: usize = 16;
 /// The server keeps a long reply until it is acknowledged, and has a receive to spare for that.
-const ACKNOWLEDGE: u16 = 1;
+const ACKNOWLEDGE: u8 = 1;
 /// Pieces whose calls were never read are forgotten beyond this many.
 const MOST_UNREAD: usize = 2 * super::MAX_RECEIVES * 16;
 
@@ -157,13 +159,18 @@ impl SealedLink {
     }
 
     #[inline(always)]
-    fn seal_and_send(&mut self, parts: &[&[u8]], flags: u16, prompt: bool) -> io::Result<Serial> {
+    fn seal_and_send(&mut self, parts: &[&[u8]], flags: u8, prompt: bool) -> io::Result<Serial> {
         self.buffer.clear();
         parts.iter().for_each(|part| self.buffer.extend_from_slice(part));
-        let mut end = [0; TRAILER + TAG];
-        end[..4].copy_from_slice(&(self.receiving.sends as u32).to_be_bytes());
-        end[4..8].copy_from_slice(&(self.pieces << 16 | u32::from(flags)).to_be_bytes());
-        self.buffer.extend_from_slice(&end);
+        let (len, received) = (self.buffer.len(), self.receiving.sends as u32);
+        let padding = (len + TRAILER).wrapping_neg() % BLOCK;
+        self.buffer.extend_from_slice(&[0; BLOCK + TRAILER + TAG]);
+        self.buffer.truncate(len + padding + TRAILER + TAG);
+        let trailer = u64::from(received) << 32
+            | u64::from(self.pieces) << 16
+            | (padding as u64) << 8
+            | u64::from(flags);
+        self.buffer[len + padding..][..TRAILER].copy_from_slice(&trailer.to_be_bytes());
         self.sending.key.seal(self.sending.position(0), &mut self.buffer);
         // Its number is spent even if it does not leave, and the peer then finds the gap.
         self.sending.note_send(std::mem::take(&mut self.pieces));
@@ -180,8 +187,9 @@ impl SealedLink {
         let (text, tag) = bytes.split_last_chunk_mut::<TAG>().ok_or_else(forged)?;
         self.receiving.key.open(self.receiving.position(0), text, *tag)?;
         let (plain, trailer) = text.split_last_chunk::<TRAILER>().ok_or_else(forged)?;
-        let [a, b, c, d, e, f, g, h] = *trailer;
-        let (pieces, flags) = (u16::from_be_bytes([e, f]).into(), u16::from_be_bytes([g, h]));
+        let [a, b, c, d, e, f, padding, flags] = *trailer;
+        let pieces = u16::from_be_bytes([e, f]).into();
+        let plain = &plain[..plain.len().checked_sub(padding.into()).ok_or_else(forged)?];
         let unacknowledged =
             (self.sending.sends as u32).wrapping_sub(u32::from_be_bytes([a, b, c, d]));
         while self.unacknowledged.len() > unacknowledged as usize {
@@ -273,7 +281,7 @@ impl Link for SealedLink {
     }
 
     fn overhead(&self) -> usize {
-        TRAILER + TAG
+        BLOCK + TRAILER + TAG
     }
 
     fn ensure_receives(&mut self, wanted: usize) -> usize {

@@ -61,7 +61,7 @@ fn naming(reads: &[Segment], reply: Option<Segment>) -> Header {
 fn a_changed_replayed_reordered_or_reflected_send_ends_the_link() {
     let wire = on_the_wire(&[b"the first call", b"the second call"]);
     let (first, second) = (&wire[0][..], &wire[1][..]);
-    assert_eq!(first.len(), 14 + TRAILER + TAG);
+    assert_eq!(first.len(), (14 + TRAILER).next_multiple_of(16) + TAG);
     assert!(!first.windows(4).any(|it| it == b"call"));
     assert_eq!(taken(Side::Server, &[first, second]), 2);
     assert_eq!(taken(Side::Server, &[first, first]), 1);

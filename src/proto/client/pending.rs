@@ -124,6 +124,7 @@ impl PendingCalls {
     }
 
     /// When a call times out, as things stand; `None` if it has its outcome.
+    #[inline]
     pub fn deadline(&self, xid: Xid) -> Option<Time> {
         self.deadline_of(self.get(xid)?)
     }

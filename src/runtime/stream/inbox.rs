@@ -218,7 +218,8 @@ impl Inbox {
     }
 
     /// Takes the next bytes of the stream.
-    pub fn feed(&mut self, mut bytes: &[u8], deliver: &mut impl FnMut(Message)) -> io::Result<()> {
+    #[inline(always)]
+    pub fn feed(&mut self, bytes: &[u8], deliver: &mut impl FnMut(Message)) -> io::Result<()> {
         // Most reads bring one short record.
         if !self.is_in_record()
             && let Some((header, record)) = bytes.split_first_chunk()
@@ -228,6 +229,15 @@ impl Inbox {
             deliver(Message::copy_of(record)?);
             return Ok(());
         }
+        self.feed_fragments(bytes, deliver)
+    }
+
+    #[inline(never)]
+    fn feed_fragments(
+        &mut self,
+        mut bytes: &[u8],
+        deliver: &mut impl FnMut(Message),
+    ) -> io::Result<()> {
         loop {
             if self.header_len < 4 {
                 let (some, rest) = bytes.split_at(bytes.len().min(4 - self.header_len));
@@ -353,6 +363,7 @@ impl Inbox {
 }
 
 /// How many bytes were read, which are none if none had come.
+#[inline(always)]
 fn read_some(fd: RawFd, to: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
     match sys::stream::read(fd, to)? {
         None => Ok(0),

@@ -346,7 +346,10 @@ impl Outbox {
             state.backlog.push(slices)?;
             return if state.held { Ok(()) } else { self.write_backlog(state) };
         }
-        self.write_backlog(state)?;
+        state.held = false;
+        if queued > 0 {
+            self.write_backlog(state)?;
+        }
         if state.backlog.len() > 0 || !self.may_write(state, false) {
             return state.backlog.push(slices);
         }
