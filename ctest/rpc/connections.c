@@ -152,6 +152,35 @@ static void each_has_its_context_in_own_loop(void)
 	check_contexts(own_loop);
 }
 
+static void serve_standard_peers_too(void)
+{
+	/* The simulated device frees a killed server's port a moment later. */
+	EVENTUALLY(svc_create(dispatch, TEST_PROGRAM, TEST_VERSION, "rdma") == 1);
+	svc_run();
+}
+
+static CLIENT *log_in_as_standard_peer(u_int number)
+{
+	CLIENT *client = rdmarpc_clnt_create(getenv("TEST_HOST"), 20049, TEST_PROGRAM, TEST_VERSION, 1000);
+
+	CHECK(client && ask(client, WHO, 0) == 0 && ask(client, LOG_IN, number) == 0);
+	return client;
+}
+
+static void a_standard_peer_has_a_context_and_is_drained(void)
+{
+	begin_in(serve_standard_peers_too);
+	CLIENT *one = log_in_as_standard_peer(1), *two = log_in_as_standard_peer(2);
+
+	CHECK(ask(one, WHO, 0) == 1 && ask(two, WHO_LATER, 0) == 2);
+	clnt_destroy(one);
+	check_closed_once(1);
+	CHECK(!sessions[2].closed && ask(two, DRAIN, -1) == 2);
+	await_success(service.pid);
+	CHECK(sessions[2].closed == 1 && has_failed(two));
+	clnt_destroy(two);
+}
+
 static void the_server_is_told_for_any_cause(void)
 {
 	begin_in(svc_run);
@@ -405,5 +434,6 @@ int main(void)
 			 WORKER_CASE(the_last_handler_comes_first), CASE(a_deferred_call_does_not_keep_the_context),
 			 CASE(connections_beyond_the_limit_are_closed), LONG_CASE(idle_connections_are_closed),
 			 LONG_CASE(idle_ones_are_closed_in_own_loop), CASE(a_drain_finishes_what_the_server_has),
-			 CASE(a_drain_ends_own_loop), CASE(a_drain_ends_with_busy_clients_and_at_its_timeout));
+			 CASE(a_drain_ends_own_loop), CASE(a_drain_ends_with_busy_clients_and_at_its_timeout)) |
+	       (runs_on("rdma") ? RUN_CASES(CASE(a_standard_peer_has_a_context_and_is_drained)) : 0);
 }
