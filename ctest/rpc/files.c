@@ -382,6 +382,7 @@ static u_int copied_for(CLIENT *client, struct range range)
 
 static void one_copy_fewer(void)
 {
+	UNLESS_UNDER_TLS("sealing copies");
 	CLIENT *client = begin();
 
 	CHECK(copied_for(client, (struct range){ BY_PREAD, 0, LARGE, file }) == (runs_on("tcp") ? 0 : LARGE));
@@ -408,7 +409,7 @@ static void direct_descriptors(void)
 		for (size_t i = 0; i < sizeof ranges / sizeof *ranges; i++)
 			check_both_ways(client, (struct range){ AT_ONCE, ranges[i][0], ranges[i][1], direct });
 	faults->block = 4096;
-	CHECK(copied_for(client, (struct range){ AT_ONCE, 8192, 262144, direct }) == 0);
+	CHECK(copied_for(client, (struct range){ AT_ONCE, 8192, 262144, direct }) == 0 || runs_under_tls());
 	CHECK(pread(plain, contents, LEN, size - 100001) == 100001);
 	CHECK_CALL(client, LOAD, xdr_range, (&(struct range){ AT_ONCE, size - 100001, LARGE, direct }), xdr_blob, &blob);
 	CHECK(holds(&blob, 0, 100001));

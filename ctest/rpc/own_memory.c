@@ -74,6 +74,12 @@ static u_int copied_by_server(CLIENT *client)
 	return bytes;
 }
 
+/* A sealed link copies all that it sends. */
+static int is_given_to_device(void)
+{
+	return runs_on("rdma") && !runs_under_tls();
+}
+
 /* Over verbs, whether each sender copies the data. */
 static void check_copies(CLIENT *client, int copies)
 {
@@ -85,8 +91,7 @@ static void check_copies(CLIENT *client, int copies)
 	uint64_t here = rdmarpc_counter("copied_bytes");
 	put(client);
 	here = rdmarpc_counter("copied_bytes") - here;
-	/* Sealing always copies. */
-	if (!runs_on("rdma") || runs_under_tls())
+	if (!is_given_to_device())
 		return;
 	const char *reason = rdmarpc_buf_reason(cached.bytes);
 	CHECK(copies ? there > LEN / 2 : there < 1000);
@@ -146,7 +151,7 @@ static void rewrite_mapped_file(int kind)
 	CHECK(pwrite(file, first.bytes, LEN, 1001) == LEN);
 	check_copies(client, 1);
 	const char *reason = rdmarpc_buf_reason(range);
-	CHECK(!runs_on("rdma") || strstr(reason, "maps the file /memfd:cache") || strstr(reason, "memory windows"));
+	CHECK(!is_given_to_device() || strstr(reason, "maps the file /memfd:cache") || strstr(reason, "memory windows"));
 	free(first.bytes);
 	free(got.bytes);
 	free(echoed.bytes);
@@ -186,12 +191,12 @@ static void read_only_and_in_a_child(void)
 static void too_large_to_pin(void)
 {
 	/* Root has no limit. */
-	CHECK(!runs_on("rdma") || (setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 8 << 20, 8 << 20 }) == 0 && setuid(65534) == 0));
+	CHECK(!is_given_to_device() || (setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 8 << 20, 8 << 20 }) == 0 && setuid(65534) == 0));
 	CLIENT *client = begin(6 << 20, PROT_READ | PROT_WRITE);
 
 	check_copies(client, 1);
 	const char *reason = rdmarpc_buf_reason(range + 5);
-	CHECK(runs_on("rdma") ? strstr(reason, "ulimit -l") || strstr(reason, "memory windows") : !reason);
+	CHECK(is_given_to_device() ? strstr(reason, "ulimit -l") || strstr(reason, "memory windows") : !reason);
 	end(client);
 }
 
@@ -204,9 +209,9 @@ static void in_flight_and_through_failures(void)
 	put(client);
 	CHECK(kill(service.pid, SIGSTOP) == 0 && waitpid(service.pid, &status, WUNTRACED) == service.pid);
 	rdmarpc_call *call = SUBMIT(client, PUT, xdr_blob, &cached, xdr_bool, &intact);
-	if (runs_on("rdma") && !rdmarpc_buf_reason(range))
+	if (is_given_to_device() && !rdmarpc_buf_reason(range))
 		CHECK(rdmarpc_buf_deregister(range) == -1 && errno == EBUSY);
-	if (runs_on("rdma") || !strcmp(rdmarpc_clnt_transport(client), "shm"))
+	if (is_given_to_device() || !strcmp(rdmarpc_clnt_transport(client), "shm"))
 		cut_link(rdmarpc_clnt_transport(client));
 	CHECK(kill(service.pid, SIGCONT) == 0 && rdmarpc_wait(call) == RPC_SUCCESS && intact);
 	upgraded(client);

@@ -30,7 +30,7 @@ pub unsafe fn copy_payload(to: *mut u8, from: *const u8, len: usize) {
 #[target_feature(enable = "avx2")]
 unsafe fn copy_with_avx2(to: *mut u8, from: *const u8, len: usize) {
     const LINE: usize = 64;
-    const AHEAD: usize = 1 << 10;
+    const AHEAD: usize = WORTHWHILE / 2;
     let fetch = |at: usize| {
         prepare_to_read(from.wrapping_add(at));
         prepare_to_write(to.wrapping_add(at));
@@ -49,14 +49,18 @@ unsafe fn copy_with_avx2(to: *mut u8, from: *const u8, len: usize) {
             options(nostack, preserves_flags),
         );
     };
-    (0..AHEAD).step_by(LINE).for_each(fetch);
+    (0..AHEAD / LINE).for_each(|line| fetch(line * LINE));
     // The first and last lines overlap their neighbours, so that the rest are stored whole.
     copy_line(0);
-    for at in (to.align_offset(LINE)..len - LINE).step_by(LINE) {
-        if at + AHEAD < len {
-            fetch(at + AHEAD);
-        }
+    let mut at = to.addr().wrapping_neg() % LINE;
+    while at < len - AHEAD {
+        fetch(at + AHEAD);
         copy_line(at);
+        at += LINE;
+    }
+    while at < len - LINE {
+        copy_line(at);
+        at += LINE;
     }
     copy_line(len - LINE);
     // The compiler does not know to do this after assembly, and SSE code would run slowly.
