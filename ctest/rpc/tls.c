@@ -178,6 +178,66 @@ static void a_server_that_requires_tls_runs_no_plain_call(void)
 	stop_service(service);
 }
 
+static struct sockaddr_in *side_doors;
+
+/* Three more transports for another program: plain, with TLS but no authority, and UDP. */
+static void serve_with_side_doors(int listener)
+{
+	struct rdmarpc_tls lax = tls_of(RDMARPC_TLS_REQUIRE, "server", NULL);
+	int udp = socket(AF_INET, SOCK_DGRAM, 0);
+	SVCXPRT *doors[3];
+
+	for (int i = 0; i < 2; i++)
+		doors[i] = svc_vc_create(listen_on_test_host(&side_doors[i]), 0, 0);
+	side_doors[2] = side_doors[0];
+	side_doors[2].sin_port = 0;
+	CHECK(bind(udp, (struct sockaddr *)&side_doors[2], sizeof *side_doors) == 0 && (doors[2] = svc_dg_create(udp, 0, 0)));
+	CHECK(getsockname(udp, (struct sockaddr *)&side_doors[2], &(socklen_t){ sizeof *side_doors }) == 0);
+	CHECK(svc_reg(doors[0], TEST_PROGRAM + 1, TEST_VERSION, dispatch, NULL) && rdmarpc_svc_set_tls(doors[1], &lax) == 0);
+	serve(listener);
+}
+
+static void a_service_keeps_its_requirement_on_every_transport(void)
+{
+	side_doors = shared_memory(3 * sizeof *side_doors);
+	servers_tls = tls_of(RDMARPC_TLS_REQUIRE, "server", "ca");
+	struct service service = start_own(serve_with_side_doors);
+
+	EVENTUALLY(tally->flag);
+	finish_with(as_alice(service));
+	check_refused(connect_to((struct service){ 0, side_doors[0] }), "too weak");
+	check_refused(dial((struct service){ 0, side_doors[1] }, RDMARPC_TLS_REQUIRE, NULL), "too weak");
+	check_refused(udp_client_of((struct service){ 0, side_doors[2] }), "too weak");
+	CLIENT *other = connect_to((struct service){ 0, side_doors[0] });
+
+	CHECK(clnt_control(other, CLSET_PROG, &(rpcprog_t){ TEST_PROGRAM + 1 }));
+	check_who(other, "plain nobody");
+	clnt_destroy(other);
+	stop_service(service);
+}
+
+static void babble(int listener)
+{
+	static uint32_t empty_records[4096];
+	int fd = accept(listener, NULL, NULL);
+
+	for (int i = 0; i < 4096; i++)
+		empty_records[i] = htonl(1u << 31);
+	for (time_t end = time(NULL) + 50; time(NULL) < end;)
+		send(fd, empty_records, sizeof empty_records, MSG_NOSIGNAL);
+}
+
+/* The server would end first if the call waited for it. */
+static void stray_records_do_not_hold_a_probe_past_its_timeout(void)
+{
+	struct service service = start_own(babble);
+	CLIENT *client = dial(service, RDMARPC_TLS_REQUIRE, NULL);
+
+	CHECK(CALL_WITHIN(BRIEFLY, client, NULLPROC, xdr_void, NULL, xdr_void, NULL) != RPC_SUCCESS);
+	CHECK(waitpid(service.pid, NULL, WNOHANG) == 0 && kill(service.pid, SIGKILL) == 0);
+	clnt_destroy(client);
+}
+
 static void a_client_that_requires_tls_sends_no_plain_call(void)
 {
 	struct service service = start(RDMARPC_TLS_OFF, NULL, NULL);
@@ -355,5 +415,7 @@ int main(int count, char **arguments)
 			 LONG_CASE(a_bad_certificate_is_no_reason_to_go_on_in_the_clear), LONG_CASE(tls_is_set_only_where_it_can_be_kept),
 			 LONG_CASE(children_of_a_handler_reply_beside_their_parent), CASE(children_of_a_client_call_beside_their_parent),
 			 CASE(a_socket_takes_its_session_to_a_new_handle), LONG_CASE(a_server_that_executes_itself_anew_ends_its_connections),
+			 LONG_CASE(a_service_keeps_its_requirement_on_every_transport),
+			 LONG_CASE(stray_records_do_not_hold_a_probe_past_its_timeout),
 			 CASE(calls_of_a_failed_link_finish_inside_tls), LONG_CASE(a_new_connection_has_tls_too));
 }

@@ -61,6 +61,8 @@ fails_with 'RDMARPC_TLS=.*yes.*require' RDMARPC_TLS=yes
 fails_with 'RDMARPC_TLS_CAFILE is not a setting' RDMARPC_TLS_CAFILE=ca.pem
 fails_with 'rdmarpc_tls is not a setting' RDMARPC_TLS= rdmarpc_tls=require
 fails_with 'cannot protect an rsocket' RDMARPC_TRANSPORT=rsocket
+refuses with_tls allow absent list -t udp localhost
+contains out 'absent.pem: No such file'
 refuses with_tls require alice list 127.0.0.2
 contains out 'not valid for name'
 refuses with_tls require alice list -t udp localhost
@@ -79,6 +81,16 @@ works_with RDMARPC_LOG=info
 contains out CN=renewed
 stop_server
 
+echo "A server that can no longer read its key"
+RDMARPC_TLS=require RDMARPC_TLS_CERT=server.pem RDMARPC_TLS_KEY=server.key \
+  setpriv --bounding-set=-dac_override,-dac_read_search "$BIN/examples/relinked/file-server" "$served" &
+server=$!
+eventually with_tls require alice list localhost
+chmod 0 server.key
+works_with RDMARPC_LOG=info
+chmod 644 server.key
+stop_server
+
 echo "A server that requires TLS"
 for trace in off on; do
   RDMARPC_LISTEN=20049 RDMARPC_TLS_TRACE=$trace serve require
@@ -94,8 +106,7 @@ for trace in off on; do
   if [ $trace = on ]; then grep -q secret-payload trace.pcap; else refuses grep -q secret-payload trace.pcap; fi
   stop_server
 done
-rm server.key
-refuses with_tls require absent timeout 10 "$BIN/examples/relinked/file-server" "$served" 2>out
+refuses with_tls allow absent timeout 10 "$BIN/examples/relinked/file-server" "$served" 2>out
 contains out 'absent.pem: No such file'
 
 echo "With TLS off, nothing is read for it"

@@ -62,6 +62,8 @@ export! { "TIRPC_0.3.0":
             let (kind, _) = socket::Kind::of_socket(&Borrowed::new(fd)).map_err(|_| RPC_TLIERROR)?;
             if program != RPCBIND && kind.family != libc::AF_UNIX {
                 tls::refuse_if_required("UDP").map_err(refusal)?;
+                // A nettype would fall back to this from a bad file.
+                Policy::usual().map(|policy| policy.client()).transpose().map_err(refusal)?;
             }
             let [send, receive] = [send, receive].map(|size| buffer_size(kind.protocol, size).next_multiple_of(4) as usize);
             Ok(Box::new(Datagram::new(fd, address.clone(), send, receive)))

@@ -126,7 +126,7 @@ export! { "TIRPC_0.3.0":
         let netid = text((*xprt).xp_netid)
             .or_else(|| text(nconf.as_ref()?.nc_netid))
             .or_else(|| Kind::of_socket(&Borrowed::new((*xprt).xp_fd)).ok()?.0.netid());
-        if !services::register(Service { program, version }, netid, dispatch) {
+        if !services::register_on(xprt, Service { program, version }, netid, dispatch) {
             return FALSE;
         }
         if let Some(netid) = netid.filter(|_| (*xprt).xp_netid.is_null()) {
@@ -141,7 +141,7 @@ export! { "TIRPC_0.3.0":
     }
 
     fn svc_register(xprt: *mut SvcXprt, program: c_ulong, version: c_ulong, dispatch: Dispatch, protocol: c_int) -> Bool, or FALSE, {
-        match services::register(old_service(program, version), None, dispatch) {
+        match services::register_on(xprt, old_service(program, version), None, dispatch) {
             true if protocol != 0 => pmap_set(program, version, protocol, (*xprt).xp_port.into()),
             registered => registered.into(),
         }

@@ -4,7 +4,7 @@ use super::failure;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use std::io::{self, Read};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 /// A system's store of authorities is a few hundred KiB.
@@ -20,8 +20,10 @@ const SYSTEM_STORES: [&str; 4] = [
 /// Changes when a file is written or replaced.
 pub type Version = [i64; 4];
 
+/// Fails if the file could not be read.
 pub fn version(path: &Path) -> io::Result<Version> {
-    path.metadata().map(|it| [it.ino() as i64, it.size() as i64, it.ctime(), it.ctime_nsec()])
+    let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    file.metadata().map(|it| [it.ino() as i64, it.size() as i64, it.ctime(), it.ctime_nsec()])
 }
 
 pub fn system_store() -> PathBuf {

@@ -1,8 +1,10 @@
 //! RPC over TLS (RFC 9289): what a handle or a listener asks for, and a connection's session.
 
 mod files;
+mod peer;
 mod pinned;
 mod policy;
+mod records;
 mod session;
 pub mod sockets;
 
@@ -34,5 +36,5 @@ fn failure(cause: impl std::fmt::Display) -> io::Error {
 #[cfg(any(test, fuzzing))]
 pub use {
     files::{certificates_in, key_in},
-    session::subject,
+    peer::subject,
 };

@@ -59,6 +59,12 @@ impl Policy {
         self.settings.mode == TlsMode::Require
     }
 
+    /// Whether a client that has TLS by the `other` policy has been verified as this one asks.
+    pub fn admits(&self, other: &Self) -> bool {
+        self.settings.authorities.is_none()
+            || self.settings.authorities == other.settings.authorities
+    }
+
     pub fn client(&self) -> io::Result<Arc<ClientConfig>> {
         let store = self.settings.authorities.clone().unwrap_or_else(files::system_store);
         self.load(&self.client, Some(&store), || {
@@ -109,7 +115,7 @@ impl Policy {
     }
 
     /// The last configuration, unless a file has changed. A daemon that has given up its privileges may
-    /// no longer see them, and then keeps what it has. A fault is always logged, as a bad setting is.
+    /// no longer read them, and then keeps what it has. A fault is always logged, as a bad setting is.
     fn load<T>(
         &self,
         loaded: &ProcessMutex<Loaded<T>>,
@@ -118,15 +124,14 @@ impl Policy {
     ) -> io::Result<Arc<T>> {
         let Loaded(last) = &mut *loaded.lock();
         let paths = [self.settings.certificate.as_deref(), self.settings.key.as_deref(), store];
-        let versions = paths.into_iter().flatten().enumerate().map(|(index, path)| {
-            match files::version(path) {
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                    last.as_ref()?.0[index]
-                }
-                version => version.ok(),
-            }
+        let versions: Vec<_> = paths.into_iter().flatten().map(files::version).collect();
+        let is_denied = versions.iter().any(|it| {
+            it.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
         });
-        let versions: Vec<_> = versions.collect();
+        if let Some((_, made)) = last.as_ref().filter(|_| is_denied) {
+            return stack::check_room(STACK).map(|()| made.clone()).map_err(failure);
+        }
+        let versions: Vec<_> = versions.into_iter().map(Result::ok).collect();
         let made = stack::check_room(STACK).map_err(failure).and_then(|()| match last.as_ref() {
             Some((known, made)) if *known == versions => Ok(made.clone()),
             _ => make().map(Arc::new),

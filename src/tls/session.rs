@@ -3,8 +3,11 @@
 //! It stands in for the socket, and never waits for the peer. A session belongs to the process that made
 //! it. A forked child's copy would use the same keys and nonces again, so every use of that fails.
 
+use super::peer::{explain, server_name, subject};
+use super::records::{LAST_FRAGMENT, flush, read_answer, read_some, seal};
 use super::{Policy, failure};
 use crate::config::config;
+use crate::log;
 use crate::pool::Heap;
 use crate::stats::trace;
 use crate::sys::socket::Borrowed;
@@ -12,27 +15,20 @@ use crate::sys::sync::{Mutex, MutexGuard};
 use crate::sys::{self, Process, View};
 use crate::wire::rpc::{Procedure, Xid};
 use crate::wire::starttls;
-use crate::{budget, log};
 use ring::aead;
-use rustls::pki_types::ServerName;
 use rustls::{CipherSuite, ClientConnection, Connection, ServerConnection};
-use smallvec::SmallVec;
 use std::ffi::{CStr, CString};
-use std::io::{self, BufRead, IoSlice, Write};
+use std::io::{self, BufRead};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
-use x509_cert::der::Decode;
 
-/// The most that is sealed before the socket has taken it: usually, and while memory is short.
-const BATCH: [usize; 2] = [128 << 10, 4 << 10];
-/// The longest reply that is looked at for the answer to a probe.
-const LONGEST_ANSWER: usize = 1 << 10;
 /// How long the messages of a handshake wait for room in the socket, which as a rule is empty.
 const HANDSHAKE_PATIENCE: Duration = Duration::from_millis(250);
-const LAST_FRAGMENT: u32 = 1 << 31;
+
+type Take<'a> = &'a mut dyn FnMut(&[u8]) -> io::Result<()>;
 
 enum Phase {
     Unasked,
@@ -263,7 +259,7 @@ impl Session {
         fd: RawFd,
         connection: &mut Connection,
         scratch: &mut [MaybeUninit<u8>],
-        mut take: Option<&mut dyn FnMut(&[u8]) -> io::Result<()>>,
+        mut take: Option<Take>,
     ) -> io::Result<usize> {
         let mut bytes = read_some(fd, scratch).map_err(|error| {
             match self.is_handshaking() && self.service.is_some() {
@@ -383,141 +379,4 @@ impl Drop for Session {
             unsafe { ManuallyDrop::drop(&mut self.state) };
         }
     }
-}
-
-/// `name` is the content of a certificate's subject.
-pub fn subject(name: &[u8]) -> io::Result<CString> {
-    use x509_cert::der::{Encode, Tag, asn1::AnyRef};
-    let whole = AnyRef::new(Tag::Sequence, name).and_then(|it| it.to_der());
-    let name = whole.and_then(|whole| x509_cert::name::Name::from_der(&whole)).map_err(failure)?;
-    CString::new(name.to_string()).map_err(failure)
-}
-
-/// An alert has only a name, so the likely ones get their cause in words.
-fn explain(error: &rustls::Error) -> String {
-    use rustls::{AlertDescription as Alert, CertificateError, Error};
-    match error {
-        Error::AlertReceived(Alert::CertificateRequired) => {
-            "the server requires a certificate: set RDMARPC_TLS_CERT".into()
-        }
-        Error::AlertReceived(Alert::CertificateExpired) => {
-            "the peer finds this end's certificate expired, or not valid yet".into()
-        }
-        Error::AlertReceived(Alert::UnknownCA) => {
-            "the peer does not trust the issuer of this end's certificate".into()
-        }
-        Error::AlertReceived(
-            alert @ (Alert::BadCertificate | Alert::CertificateUnknown | Alert::DecryptError),
-        ) => {
-            format!("the peer refuses this end's certificate ({alert:?})")
-        }
-        Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
-            "the issuer of the peer's certificate is not trusted: see RDMARPC_TLS_CA".into()
-        }
-        Error::InvalidCertificate(
-            CertificateError::Expired | CertificateError::ExpiredContext { .. },
-        ) => "the peer's certificate has expired".into(),
-        error => error.to_string(),
-    }
-}
-
-fn server_name(fd: RawFd, host: Option<&CStr>) -> io::Result<ServerName<'static>> {
-    let Some(host) = host.map(CStr::to_string_lossy) else {
-        let peer = Borrowed::new(fd)
-            .peer_addr()?
-            .as_socket()
-            .ok_or_else(|| failure("the server has no IP address"))?;
-        return Ok(peer.ip().to_canonical().into());
-    };
-    let name = host.split('%').next().unwrap_or_default().trim_end_matches('.');
-    ServerName::try_from(name.to_owned())
-        .map_err(|_| failure(format_args!("no certificate can be for the name {host:?}")))
-}
-
-fn read_some(fd: RawFd, to: &mut [MaybeUninit<u8>]) -> io::Result<&[u8]> {
-    match sys::stream::read(fd, to)? {
-        Some([]) => Err(io::Error::from_raw_os_error(libc::ECONNRESET)),
-        bytes => Ok(bytes.unwrap_or_default()),
-    }
-}
-
-/// Reads no byte past the answer to the probe `xid`, and tells whether that is STARTTLS.
-fn read_answer(fd: RawFd, xid: Xid, record: &mut Vec<u8>) -> io::Result<Option<bool>> {
-    loop {
-        let mark = record.first_chunk().map(|mark| u32::from_be_bytes(*mark) ^ LAST_FRAGMENT);
-        let whole = 4 + mark.unwrap_or(0) as usize;
-        if whole > LONGEST_ANSWER {
-            return Err(failure("the server's answer to the probe is not a short RPC reply"));
-        } else if mark.is_some() && record.len() == whole {
-            if record[4..].starts_with(&xid.0.to_be_bytes()) {
-                return Ok(Some(starttls::is_consent(&record[4..])));
-            }
-            record.clear();
-            continue;
-        }
-        match read_some(fd, &mut [MaybeUninit::uninit(); LONGEST_ANSWER][..whole - record.len()]) {
-            Ok([]) => return Ok(None),
-            Ok(bytes) => record.extend(bytes),
-            Err(error) => {
-                return Err(failure(format_args!(
-                    "the server has not answered the probe: {error}"
-                )));
-            }
-        }
-    }
-}
-
-struct Socket(RawFd);
-
-impl Write for Socket {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        sys::stream::write(self.0, &[bytes.into()])
-    }
-
-    fn write_vectored(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
-        sys::stream::write(
-            self.0,
-            &slices.iter().map(|slice| View::from(&**slice)).collect::<SmallVec<[_; 10]>>(),
-        )
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// False if the socket has not taken all.
-fn flush(fd: RawFd, connection: &mut Connection) -> io::Result<bool> {
-    while connection.wants_write() && connection.write_tls(&mut Socket(fd))? > 0 {}
-    Ok(!connection.wants_write())
-}
-
-fn seal(
-    fd: RawFd,
-    connection: &mut Connection,
-    sealed: &mut usize,
-    views: &[View],
-) -> io::Result<usize> {
-    let (len, mut written) = (views.iter().map(|view| view.len()).sum::<usize>(), 0);
-    while flush(fd, connection)? {
-        let done = (*sealed).min(len - written);
-        (written, *sealed) = (written + done, *sealed - done);
-        if written == len {
-            break;
-        }
-        let end = written + BATCH[usize::from(len > BATCH[1] && budget::is_short())];
-        let mut at = 0;
-        let slices = views.iter().filter_map(|view| {
-            let range = written.saturating_sub(at)..view.len().min(end.saturating_sub(at));
-            at += view.len();
-            let view = (!range.is_empty()).then(|| view.slice(range))?;
-            // SAFETY: rustls copies the bytes once, to its own buffer, and seals them there.
-            Some(IoSlice::new(unsafe { std::slice::from_raw_parts(view.start(), view.len()) }))
-        });
-        *sealed = connection.writer().write_vectored(&slices.collect::<SmallVec<[_; 4]>>())?;
-        if *sealed == 0 {
-            return Err(failure("the session takes no more data"));
-        }
-    }
-    Ok(written)
 }

@@ -99,11 +99,8 @@ pub unsafe extern "C-unwind" fn rdmarpc_svc_set_tls(
         let needs_files = !(&*endpoint.source as &dyn Any).is::<DatagramSocket>();
         let checked = policy.as_ref().filter(|_| needs_files).map(|policy| policy.server());
         checked.transpose().map_err(|_| libc::EACCES)?;
-        let is_required = policy.as_ref().is_some_and(|policy| policy.is_required());
-        endpoint.source.set_tls(&endpoint, policy)?;
-        if is_required {
-            plain_calls::note_required();
-        }
+        endpoint.source.set_tls(&endpoint, policy.clone())?;
+        plain_calls::note_policy(&endpoint, policy);
         Ok(())
     };
     guard(|| Err(libc::EINVAL), set).map_or_else(fail_with, |()| 0)

@@ -6,6 +6,7 @@ use super::services::{self, Programs};
 use crate::abi::*;
 use crate::auth;
 use crate::rpcbind::Service;
+use crate::runtime::server::plain_calls;
 use crate::sys::run_handler;
 use std::mem::MaybeUninit;
 
@@ -41,6 +42,13 @@ pub unsafe fn run_call(
     let (service, mut answered) = (Service { program, version }, false);
     match auth::authenticate(&raw mut request, &raw mut message, &mut answered) {
         AUTH_OK if answered => {}
+        AUTH_OK
+            if plain_calls::is_any_protected()
+                && programs.is_none()
+                && lacks_tls(xprt, service) =>
+        {
+            deny(xprt, AUTH_TOOWEAK)
+        }
         AUTH_OK => {
             match programs.map_or_else(|| services::find(service), |own| own.find(service)) {
                 Some(dispatch) => run_handler(dispatch, &raw mut request, xprt),
@@ -49,6 +57,14 @@ pub unsafe fn run_call(
         }
         why => deny(xprt, why),
     }
+}
+
+#[cold]
+unsafe fn lacks_tls(xprt: *mut SvcXprt, service: Service) -> bool {
+    let caller = c_memory::netbuf_bytes(&raw const (*xprt).xp_rtaddr)
+        .and_then(crate::sys::socket::address_from);
+    caller.is_some_and(|caller| caller.as_socket().is_some())
+        && !super::endpoint_even_if_closed(xprt).is_ok_and(|it| plain_calls::admits(&it, service))
 }
 
 /// Answers a call of a program, or a version, that is not served.

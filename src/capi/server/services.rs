@@ -3,8 +3,10 @@
 //! Servers unregister from signal handlers, so their list has no lock: an entry is never freed, only
 //! emptied, and filled again by a later registration.
 
-use crate::abi::Dispatch;
+use super::endpoint_even_if_closed;
+use crate::abi::{Dispatch, SvcXprt};
 use crate::rpcbind::Service;
+use crate::runtime::server::plain_calls;
 use crate::sys::sanitizer;
 use crate::sys::sync::Mutex;
 use std::collections::BTreeMap;
@@ -38,6 +40,19 @@ fn entries() -> impl Iterator<Item = &'static Entry> {
 fn entries_of(Service { program, version }: Service) -> impl Iterator<Item = &'static Entry> {
     entries()
         .filter(move |entry| (entry.service.program, entry.service.version) == (program, version))
+}
+
+/// As [`register`]. `xprt` is null or live, and passes on the TLS that it requires.
+pub unsafe fn register_on(
+    xprt: *mut SvcXprt,
+    service: Service,
+    netid: Option<&CStr>,
+    dispatch: Dispatch,
+) -> bool {
+    if let Ok(endpoint) = endpoint_even_if_closed(xprt) {
+        plain_calls::note_service(&endpoint, service);
+    }
+    register(service, netid, dispatch)
 }
 
 /// False if the service already has another routine on that netid.

@@ -7,7 +7,6 @@ use super::request::{Reply, Route, Unsent};
 use super::{
     Concurrency, Description, Dispatcher, Endpoint, Incoming, NewService, Next, Request, Source,
 };
-use crate::config::{TlsMode, config};
 use crate::message::{Encoder, HeapOnly, Message};
 use crate::pool::Heap;
 use crate::sys::socket::{Borrowed, address_bytes};
@@ -88,7 +87,9 @@ pub fn open_datagram(fd: RawFd, size: usize, service: NewService) -> io::Result<
     datagram::report_destinations(fd);
     let description =
         Description { fd, local: Some(&address), datagram_size: Some(size), ..Default::default() };
-    let refuses = (config().tls.mode == TlsMode::Require && !address.is_unix()).into();
+    // With a bad file, this would be all that is left of the server.
+    let refuses =
+        super::connection::usual_policy(&address)?.is_some_and(|it| it.is_required()).into();
     let socket = DatagramSocket { size, refuses, state: ProcessMutex::new(State::default()) };
     let endpoint = Endpoint::new(&description, socket, service);
     endpoint.register();

@@ -70,6 +70,7 @@ pub struct Endpoint {
     grouped: AtomicBool,
     reactor: AtomicUsize,
     placement: ProcessMutex<Placement>,
+    pub(super) services: crate::sys::sync::Mutex<Option<Box<super::plain_calls::Registered>>>,
 }
 
 impl Endpoint {
@@ -86,6 +87,7 @@ impl Endpoint {
             grouped: false.into(),
             reactor: 0.into(),
             placement: ProcessMutex::new(Placement { reads: true, ..Placement::default() }),
+            services: Default::default(),
         });
         endpoint.service.attach(&endpoint);
         endpoint
