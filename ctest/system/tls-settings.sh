@@ -9,17 +9,19 @@ cp "$certificates"/{server,alice}.{pem,key} "$certificates/ca.pem" .
 
 list() { client preloaded "$@" list . >out 2>&1; }
 
+# as_alice SETTING...
+as_alice() {
+  env RDMARPC_TLS_CERT=alice.pem RDMARPC_TLS_KEY=alice.key RDMARPC_TLS_CA=ca.pem "$@" LD_PRELOAD="$LIBRDMARPC" \
+    "$BIN/examples/stock/file-client" localhost list . >out 2>&1
+}
+
 # fails_with REGEX SETTING...: a client with these settings makes no call, and names the cause.
 fails_with() {
-  (export RDMARPC_TLS=allow RDMARPC_TLS_CERT=alice.pem RDMARPC_TLS_KEY=alice.key RDMARPC_TLS_CA=ca.pem "${@:2}" &&
-    refuses list localhost)
+  refuses as_alice RDMARPC_TLS=allow "${@:2}"
   contains out "$1"
 }
 
-works_with() {
-  (export RDMARPC_TLS=require RDMARPC_TLS_CERT=alice.pem RDMARPC_TLS_KEY=alice.key RDMARPC_TLS_CA=ca.pem "$@" &&
-    list localhost) || fail "$*: $(cat out)"
-}
+works_with() { as_alice RDMARPC_TLS=require "$@" || fail "$*: $(cat out)"; }
 
 serve() {
   RDMARPC_TLS=$1 RDMARPC_TLS_CERT=server.pem RDMARPC_TLS_KEY=server.key RDMARPC_TLS_CA=ca.pem RDMARPC_LOG=info \
