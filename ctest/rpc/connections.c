@@ -232,7 +232,10 @@ static void the_last_handler_comes_first(void)
 	rdmarpc_call *call = SUBMIT(client, WHO_SLOWLY, xdr_void, NULL, xdr_u_int, &number);
 
 	EVENTUALLY(rdmarpc_poll(call) == RPC_INPROGRESS && server->gated > 0);
-	CHECK(CALL_WITHIN(at_once, client, HANG_UP, xdr_void, NULL, xdr_void, NULL) == RPC_TIMEDOUT);
+	enum clnt_stat status = CALL_WITHIN(at_once, client, HANG_UP, xdr_void, NULL, xdr_void, NULL);
+
+	/* A one-way call waits for the device, and the connection may end first. */
+	CHECK(status == RPC_TIMEDOUT || (runs_on("rdma") && status == RPC_CANTRECV));
 	usleep(200000);
 	CHECK(!sessions[1].closed);
 	server->gate_is_shut = 0;
