@@ -169,8 +169,12 @@ static void dual_stack_listener(void)
 	check_echo(client, LONG, 4);
 	finish_with(client);
 
-	client = upgraded(client_at(&v6, sizeof v6.v6));
-	caller = who_am_i(client);
+	client = client_at(&v6, sizeof v6.v6);
+	/* A guest's link-local address is in no certificate. */
+	struct rdmarpc_tls tls = { RDMARPC_TLS_REQUIRE, getenv("RDMARPC_TLS_CERT"), getenv("RDMARPC_TLS_KEY"),
+				   getenv("RDMARPC_TLS_CA"), "localhost" };
+	CHECK(!runs_under_tls() || rdmarpc_clnt_set_tls(client, &tls) == 0);
+	caller = who_am_i(upgraded(client));
 	own = name_of(client);
 	CHECK(!strcmp(caller.netid, "tcp6") && !memcmp(&caller.address, &own, sizeof own.v6));
 	check_echo(client, LONG, 6);
