@@ -20,6 +20,7 @@ enum {
 	GATED_PUT,		       /* the same, once the gate opens in mid-call */
 	SKIP,			       /* blob -> its last word, reached by xdr_setpos */
 	STARVE,			       /* the server's malloc fails from now on, or no longer */
+	IGNORE,			       /* blob; it is neither read nor answered */
 };
 
 enum { BACK_PROGRAM = 0x40000099 };
@@ -114,6 +115,8 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 		value = rdmarpc_counter(name);
 		free(name);
 		break;
+	case IGNORE:
+		return;
 	case SUM:
 		CHECK(svc_getargs(xprt, XDRPROC(xdr_numbers), &numbers));
 		while (numbers.count > 0)
@@ -265,6 +268,25 @@ static void a_child_decodes_what_the_budget_could_hold(void)
 	begin_within("1M");
 	check_children(READ_IN_CHILD, MIB / 8 * 7);
 	end_after_streaming();
+}
+
+static void unanswered_arguments_go_with_their_connection(void)
+{
+	begin_within(NULL);
+	CLIENT *client = overlapping(link_to(service));
+	struct blob blob = new_blob(MIB, 1);
+	rdmarpc_call *calls[3];
+
+	for (int i = 0; i < 3; i++)
+		calls[i] = SUBMIT(client, IGNORE, xdr_blob, &blob, xdr_void, NULL);
+	ping(client);
+	EVENTUALLY(server_counter("held_bytes") >= 2 * MIB);
+	for (int i = 0; i < 3; i++)
+		rdmarpc_cancel(calls[i]);
+	clnt_destroy(client);
+	EVENTUALLY(server_counter("held_bytes") < MIB);
+	free(blob.bytes);
+	end();
 }
 
 static void a_child_without_fork_handlers_decodes_late(void)
@@ -452,7 +474,7 @@ int main(void)
 			 CASE(what_a_handler_does_not_read_is_skipped), CASE(another_thread_decodes_a_deferred_call),
 			 SERIAL_CASE(a_child_decodes_what_the_budget_could_hold),
 			 SERIAL_CASE(a_child_without_fork_handlers_decodes_late),
-			 CASE(a_reply_to_a_callback_is_reached_behind_the_call),
+			 CASE(unanswered_arguments_go_with_their_connection), CASE(a_reply_to_a_callback_is_reached_behind_the_call),
 			 LONG_CASE(a_call_whose_link_ends_halfway_runs_once), LONG_CASE(half_records_stay_within_the_budget),
 			 LONG_CASE(a_sender_that_stalls_is_dropped_only_for_others),
 			 LONG_CASE(a_reader_that_stalls_is_dropped_only_for_others),

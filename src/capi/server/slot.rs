@@ -349,6 +349,15 @@ impl Slot {
         revoked
     }
 
+    /// If its call's connection has gone. It may have another's call by now.
+    pub fn drop_orphaned_arguments(&self) {
+        let state = &mut *self.state.lock();
+        let is_orphaned = state.endpoint.as_ref().is_some_and(|it| it.is_closed());
+        if is_orphaned && !state.in_handler && state.reader.is_none() && state.deferred.is_none() {
+            state.arguments = None;
+        }
+    }
+
     pub fn drop_arguments(&self) {
         self.state.lock().arguments = None;
     }

@@ -10,9 +10,11 @@ use super::slot::{CallStatus, Slot};
 use super::{dispatch, fdset, pool};
 use crate::abi::*;
 use crate::runtime::server::*;
+use crate::sys::sync::Mutex;
 use crate::sys::{BEFORE_FORK, catch_panic, cold_path, is_unwinding, on_longjmp};
 use std::any::Any;
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
@@ -29,6 +31,9 @@ pub struct Xprt {
     pub(super) places: Places,
     pub lend: AtomicBool,
     pub context: Context,
+    /// The slots that may hold the long arguments of its unanswered calls, by address. A thread
+    /// that finds it locked, as a forked child may for good, leaves them to the sweep.
+    keeping: Mutex<BTreeMap<usize, &'static Slot>>,
     /// Its own handle has a call that came through `SVC_RECV`.
     received: AtomicBool,
     /// Its own handle's last call may be overlapped, and so no other client's may displace it.
@@ -82,6 +87,7 @@ impl Xprt {
             places: Places::new(),
             lend: lend.into(),
             context: Context::default(),
+            keeping: Mutex::default(),
             received: false.into(),
             overlapped: false.into(),
             programs: None,
@@ -173,11 +179,22 @@ impl Xprt {
         let (view, handle) = (handle.view(), Cell::new(Some(handle)));
         self.run_on(view, endpoint, call, |is_finished| {
             let handle = handle.take().expect("a call ends once");
-            pool::with_local(|pool| match is_finished {
-                true => pool.release(handle),
-                false => pool.defer(handle, len),
-            })
+            match is_finished {
+                true => pool::with_local(|pool| pool.release(handle)),
+                false => self.keep_unanswered(handle, len),
+            }
         });
+    }
+
+    #[inline(never)]
+    fn keep_unanswered(&self, handle: Handle, len: usize) {
+        let slot = handle.slot();
+        if len > crate::pool::Heap::SMALL
+            && let Some(mut keeping) = self.keeping.try_lock()
+        {
+            keeping.insert(std::ptr::from_ref(slot).addr(), slot);
+        }
+        pool::with_local(|pool| pool.defer(handle, len));
     }
 
     fn finish_own(&self, endpoint: &Arc<Endpoint>) {
@@ -298,6 +315,9 @@ impl Service for Xprt {
 
     fn ended(&self) {
         self.context.end();
+        // They would count against the memory budget until their thread's next sweep.
+        let keeping = self.keeping.try_lock().map(|mut it| std::mem::take(&mut *it));
+        keeping.into_iter().flatten().for_each(|(_, slot)| slot.drop_orphaned_arguments());
     }
 
     fn list(&self, fd: RawFd, listing: Listing) {
