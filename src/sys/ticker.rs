@@ -43,10 +43,13 @@ impl<T: Ticked> Ticker<T> {
         items.push(Arc::downgrade(item));
     }
 
-    /// False if there can be no thread.
+    /// False if there can be no thread. There is none under `ulimit -v`, since malloc may reserve
+    /// 64 MiB for it.
     pub fn start(&'static self) -> bool {
         let is_running = &mut self.state().is_running;
-        *is_running = *is_running || super::thread::spawn(self.name, || self.run()).is_ok();
+        *is_running = *is_running
+            || super::limits::address_space() == usize::MAX
+                && super::thread::spawn(self.name, || self.run()).is_ok();
         *is_running
     }
 
