@@ -182,11 +182,12 @@ pub fn rpcrdma(input: &[u8]) {
         let mut responder = Responder::new(&mut *server, terms);
         let _ = sends.take(40).try_for_each(|send| {
             client.send(&[send], false)?;
-            let mut numbers = Vec::new();
-            responder
-                .poll(&mut *server, |call| numbers.push((call.number, call.message.to_vec())))?;
-            for (number, _) in numbers {
-                responder.reply(&mut *server, number, message(number.0));
+            let mut calls = Vec::new();
+            responder.poll(&mut *server, |call| {
+                calls.push((call.call, call.number, call.message.to_vec()))
+            })?;
+            for (call, number, _) in calls {
+                responder.reply(&mut *server, call, message(number.0));
             }
             std::io::Result::Ok(())
         });
@@ -198,8 +199,8 @@ pub fn rpcrdma(input: &[u8]) {
                 let header =
                     crate::wire::rpc::CallHeader { xid: Xid(xid), procedure: Default::default() };
                 let call = Call::new(header, Expect::Reply(Default::default()));
-                let index = slots.open(call, message, Location::OnLink).0;
-                let _ = requester.submit(&mut *client, &mut slots, index, call, expected);
+                let (index, slot) = slots.open(&call, message, Location::OnLink);
+                let _ = requester.submit(&mut *client, (index, slot), &call, expected);
             }
         }
         let _ = sends.take(40).try_for_each(|send| {

@@ -131,10 +131,10 @@ pub unsafe fn take_success(xdrs: *mut Xdr) -> bool {
     .is_some()
 }
 
-/// Writes that header, if that is easy.
+/// Writes that header.
 #[inline(always)]
-pub unsafe fn place_success(xdrs: *mut Xdr, xid: u32) -> bool {
-    xdr::place_words(xdrs, || success(xid))
+pub unsafe fn put_success(xdrs: *mut Xdr, xid: u32) -> bool {
+    xdr::put_words(xdrs, success(xid))
 }
 
 pub unsafe fn reply(xdrs: *mut Xdr, message: *mut RpcMsg) -> bool {

@@ -107,6 +107,15 @@ pub unsafe fn take_words<const N: usize>(
     expected(words).then(|| advance(xdrs, 4 * N as c_uint))?.map(|_| words)
 }
 
+#[inline(always)]
+pub unsafe fn put_words<const N: usize>(xdrs: *mut Xdr, words: [u32; N]) -> bool {
+    #[cold]
+    unsafe fn one_by_one<const N: usize>(xdrs: *mut Xdr, words: [u32; N]) -> bool {
+        words.iter().all(|&word| put_u32(xdrs, word))
+    }
+    place_words(xdrs, || words) || one_by_one(xdrs, words)
+}
+
 /// A short cut: encodes the words at once, if the window has room. False does nothing.
 #[inline(always)]
 pub unsafe fn place_words<const N: usize>(

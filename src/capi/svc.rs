@@ -192,7 +192,7 @@ export! { "TIRPC_0.3.0":
             RPC_SVC_CONNMAXREC_SET if *value > 0 => server::MAX_RECORD.store(*value, Relaxed),
             RPC_SVC_CONNMAXREC_GET => *value = server::MAX_RECORD.load(Relaxed),
             RDMARPC_SVC_THREADS_SET if (0..=MAX_THREADS as c_int).contains(value) => workers::set_count(*value as usize),
-            RDMARPC_SVC_OVERLAP_SET => server::OVERLAP_CONSENT.store(*value != 0, Relaxed),
+            RDMARPC_SVC_OVERLAP_SET => server::mode::set_overlap_consent(*value != 0),
             RDMARPC_SVC_THREADS_GET => *value = workers::count() as c_int,
             RDMARPC_SVC_MAX_CONNECTIONS_SET if *value >= 0 => limits::MAX_CONNECTIONS.set(*value as usize),
             RDMARPC_SVC_MAX_CONNECTIONS_GET => *value = limits::MAX_CONNECTIONS.get() as c_int,
@@ -227,7 +227,7 @@ export! { "TIRPC_PRIVATE":
 
 export! { "TIRPC_0.3.0":
     unguarded fn svc_sendreply(xprt: *mut SvcXprt, routine: XdrProc, results: *mut c_void) -> Bool {
-        dispatch::accept(xprt, SUCCESS, AcceptedDetail { AR_results: Results { r#where: results, proc: routine } }).into()
+        dispatch::succeed(xprt, Results { r#where: results, proc: routine })
     }
 
     unguarded fn svc_run() {

@@ -13,7 +13,8 @@ use crate::budget::Term;
 use crate::config::Transport;
 use crate::message::{Content, Message, Part};
 use crate::pool::{Heap, Span};
-use crate::wire::rpcrdma::Segment;
+use crate::wire::rpc::Xid;
+use crate::wire::rpcrdma::{Header, Segment};
 use std::any::Any;
 use std::io;
 use std::os::fd::RawFd;
@@ -44,6 +45,13 @@ pub enum Access {
 #[derive(Debug)]
 pub struct Lease {
     pub segment: Segment,
+}
+
+/// Writes a plain header, and then a message whose length is [`SHORT`](crate::sys::SHORT). `to` must have room.
+#[inline(always)]
+unsafe fn write_plain(to: *mut u8, xid: Xid, credits: u32, message: &[u8]) {
+    crate::sys::copy_short(to.add(Header::MIN_LEN), message.as_ptr(), message.len());
+    to.cast::<[[u8; 4]; 7]>().write(Header::plain(xid, credits));
 }
 
 /// What a link of a [group](verbs::Group) is known by, when it has news.
@@ -119,6 +127,22 @@ pub trait Memory: Any + Send + Sync {
     }
 }
 
+impl dyn Link + '_ {
+    /// Tries to [receive](Link::receive) until there is something, or it is `time_to_stop`.
+    #[inline(always)]
+    pub fn receive_within(
+        &mut self,
+        mut time_to_stop: impl FnMut(&Self) -> bool,
+    ) -> io::Result<Option<Message>> {
+        loop {
+            match self.receive() {
+                Ok(None) if !time_to_stop(self) => {}
+                received => return received,
+            }
+        }
+    }
+}
+
 /// One end of a reliable connection. No method waits for the peer, and none fails because a queue
 /// is full. After an error the link is dead, and every later `receive` fails once what had arrived
 /// has been returned.
@@ -147,6 +171,17 @@ pub trait Link: Send {
     /// some sends later, and while messages wait to be received it may wait for their answers,
     /// for two milliseconds at most.
     fn send(&mut self, pieces: &[&[u8]], prompt: bool) -> io::Result<Serial>;
+
+    /// The same for a message behind a [plain](Header::plain) header, as most are.
+    fn send_plain(
+        &mut self,
+        xid: Xid,
+        credits: u32,
+        message: &[u8],
+        prompt: bool,
+    ) -> io::Result<Serial> {
+        self.send(&[Header::plain(xid, credits).as_flattened(), message], prompt)
+    }
 
     /// Has the next `send` end the peer's lease of `handle`, if the peer allows that.
     fn invalidate_remotely(&mut self, _handle: u32) {}

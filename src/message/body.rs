@@ -1,21 +1,32 @@
 //! A message's storage. It is behind one pointer, so that a message is cheap to hand on, and a thread
 //! reuses it together with its first buffer.
+//!
+//! Most messages are *plain*: they are one buffer of [`Heap::SMALL`], and have nothing else. One word says so,
+//! and whatever might change that clears it.
 
 use super::parts::Parts;
-use super::{Message, Part, Remainder, Tail};
+use super::{Part, Remainder, Tail};
 use crate::budget::Charge;
 use crate::pool::{Heap, Span};
-use crate::sys::{View, copy_payload, thread_state};
+use crate::sys::{View, cold_path, copy_payload, copy_short, thread_state};
 use std::cell::Cell;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut, Range};
-use std::ptr::null_mut;
+use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
 const MOST_SPARES: u32 = 96;
 
+/// It owns its body, unless that is [`EMPTY`].
+pub struct Message(NonNull<Body>);
+
+// SAFETY: only a spare body has a next one, and spares stay with their thread.
+unsafe impl Send for Message {}
+
 pub struct Body {
+    /// Where a plain message begins. Null for any other.
+    plain: *mut u8,
     pub(super) parts: Parts,
     /// The bytes of the first part that come before the message.
     pub(super) skipped: usize,
@@ -27,8 +38,12 @@ pub struct Body {
     next_spare: *mut Body,
 }
 
-// SAFETY: only a spare has a next one, and spares stay with their thread.
-unsafe impl Send for Body {}
+struct Empty(Body);
+
+// SAFETY: it has no parts, and is never changed.
+unsafe impl Sync for Empty {}
+
+static EMPTY: Empty = Empty(Body::EMPTY);
 
 /// What a message has beside its parts.
 pub(super) enum Direct {
@@ -40,7 +55,7 @@ pub(super) enum Direct {
     Tail(Box<dyn Tail>),
 }
 
-/// The bodies that a thread keeps. Each has one part, a buffer of [`Heap::SMALL`].
+/// The bodies of plain messages that a thread keeps.
 struct SpareBodies {
     first: Cell<*mut Body>,
     /// How many more it takes.
@@ -56,8 +71,13 @@ thread_state! {
 }
 
 impl SpareBodies {
+    /// `None` if a signal has interrupted another change.
     #[inline(always)]
-    fn change<T>(&self, change: impl FnOnce() -> T) -> T {
+    fn change<T>(&self, change: impl FnOnce() -> Option<T>) -> Option<T> {
+        if self.is_busy.get() {
+            cold_path();
+            return None;
+        }
         self.is_busy.set(true);
         compiler_fence(SeqCst);
         let result = change();
@@ -67,44 +87,36 @@ impl SpareBodies {
     }
 
     #[inline(always)]
-    fn take(&self) -> Option<Box<Body>> {
-        if self.is_busy.get() {
-            return None;
-        }
+    fn take(&self) -> Option<NonNull<Body>> {
         self.change(|| {
-            // SAFETY: the list owns its first body, which came from a box.
-            let body = unsafe { Box::from_raw(self.first.get().as_mut()?) };
-            self.first.set(body.next_spare);
+            let body = NonNull::new(self.first.get())?;
+            // SAFETY: the list owns its bodies.
+            self.first.set(unsafe { body.as_ref() }.next_spare);
             self.room.update(|room| room + 1);
             Some(body)
         })
     }
 
+    /// `body` must be that of a plain message. If this is true, the list owns it.
     #[inline(always)]
-    fn takes(&self, body: &Body) -> bool {
-        body.parts.buffer().is_some_and(|heap| heap.capacity() == Heap::SMALL)
-            && body.direct.is_none()
-            && body.charge.is_none()
-            && self.room.get() > 0
-            && !self.is_busy.get()
+    unsafe fn keep(&self, body: NonNull<Body>) -> bool {
+        let keep = || {
+            self.room.set(self.room.get().checked_sub(1)?);
+            (*body.as_ptr()).next_spare = self.first.replace(body.as_ptr());
+            Some(())
+        };
+        self.change(keep).is_some()
     }
 
-    #[inline(always)]
-    fn keep(&self, mut body: Box<Body>) {
-        self.change(|| {
-            body.next_spare = self.first.get();
-            self.first.set(Box::into_raw(body));
-            self.room.update(|room| room.wrapping_sub(1));
-        });
-    }
-
-    /// For a body that it did not take.
     #[cold]
-    fn open_and_keep(&self, body: Box<Body>) {
+    fn open(&self) {
         struct Destructor;
         impl Drop for Destructor {
             fn drop(&mut self) {
-                while SPARE_BODIES.take().is_some() {}
+                while let Some(body) = SPARE_BODIES.take() {
+                    // SAFETY: it came from a box, and the list has let go of it.
+                    drop(unsafe { Box::from_raw(body.as_ptr()) });
+                }
                 SPARE_BODIES.room.set(0);
             }
         }
@@ -114,14 +126,12 @@ impl SpareBodies {
         if !self.has_destructor.replace(true) && DESTRUCTOR.try_with(|_| ()).is_ok() {
             self.room.set(MOST_SPARES);
         }
-        if self.takes(&body) {
-            self.keep(body);
-        }
     }
 }
 
 impl Body {
     const EMPTY: Self = Self {
+        plain: null_mut(),
         parts: Parts::NONE,
         skipped: 0,
         len: 0,
@@ -132,52 +142,156 @@ impl Body {
     };
 
     #[cold]
-    fn with_new_buffer() -> io::Result<Box<Self>> {
-        let parts = Parts::One([Part::Heap(Heap::with_capacity(Heap::SMALL)?)]);
-        Ok(Box::new(Self { parts, ..Self::EMPTY }))
+    fn with_new_buffer() -> Option<NonNull<Self>> {
+        let parts = Parts::One([Part::Heap(Heap::with_capacity(Heap::SMALL).ok()?)]);
+        Some(Box::leak(Box::new(Self { parts, ..Self::EMPTY })).into())
     }
 
-    /// It has one buffer of [`Heap::SMALL`], of which `len` bytes must be written before any is read.
+    /// It must be that of a plain message, or a spare.
     #[inline(always)]
-    pub(super) unsafe fn small(len: usize) -> io::Result<(Box<Self>, *mut u8)> {
-        let mut body = match SPARE_BODIES.take() {
-            Some(body) => body,
-            None => Self::with_new_buffer()?,
-        };
-        (body.skipped, body.len, body.item) = (0, len, 0..0);
-        // A spare is kept only with such a buffer.
-        let heap = body.parts.buffer_mut().unwrap_unchecked();
+    unsafe fn buffer(&mut self) -> &mut Heap {
+        let heap = self.parts.buffer_mut().unwrap_unchecked();
         std::hint::assert_unchecked(heap.capacity() == Heap::SMALL);
-        heap.set_len(len);
-        let start = heap.start();
-        Ok((body, start))
+        heap
     }
 }
 
+fn exhausted() -> io::Error {
+    io::Error::from_raw_os_error(libc::ENOMEM)
+}
+
 impl Message {
+    /// A plain one, and its buffer. `len` bytes, which must fit, must be written there before any is read.
     #[inline(always)]
-    pub(super) fn of(body: Box<Body>) -> Self {
-        Self(ManuallyDrop::new(Some(body)))
+    pub(super) unsafe fn unfilled(len: usize) -> io::Result<(Self, *mut u8)> {
+        let body = SPARE_BODIES.take().or_else(Body::with_new_buffer);
+        Ok(Self::in_spare(body.ok_or_else(exhausted)?, len))
+    }
+
+    #[inline(always)]
+    unsafe fn in_spare(spare: NonNull<Body>, len: usize) -> (Self, *mut u8) {
+        let body = &mut *spare.as_ptr();
+        std::hint::assert_unchecked(len <= Heap::SMALL);
+        body.buffer().set_len(len);
+        (body.plain, body.skipped, body.len) = (body.buffer().start(), 0, len);
+        (Self(spare), body.plain)
+    }
+
+    /// It must be plain, with nothing skipped, and its buffer must have been given `len` bytes.
+    #[inline(always)]
+    pub(super) unsafe fn set_filled(&mut self, len: usize) {
+        let body = self.0.as_mut();
+        std::hint::assert_unchecked(len <= Heap::SMALL);
+        body.buffer().set_len(len);
+        body.len = len;
     }
 
     /// In one buffer, which is a reused one if the bytes could be a Send.
     #[inline(always)]
     pub fn copy_of<'a>(bytes: impl Into<View<'a>>) -> io::Result<Self> {
         let bytes = bytes.into();
-        if bytes.len() > Heap::SMALL {
-            return Self::long_copy_of(bytes);
+        Self::short_copy_of(bytes).map_or_else(|| Self::any_copy_of(bytes), Ok)
+    }
+
+    /// The same with no call, if the bytes are few and the thread has a buffer.
+    #[inline(always)]
+    pub fn short_copy_of(bytes: View) -> Option<Self> {
+        if !crate::sys::SHORT.contains(&bytes.len()) {
+            return None;
         }
         // SAFETY: the buffer has room for the bytes, and gets them.
         unsafe {
-            let (body, start) = Body::small(bytes.len())?;
-            copy_payload(start, bytes.start(), bytes.len());
-            Ok(Self::of(body))
+            let (message, start) = Self::in_spare(SPARE_BODIES.take()?, bytes.len());
+            copy_short(start, bytes.start(), bytes.len());
+            Some(message)
         }
     }
 
-    #[cold]
-    fn long_copy_of(bytes: View) -> io::Result<Self> {
-        Heap::copy_of(bytes).map(Self::from)
+    #[inline(never)]
+    fn any_copy_of(bytes: View) -> io::Result<Self> {
+        if bytes.len() > Heap::SMALL {
+            return Heap::copy_of(bytes).map(Self::from);
+        }
+        // SAFETY: the buffer has room for the bytes, and gets them.
+        unsafe {
+            let (message, start) = Self::unfilled(bytes.len())?;
+            copy_payload(start, bytes.start(), bytes.len());
+            Ok(message)
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        !self.plain.is_null()
+    }
+
+    /// All of it, if it is plain.
+    #[inline(always)]
+    pub fn plain(&self) -> Option<&[u8]> {
+        // SAFETY: its buffer has those bytes.
+        self.is_plain().then(|| unsafe { std::slice::from_raw_parts(self.plain, self.len) })
+    }
+
+    /// Unlike that slice's, this pointer is good for the whole buffer.
+    #[inline(always)]
+    pub(super) fn plain_end(&self) -> Option<*const u8> {
+        self.is_plain().then(|| self.plain.wrapping_add(self.len).cast_const())
+    }
+
+    /// The whole message, to be changed, if it is one buffer of ordinary memory.
+    #[inline(always)]
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        if self.is_plain() {
+            // SAFETY: its buffer has those bytes, and is its own.
+            return Some(unsafe { std::slice::from_raw_parts_mut(self.plain, self.len) });
+        }
+        let body = &mut **self;
+        body.parts.buffer_mut()?.filled_mut().get_mut(body.skipped..)
+    }
+
+    /// Drops `len` bytes of the first part: a transport's header.
+    #[inline(always)]
+    pub fn skip(&mut self, len: usize) {
+        assert!(len <= self.first_len());
+        // SAFETY: a plain message owns its body, and stays plain.
+        let body = if self.is_plain() { unsafe { self.0.as_mut() } } else { &mut **self };
+        if !body.plain.is_null() {
+            body.plain = body.plain.wrapping_add(len);
+        }
+        (body.skipped, body.len) = (body.skipped + len, body.len - len);
+    }
+
+    /// Keeps the first `len` bytes of a message that is in one piece.
+    #[inline(always)]
+    pub fn truncate(&mut self, len: usize) {
+        // SAFETY: as above.
+        let body = if self.is_plain() { unsafe { self.0.as_mut() } } else { &mut **self };
+        body.parts.buffer_mut().expect("it is in one piece").truncate(body.skipped + len);
+        body.len = body.len.min(len);
+    }
+
+    /// Drops it, with no call if it is plain.
+    #[inline(always)]
+    pub fn recycle(self) {
+        let this = ManuallyDrop::new(self);
+        // SAFETY: the body is given to the list or to `free`, and not used again.
+        unsafe {
+            if !(this.is_plain() && SPARE_BODIES.keep(this.0)) {
+                free(this.0);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn has_body(&self) -> bool {
+        !std::ptr::eq(self.0.as_ptr(), &EMPTY.0)
+    }
+}
+
+impl Default for Message {
+    #[inline(always)]
+    fn default() -> Self {
+        Self(NonNull::from(&EMPTY.0))
     }
 }
 
@@ -186,14 +300,8 @@ impl Deref for Message {
 
     #[inline(always)]
     fn deref(&self) -> &Body {
-        struct Shared(Body);
-        // SAFETY: it has no parts, and is never changed.
-        unsafe impl Sync for Shared {}
-        static EMPTY: Shared = Shared(Body::EMPTY);
-        self.0.as_deref().unwrap_or_else(|| {
-            crate::sys::cold_path();
-            &EMPTY.0
-        })
+        // SAFETY: the body is its own, or lives for ever.
+        unsafe { self.0.as_ref() }
     }
 }
 
@@ -201,24 +309,50 @@ impl DerefMut for Message {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Body {
         #[cold]
-        fn empty() -> Box<Body> {
-            Box::new(Body::EMPTY)
+        fn empty() -> NonNull<Body> {
+            Box::leak(Box::new(Body::EMPTY)).into()
         }
-        self.0.get_or_insert_with(empty)
+        if !self.has_body() {
+            self.0 = empty();
+        }
+        // SAFETY: the body is its own.
+        let body = unsafe { self.0.as_mut() };
+        body.plain = null_mut();
+        body
     }
 }
 
 impl Drop for Message {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(body) = self.0.take() {
-            recycle(body);
+        #[inline(never)]
+        fn recycle(message: Message) {
+            message.recycle();
+        }
+        if self.has_body() {
+            recycle(Self(self.0));
         }
     }
 }
 
+/// `body` must be that of a message which is not used again.
 #[inline(never)]
-fn recycle(body: Box<Body>) {
-    let spares = &*SPARE_BODIES;
-    if spares.takes(&body) { spares.keep(body) } else { spares.open_and_keep(body) }
+unsafe fn free(body: NonNull<Body>) {
+    if std::ptr::eq(body.as_ptr(), &EMPTY.0) {
+        return;
+    }
+    let Body { parts, direct, charge, item, .. } = &mut *body.as_ptr();
+    if parts.buffer().is_some_and(|heap| heap.capacity() == Heap::SMALL)
+        && direct.is_none()
+        && charge.is_none()
+    {
+        *item = 0..0;
+        if !SPARE_BODIES.has_destructor.get() {
+            SPARE_BODIES.open();
+        }
+        if SPARE_BODIES.keep(body) {
+            return;
+        }
+    }
+    drop(Box::from_raw(body.as_ptr()));
 }

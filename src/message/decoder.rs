@@ -53,6 +53,9 @@ static PLACED_OPS: XdrOps = XdrOps {
 impl Decoder {
     #[inline(always)]
     pub fn new(message: Message, lend: bool) -> Self {
+        if message.is_plain() {
+            return Self { lend, ..Self::after(message, 0) };
+        }
         let left = message.first_len();
         let (left, later) = (left as u32, message.len - left);
         Self { message, lend, index: 0, left, later, floor: 0, is_inlined: false }
@@ -69,17 +72,17 @@ impl Decoder {
     #[inline(always)]
     pub fn run<T>(&mut self, decode: impl FnOnce(*mut Xdr) -> T) -> T {
         let mut xdrs = Xdr { x_op: XDR_DECODE, x_ops: &OPS, x_handy: self.left, ..Xdr::default() };
-        let part = match self.message.parts.buffer() {
-            Some(heap) => heap.view(),
+        let end = match self.message.plain_end() {
+            Some(end) => end,
             None => {
                 crate::sys::cold_path();
                 if self.later > 0 && self.message.borrows() {
                     xdrs.x_ops = &PLACED_OPS;
                 }
-                self.part()
+                self.part().start().wrapping_add(self.part().len())
             }
         };
-        xdrs.x_private = part.start().wrapping_add(part.len() - self.left as usize).cast_mut();
+        xdrs.x_private = end.wrapping_sub(self.left as usize).cast_mut();
         xdrs.x_base = (&raw mut *self).cast();
         let result = decode(&mut xdrs);
         self.left = xdrs.x_handy;
@@ -93,7 +96,8 @@ impl Decoder {
 
     #[inline(always)]
     pub fn is_one_buffer(&self) -> bool {
-        self.message.parts.buffer().is_some() && self.message.direct.is_none()
+        self.message.is_plain()
+            || self.message.parts.buffer().is_some() && self.message.direct.is_none()
     }
 
     /// Whether the program can have no more use for it.
@@ -117,6 +121,12 @@ impl Decoder {
     #[inline]
     pub fn is_inlined(&self) -> bool {
         self.is_inlined
+    }
+
+    /// Drops it, with no call if its message is plain.
+    #[inline(always)]
+    pub fn recycle(self) {
+        self.message.recycle();
     }
 
     /// What must stay for the pointers that `XDR_INLINE` has returned.

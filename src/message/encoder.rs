@@ -7,7 +7,6 @@ mod file;
 
 pub use file::put_file;
 
-use super::body::Body;
 use super::parts::Parts;
 use super::{Content, Message, Part, count_copy};
 use crate::abi::xdr::{CONTROL_ITEM, advance, window_getlong, window_putlong};
@@ -17,6 +16,7 @@ use crate::stats::trace;
 use crate::sys::{View, copy_payload};
 use libc::{c_char, c_int, c_uint, c_void};
 use std::io;
+use std::mem::ManuallyDrop;
 
 /// An item of this size that does not fit the window gets a part of its own,
 const LARGE_ITEM: usize = 4 << 10;
@@ -101,8 +101,7 @@ impl<'a> Encoder<'a> {
         mut encode: impl FnMut(*mut Xdr) -> bool,
     ) -> Result<Message, Failure> {
         // SAFETY: it is empty.
-        let (body, start) = unsafe { Body::small(0) }?;
-        let message = Message::of(body);
+        let (message, start) = unsafe { Message::unfilled(0) }?;
         let mut encoder =
             Self { sink, message, limit, index: 0, base: 0, gone: 0, marked: false, notes: None };
         let mut xdrs = Xdr { x_op: XDR_ENCODE, x_ops: &OPS, ..Xdr::default() };
@@ -111,19 +110,18 @@ impl<'a> Encoder<'a> {
         let is_encoded = encode(&mut xdrs);
         let len = xdrs.x_private.addr().wrapping_sub(start.addr());
         if is_encoded
-            && encoder.base == 0
+            && encoder.message.is_plain()
             && encoder.notes.is_none()
             && len.wrapping_sub(1) < limit
-            && let Some(body) = encoder.message.0.as_deref_mut()
-            && let Some(heap) = body.parts.buffer_mut()
         {
-            // SAFETY: the cursor has passed these bytes.
-            unsafe { heap.set_len(len) };
-            body.len = len;
-            let message = std::mem::take(&mut encoder.message);
-            std::mem::forget(encoder);
-            return Ok(message);
+            let mut encoder = ManuallyDrop::new(encoder);
+            // SAFETY: the cursor has passed these bytes, and the encoder has nothing else to drop.
+            unsafe {
+                encoder.message.set_filled(len);
+                return Ok(std::ptr::read(&encoder.message));
+            }
         }
+        crate::sys::cold_path();
         encoder.finish(&xdrs, is_encoded)
     }
 
@@ -131,11 +129,11 @@ impl<'a> Encoder<'a> {
     #[inline(always)]
     pub unsafe fn len_of(xdrs: *mut Xdr) -> usize {
         let encoder = encoder(xdrs);
-        encoder.base
-            + match encoder.message.parts.buffer() {
-                Some(heap) => (*xdrs).x_private.addr() - heap.start().addr(),
-                None => encoder.offset(&*xdrs),
-            }
+        if encoder.message.is_plain() {
+            return Heap::SMALL - (*xdrs).x_handy as usize;
+        }
+        crate::sys::cold_path();
+        encoder.base + encoder.offset(&*xdrs)
     }
 
     /// The same message's start, for a trace.

@@ -14,6 +14,7 @@ mod tail;
 #[cfg(test)]
 mod tests;
 
+pub use body::Message;
 pub use content::Content;
 pub use decoder::Decoder;
 pub use encoder::{Encoder, Failure, HeapOnly, Sink, put_file};
@@ -26,7 +27,6 @@ use crate::stats;
 use crate::sys::View;
 use crate::wire::rpc::Xid;
 use std::io;
-use std::mem::ManuallyDrop;
 use std::ops::Range;
 
 /// Buffers that hold a received item have this much to spare, for the few last bytes that travel
@@ -89,9 +89,6 @@ pub fn count_copy(len: usize) {
     }
 }
 
-#[derive(Default)]
-pub struct Message(ManuallyDrop<Option<Box<body::Body>>>);
-
 impl From<Heap> for Message {
     fn from(heap: Heap) -> Self {
         let mut message = Self::default();
@@ -152,23 +149,13 @@ impl Message {
         }
     }
 
-    /// Drops `len` bytes of the first part: a transport's header.
-    #[inline(always)]
-    pub fn skip(&mut self, len: usize) {
-        assert!(len <= self.first_len());
-        let body = &mut **self;
-        (body.skipped, body.len) = (body.skipped + len, body.len - len);
-    }
-
     #[inline(always)]
     fn first_len(&self) -> usize {
-        match self.parts.buffer() {
-            Some(heap) => heap.len() - self.skipped,
-            None => {
-                crate::sys::cold_path();
-                self.parts.first().map_or(0, |part| part.len() - self.skipped)
-            }
+        if self.is_plain() {
+            return self.len;
         }
+        crate::sys::cold_path();
+        self.parts.first().map_or(0, |part| part.len() - self.skipped)
     }
 
     /// The first part's bytes if they are in ordinary memory, as a Send's and a record's are.
@@ -186,23 +173,10 @@ impl Message {
     /// The whole message, if it is one buffer of ordinary memory.
     #[inline(always)]
     pub fn in_one_piece(&self) -> Option<&[u8]> {
-        let body = self.0.as_deref()?;
-        body.parts.buffer()?.get(body.skipped..)
-    }
-
-    /// The same, to be changed.
-    #[inline(always)]
-    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
-        let body = self.0.as_deref_mut()?;
-        body.parts.buffer_mut()?.filled_mut().get_mut(body.skipped..)
-    }
-
-    /// Keeps the first `len` bytes of a message that is in one piece.
-    #[inline(always)]
-    pub fn truncate(&mut self, len: usize) {
-        let body = &mut **self;
-        body.parts.buffer_mut().expect("it is in one piece").truncate(body.skipped + len);
-        body.len = body.len.min(len);
+        self.plain().or_else(|| {
+            crate::sys::cold_path();
+            self.parts.buffer()?.get(self.skipped..)
+        })
     }
 
     /// The parts that overlap `range`, each with the bytes of it that do.
@@ -240,7 +214,7 @@ impl Message {
 
     #[inline(always)]
     pub fn word(&self, position: usize) -> Option<u32> {
-        match self.in_one_piece().and_then(|bytes| bytes.get(position..)?.first_chunk()) {
+        match self.plain().and_then(|bytes| bytes.get(position..)?.first_chunk()) {
             Some(word) => Some(u32::from_be_bytes(*word)),
             None => self.word_in_parts(position),
         }

@@ -70,7 +70,7 @@ impl Message {
     }
 
     /// With its remainder.
-    #[inline]
+    #[inline(always)]
     pub fn whole_len(&self) -> usize {
         self.len() + self.remainder_len()
     }

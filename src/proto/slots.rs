@@ -138,7 +138,9 @@ impl SlotIndex {
 
 pub struct Slots {
     all: Vec<Slot>,
-    /// Those that have a caller, by a hash of the xid. The length is a power of two.
+    /// A call that has a caller, and was the only one when it was made. Most are.
+    lone: SlotIndex,
+    /// The others that have a caller, by a hash of the xid. The length is a power of two.
     chains: Vec<SlotIndex>,
     free: SlotIndex,
     used: usize,
@@ -146,7 +148,8 @@ pub struct Slots {
 
 impl Default for Slots {
     fn default() -> Self {
-        Self { all: Vec::new(), chains: Vec::new(), free: SlotIndex::NONE, used: 0 }
+        let (lone, free) = (SlotIndex::NONE, SlotIndex::NONE);
+        Self { all: Vec::new(), lone, chains: Vec::new(), free, used: 0 }
     }
 }
 
@@ -173,14 +176,17 @@ impl Slots {
     }
 
     #[inline(always)]
-    fn chain(chains: &[SlotIndex], xid: Xid) -> usize {
-        ((u64::from(xid.0.wrapping_mul(0x9e37_79b1)) * chains.len() as u64) >> 32) as usize
+    fn chain(chains: usize, xid: Xid) -> usize {
+        ((u64::from(xid.0.wrapping_mul(0x9e37_79b1)) * chains as u64) >> 32) as usize
     }
 
     /// The call with this xid that has a caller.
     #[inline(always)]
     pub fn find(&self, xid: Xid) -> Option<SlotIndex> {
-        let mut index = *self.chains.get(Self::chain(&self.chains, xid))?;
+        if self.all.get(self.lone.0 as usize).is_some_and(|lone| lone.xid() == xid) {
+            return Some(self.lone);
+        }
+        let mut index = *self.chains.get(Self::chain(self.chains.len(), xid))?;
         loop {
             let slot = self.all.get(index.0 as usize)?;
             if slot.xid() == xid {
@@ -206,23 +212,27 @@ impl Slots {
     #[inline(always)]
     pub fn open(
         &mut self,
-        call: Call,
+        call: &Call,
         message: Message,
         location: Location,
     ) -> (SlotIndex, &mut Slot) {
         if self.free.0 as usize >= self.all.len() {
             self.grow();
         }
-        let index = self.free;
+        let (index, others) = (self.free, self.used);
         let slot = &mut self.all[index.0 as usize];
-        (self.free, self.used) = (slot.next, self.used + 1);
+        (self.free, self.used) = (slot.next, others + 1);
         // A free slot holds nothing to drop.
         std::mem::forget(std::mem::replace(&mut slot.message, message));
-        (slot.call, slot.is_watched) = (call, false);
+        (slot.call, slot.is_watched) = (*call, false);
         if !call.is_one_way() {
-            let chain = Self::chain(&self.chains, call.header.xid);
-            slot.next = std::mem::replace(&mut self.chains[chain], index);
             std::mem::forget(std::mem::replace(&mut slot.state, State::Unanswered(location)));
+            if others == 0 {
+                self.lone = index;
+            } else {
+                let chain = Self::chain(self.chains.len(), call.header.xid);
+                slot.next = std::mem::replace(&mut self.chains[chain], index);
+            }
         }
         (index, slot)
     }
@@ -249,8 +259,9 @@ impl Slots {
         });
         if self.chains.len() < 2 * self.all.len() {
             self.chains = vec![SlotIndex::NONE; (2 * self.all.len()).next_power_of_two()];
-            for index in self.wanted().map(|(index, _)| index).collect::<Vec<_>>() {
-                let chain = Self::chain(&self.chains, self[index].xid());
+            let chained = self.wanted().map(|(index, _)| index).filter(|&index| index != self.lone);
+            for index in chained.collect::<Vec<_>>() {
+                let chain = Self::chain(self.chains.len(), self[index].xid());
                 self[index].next = std::mem::replace(&mut self.chains[chain], index);
             }
         }
@@ -268,17 +279,34 @@ impl Slots {
         let slot = &mut self.all[index.0 as usize];
         let is_last = !slot.is_on_its_way() && slot.resend.is_none();
         let (State::Answered(reply), true) = (&mut slot.state, is_last) else { return None };
-        let (reply, xid) = (std::mem::take(reply), slot.call.header.xid);
-        std::mem::forget(std::mem::replace(&mut slot.state, State::Unwanted));
-        let next = std::mem::replace(&mut slot.next, std::mem::replace(&mut self.free, index));
-        self.used -= 1;
+        let (reply, xid, next) = (std::mem::take(reply), slot.xid(), slot.next);
         self.unchain(index, xid, next);
-        Some((reply, &self[index].call))
+        Some((reply, &self.put_back(index).call))
+    }
+
+    /// The same for the only call, whose caller has been handed its reply.
+    #[inline(always)]
+    pub fn close_lone(&mut self, index: SlotIndex) {
+        debug_assert!(self.lone == index && !self[index].is_on_its_way());
+        self.lone = SlotIndex::NONE;
+        self.put_back(index);
+    }
+
+    /// Frees a slot that holds nothing to drop.
+    #[inline(always)]
+    fn put_back(&mut self, index: SlotIndex) -> &Slot {
+        let slot = &mut self.all[index.0 as usize];
+        std::mem::forget(std::mem::replace(&mut slot.state, State::Unwanted));
+        (slot.next, self.free, self.used) = (self.free, index, self.used - 1);
+        slot
     }
 
     #[inline(always)]
     fn unchain(&mut self, index: SlotIndex, xid: Xid, next: SlotIndex) {
-        let chain = Self::chain(&self.chains, xid);
+        if self.lone == index {
+            return self.lone = SlotIndex::NONE;
+        }
+        let chain = Self::chain(self.chains.len(), xid);
         match &mut self.chains[chain] {
             first if *first == index => *first = next,
             &mut first => self.unlink(first, index, next),
@@ -336,7 +364,7 @@ mod tests {
                 } else {
                     let header = CallHeader { xid, procedure: Procedure::default() };
                     let call = Call::new(header, Expect::Reply(Duration::ZERO));
-                    open.insert(xid, slots.open(call, Message::default(), Location::OnLink).0);
+                    open.insert(xid, slots.open(&call, Message::default(), Location::OnLink).0);
                 }
                 assert_eq!(slots.used(), open.len());
             }

@@ -27,14 +27,16 @@ pub struct Counter {
     index: usize,
     /// The value of a gauge. It goes down too, so a sum of shares read one by one could be below
     /// zero. No call changes one in a steady state.
-    gauge: Option<AtomicU64>,
+    gauge: Option<&'static AtomicU64>,
 }
+
+static GAUGES: [AtomicU64; SHARD_LEN] = [const { AtomicU64::new(0) }; SHARD_LEN];
 
 impl Counter {
     /// A shard's share, and its word on the page.
-    #[inline]
+    #[inline(always)]
     fn share(&self, shard: usize) -> (&AtomicU64, usize) {
-        match &self.gauge {
+        match self.gauge {
             Some(value) => (value, header::COUNTERS.start + self.index),
             None => (&SHARES[shard].0[self.index], layout::shard_start(shard) + self.index),
         }
@@ -116,7 +118,7 @@ macro_rules! counters {
                     | Order::POOL_BYTES
                     | Order::STANDING_BYTES
                     | Order::HELD_BYTES
-                    | Order::BUDGET_BYTES => Some(AtomicU64::new(0)),
+                    | Order::BUDGET_BYTES => Some(&GAUGES[Order::$counter as usize]),
                     _ => None,
                 },
             };

@@ -3,7 +3,7 @@
 use super::layout::{self, header, procedure::*};
 use super::page::{self, StatsPage};
 use crate::config::config;
-use crate::sys::{Time, inherited_mutex, shard, thread_state};
+use crate::sys::{Time, cold_path, inherited_mutex, shard, thread_state};
 use crate::wire::rpc::Procedure;
 use rustc_hash::FxHashMap;
 use std::cell::{Cell, RefCell};
@@ -104,59 +104,87 @@ pub struct Meter {
     rare: u64,
 }
 
+/// No call counts in it.
+static UNUSED: [AtomicU64; LEN] = [const { AtomicU64::new(0) }; LEN];
+
 /// The low bits of [`Meter::rare`]. Above them are, for a call that is timed, how many calls it stands
 /// for, and then the low bits of the time when its present stage began.
 const IS_COMMON: u64 = 1;
 const IS_TRACED: u64 = 2;
-const WEIGHT_SHIFT: u32 = 2;
-const TIME_SHIFT: u32 = 8;
+const IS_OFF: u64 = 4;
+const WEIGHT_SHIFT: u32 = 3;
+const TIME_SHIFT: u32 = 9;
 const _: () = assert!(SAMPLE_EVERY < 1 << (TIME_SHIFT - WEIGHT_SHIFT));
 
 fn nanoseconds(time: Time) -> u64 {
     (time - Time::ZERO).as_nanos() as u64
 }
 
+impl Default for Meter {
+    fn default() -> Self {
+        Self::OFF
+    }
+}
+
 impl Meter {
-    /// `None` until the process has a page.
+    /// It counts nothing.
+    pub const OFF: Self = Self { entry: &UNUSED, rare: IS_OFF };
+
+    /// It is off until the process has a page.
     #[inline(always)]
-    pub fn start(role: Role, Procedure { program, version, number }: Procedure) -> Option<Self> {
+    pub fn start(role: Role, Procedure { program, version, number }: Procedure) -> Self {
         let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
-        let meter = Self::of(pair(role as u32, number), pair(program, version))?;
-        let is_due = meter.entry[CALLS].load(Relaxed) >= meter.entry[NEXT_SAMPLE].load(Relaxed);
-        Some(if is_due { meter.sample() } else { meter })
+        let (role_and_number, service) = (pair(role as u32, number), pair(program, version));
+        match Self::last(role_and_number, service) {
+            Some(meter) if !meter.is_due() => meter,
+            _ => Self::start_anew(role_and_number, service),
+        }
+    }
+
+    #[inline(never)]
+    fn start_anew(role_and_number: u64, service: u64) -> Self {
+        match Self::of(role_and_number, service) {
+            Some(meter) if meter.is_due() => meter.sample(),
+            meter => meter.unwrap_or(Self::OFF),
+        }
+    }
+
+    #[inline(always)]
+    fn is_due(self) -> bool {
+        self.entry[CALLS].load(Relaxed) >= self.entry[NEXT_SAMPLE].load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn last(role_and_number: u64, service: u64) -> Option<Self> {
+        let Last { key, found } = LAST_PROCEDURE.get();
+        let (entry, page) = found.filter(|_| key[0] == role_and_number && key[1] == service)?;
+        (page[header::TRACE_UNTIL].load(Relaxed) == 0).then_some(Self { entry, rare: 0 })
     }
 
     #[inline(always)]
     fn of(role_and_number: u64, service: u64) -> Option<Self> {
-        if let Last { key, found: Some((entry, page)) } = LAST_PROCEDURE.get()
-            && key[0] == role_and_number
-            && key[1] == service
-            && page[header::TRACE_UNTIL].load(Relaxed) == 0
-        {
-            return Some(Self { entry, rare: 0 });
-        }
-        find(role_and_number, service)
+        Self::last(role_and_number, service).or_else(|| find(role_and_number, service))
     }
 
     /// The same, for the calling thread to go on with.
     #[inline(always)]
-    pub fn take_over(self) -> Option<Self> {
+    pub fn take_over(self) -> Self {
         match LAST_PROCEDURE.get().found {
-            Some((entry, _)) if std::ptr::eq(entry, self.entry) => Some(self),
+            Some((entry, _)) if std::ptr::eq(entry, self.entry) => self,
             _ => self.move_to_own_entry(),
         }
     }
 
     #[inline(never)]
-    fn move_to_own_entry(self) -> Option<Self> {
-        if self.rare & IS_COMMON != 0 {
-            return Some(self);
+    fn move_to_own_entry(self) -> Self {
+        if self.rare & (IS_COMMON | IS_OFF) != 0 {
+            return self;
         }
         let word = |index: usize| self.entry[index].load(Relaxed);
         // A child has its parent's entries as zeros.
-        let role = Some(word(ROLE)).filter(|&role| role != 0)?;
-        let own = Self::of(role << 32 | word(KEY.start + 1), word(KEY.start))?;
-        Some(Self { rare: self.rare | own.rare & IS_COMMON, ..own })
+        let role = Some(word(ROLE)).filter(|&role| role != 0);
+        let own = role.and_then(|role| Self::of(role << 32 | word(KEY.start + 1), word(KEY.start)));
+        own.map_or(Self::OFF, |own| Self { rare: self.rare | own.rare & IS_COMMON, ..own })
     }
 
     #[cold]
@@ -186,8 +214,8 @@ impl Meter {
     }
 
     #[inline(always)]
-    fn is_rare(self) -> bool {
-        self.rare != 0
+    fn is_timed(self) -> bool {
+        self.rare >> WEIGHT_SHIFT != 0
     }
 
     #[inline(always)]
@@ -196,36 +224,43 @@ impl Meter {
     }
 
     #[inline(always)]
-    fn add(self, index: usize, amount: usize) {
-        let word = &self.entry[index];
-        match self.rare & IS_COMMON {
-            0 => word.store(word.load(Relaxed).wrapping_add(amount as u64), Relaxed),
-            _ => _ = word.fetch_add(amount as u64, Relaxed),
+    fn add<const N: usize>(self, amounts: [(usize, usize); N]) {
+        for (index, amount) in amounts {
+            let word = &self.entry[index];
+            if self.rare & (IS_COMMON | IS_OFF) == 0 {
+                word.store(word.load(Relaxed).wrapping_add(amount as u64), Relaxed);
+            } else {
+                cold_path();
+                if self.rare & IS_OFF == 0 {
+                    word.fetch_add(amount as u64, Relaxed);
+                }
+            }
         }
     }
 
-    /// The call waits no longer. It has done so since `since`, or else since it was started.
+    /// The call waits no longer. It has done so `since` then, or else since it was started.
     #[inline(always)]
-    pub fn dequeue(self, since: Option<Time>) -> Self {
-        if self.is_rare() { self.record(QUEUE, since) } else { self }
+    pub fn dequeue(self, since: impl FnOnce() -> Option<Time>) -> Self {
+        if self.is_timed() { self.record(QUEUE, since()) } else { self }
     }
 
     #[inline(always)]
     pub fn count_call(self, len: usize) {
-        self.add(CALLS, 1);
-        self.add(CALL_BYTES, len);
+        self.add([(CALLS, 1), (CALL_BYTES, len)]);
     }
 
     #[inline(always)]
     pub fn count_reply(self, len: usize) {
-        self.add(REPLY_BYTES, len);
-        if self.is_rare() {
+        self.add([(REPLY_BYTES, len)]);
+        if self.is_timed() {
             self.record(LATENCY, None);
         }
     }
 
     #[cold]
     pub fn count_error(self) {
-        self.entry[ERRORS].fetch_add(1, Relaxed);
+        if self.rare & IS_OFF == 0 {
+            self.entry[ERRORS].fetch_add(1, Relaxed);
+        }
     }
 }

@@ -123,12 +123,13 @@ impl Row {
     /// Counts a call, and may time it until `finish` has the same key. One without a key cannot be
     /// told from the others, and spoils the timing under way.
     #[inline(always)]
-    pub fn start(&mut self, key: Option<u32>) {
-        self.calls += 1;
+    pub fn start(&mut self, key: impl FnOnce() -> Option<u32>) {
+        let calls = self.calls + 1;
+        self.calls = calls;
         let Some(slot) = &self.slot else { return };
-        slot.words[slot::CALLS].store(self.calls, Relaxed);
-        if self.calls >= self.next_sample {
-            self.start_timing(key);
+        slot.words[slot::CALLS].store(calls, Relaxed);
+        if calls >= self.next_sample {
+            self.start_timing(key());
         }
     }
 
@@ -146,6 +147,13 @@ impl Row {
 
     #[inline(always)]
     pub fn finish(&mut self, key: u32, answered: bool) {
+        if self.timing.is_some() {
+            self.end_timing(key, answered);
+        }
+    }
+
+    #[cold]
+    fn end_timing(&mut self, key: u32, answered: bool) {
         if let Some((_, started)) = self.timing.take_if(|(timed, _)| *timed == key)
             && answered
         {
@@ -153,7 +161,6 @@ impl Row {
         }
     }
 
-    #[cold]
     fn sample(&mut self, started: Time) {
         let taken = (Time::now() - started).as_nanos() as u64;
         self.samples = FIRST_SAMPLES.min(self.samples + 1);

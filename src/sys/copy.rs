@@ -26,6 +26,33 @@ pub unsafe fn copy_payload(to: *mut u8, from: *const u8, len: usize) {
     (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len);
 }
 
+/// The lengths that [`copy_short`] takes. Most calls and replies have one.
+pub const SHORT: std::ops::RangeInclusive<usize> = 16..=240;
+
+/// The same with no call, for a length in [`SHORT`].
+#[inline(always)]
+pub unsafe fn copy_short(to: *mut u8, from: *const u8, len: usize) {
+    #[cfg(any(not(target_arch = "x86_64"), miri))]
+    copy_payload(to, from, len);
+    // From the end, so that a line which a peer polls at the start is written last.
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    std::arch::asm!(
+        "2:",
+        "movups {bytes}, [{from} + {left} - 16]",
+        "movups [{to} + {left} - 16], {bytes}",
+        "sub {left}, 16",
+        "cmp {left}, 16",
+        "ja 2b",
+        "movups {bytes}, [{from}]",
+        "movups [{to}], {bytes}",
+        from = in(reg) from,
+        to = in(reg) to,
+        left = inout(reg) len => _,
+        bytes = out(xmm_reg) _,
+        options(nostack),
+    );
+}
+
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 unsafe fn copy_with_avx2(to: *mut u8, from: *const u8, len: usize) {
@@ -105,6 +132,18 @@ mod tests {
             // SAFETY: both ranges are inside their vectors.
             unsafe { copy_payload(to.as_mut_ptr().add(target), from.as_ptr().add(source), len) };
             assert!(to == expected);
+        }
+    }
+
+    #[test]
+    fn a_short_copy_is_exact_at_each_length() {
+        let from: Vec<u8> = (1..=255).collect();
+        for len in SHORT {
+            let (mut to, mut expected) = ([0; 256], [0; 256]);
+            expected[5..][..len].copy_from_slice(&from[3..][..len]);
+            // SAFETY: both ranges are inside their arrays.
+            unsafe { copy_short(to.as_mut_ptr().add(5), from.as_ptr().add(3), len) };
+            assert!(to == expected, "{len} bytes");
         }
     }
 }

@@ -35,7 +35,7 @@ mod time;
 mod view;
 
 pub use allocator::check_heap;
-pub use copy::{copy_payload, prepare_to_read, prepare_to_write};
+pub use copy::{SHORT, copy_payload, copy_short, prepare_to_read, prepare_to_write};
 pub use descriptor::Descriptor;
 pub use guard::{
     cancelled, catch_panic, catch_thread_exit, guard, guard_handlers, is_unwinding, run_handler,

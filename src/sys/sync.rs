@@ -211,30 +211,41 @@ pub fn replace_inherited<T>(part: &mut T, new: T, intact: bool) {
 /// A lock that notices a fork, for state that goes on being used in the child.
 pub struct ProcessMutex<T> {
     raw: RawMutex,
+    /// False while it is held. See [`lock_and_tell`](Self::lock_and_tell).
+    is_steady: Cell<bool>,
     value: UnsafeCell<T>,
 }
 
-// SAFETY: the value is reached only under the lock.
+// SAFETY: the value and the flag are reached only under the lock.
 unsafe impl<T: Send> Sync for ProcessMutex<T> {}
 
 pub struct ProcessGuard<'a, T>(&'a ProcessMutex<T>, PhantomData<&'a mut T>);
 
 impl<T: Inherit> ProcessMutex<T> {
     pub fn new(value: T) -> Self {
-        Self { raw: RawMutex(futex::Lock::of_this_process()), value: value.into() }
+        let raw = RawMutex(futex::Lock::of_this_process());
+        Self { raw, is_steady: false.into(), value: value.into() }
     }
 
     #[inline(always)]
     pub fn lock(&self) -> ProcessGuard<'_, T> {
+        self.lock_and_tell().0
+    }
+
+    /// Also tells whether the last holder has left the value *steady*: with nothing rare for a call to attend
+    /// to. It must have said so, and therefore no change can be overlooked.
+    #[inline(always)]
+    pub fn lock_and_tell(&self) -> (ProcessGuard<'_, T>, bool) {
         if !self.raw.lock_at_once() {
             self.lock_slowly();
         }
-        ProcessGuard(self, PhantomData)
+        (ProcessGuard(self, PhantomData), self.is_steady.replace(false))
     }
 
     #[cold]
     fn lock_slowly(&self) {
         if let Some(intact) = self.raw.0.lock_slowly() {
+            self.is_steady.set(false);
             let mut guard = ProcessGuard(self, PhantomData);
             guard.inherit(intact);
             std::mem::forget(guard);
@@ -245,7 +256,10 @@ impl<T: Inherit> ProcessMutex<T> {
     /// `None` also if the state is still the parent's.
     pub fn try_lock_briefly(&self) -> Option<ProcessGuard<'_, T>> {
         let locked = || (0..100).any(|_| self.raw.try_lock() || nap());
-        (self.raw.0.is_of_this_process() && locked()).then(|| ProcessGuard(self, PhantomData))
+        (self.raw.0.is_of_this_process() && locked()).then(|| {
+            self.is_steady.set(false);
+            ProcessGuard(self, PhantomData)
+        })
     }
 }
 
@@ -256,13 +270,13 @@ fn nap() -> bool {
 }
 
 impl<T: Inherit> ProcessGuard<'_, T> {
-    /// Whether another thread waits for the lock.
+    /// Unlocks, and has [`ProcessMutex::lock_and_tell`] say this to the next holder alone.
     #[inline(always)]
-    pub fn is_wanted(&self) -> bool {
-        self.0.raw.0.is_wanted()
+    pub fn unlock_as(self, is_steady: bool) {
+        self.0.is_steady.set(is_steady);
     }
 
-    /// The value, and the same question.
+    /// The value, and a way to ask whether another thread waits for the lock.
     #[inline(always)]
     pub fn with_is_wanted(&mut self) -> (&mut T, impl Fn() -> bool) {
         let lock = &self.0.raw.0;

@@ -108,13 +108,13 @@ impl Header {
     }
 
     /// The commonest header: an `RDMA_MSG` with no chunks.
-    #[inline]
+    #[inline(always)]
     pub fn plain(xid: Xid, credits: u32) -> [[u8; 4]; 7] {
         [xid.0, VERSION, credits, 0, 0, 0, 0].map(u32::to_be_bytes)
     }
 
     /// The xid and the credits, if `bytes` start with a [plain](Self::plain) header.
-    #[inline]
+    #[inline(always)]
     pub fn read_plain(bytes: &[u8]) -> Option<(Xid, u32)> {
         let from = &mut Reader::new(bytes.first_chunk::<{ Self::MIN_LEN }>()?);
         let [xid, version, credits] = [from.u32().ok()?, from.u32().ok()?, from.u32().ok()?];

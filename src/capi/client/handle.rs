@@ -69,7 +69,7 @@ struct Invocation {
     auth: *mut Auth,
     procedure: Procedure,
     arguments: Object,
-    meter: Option<Meter>,
+    meter: Meter,
 }
 
 /// A call that has been started, and is finished apart from that.
@@ -78,7 +78,7 @@ pub struct Pending {
     auth: *mut Auth,
     results: Object,
     gss: Option<Box<Sent>>,
-    meter: Option<Meter>,
+    meter: Meter,
     permit: Option<Permit>,
 }
 
@@ -86,14 +86,12 @@ impl Invocation {
     /// It has its turn.
     #[inline(always)]
     fn dequeue(self) -> Self {
-        Self { meter: self.meter.map(|meter| meter.dequeue(None)), ..self }
+        Self { meter: self.meter.dequeue(|| None), ..self }
     }
 
     #[inline(always)]
     fn count_error(self) {
-        if let Some(meter) = self.meter {
-            meter.count_error();
-        }
+        self.meter.count_error();
     }
 }
 
@@ -263,24 +261,18 @@ impl Handle {
         header: CallHeader,
         Invocation { auth, arguments: (routine, arguments), meter, .. }: Invocation,
     ) -> bool {
-        #[cold]
-        unsafe fn put_words(xdrs: *mut Xdr, words: [u32; 6]) -> bool {
-            words.iter().all(|&word| xdr::put_u32(xdrs, word))
-        }
+        let has_header = xdr::put_words(xdrs, header.words());
         sanitizer::release(&sanitizer::CALLS);
         let ops = &*(*auth).ah_ops;
-        let encoded = (xdr::place_words(xdrs, || header.words())
-            || put_words(xdrs, header.words()))
+        let encoded = has_header
             && ops.ah_marshal.is_some_and(|marshal| marshal(auth, xdrs) != FALSE)
             && ops.ah_wrap.is_some_and(|wrap| {
                 wrap(auth, xdrs, routine.or(Some(xdr::nothing)), arguments) != FALSE
             });
-        if let Some(meter) = meter {
-            let len = Encoder::len_of(xdrs);
-            meter.count_call(len);
-            if meter.is_traced() && encoded {
-                self.trace_call(xdrs, len);
-            }
+        let len = Encoder::len_of(xdrs);
+        meter.count_call(len);
+        if meter.is_traced() && encoded {
+            self.trace_call(xdrs, len);
         }
         encoded
     }
@@ -312,16 +304,21 @@ impl Handle {
             cold_path();
             return self.exchange_with_features(&mut call(Xid(0)), &{ invocation });
         };
-        let call = call(self.xids.next());
-        let outcome = connection.call(
-            call,
-            !asynchronous,
-            #[inline(always)]
-            move |xdrs| self.encode(xdrs, call.header, invocation),
-            None,
-            || self.features.set(Feature::Marks, true),
-        );
-        (call.header.xid, outcome)
+        let (call, want_marks) =
+            (&call(self.xids.next()), &|| self.features.set(Feature::Marks, true));
+        let header = call.header;
+        let outcome = if asynchronous || call.is_one_way() {
+            let encode = move |xdrs| self.encode(xdrs, header, invocation);
+            connection.send(call, encode, None, want_marks).map(|()| Message::default())
+        } else {
+            connection.call(
+                call,
+                #[inline(always)]
+                move |xdrs| self.encode(xdrs, header, invocation),
+                want_marks,
+            )
+        };
+        (header.xid, outcome)
     }
 
     /// The same on any channel, for any handle.
@@ -375,17 +372,15 @@ impl Handle {
         reply: Message,
         (routine, results): Object,
         refreshed: Option<&mut bool>,
-        meter: Option<Meter>,
+        meter: Meter,
     ) -> Result<(), Box<RpcError>> {
         #[cold]
         fn failure(status: ClntStat, detail: libc::c_int) -> Result<(), Box<RpcError>> {
             Err(RpcError::with(status, detail).into())
         }
-        if let Some(meter) = meter {
-            meter.count_reply(reply.len());
-            if meter.is_traced() {
-                self.trace_reply(&reply);
-            }
+        meter.count_reply(reply.len());
+        if meter.is_traced() {
+            self.trace_reply(&reply);
         }
         let mut body = MaybeUninit::<[u8; MAX_AUTH_BYTES]>::uninit();
         let mut verifier = OpaqueAuth { oa_base: body.as_mut_ptr().cast(), ..auth::NO_AUTH };
@@ -412,6 +407,8 @@ impl Handle {
         );
         if decoder.is_inlined() || self.has_inlined.load(Relaxed) {
             self.keep_inlined(decoder);
+        } else {
+            decoder.recycle();
         }
         decoded
     }
@@ -438,6 +435,7 @@ impl Handle {
         let invocation =
             Invocation { auth, procedure, arguments, meter: Meter::start(Role::Client, procedure) };
         let (AnyChannel::Connection(connection), Some(asked)) = (&self.channel, asked) else {
+            cold_path();
             return self.call_generally(callers, &{ invocation }, results, asked);
         };
         if asked.is_zero()
@@ -647,12 +645,10 @@ impl Handle {
     unsafe fn conclude(&self, call: &Pending, reply: Outcome) -> Result<(), RpcError> {
         let mut as_sent = call.gss.as_ref().map(|sent| sent.auth());
         let auth = as_sent.as_mut().map_or(call.auth, std::ptr::from_mut);
-        let meter = call.meter.and_then(Meter::take_over);
+        let meter = call.meter.take_over();
         let result = reply.and_then(|reply| self.read(auth, reply, call.results, None, meter));
         if let Err(error) = &result {
-            if let Some(meter) = meter {
-                meter.count_error();
-            }
+            meter.count_error();
             // The arguments have gone, so this call fails. The next has a new context.
             if let Some(sent) = call.gss.as_ref().filter(|_| Sent::is_context_lost(&error.to_c())) {
                 let _gss_turn = self.gss_turn.take();

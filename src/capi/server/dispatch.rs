@@ -2,13 +2,15 @@
 //!
 //! The unsafe functions need a live transport.
 
+use super::ops;
 use super::services::{self, Programs};
 use crate::abi::*;
 use crate::auth;
 use crate::rpcbind::Service;
 use crate::runtime::server::plain_calls;
-use crate::sys::run_handler;
+use crate::sys::{run_handler, sanitizer};
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 
 /// Room for a call's credential and verifier, and for what its flavour makes of them.
 #[repr(C, align(16))]
@@ -19,7 +21,7 @@ struct Credentials([[u8; MAX_AUTH_BYTES]; 2], [u8; 1024]);
 #[inline(always)]
 pub unsafe fn run_call(
     xprt: *mut SvcXprt,
-    programs: Option<&Programs>,
+    programs: &Option<Arc<Programs>>,
     receive: impl FnOnce(*mut RpcMsg) -> bool,
 ) {
     let mut room = MaybeUninit::<Credentials>::uninit();
@@ -29,6 +31,7 @@ pub unsafe fn run_call(
     if !receive(&raw mut message) {
         return;
     }
+    sanitizer::acquire(&sanitizer::CALLS);
     let CallBody { cb_prog: program, cb_vers: version, cb_proc, cb_cred, .. } = message.ru.RM_cmb;
     let mut request = SvcReq {
         rq_prog: program,
@@ -50,9 +53,10 @@ pub unsafe fn run_call(
             deny(xprt, AUTH_TOOWEAK)
         }
         AUTH_OK => {
-            match programs.map_or_else(|| services::find(service), |own| own.find(service)) {
+            match programs.as_ref().map_or_else(|| services::find(service), |own| own.find(service))
+            {
                 Some(dispatch) => run_handler(dispatch, &raw mut request, xprt),
-                None => refuse(xprt, programs, program),
+                None => refuse(xprt, programs.as_deref(), program),
             }
         }
         why => deny(xprt, why),
@@ -96,6 +100,20 @@ pub unsafe fn accept(xprt: *mut SvcXprt, ar_stat: libc::c_int, ru: AcceptedDetai
     )
 }
 
+/// `svc_sendreply`
+#[inline(always)]
+pub unsafe fn succeed(xprt: *mut SvcXprt, results: Results) -> Bool {
+    #[inline(never)]
+    unsafe fn by_operation(xprt: *mut SvcXprt, results: Results) -> Bool {
+        accept(xprt, SUCCESS, AcceptedDetail { AR_results: results }).into()
+    }
+    if ops::has_plain_replies(xprt) {
+        ops::reply_with(xprt, results)
+    } else {
+        by_operation(xprt, results)
+    }
+}
+
 #[cold]
 pub unsafe fn deny(xprt: *mut SvcXprt, why: AuthStat) {
     send(
@@ -107,7 +125,7 @@ pub unsafe fn deny(xprt: *mut SvcXprt, why: AuthStat) {
 
 /// Runs one call through the transport's table, which the program may have replaced.
 pub unsafe fn run_next(xprt: *mut SvcXprt) {
-    run_call(xprt, None, |message| {
+    run_call(xprt, &None, |message| {
         (*(*xprt).xp_ops).xp_recv.is_some_and(|receive| receive(xprt, message) != FALSE)
     });
 }

@@ -94,8 +94,55 @@ unsafe extern "C-unwind" fn get_arguments(
 }
 
 unsafe extern "C-unwind" fn reply(c: *mut SvcXprt, message: *mut RpcMsg) -> Bool {
-    let (is_success, auth) = (is_success(message), auth_of(c));
-    let encode = move |xdrs, Xid(xid)| encode_reply(xdrs, xid, message, auth, is_success);
+    let (body, auth) = (&raw const (*message).ru.RM_rmb, auth_of(c));
+    let is_success = (*body).rp_stat == MSG_ACCEPTED && (*body).ru.RP_ar.ar_stat == SUCCESS;
+    if is_success
+        && (*message).rm_direction == REPLY
+        && is_empty(&raw const (*body).ru.RP_ar.ar_verf)
+    {
+        return reply_with(c, (*body).ru.RP_ar.ru.AR_results);
+    }
+    send(c, is_success, move |xdrs, Xid(rm_xid)| {
+        let mut header = RpcMsg { rm_xid, ..*message };
+        if !is_success {
+            return rpc_msg::reply(xdrs, &raw mut header);
+        }
+        let results = &mut header.ru.RM_rmb.ru.RP_ar.ru.AR_results;
+        let results = std::mem::replace(results, Results { proc: Some(xdr::nothing), ..*results });
+        rpc_msg::reply(xdrs, &raw mut header) && wrap(xdrs, auth, results)
+    })
+}
+
+/// Whether [`reply_with`] does what `svc_sendreply` would have the transport's operation do. `c` may be any
+/// transport.
+#[inline(always)]
+pub unsafe fn has_plain_replies(c: *mut SvcXprt) -> bool {
+    std::ptr::eq((*c).xp_ops, &OPS) && is_empty(&raw const (*c).xp_verf)
+}
+
+#[inline(always)]
+unsafe fn is_empty(verifier: *const OpaqueAuth) -> bool {
+    ((*verifier).oa_flavor, (*verifier).oa_length) == (AUTH_NONE, 0)
+}
+
+/// Sends a success with an empty verifier.
+#[inline(never)]
+pub unsafe fn reply_with(c: *mut SvcXprt, results: Results) -> Bool {
+    let auth = auth_of(c);
+    send(
+        c,
+        true,
+        #[inline(always)]
+        move |xdrs, Xid(xid)| rpc_msg::put_success(xdrs, xid) && wrap(xdrs, auth, results),
+    )
+}
+
+#[inline(always)]
+unsafe fn send(
+    c: *mut SvcXprt,
+    is_success: bool,
+    encode: impl Fn(*mut Xdr, Xid) -> bool + Copy,
+) -> Bool {
     guard(
         Default::default,
         #[inline(always)]
@@ -107,40 +154,11 @@ unsafe extern "C-unwind" fn reply(c: *mut SvcXprt, message: *mut RpcMsg) -> Bool
     .into()
 }
 
+/// The flavour writes the results, which it may protect.
 #[inline(always)]
-unsafe fn is_success(reply: *const RpcMsg) -> bool {
-    let body = &raw const (*reply).ru.RM_rmb;
-    (*body).rp_stat == MSG_ACCEPTED && (*body).ru.RP_ar.ar_stat == SUCCESS
-}
-
-#[inline(always)]
-unsafe fn encode_reply(
-    xdrs: *mut Xdr,
-    xid: u32,
-    message: *const RpcMsg,
-    auth: *mut SvcAuth,
-    is_success: bool,
-) -> bool {
-    /// Without the results.
-    #[inline(never)]
-    unsafe fn encode_header(xdrs: *mut Xdr, rm_xid: u32, message: *const RpcMsg) -> bool {
-        let mut header = RpcMsg { rm_xid, ..*message };
-        if self::is_success(message) {
-            header.ru.RM_rmb.ru.RP_ar.ru.AR_results.proc = Some(xdr::nothing);
-        }
-        rpc_msg::reply(xdrs, &raw mut header)
-    }
-    if !is_success {
-        return encode_header(xdrs, xid, message);
-    }
-    let accepted = &raw const (*message).ru.RM_rmb.ru.RP_ar;
-    let is_plain = (*message).rm_direction == REPLY
-        && ((*accepted).ar_verf.oa_flavor, (*accepted).ar_verf.oa_length) == (AUTH_NONE, 0);
-    // The flavour writes the results, which it may protect.
-    let (Results { r#where, proc }, wrap) =
-        ((*accepted).ru.AR_results, (*(*auth).svc_ah_ops).svc_ah_wrap);
-    (is_plain && rpc_msg::place_success(xdrs, xid) || encode_header(xdrs, xid, message))
-        && wrap.is_some_and(|wrap| wrap(auth, xdrs, proc.or(Some(xdr::nothing)), r#where) != FALSE)
+unsafe fn wrap(xdrs: *mut Xdr, auth: *mut SvcAuth, Results { r#where, proc }: Results) -> bool {
+    let Some(wrap) = (*(*auth).svc_ah_ops).svc_ah_wrap else { return false };
+    wrap(auth, xdrs, proc.or(Some(xdr::nothing)), r#where) != FALSE
 }
 
 unsafe extern "C-unwind" fn free_arguments(

@@ -169,7 +169,7 @@ impl HandlePool {
         (place, self.parts.pop().unwrap_or_else(Parts::new))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, handle: Handle) {
         self.parts.push(retire(handle.close()));
     }

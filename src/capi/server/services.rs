@@ -59,7 +59,7 @@ pub unsafe fn register_on(
 pub fn register(service: Service, netid: Option<&CStr>, dispatch: Dispatch) -> bool {
     let routine = dispatch.map_or(null_mut(), |routine| routine as *mut ());
     // What the program has prepared for its routine comes before any call of it.
-    sanitizer::release(&NEWEST);
+    sanitizer::release(&sanitizer::CALLS);
     let overlapping = entries_of(service)
         .filter(|entry| entry.netid.as_deref().zip(netid).is_none_or(|(known, new)| known == new));
     if let Some(known) = overlapping
@@ -94,7 +94,7 @@ pub fn unregister(service: Service) -> bool {
 
 #[inline]
 pub fn find(service: Service) -> Dispatch {
-    entries_of(service).find_map(Entry::dispatch).inspect(|_| sanitizer::acquire(&NEWEST))
+    entries_of(service).find_map(Entry::dispatch)
 }
 
 /// The lowest and highest version served of `program`.

@@ -11,12 +11,12 @@ use crate::abi::c_memory::netbuf_bytes;
 use crate::abi::*;
 use crate::budget::Charge;
 use crate::message::{Decoder, Encoder, Message};
-use crate::runtime::server::{Endpoint, Request, Unsent};
+use crate::runtime::server::{Endpoint, Incoming, Request, Unsent};
 use crate::stats::{Meter, Role, trace};
 use crate::sys::socket::address_from;
 use crate::sys::sync::atomic::{AtomicBool, Ordering};
 use crate::sys::sync::{Mutex, MutexGuard};
-use crate::sys::{Mapping, Process, Time, cold_path, inherited_mutex, sanitizer, thread_state};
+use crate::sys::{Mapping, Process, cold_path, inherited_mutex, sanitizer, thread_state};
 use crate::wire::rpc::{Procedure, Xid};
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::CStr;
@@ -57,7 +57,7 @@ struct State {
     request: Option<Request>,
     arguments: Option<Decoder>,
     /// Until the last call has been answered.
-    meter: Option<Meter>,
+    meter: Meter,
     reader: Option<Reader>,
     /// Some call has been left without a reply, so the program may keep the pointer for ever.
     was_deferred: bool,
@@ -72,7 +72,7 @@ pub struct MovedCall {
     pub endpoint: Arc<Endpoint>,
     request: Request,
     arguments: Option<Decoder>,
-    meter: Option<Meter>,
+    meter: Meter,
 }
 
 #[repr(align(128))]
@@ -136,12 +136,12 @@ impl Slot {
     }
 
     /// Ends its use. Returns whether the program may still think that it owes a reply, and its endpoint.
-    #[inline]
+    #[inline(always)]
     pub fn close(&self) -> (bool, Option<Arc<Endpoint>>) {
         let mut state = self.state.lock();
         let owed = state.request.is_some() || state.is_own && state.was_deferred;
         (state.generation, state.last, state.meter) =
-            (state.generation.wrapping_add(1), None, None);
+            (state.generation.wrapping_add(1), None, Meter::OFF);
         (state.is_own, state.on_link, state.in_handler, state.was_deferred, state.has_moved) =
             Default::default();
         let endpoint = state.endpoint.take();
@@ -170,74 +170,93 @@ impl Slot {
         endpoint.is_some()
     }
 
-    /// Takes a call that was `noticed` then, and decodes its header into `header`; false if that is
-    /// malformed. `c` must be its `SVCXPRT`.
+    /// Takes a call, and decodes its header into `header`; false if that is malformed. `c` must be its
+    /// `SVCXPRT`.
     #[inline(always)]
     pub unsafe fn begin(
         &self,
         c: *mut SvcXprt,
-        (message, request, noticed): (Message, Request, Time),
+        endpoint: &Arc<Endpoint>,
+        call: &mut Incoming,
         header: *mut RpcMsg,
     ) -> bool {
-        sanitizer::acquire(&sanitizer::CALLS);
-        let read = message.in_one_piece().and_then(|bytes| rpc_msg::read_call(bytes, header));
-        let arguments = match read {
-            Some(read) => Decoder::after(message, read),
-            None => match Self::decode_header(message, header) {
-                Ok(arguments) => arguments,
-                Err(rest) => return self.refuse(request, rest),
-            },
+        let Some(read) = call.message.plain().and_then(|it| rpc_msg::read_call(it, header)) else {
+            return self.begin_in_parts(c, endpoint, call, header);
         };
-        let procedure = procedure_of(header);
-        let meter = Meter::start(Role::Server, procedure).map(|meter| meter.dequeue(Some(noticed)));
-        let mut state = self.state.lock();
-        if !state.is_empty() {
-            return self.begin_over(state, c, (arguments, request), procedure, meter);
-        }
-        state.take(c, (arguments, request), procedure, meter);
+        let len = call.message.len();
+        let arguments =
+            |call: &mut Incoming| Decoder::after(std::mem::take(&mut call.message), read);
+        self.take(c, endpoint, call, (header, len), arguments);
         true
     }
 
-    /// The same, where something is left of the last call. Always true.
+    /// The same for a message that is not plain, or whose header is malformed.
     #[inline(never)]
-    unsafe fn begin_over(
+    unsafe fn begin_in_parts(
         &self,
-        mut state: MutexGuard<State>,
         c: *mut SvcXprt,
-        call: (Decoder, Request),
-        procedure: Procedure,
-        meter: Option<Meter>,
+        endpoint: &Arc<Endpoint>,
+        call: &mut Incoming,
+        header: *mut RpcMsg,
     ) -> bool {
-        let (displaced, reader) = state.displace();
-        state.take(c, call, procedure, meter);
-        drop(state);
-        give_up(displaced, reader);
-        true
-    }
-
-    /// For a header that is in several parts, or malformed.
-    #[inline(never)]
-    unsafe fn decode_header(message: Message, header: *mut RpcMsg) -> Result<Decoder, Decoder> {
-        let mut arguments = Decoder::new(message, false);
+        let xid = call.message.xid().unwrap_or_default();
+        let mut arguments = Decoder::new(std::mem::take(&mut call.message), false);
         if !arguments.run(|xdrs| rpc_msg::call(xdrs, header)) {
-            return Err(arguments);
+            let request = Request::new(endpoint, xid, std::mem::take(&mut call.route));
+            let mut state = self.lock_empty();
+            state.note_call(&request);
+            (state.meter, state.arguments) = (Meter::OFF, Some(arguments));
+            drop(state);
+            return false;
         }
         if late_readers::has(procedure_of(header)) {
             _ = arguments.unshare();
         }
-        Ok(arguments)
+        self.take(c, endpoint, call, (header, arguments.message().whole_len()), |_| arguments);
+        true
     }
 
-    /// Takes a call that cannot be answered. Always false.
-    #[cold]
-    fn refuse(&self, request: Request, rest: Decoder) -> bool {
-        let mut state = self.state.lock();
-        let (displaced, reader) = state.displace();
+    /// Takes a call of `len` bytes, whose header has been decoded.
+    #[inline(always)]
+    unsafe fn take(
+        &self,
+        c: *mut SvcXprt,
+        endpoint: &Arc<Endpoint>,
+        call: &mut Incoming,
+        (header, len): (*const RpcMsg, usize),
+        arguments: impl FnOnce(&mut Incoming) -> Decoder,
+    ) {
+        let meter =
+            Meter::start(Role::Server, procedure_of(header)).dequeue(|| Some(call.noticed()));
+        meter.count_call(len);
+        let state = &mut *self.lock_empty();
+        let request =
+            Request::new(endpoint, Xid((*header).rm_xid), std::mem::take(&mut call.route));
         state.note_call(&request);
-        (state.meter, state.arguments) = (None, Some(rest));
-        drop(state);
-        give_up(displaced, reader);
-        false
+        (state.procedure, state.meter) = (procedure_of(header), meter);
+        // There is nothing to drop.
+        std::mem::forget(state.request.replace(request));
+        std::mem::forget(state.arguments.replace(arguments(call)));
+        if meter.is_traced() {
+            state.trace_call(c);
+        }
+    }
+
+    /// Gives up what is left of its last call.
+    #[inline(always)]
+    fn lock_empty(&self) -> MutexGuard<'_, State> {
+        #[cold]
+        fn empty(state: &mut MutexGuard<State>) {
+            while !state.is_empty() {
+                let (request, reader) = state.displace();
+                MutexGuard::unlocked(state, || give_up(request, reader));
+            }
+        }
+        let mut state = self.state.lock();
+        if !state.is_empty() {
+            empty(&mut state);
+        }
+        state
     }
 
     pub fn procedure(&self) -> [u32; 3] {
@@ -317,7 +336,9 @@ impl Slot {
             state.keep_for_later();
             return false;
         }
-        state.arguments = None;
+        if let Some(arguments) = state.arguments.take() {
+            arguments.recycle();
+        }
         !self.is_replying()
     }
 
@@ -424,7 +445,7 @@ impl SlotRef {
             endpoint,
             request,
             arguments: state.arguments.take(),
-            meter: state.meter.take(),
+            meter: std::mem::take(&mut state.meter),
         })
     }
 
@@ -499,39 +520,44 @@ impl SlotRef {
         self,
         c: *mut SvcXprt,
         is_success: bool,
-        encode: impl Fn(*mut Xdr, Xid) -> bool,
+        encode: impl Fn(*mut Xdr, Xid) -> bool + Copy,
     ) -> bool {
         let Some(mut state) = self.lock() else { return false };
         let is_datagram = !(*c).xp_p2.is_null();
-        if !state.may_reply() || state.request.is_none() && !state.answer_again(is_datagram) {
+        let is_plain = |arguments: &Decoder| arguments.message().is_plain();
+        let is_usual = state.request.is_some()
+            && state.is_open()
+            && state.arguments.as_ref().is_none_or(is_plain);
+        if !is_usual && !state.prepare_to_reply(is_datagram, is_success) {
             return false;
-        }
-        if state.arguments.as_ref().is_some_and(|arguments| !arguments.is_one_buffer()) {
-            state.forfeit_arguments(is_success);
         }
         let Some(mut request) = state.request.take() else { return false };
         self.slot.replying.store(true, Ordering::Relaxed);
-        let (last, in_handler) = (state.last, state.in_handler);
-        let (meter, mut len) = (state.meter.take(), 0);
+        let (in_handler, meter) = (state.in_handler, std::mem::take(&mut state.meter));
+        let last = state.last;
         drop(state);
-        let is_traced = meter.is_some_and(Meter::is_traced);
-        let encode = &mut |xdrs, xid| {
-            let encoded = encode(xdrs, xid);
-            len = Encoder::len_of(xdrs);
-            if is_traced && encoded {
-                trace_reply(c, xdrs, len);
-            }
-            encoded
-        };
+        let len = &Cell::new(0);
         sanitizer::release(&sanitizer::REPLIES);
         let replied = match !is_datagram || redirect(c, &mut request) {
-            true => request.reply(in_handler, encode),
+            true => request.reply(
+                in_handler,
+                #[inline(always)]
+                move |xdrs, xid| {
+                    let encoded = encode(xdrs, xid);
+                    len.set(Encoder::len_of(xdrs));
+                    if meter.is_traced() && encoded {
+                        trace_reply(c, xdrs, len.get());
+                    }
+                    encoded
+                },
+            ),
             false => Err(Unsent::Unencodable),
         };
         if replied == Err(Unsent::Unencodable) {
             self.keep_request(request, meter, last);
-        } else if let Some(meter) = meter.and_then(Meter::take_over) {
-            meter.count_reply(len);
+        } else {
+            let meter = meter.take_over();
+            meter.count_reply(len.get());
             if replied.is_err() || !is_success {
                 meter.count_error();
             }
@@ -543,7 +569,7 @@ impl SlotRef {
 
     /// The call `last` may still be answered.
     #[cold]
-    fn keep_request(self, request: Request, meter: Option<Meter>, last: Option<(Xid, Process)>) {
+    fn keep_request(self, request: Request, meter: Meter, last: Option<(Xid, Process)>) {
         if let Some(mut state) = self.lock()
             && state.last == last
             && state.endpoint.is_some()
@@ -608,28 +634,6 @@ impl State {
         (self.request.take(), self.reader.take())
     }
 
-    /// It must be empty, and `c` must be the slot's `SVCXPRT`.
-    #[inline(always)]
-    unsafe fn take(
-        &mut self,
-        c: *mut SvcXprt,
-        (arguments, request): (Decoder, Request),
-        procedure: Procedure,
-        meter: Option<Meter>,
-    ) {
-        let len = arguments.message().whole_len();
-        self.note_call(&request);
-        (self.procedure, self.meter) = (procedure, meter);
-        std::mem::forget(self.request.replace(request));
-        std::mem::forget(self.arguments.replace(arguments));
-        if let Some(meter) = meter {
-            meter.count_call(len);
-            if meter.is_traced() {
-                self.trace_call(c);
-            }
-        }
-    }
-
     /// `c` must be the slot's `SVCXPRT`.
     #[cold]
     unsafe fn trace_call(&self, c: *mut SvcXprt) {
@@ -689,9 +693,28 @@ impl State {
     }
 
     #[inline(always)]
+    fn is_open(&self) -> bool {
+        matches!(&self.endpoint, Some(endpoint) if !endpoint.is_closed())
+    }
+
+    /// Sees that there is a request, and that the reply takes nothing from the arguments. False if there can be
+    /// no reply.
+    #[cold]
+    fn prepare_to_reply(&mut self, is_datagram: bool, is_success: bool) -> bool {
+        if !self.may_reply() || self.request.is_none() && !self.answer_again(is_datagram) {
+            return false;
+        }
+        if self.arguments.as_ref().is_some_and(|arguments| !arguments.is_one_buffer()) {
+            self.forfeit_arguments(is_success);
+        }
+        true
+    }
+
+    #[inline(always)]
     fn may_reply(&self) -> bool {
-        let is_open = matches!(&self.endpoint, Some(endpoint) if !endpoint.is_closed());
-        is_open && !self.has_moved && (self.in_handler || self.is_own || self.request.is_some())
+        self.is_open()
+            && !self.has_moved
+            && (self.in_handler || self.is_own || self.request.is_some())
     }
 
     /// Makes the request for a second reply. A datagram transport can send one without any call.

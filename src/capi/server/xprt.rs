@@ -11,7 +11,7 @@ use super::{dispatch, fdset, pool};
 use crate::abi::*;
 use crate::runtime::server::*;
 use crate::sys::sync::Mutex;
-use crate::sys::{BEFORE_FORK, catch_panic, cold_path, is_unwinding, on_longjmp};
+use crate::sys::{BEFORE_FORK, catch_panic, cold_path, is_unwinding, on_longjmp, sanitizer};
 use std::any::Any;
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -118,15 +118,15 @@ impl Xprt {
     unsafe fn begin(
         (c, slot): (*mut SvcXprt, &'static Slot),
         endpoint: &Arc<Endpoint>,
-        call: Incoming,
+        call: &mut Incoming,
         header: *mut RpcMsg,
     ) -> bool {
-        if let Some(sender) = call.request.sender() {
+        if let Some(sender) = call.route.sender() {
             cold_path();
             set_caller(c, sender);
-            (*(*c).xp_p2.cast::<SvcDgData>()).su_xid = call.request.xid().0;
+            (*(*c).xp_p2.cast::<SvcDgData>()).su_xid = call.message.xid().unwrap_or_default().0;
         }
-        let decoded = slot.begin(c, (call.message, call.request, call.noticed), header);
+        let decoded = slot.begin(c, endpoint, call, header);
         if !decoded {
             endpoint.source.reject(endpoint);
         }
@@ -139,7 +139,7 @@ impl Xprt {
         &self,
         (c, slot): (*mut SvcXprt, &'static Slot),
         endpoint: &Arc<Endpoint>,
-        call: Incoming,
+        call: &mut Incoming,
         after: impl Fn(bool),
     ) {
         let outer = Slot::set_handling(Some(slot));
@@ -149,7 +149,7 @@ impl Xprt {
         let run = move || unsafe {
             dispatch::run_call(
                 c,
-                self.programs.as_deref(),
+                &self.programs,
                 #[inline(always)]
                 move |header| Self::begin((c, slot), endpoint, call, header),
             )
@@ -169,7 +169,22 @@ impl Xprt {
     }
 
     #[inline(never)]
-    fn run_apart(&self, endpoint: &Arc<Endpoint>, call: Incoming) {
+    fn run_on_own(&self, endpoint: &Arc<Endpoint>, call: &mut Incoming) {
+        self.run_on(self.own.view(), endpoint, call, |_| ());
+    }
+
+    /// The transport's own handle may have a call that must be kept.
+    #[inline(never)]
+    fn run_after_overlap(&self, endpoint: &Arc<Endpoint>, call: &mut Incoming) {
+        if self.own.slot().status() != CallStatus::Answered {
+            return self.run_apart(endpoint, call);
+        }
+        self.overlapped.store(call.concurrency == Concurrency::Deferred, Relaxed);
+        self.run_on_own(endpoint, call);
+    }
+
+    #[inline(never)]
+    fn run_apart(&self, endpoint: &Arc<Endpoint>, call: &mut Incoming) {
         let (reused, len) = (self.places.reuse(), call.message.whole_len());
         let (place, parts) = pool::with_local(|pool| pool.take(reused));
         // SAFETY: the transport's own structure lives as long as `self`.
@@ -177,13 +192,22 @@ impl Xprt {
         // SAFETY: the program has not been given the structure yet.
         unsafe { (*handle.c()).xp_p1 = handle.slot().open(endpoint, false) };
         let (view, handle) = (handle.view(), Cell::new(Some(handle)));
-        self.run_on(view, endpoint, call, |is_finished| {
-            let handle = handle.take().expect("a call ends once");
-            match is_finished {
-                true => pool::with_local(|pool| pool.release(handle)),
-                false => self.keep_unanswered(handle, len),
-            }
-        });
+        self.run_on(
+            view,
+            endpoint,
+            call,
+            #[inline(always)]
+            |is_finished| {
+                let handle = handle.take().expect("a call ends once");
+                match is_finished {
+                    true => pool::with_local(
+                        #[inline(always)]
+                        |pool| pool.release(handle),
+                    ),
+                    false => self.keep_unanswered(handle, len),
+                }
+            },
+        );
     }
 
     #[inline(never)]
@@ -218,10 +242,11 @@ impl Xprt {
             }
             next => next,
         };
-        let Next::Call(call) = next else { return false };
+        let Next::Call(mut call) = next else { return false };
+        sanitizer::acquire(&sanitizer::CALLS);
         self.received.store(true, Relaxed);
         Slot::set_handling(Some(self.own.slot()));
-        Self::begin(self.own.view(), endpoint, call, header)
+        Self::begin(self.own.view(), endpoint, &mut call, header)
     }
 
     /// `SVC_STAT`
@@ -273,19 +298,11 @@ impl Service for Xprt {
     }
 
     #[inline]
-    fn run(&self, endpoint: &Arc<Endpoint>, call: Incoming) {
-        let apart = match call.concurrency {
-            Concurrency::Alone if !self.overlapped.load(Relaxed) => false,
-            Concurrency::Alone | Concurrency::Deferred => {
-                self.own.slot().status() != CallStatus::Answered
-            }
-            Concurrency::Running => true,
-        };
-        if apart {
-            self.run_apart(endpoint, call);
-        } else {
-            self.overlapped.store(matches!(call.concurrency, Concurrency::Deferred), Relaxed);
-            self.run_on(self.own.view(), endpoint, call, |_| ());
+    fn run(&self, endpoint: &Arc<Endpoint>, call: &mut Incoming) {
+        match call.concurrency {
+            Concurrency::Alone if !self.overlapped.load(Relaxed) => self.run_on_own(endpoint, call),
+            Concurrency::Running => self.run_apart(endpoint, call),
+            _ => self.run_after_overlap(endpoint, call),
         }
     }
 

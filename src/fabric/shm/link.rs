@@ -10,7 +10,8 @@ use crate::message::{Message, Part, count_copy};
 use crate::pool::Span;
 use crate::sys::{Descriptor, stream};
 use crate::wire::Malformed;
-use crate::wire::rpcrdma::Segment;
+use crate::wire::rpc::Xid;
+use crate::wire::rpcrdma::{Header, Segment};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
 use std::io;
@@ -69,24 +70,47 @@ impl ShmLink {
         }
     }
 
+    /// Any Send that has arrived.
     #[inline(never)]
-    fn take_send(&mut self, has_arrived: bool) -> io::Result<Option<Message>> {
-        if !has_arrived {
-            return self.copy_early();
-        }
+    fn take_send(&mut self) -> io::Result<Option<Message>> {
         let (incoming, shared) = (self.directions.incoming(), &self.memory.shared);
         let cell = self.rings.next_cell(incoming);
         let number = cell.confirmed.load(Ordering::Relaxed);
-        let message = self.rings.receive(incoming, shared, cell)?;
+        let bytes = Rings::in_cell(cell).map_or_else(|| Rings::in_slot(shared, cell), Ok)?;
+        let message = Message::copy_of(bytes)?;
+        self.rings.release(incoming, cell);
         if number != 0 || self.confirmed.is_some() {
-            self.confirm(number);
+            self.confirmed = (number != 0).then(|| self.reader.finish(number)).flatten();
         }
         Ok(Some(message))
     }
 
+    /// Must follow each Send.
+    #[inline(always)]
+    fn announce(&mut self) -> io::Result<Serial> {
+        // Pairs with the fence in `arm`: either the peer's last look finds the Send or we find its flags.
+        fence(Ordering::SeqCst);
+        let outgoing = self.directions.outgoing();
+        if outgoing.asleep.0.load(Ordering::Relaxed) | outgoing.gone.0.load(Ordering::Relaxed) != 0
+            || self.memory.has_failed.load(Ordering::Relaxed)
+        {
+            return self.wake_peer();
+        }
+        Ok(self.next_serial())
+    }
+
     #[cold]
-    fn confirm(&mut self, number: u32) {
-        self.confirmed = (number != 0).then(|| self.reader.finish(number)).flatten();
+    fn wake_peer(&mut self) -> io::Result<Serial> {
+        let outgoing = self.directions.outgoing();
+        self.memory.wake_peer(outgoing);
+        self.closed |= outgoing.gone.0.load(Ordering::Relaxed) != 0
+            || self.memory.has_failed.load(Ordering::Relaxed);
+        self.check_open().map(|()| self.next_serial())
+    }
+
+    #[inline(never)]
+    fn send_behind_header(&mut self, xid: Xid, credits: u32, message: &[u8]) -> io::Result<Serial> {
+        self.send(&[Header::plain(xid, credits).as_flattened(), message], false)
     }
 
     #[cold]
@@ -135,9 +159,19 @@ impl Link for ShmLink {
 
     fn receive(&mut self) -> io::Result<Option<Message>> {
         let incoming = self.directions.incoming();
-        let has_arrived = self.rings.has_arrived(incoming);
-        if has_arrived || self.closed || !self.reader.is_idle(&incoming.early_copy.0) {
-            return self.take_send(has_arrived);
+        if self.rings.has_arrived(incoming) {
+            let cell = self.rings.next_cell(incoming);
+            if cell.confirmed.load(Ordering::Relaxed) == 0
+                && self.confirmed.is_none()
+                && let Some(message) = Rings::in_cell(cell).and_then(Message::short_copy_of)
+            {
+                self.rings.release(incoming, cell);
+                return Ok(Some(message));
+            }
+            return self.take_send();
+        }
+        if self.closed || !self.reader.is_idle(&incoming.early_copy.0) {
+            return self.copy_early();
         }
         self.receiving = false;
         Ok(None)
@@ -145,17 +179,25 @@ impl Link for ShmLink {
 
     fn send(&mut self, pieces: &[&[u8]], _prompt: bool) -> io::Result<Serial> {
         self.check_open()?;
-        let (outgoing, memory) = (self.directions.outgoing(), &*self.memory);
         let confirmed = self.to_confirm.take().map_or(0, NonZeroU32::get);
-        self.rings.send(outgoing, &memory.shared, pieces, confirmed);
-        memory.wake_peer(outgoing);
-        // After the fence in `wake_peer`: either the peer's last look finds the Send or we find its flag.
-        if outgoing.gone.0.load(Ordering::Relaxed) != 0 || memory.has_failed.load(Ordering::Relaxed)
+        self.rings.send(self.directions.outgoing(), &self.memory.shared, pieces, confirmed);
+        self.announce()
+    }
+
+    fn send_plain(
+        &mut self,
+        xid: Xid,
+        credits: u32,
+        message: &[u8],
+        _: bool,
+    ) -> io::Result<Serial> {
+        if !self.closed
+            && self.to_confirm.is_none()
+            && self.rings.send_plain(self.directions.outgoing(), xid, credits, message)
         {
-            self.closed = true;
-            return Err(self.error());
+            return self.announce();
         }
-        Ok(self.next_serial())
+        self.send_behind_header(xid, credits, message)
     }
 
     fn write(&mut self, from: Span, to: Segment) -> io::Result<()> {

@@ -1,12 +1,11 @@
 //! Sends, through the rings. Credits keep a sender from overtaking its receiver.
 
 use super::layout::{CELL_BYTES, CELLS, Cell, Direction, LINE, Shared};
-use crate::fabric::INLINE_SIZE;
-use crate::message::Message;
+use crate::fabric::{INLINE_SIZE, write_plain};
 use crate::sys::{self, View};
 use crate::wire::Malformed;
+use crate::wire::rpc::Xid;
 use crate::wire::rpcrdma::Header;
-use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 #[derive(Default)]
@@ -30,6 +29,10 @@ impl Rings {
     }
 
     #[inline(always)]
+    fn next_free<'a>(&self, outgoing: &'a Direction) -> &'a Cell {
+        &outgoing.cells[self.sent as usize % CELLS]
+    }
+
     pub fn send(
         &mut self,
         outgoing: &Direction,
@@ -37,23 +40,33 @@ impl Rings {
         pieces: &[&[u8]],
         confirmed: u32,
     ) {
-        let cell = &outgoing.cells[self.sent as usize % CELLS];
-        let place = match pieces {
-            // Most Sends are a header with no chunks, and a short message.
-            [header, message]
-                if header.len() == Header::MIN_LEN
-                    && message.len() <= CELL_BYTES - header.len() =>
-            {
-                let start = cell.bytes.get().cast::<u8>();
-                // SAFETY: the cell has room for both.
-                unsafe {
-                    sys::copy_payload(start.add(header.len()), message.as_ptr(), message.len());
-                    start.copy_from_nonoverlapping(header.as_ptr(), header.len());
-                }
-                header.len() + message.len()
-            }
-            _ => self.write(shared, cell, pieces),
-        };
+        let place = self.write(shared, self.next_free(outgoing), pieces);
+        self.publish(outgoing, place, confirmed);
+    }
+
+    /// Sends a message behind a plain header, if both fit in a cell. False does nothing.
+    #[inline(always)]
+    pub fn send_plain(
+        &mut self,
+        outgoing: &Direction,
+        xid: Xid,
+        credits: u32,
+        message: &[u8],
+    ) -> bool {
+        let fits = (*sys::SHORT.start()..=CELL_BYTES - Header::MIN_LEN).contains(&message.len());
+        if fits {
+            // SAFETY: the cell has room for both.
+            unsafe {
+                write_plain(self.next_free(outgoing).bytes.get().cast(), xid, credits, message)
+            };
+            self.publish(outgoing, Header::MIN_LEN + message.len(), 0);
+        }
+        fits
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, outgoing: &Direction, place: usize, confirmed: u32) {
+        let cell = self.next_free(outgoing);
         self.sent = self.sent.wrapping_add(1);
         cell.place.store(place as u32, Relaxed);
         cell.consumed.store(self.received, Relaxed);
@@ -72,7 +85,6 @@ impl Rings {
     }
 
     /// Copies a Send to its cell or to a slot, and returns its [`Cell::place`].
-    #[inline(never)]
     fn write(&mut self, shared: &Shared, cell: &Cell, pieces: &[&[u8]]) -> usize {
         let len: usize = pieces.iter().map(|piece| piece.len()).sum();
         assert!(len <= INLINE_SIZE);
@@ -102,20 +114,27 @@ impl Rings {
         cell.sequence.load(Acquire) == self.received.wrapping_add(1)
     }
 
-    /// Takes that Send, from the next cell.
+    /// The bytes of that Send, if they are in its cell.
     #[inline(always)]
-    pub fn receive(
-        &mut self,
-        incoming: &Direction,
-        shared: &Shared,
-        cell: &Cell,
-    ) -> io::Result<Message> {
+    pub fn in_cell(cell: &Cell) -> Option<View<'_>> {
         let place = cell.place.load(Relaxed) as usize;
-        let message = match place {
-            // SAFETY: the cell holds so many bytes.
-            ..=CELL_BYTES => Message::copy_of(unsafe { View::new(cell.bytes.get().cast(), place) }),
-            _ => Self::read_slot(shared, place),
-        }?;
+        // SAFETY: the cell holds so many bytes.
+        (place <= CELL_BYTES).then(|| unsafe { View::new(cell.bytes.get().cast(), place) })
+    }
+
+    /// Or in its slot.
+    pub fn in_slot<'a>(shared: &'a Shared, cell: &Cell) -> Result<View<'a>, Malformed> {
+        let place = cell.place.load(Relaxed) as usize;
+        let len = place & 0xffff;
+        let from = shared.incoming_slot(place >> 16).filter(|_| len <= INLINE_SIZE);
+        // SAFETY: the slot holds `len` bytes.
+        from.map(|from| unsafe { View::new(from, len) })
+            .ok_or(Malformed("a Send lies outside its ring"))
+    }
+
+    /// That Send has been copied out of the next `cell`.
+    #[inline(always)]
+    pub fn release(&mut self, incoming: &Direction, cell: &Cell) {
         self.acknowledged = cell.consumed.load(Relaxed);
         self.received = self.received.wrapping_add(1);
         incoming.read.0.store(self.received, Relaxed);
@@ -123,15 +142,5 @@ impl Rings {
         let next = &raw const incoming.cells[self.received as usize % CELLS];
         sys::prepare_to_read(next);
         sys::prepare_to_read(next.wrapping_byte_add(LINE));
-        Ok(message)
-    }
-
-    #[inline(never)]
-    fn read_slot(shared: &Shared, place: usize) -> io::Result<Message> {
-        let len = place & 0xffff;
-        let from = shared.incoming_slot(place >> 16).filter(|_| len <= INLINE_SIZE);
-        let from = from.ok_or(Malformed("a Send lies outside its ring"))?;
-        // SAFETY: the slot holds `len` bytes.
-        Message::copy_of(unsafe { View::new(from, len) })
     }
 }

@@ -13,7 +13,9 @@ use std::os::fd::RawFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-const BATCH: usize = 16;
+pub const BATCH: usize = 16;
+
+pub type Batch = MaybeUninit<[ibv_wc; BATCH]>;
 
 pub struct Completions {
     queue: Owned<ibv_cq>,
@@ -49,18 +51,25 @@ impl Completions {
         self.channel.fd
     }
 
+    /// The oldest completions. If they fill `batch`, there may be more.
+    #[inline(always)]
+    pub fn poll<'a>(&self, batch: &'a mut Batch) -> Result<&'a [ibv_wc], End> {
+        let start = batch.as_mut_ptr().cast();
+        // SAFETY: the queue is live, and the array is as long as stated.
+        let count = usize::try_from(unsafe { ibv_poll_cq(self.raw(), BATCH as _, start) });
+        let count = count.map_err(|_| End::DeviceFailed)?;
+        // SAFETY: the device has filled as many entries as it says.
+        Ok(unsafe { std::slice::from_raw_parts(start, count) })
+    }
+
     /// Empties the queue into `take`.
     #[inline(always)]
     pub fn drain(&self, mut take: impl FnMut(&ibv_wc)) -> Result<(), End> {
-        let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
+        let mut batch = Batch::uninit();
         loop {
-            let start = batch.as_mut_ptr().cast();
-            // SAFETY: the queue is live, and the array is as long as stated.
-            let count = usize::try_from(unsafe { ibv_poll_cq(self.raw(), BATCH as _, start) });
-            let count = count.map_err(|_| End::DeviceFailed)?;
-            // SAFETY: the device has filled as many entries as it says.
-            unsafe { std::slice::from_raw_parts(start, count) }.iter().for_each(&mut take);
-            if count < BATCH {
+            let found = self.poll(&mut batch)?;
+            found.iter().for_each(&mut take);
+            if found.len() < BATCH {
                 return Ok(());
             }
         }

@@ -12,18 +12,18 @@ mod member;
 pub use member::Member;
 
 use super::channel::Channel;
-use super::completions::Completions;
+use super::completions::{BATCH, Batch, Completions};
 use super::domain::Domain;
 use super::outcome::{Completion, End};
 use super::shared_receives::{SHARED, SharedReceives};
 use crate::fabric::{CALL_INLINE, MAX_RECEIVES, Owner};
 use crate::message::Message;
+use crate::queue::Queue;
 use crate::sys::lockable_memory;
 use crate::sys::sync::Mutex;
-use rdma_sys::ibv_wc;
+use rdma_sys::{ibv_wc, ibv_wc_status};
 use rustc_hash::FxHashMap;
 use slab::Slab;
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -40,18 +40,44 @@ const LOCKABLE_PER_ENTRY: usize = 64 * 64;
 struct Mailbox {
     owner: Option<Owner>,
     /// From the shared receive queue, where it has `credits`.
-    messages: VecDeque<Message>,
+    messages: Queue<Message>,
     credits: usize,
     completions: Vec<Completion>,
     end: Option<End>,
     is_listed: bool,
 }
 
+impl Mailbox {
+    /// After one is lost, no later one may be taken for the next.
+    #[inline(always)]
+    fn has_lost_message(&self) -> bool {
+        matches!(self.end, Some(End::Overdrawn | End::NoMemory))
+    }
+
+    #[inline(always)]
+    fn takes_message(&self) -> bool {
+        self.messages.len() < self.credits && !self.has_lost_message()
+    }
+
+    /// A shared receive has completed with no message that it takes.
+    #[cold]
+    fn lose(&mut self, received: Option<io::Result<Message>>, status: ibv_wc_status::Type) {
+        match received {
+            Some(_) if self.has_lost_message() => {}
+            Some(Ok(_)) => self.end = Some(End::Overdrawn),
+            Some(Err(_)) => self.end = Some(End::NoMemory),
+            None => _ = self.end.get_or_insert(End::Transfer(status)),
+        }
+    }
+}
+
 struct State {
     mailboxes: Slab<Mailbox>,
     /// By the number of the queue pair.
     indices: FxHashMap<u32, usize>,
-    ready: VecDeque<usize>,
+    /// The one of those that was looked up last.
+    latest: Option<(u32, usize)>,
+    ready: Queue<usize>,
     receives: Option<SharedReceives>,
     /// The size of that, and zero if there can be none.
     most_receives: usize,
@@ -102,39 +128,69 @@ impl State {
     /// Sorts all that has completed. The link `polling` is about to look, and is not listed.
     #[inline(always)]
     fn sort(&mut self, completions: &Completions, polling: Option<usize>) {
-        let mut any = false;
-        let drained = completions.drain(|completion| {
-            any = true;
-            self.file(completion, polling)
-        });
-        let receives = self.receives.as_mut().filter(|_| any);
-        if drained.is_err() || receives.is_some_and(|receives| receives.replenish().is_err()) {
+        match completions.poll(&mut Batch::uninit()) {
+            Ok([]) => {}
+            Ok(polled) => self.sort_from(polled, completions, polling),
+            Err(end) => self.fail(end),
+        }
+    }
+
+    /// The same, once some have been `polled`.
+    #[inline(always)]
+    fn sort_from(&mut self, polled: &[ibv_wc], completions: &Completions, polling: Option<usize>) {
+        let sorted = match polled {
+            [only] => Ok(self.file(only, polling)),
+            several => self.sort_several(several, completions, polling),
+        };
+        if sorted.is_err()
+            || self.receives.as_mut().is_some_and(|receives| receives.replenish().is_err())
+        {
             self.fail(End::DeviceFailed);
         }
     }
 
     #[inline(never)]
-    fn file(&mut self, found: &ibv_wc, polling: Option<usize>) {
-        let (completion, index) = (Completion::of(found), self.indices.get(&found.qp_num).copied());
-        let shared = self.receives.as_mut().filter(|_| completion.id & SHARED != 0);
-        let is_shared = shared.is_some();
-        let len = completion.received().filter(|_| index.is_some());
-        let message = shared.and_then(|shared| shared.complete(completion.id, len));
-        let Some(index) = index else { return };
-        let mailbox = &mut self.mailboxes[index];
-        match message {
-            // After one is lost, no later one may be taken for the next.
-            Some(_) if matches!(mailbox.end, Some(End::Overdrawn | End::NoMemory)) => {}
-            Some(Ok(_)) if mailbox.messages.len() >= mailbox.credits => {
-                mailbox.end = Some(End::Overdrawn)
-            }
-            Some(Ok(message)) => mailbox.messages.push_back(message),
-            Some(Err(_)) => mailbox.end = Some(End::NoMemory),
-            None if is_shared => _ = mailbox.end.get_or_insert(End::Transfer(completion.status)),
-            None => mailbox.completions.push(completion),
+    fn sort_several(
+        &mut self,
+        polled: &[ibv_wc],
+        completions: &Completions,
+        polling: Option<usize>,
+    ) -> Result<(), End> {
+        let mut file = |found: &ibv_wc| self.file(found, polling);
+        polled.iter().for_each(&mut file);
+        if polled.len() == BATCH { completions.drain(file) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    fn index_of(&mut self, pair: u32) -> Option<usize> {
+        if self.latest.is_none_or(|(latest, _)| latest != pair) {
+            self.look_up(pair);
         }
-        if polling != Some(index) {
-            self.list(index);
+        self.latest.map(|(_, index)| index)
+    }
+
+    #[cold]
+    fn look_up(&mut self, pair: u32) {
+        self.latest = self.indices.get(&pair).map(|&index| (pair, index));
+    }
+
+    #[inline(always)]
+    fn file(&mut self, found: &ibv_wc, polling: Option<usize>) {
+        let (completion, index) = (Completion::of(found), self.index_of(found.qp_num));
+        let shared = self.receives.as_mut().filter(|_| completion.id & SHARED != 0);
+        let Some(index) = index else {
+            return drop(shared.and_then(|shared| shared.complete(completion.id, None)));
+        };
+        let mailbox = &mut self.mailboxes[index];
+        match shared.map(|shared| shared.complete(completion.id, completion.received())) {
+            Some(Some(Ok(message))) if mailbox.takes_message() => {
+                mailbox.messages.push_back(message)
+            }
+            Some(received) => mailbox.lose(received, completion.status),
+            None => mailbox.completions.push(Completion::of(found)),
+        }
+        if polling != Some(index) && !std::mem::replace(&mut mailbox.is_listed, true) {
+            self.ready.push_back(index);
         }
     }
 
@@ -166,7 +222,8 @@ impl Group {
         let state = State {
             mailboxes: Slab::new(),
             indices: FxHashMap::default(),
-            ready: VecDeque::new(),
+            latest: None,
+            ready: Queue::default(),
             receives: None,
             most_receives: (receives.clamp(SHARED_RECEIVES[0], SHARED_RECEIVES[1]))
                 .min(device.shared_queue),
@@ -201,7 +258,7 @@ impl Group {
     }
 
     /// Makes no system call.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self) -> Poll {
         let state = &mut *self.state.lock();
         if state.ready.is_empty() {

@@ -6,7 +6,7 @@ pub use setup::Client;
 
 use super::allowance::Allowance;
 use super::cm::Id;
-use super::completions::Completions;
+use super::completions::{self, Completions};
 use super::domain::{Buffer, Domain};
 use super::group::Member;
 use super::leases::Leases;
@@ -18,11 +18,13 @@ use super::receives::{RECEIVE, Receives};
 use super::sends::Sends;
 use super::work::Work;
 use crate::config::Transport;
-use crate::fabric::{Access, Lease, Link, Memory, Owner, Serial};
+use crate::fabric::{Access, Lease, Link, Memory, Owner, Serial, write_plain};
 use crate::message::Message;
 use crate::pool::Span;
-use crate::sys::interest;
-use crate::wire::rpcrdma::Segment;
+use crate::sys::{self, interest};
+use crate::wire::rpc::Xid;
+use crate::wire::rpcrdma::{Header, Segment};
+use rdma_sys::ibv_wc;
 use std::io::{self, ErrorKind};
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -92,10 +94,13 @@ impl VerbsLink {
     #[inline(always)]
     fn attempt<T>(&mut self, action: impl FnOnce(&mut Self) -> io::Result<T>) -> io::Result<T> {
         self.pair()?;
-        action(self).map_err(|error| {
-            self.end(error);
-            self.error()
-        })
+        action(self).map_err(|error| self.fail(error))
+    }
+
+    #[cold]
+    fn fail(&mut self, error: io::Error) -> io::Error {
+        self.end(error);
+        self.error()
     }
 
     /// Posts what waits, and what is held for a batch.
@@ -104,10 +109,10 @@ impl VerbsLink {
         self.attempt(|link| link.sends.post(0)).map(|()| self.sends.last())
     }
 
-    /// Notes all that has completed. Returns the first failure, and a message from the shared
-    /// receives if it is to `take` one.
+    /// Notes what has been `polled`, and all else that has completed. Returns the first failure, and a
+    /// message from the shared receives if it is to `take` one.
     #[inline(always)]
-    fn collect(&mut self, take: bool) -> (Option<Message>, Option<End>) {
+    fn collect(&mut self, polled: &[ibv_wc], take: bool) -> (Option<Message>, Option<End>) {
         let Self { leases, sends, receives, was_active, domain, .. } = self;
         let mut failure = None;
         let mut note = |completion: Completion| {
@@ -126,6 +131,7 @@ impl VerbsLink {
         };
         let (message, more, end) = match &self.side {
             Side::Connecting(queue) => {
+                polled.iter().map(Completion::of).for_each(&mut note);
                 (None, 0, queue.drain(|found| note(Completion::of(found))).err())
             }
             Side::Accepting(member, _) => member.collect(take, note),
@@ -136,8 +142,8 @@ impl VerbsLink {
 
     /// [`collect`](Self::collect), and what follows from that. A failure is kept.
     #[inline(always)]
-    fn advance(&mut self, take: bool) -> Option<Message> {
-        let (message, end) = self.collect(take);
+    fn advance(&mut self, polled: &[ibv_wc], take: bool) -> Option<Message> {
+        let (message, end) = self.collect(polled, take);
         if let Some(end) = end {
             self.end(end.error(self.domain.device.iwarp));
         } else if self.sends.is_backlogged() || self.sends.awaits_first_send {
@@ -147,11 +153,54 @@ impl VerbsLink {
         message
     }
 
+    /// The next message, however things stand. Some completions may have been `polled` already.
+    #[inline(never)]
+    fn receive_after(&mut self, polled: &[ibv_wc]) -> io::Result<Option<Message>> {
+        if self.sends.batch.is_holding() && self.arrivals == 0 {
+            let _ = self.post();
+        }
+        let shares = self.shares_receives();
+        // After its last message a member is not named again for what the group has already filed.
+        let must_look = self.arrivals == 0 || self.arrivals == 1 && self.member().is_some();
+        // A failure is kept, and reported after the messages that came before it.
+        if shares || must_look && self.pair.is_some() {
+            match self.advance(polled, shares) {
+                Some(message) => return Ok(Some(message)),
+                None if self.arrivals == 0 => return self.pair().map(|_| None),
+                // They were found as the link ended.
+                None if shares => return self.receive(),
+                None => {}
+            }
+        }
+        let taken = self.receives.take(self.pair.as_ref());
+        self.arrivals = self.receives.arrivals();
+        self.announce_arrivals();
+        match taken {
+            Ok(None) => self.pair().map(|_| None),
+            Err(error) if self.pair.is_some() => {
+                self.end(error);
+                self.receive()
+            }
+            taken => taken,
+        }
+    }
+
+    #[inline(never)]
+    fn send_behind_header(
+        &mut self,
+        xid: Xid,
+        credits: u32,
+        message: &[u8],
+        prompt: bool,
+    ) -> io::Result<Serial> {
+        self.send(&[Header::plain(xid, credits).as_flattened(), message], prompt)
+    }
+
     /// For a caller that is not about to receive.
     #[inline(never)]
     fn progress(&mut self) -> io::Result<()> {
         self.pair()?;
-        self.advance(false);
+        self.advance(&[], false);
         self.announce_arrivals();
         self.pair().map(drop)
     }
@@ -171,7 +220,7 @@ impl VerbsLink {
                 return;
             }
             if turn >= POLLS {
-                crate::sys::sleep(NAP);
+                sys::sleep(NAP);
             }
         }
     }
@@ -189,7 +238,7 @@ impl VerbsLink {
                 let has_failed = link.domain.device.take_events().is_err();
                 let awaits_event =
                     link.member().is_some_and(|it| it.shares_receives && !it.has_last_wqe());
-                link.collect(false);
+                link.collect(&[], false);
                 let has_queue_error = match &link.side {
                     Side::Connecting(queue) => queue.error.has_occurred(),
                     Side::Accepting(member, _) => member.group.has_queue_error(),
@@ -278,33 +327,58 @@ impl Link for VerbsLink {
     }
 
     fn receive(&mut self) -> io::Result<Option<Message>> {
-        if self.sends.batch.is_holding() && self.arrivals == 0 {
-            let _ = self.post();
-        }
-        let shares = self.shares_receives();
-        // After its last message a member is not named again for what the group has already filed.
-        let must_look = self.arrivals == 0 || self.arrivals == 1 && self.member().is_some();
-        // A failure is kept, and reported after the messages that came before it.
-        if shares || must_look && self.pair.is_some() {
-            match self.advance(shares) {
-                Some(message) => return Ok(Some(message)),
-                None if self.arrivals == 0 => return self.pair().map(|_| None),
-                // They were found as the link ended.
-                None if shares => return self.receive(),
-                None => {}
+        let (Some(pair), false) = (&self.pair, self.sends.has_unposted()) else {
+            return self.receive_after(&[]);
+        };
+        let mut batch = completions::Batch::uninit();
+        match &self.side {
+            Side::Connecting(queue) if self.arrivals == 0 => match queue.poll(&mut batch) {
+                Ok([]) => Ok(None),
+                Ok(polled) => {
+                    if let [only] = polled
+                        && let Some(len) = Completion::of(only).plain_receive(RECEIVE)
+                        && let Some(message) = self.receives.take_at_once(only.wr_id, len, pair)
+                    {
+                        self.was_active = true;
+                        return Ok(Some(message));
+                    }
+                    self.receive_after(polled)
+                }
+                Err(end) => {
+                    self.end(end.error(false));
+                    self.receive_after(&[])
+                }
+            },
+            Side::Accepting(member, _) if member.shares_receives => {
+                let Some((message, more)) = member.take_message() else {
+                    return self.receive_after(&[]);
+                };
+                self.arrivals = more;
+                Ok(Some(message))
             }
+            _ => self.receive_after(&[]),
         }
-        let taken = self.receives.take(self.pair.as_ref());
-        self.arrivals = self.receives.arrivals();
-        self.announce_arrivals();
-        match taken {
-            Ok(None) => self.pair().map(|_| None),
-            Err(error) if self.pair.is_some() => {
-                self.end(error);
-                self.receive()
-            }
-            taken => taken,
+    }
+
+    fn send_plain(
+        &mut self,
+        xid: Xid,
+        credits: u32,
+        message: &[u8],
+        prompt: bool,
+    ) -> io::Result<Serial> {
+        let len = Header::MIN_LEN + message.len();
+        if self.pair.is_none()
+            || !sys::SHORT.contains(&message.len())
+            || !self.sends.takes_short(len)
+            || self.arrivals > 0
+            || self.sends.batch.is_holding()
+        {
+            return self.send_behind_header(xid, credits, message, prompt);
         }
+        // SAFETY: the slot has room for both.
+        let fill = |to| unsafe { write_plain(to, xid, credits, message) };
+        self.sends.send_short(len, fill, prompt, 0).map_err(|error| self.fail(error))
     }
 
     fn send(&mut self, pieces: &[&[u8]], prompt: bool) -> io::Result<Serial> {

@@ -32,6 +32,12 @@ impl Completion {
         (self.flags & flag != 0 && self.succeeded()).then_some(self.key)
     }
 
+    /// The length of the message, if this is of a receive that has the `mark`, and says no more.
+    #[inline(always)]
+    pub fn plain_receive(&self, mark: u64) -> Option<usize> {
+        (self.id & mark != 0 && self.status | self.flags == 0).then_some(self.len as usize)
+    }
+
     #[inline(always)]
     pub fn succeeded(&self) -> bool {
         self.status == ibv_wc_status::IBV_WC_SUCCESS

@@ -207,14 +207,21 @@ impl SendQueue {
         }
         self.files.as_ref().map_or(Ok(()), Files::check)?;
         crate::stats::POSTS.add(1);
-        let post = || {
-            let mut refused = null_mut();
-            match ibv_post_send(self.pair, first, &mut refused) {
-                0 => Ok(()),
-                result => self.recover(result, refused),
-            }
-        };
-        if self.is_siw { without_sigpipe(post) } else { post() }
+        if self.is_siw { self.post_on_siw(first) } else { self.ring(first) }
+    }
+
+    #[inline(never)]
+    unsafe fn post_on_siw(&self, first: *mut ibv_send_wr) -> io::Result<()> {
+        without_sigpipe(|| self.ring(first))
+    }
+
+    #[inline(always)]
+    unsafe fn ring(&self, first: *mut ibv_send_wr) -> io::Result<()> {
+        let mut refused = null_mut();
+        match ibv_post_send(self.pair, first, &mut refused) {
+            0 => Ok(()),
+            result => self.recover(result, refused),
+        }
     }
 
     /// `refused` is null, or the first request of the chain that the provider has not taken.

@@ -5,57 +5,65 @@ use super::queue_pair::QueuePair;
 use super::status;
 use crate::fabric::rdma_core::ibverbs::*;
 use crate::message::Message;
-use smallvec::SmallVec;
-use std::collections::VecDeque;
+use crate::queue::Queue;
+use crate::sys::View;
 use std::io;
 use std::ptr::null_mut;
 
 /// Marks the identifier of a receive; the rest is the buffer's index.
 pub const RECEIVE: u64 = 1 << 63;
 
-/// Has `post` post buffers, each with the mark and the index of its identifier, as one chain.
-#[inline(always)]
-pub fn post_chain<'a>(
-    buffers: impl Iterator<Item = (u64, usize, &'a Buffer)>,
-    post: impl FnOnce(*mut ibv_recv_wr) -> libc::c_int,
-) -> io::Result<()> {
-    let mut chain = SmallVec::<[(ibv_recv_wr, ibv_sge); 16]>::new();
-    for (mark, index, buffer) in buffers {
-        chain.push((request(mark, index), buffer.element()));
+/// A buffer, and the work request that posts it.
+pub struct Receive {
+    request: ibv_recv_wr,
+    element: ibv_sge,
+    _buffer: Buffer,
+}
+
+// SAFETY: the request's pointers mean something only while it is being posted.
+unsafe impl Send for Receive {}
+
+impl Receive {
+    pub fn new(buffer: Buffer, id: u64) -> Self {
+        let request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list: null_mut(), num_sge: 1 };
+        Self { request, element: buffer.element(), _buffer: buffer }
     }
-    let mut first = null_mut();
-    for (request, element) in chain.iter_mut().rev() {
-        (request.sg_list, request.next) = (element, first);
-        first = request;
+
+    /// Its request, at the head of the chain `next`. It must not move before that has been posted.
+    #[inline(always)]
+    pub fn before(&mut self, next: *mut ibv_recv_wr) -> *mut ibv_recv_wr {
+        (self.request.sg_list, self.request.next) = (&raw mut self.element, next);
+        &raw mut self.request
     }
-    if first.is_null() { Ok(()) } else { posted(post(first)) }
+
+    /// The message that it has received.
+    #[inline(always)]
+    pub fn bytes(&self, len: usize) -> View<'_> {
+        // Only a Write With Immediate, which no peer should send, can claim more than the buffer.
+        let len = if len <= self.element.length as usize { len } else { 0 };
+        // SAFETY: the element is that of the buffer.
+        unsafe { View::new(std::ptr::with_exposed_provenance(self.element.addr as usize), len) }
+    }
 }
 
 #[inline(always)]
-fn request(mark: u64, index: usize) -> ibv_recv_wr {
-    ibv_recv_wr { wr_id: mark | index as u64, next: null_mut(), sg_list: null_mut(), num_sge: 1 }
-}
-
-#[inline(always)]
-fn posted(result: libc::c_int) -> io::Result<()> {
+pub fn posted(result: libc::c_int) -> io::Result<()> {
     if result == 0 { Ok(()) } else { status("cannot post an RDMA receive", result) }
 }
 
-/// A copy of the message that a buffer has received.
+/// Posts a chain of receives that outlive `pair`.
 #[inline(always)]
-pub fn copy_out(buffer: &Buffer, len: usize) -> io::Result<Message> {
-    // Only a Write With Immediate, which no peer should send, can claim more than the buffer.
-    let buffer = buffer.span.view();
-    Message::copy_of(buffer.slice(0..if len <= buffer.len() { len } else { 0 }))
+unsafe fn post(pair: &QueuePair, first: *mut ibv_recv_wr) -> libc::c_int {
+    ibv_post_recv(pair.raw(), first, &mut null_mut())
 }
 
 #[derive(Default)]
 pub struct Receives {
-    buffers: Vec<Buffer>,
+    buffers: Vec<Receive>,
     /// The index and length of each message that is in its buffer, oldest first.
-    arrived: VecDeque<(usize, usize)>,
+    arrived: Vec<(usize, usize)>,
     /// Older still, whose buffers have been posted again.
-    copied: VecDeque<Message>,
+    copied: Queue<Message>,
     posted: usize,
 }
 
@@ -70,18 +78,23 @@ impl Receives {
     }
 
     pub fn add(&mut self, len: usize, domain: &Domain, pair: &QueuePair) -> io::Result<()> {
-        self.buffers.push(domain.message_buffer(len)?);
-        self.post(self.buffers.len() - 1, pair).inspect_err(|_| drop(self.buffers.pop()))
-    }
-
-    #[inline(always)]
-    fn post(&mut self, index: usize, pair: &QueuePair) -> io::Result<()> {
-        let mut element = self.buffers[index].element();
-        let mut request = ibv_recv_wr { sg_list: &mut element, ..request(RECEIVE, index) };
-        // SAFETY: the buffer is registered, and outlives the queue pair.
-        posted(unsafe { ibv_post_recv(pair.raw(), &mut request, &mut null_mut()) })?;
+        let mut receive =
+            Receive::new(domain.message_buffer(len)?, RECEIVE | self.buffers.len() as u64);
+        // SAFETY: the buffer is kept from now on.
+        posted(unsafe { post(pair, receive.before(null_mut())) })?;
+        self.buffers.push(receive);
         self.posted += 1;
         Ok(())
+    }
+
+    /// Takes the message of a receive that has completed while none waits, and posts its buffer again. `None`
+    /// does nothing.
+    #[inline(always)]
+    pub fn take_at_once(&mut self, id: u64, len: usize, pair: &QueuePair) -> Option<Message> {
+        let receive = self.buffers.get_mut((id & !RECEIVE) as usize)?;
+        let message = Message::copy_of(receive.bytes(len)).ok()?;
+        // SAFETY: the buffers outlive the pair.
+        (unsafe { post(pair, receive.before(null_mut())) } == 0).then_some(message)
     }
 
     /// A receive has completed; with a message of `len` bytes, unless it has failed.
@@ -89,39 +102,26 @@ impl Receives {
     pub fn complete(&mut self, id: u64, len: Option<usize>) {
         self.posted -= 1;
         if let Some(len) = len {
-            self.arrived.push_back(((id & !RECEIVE) as usize, len));
+            self.arrived.push(((id & !RECEIVE) as usize, len));
         }
     }
 
     /// The oldest message, whose buffer has been posted again if there is a `pair`. After an error,
     /// messages may still be taken.
-    #[inline(always)]
     pub fn take(&mut self, pair: Option<&QueuePair>) -> io::Result<Option<Message>> {
-        if self.arrived.len() > 1 || !self.copied.is_empty() {
-            return self.take_from_batch(pair);
-        }
-        let Some(&(index, len)) = self.arrived.front() else { return Ok(None) };
-        let message = copy_out(&self.buffers[index], len)?;
-        pair.map_or(Ok(()), |pair| self.post(index, pair))?;
-        self.arrived.clear();
-        Ok(Some(message))
-    }
-
-    #[inline(never)]
-    fn take_from_batch(&mut self, pair: Option<&QueuePair>) -> io::Result<Option<Message>> {
-        if self.copied.is_empty() {
+        if self.copied.is_empty() && !self.arrived.is_empty() {
             for &(index, len) in &self.arrived {
-                let message =
-                    copy_out(&self.buffers[index], len).inspect_err(|_| self.copied.clear())?;
+                let message = Message::copy_of(self.buffers[index].bytes(len));
+                let message = message.inspect_err(|_| self.copied = Queue::default())?;
                 self.copied.push_back(message);
             }
-            let buffers =
-                self.arrived.drain(..).map(|(index, _)| (RECEIVE, index, &self.buffers[index]));
+            let buffers = self.buffers.as_mut_ptr();
+            // SAFETY: each index has just been used, and occurs once.
+            let before = |next, (index, _)| unsafe { (*buffers.add(index)).before(next) };
+            let first = self.arrived.drain(..).rfold(null_mut(), before);
             if let Some(pair) = pair {
-                // SAFETY: the buffers are registered, and outlive the queue pair.
-                post_chain(buffers, |first| unsafe {
-                    ibv_post_recv(pair.raw(), first, &mut null_mut())
-                })?;
+                // SAFETY: the buffers outlive the pair.
+                posted(unsafe { post(pair, first) })?;
                 self.posted += self.copied.len();
             }
         }

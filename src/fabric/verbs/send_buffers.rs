@@ -6,12 +6,14 @@ use super::work;
 use crate::fabric::INLINE_SIZE;
 use crate::fabric::rdma_core::ibverbs::*;
 use crate::pool;
+use crate::sys::copy_payload;
 use std::io;
 
 pub struct SendBuffers {
     /// Short Sends are posted from here, in turn, because a driver may ignore the wish to inline
     /// them and read them later by their key.
-    short: Buffer,
+    _short: Buffer,
+    element: ibv_sge,
     /// Of [`INLINE_SIZE`]. While a link that keeps any has none, a Send that will return one has asked
     /// for a completion.
     pub spares: Vec<Buffer>,
@@ -26,30 +28,34 @@ impl SendBuffers {
             spares.push(domain.message_buffer(INLINE_SIZE)?);
         }
         let short = domain.message_buffer(capacity.short_slots * capacity.short_len)?;
-        Ok(Self { short, spares, capacity })
+        Ok(Self { element: short.element(), _short: short, spares, capacity })
     }
 
     /// Any valid one.
     pub fn element(&self) -> ibv_sge {
-        self.short.element()
+        self.element
     }
 
-    /// The request for a short Send of `len` bytes. The slot of its serial must be free.
+    /// The request for a short Send of `len` bytes, which `fill` must write. The slot of its serial must be free.
     #[inline(always)]
-    pub fn short(&self, pieces: &[&[u8]], len: usize, serial: u64) -> WorkRequest {
+    pub fn short(&self, len: usize, serial: u64, fill: impl FnOnce(*mut u8)) -> WorkRequest {
         let Capacity { short_slots, short_len, inline, .. } = self.capacity;
-        let start = (serial as usize & (short_slots - 1)) * short_len;
-        pieces.iter().fold(start, |at, piece| {
-            self.short.span.write(at, *piece);
-            at + piece.len()
-        });
-        let ibv_sge { addr, lkey, .. } = self.element();
-        let element = ibv_sge { addr: addr + start as u64, length: len as u32, lkey };
-        let mut made = work::send(serial, element);
+        assert!(len <= short_len);
+        let ibv_sge { addr, lkey, .. } = self.element;
+        let addr = addr + (serial & (short_slots as u64 - 1)) * short_len as u64;
+        fill(std::ptr::with_exposed_provenance_mut(addr as usize));
+        let mut made = work::send(serial, ibv_sge { addr, length: len as u32, lkey });
         if len <= inline {
             made.0.send_flags = ibv_send_flags::IBV_SEND_INLINE.0;
         }
         made
+    }
+
+    /// The same for a copy of `message`.
+    pub fn short_copy(&self, message: &[u8], serial: u64) -> WorkRequest {
+        // SAFETY: the slot has room for it.
+        let fill = |to| unsafe { copy_payload(to, message.as_ptr(), message.len()) };
+        self.short(message.len(), serial, fill)
     }
 
     /// A copy of a longer Send, if there is a buffer.

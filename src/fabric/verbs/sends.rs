@@ -9,6 +9,7 @@ use super::work::{self, Work};
 use crate::fabric::rdma_core::ibverbs::*;
 use crate::fabric::{INLINE_SIZE, MAX_RECEIVES, Serial};
 use crate::pool::Heap;
+use crate::sys::copy_payload;
 use rdma_sys::ibv_wr_opcode::*;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
@@ -52,6 +53,7 @@ pub struct Sends {
     buffers: SendBuffers,
     probe: Probe,
     capacity: Capacity,
+    is_iwarp: bool,
     domain: Arc<Domain>,
 }
 
@@ -76,6 +78,7 @@ impl Sends {
             buffers: SendBuffers::new(&domain, capacity)?,
             probe: Probe::EmptyWrite,
             capacity,
+            is_iwarp: domain.device.iwarp,
             domain,
         };
         sends.set_probe(Probe::EmptyWrite);
@@ -124,6 +127,12 @@ impl Sends {
         self.backlogged
     }
 
+    /// Whether a poll may have something to post.
+    #[inline(always)]
+    pub fn has_unposted(&self) -> bool {
+        self.backlogged || self.awaits_first_send || self.batch.is_holding()
+    }
+
     /// Whether the work can go no further, and no completion may change that.
     #[inline]
     pub fn is_short_of_memory(&self) -> bool {
@@ -166,9 +175,38 @@ impl Sends {
         }
     }
 
-    /// Posts a Send of `len` bytes behind what waits, as far as there is room. If some `more` will soon
-    /// follow, its doorbell may wait for theirs.
+    /// Whether a Send of `len` bytes can be posted at once, from a slot, and leave another free.
     #[inline(always)]
+    pub fn takes_short(&self, len: usize) -> bool {
+        self.waiting.is_empty()
+            && len <= self.capacity.short_len
+            && self.in_flight() + 1 < self.short_slots()
+            && self.invalidates.is_none()
+            && !self.is_iwarp
+    }
+
+    /// Posts such a Send, which `fill` must write. If some `more` will soon follow, its doorbell may wait
+    /// for theirs.
+    #[inline(always)]
+    pub fn send_short(
+        &mut self,
+        len: usize,
+        fill: impl FnOnce(*mut u8),
+        prompt: bool,
+        more: usize,
+    ) -> io::Result<Serial> {
+        let serial = self.posted + 1;
+        let mut chain = [self.buffers.short(len, serial, fill)];
+        (self.posted, self.unsignalled) = (serial, self.unsignalled + 1);
+        if prompt || self.unsignalled >= self.signal_interval {
+            chain[0].0.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+            self.unsignalled = 0;
+        }
+        // SAFETY: the slot is not used again until the request has finished.
+        unsafe { self.batch.post(&mut chain, more) }.map(|()| Serial(serial))
+    }
+
+    /// Posts any Send of `len` bytes behind what waits, as far as there is room.
     pub fn send(
         &mut self,
         pieces: &[&[u8]],
@@ -176,32 +214,16 @@ impl Sends {
         prompt: bool,
         more: usize,
     ) -> io::Result<()> {
-        let is_plain = self.waiting.is_empty()
-            && len <= self.capacity.short_len
-            && self.in_flight() < self.short_slots()
-            && self.invalidates.is_none()
-            && !self.domain.device.iwarp;
-        if !is_plain {
-            return self.queue_send(pieces, len, prompt, more);
+        if self.takes_short(len) {
+            // SAFETY: the slot has room for all the pieces.
+            let append = |to, piece: &&[u8]| unsafe {
+                copy_payload(to, piece.as_ptr(), piece.len());
+                to.add(piece.len())
+            };
+            return self
+                .send_short(len, |to| _ = pieces.iter().fold(to, append), prompt, more)
+                .map(drop);
         }
-        (self.posted, self.unsignalled) = (self.posted + 1, self.unsignalled + 1);
-        let mut chain = [self.buffers.short(pieces, len, self.posted)];
-        if prompt || self.unsignalled >= self.signal_interval {
-            chain[0].0.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
-            self.unsignalled = 0;
-        }
-        // SAFETY: the slot is not used again until the request has finished.
-        unsafe { self.batch.post(&mut chain, more) }
-    }
-
-    #[inline(never)]
-    fn queue_send(
-        &mut self,
-        pieces: &[&[u8]],
-        len: usize,
-        prompt: bool,
-        more: usize,
-    ) -> io::Result<()> {
         assert!(len <= INLINE_SIZE);
         // Credits bound the Sends that can wait here, unless the peer calls on without receiving.
         let waiting = self.waiting.iter().filter(|entry| matches!(entry.work, Work::Message(_)));
@@ -254,9 +276,7 @@ impl Sends {
         while let Some(Entry { work, mut prompt, invalidates }) = self.next_ready() {
             self.posted += 1;
             let mut request = match &work {
-                Work::Message(message) => {
-                    self.buffers.short(&[message], message.len(), self.posted)
-                }
+                Work::Message(message) => self.buffers.short_copy(message, self.posted),
                 Work::Probe => self.probe(self.posted),
                 work => work.describe(self.posted),
             };
@@ -285,7 +305,7 @@ impl Sends {
             self.signal(&mut chain);
         }
         self.backlogged = !self.waiting.is_empty();
-        if self.domain.device.iwarp {
+        if self.is_iwarp {
             chain.iter_mut().for_each(|request| self.adapt_to_iwarp(request));
         }
         if chain.is_empty() && !self.batch.is_holding() {

@@ -1,9 +1,9 @@
 //! A shared receive queue, which has a receive posted for every credit of its links.
 
-use super::domain::{Buffer, Domain};
+use super::domain::Domain;
 use super::owned::Owned;
 use super::queue_error::QueueError;
-use super::receives::{copy_out, post_chain};
+use super::receives::{Receive, posted};
 use super::standing::with_room;
 use crate::fabric::CALL_INLINE;
 use crate::fabric::rdma_core::ibverbs::*;
@@ -21,7 +21,7 @@ const SLACK: usize = 7;
 pub struct SharedReceives {
     // Before the buffers, so that the device lets go of them first.
     queue: Owned<ibv_srq>,
-    buffers: Slab<Buffer>,
+    buffers: Slab<Receive>,
     /// Those that are not posted.
     consumed: Vec<usize>,
     credits: usize,
@@ -60,7 +60,10 @@ impl SharedReceives {
         let needed = self.credits + 1;
         while self.buffers.len() < needed + SLACK.min(needed / 4) {
             match domain.message_buffer(CALL_INLINE) {
-                Ok(buffer) => self.consumed.push(self.buffers.insert(buffer)),
+                Ok(buffer) => {
+                    let receive = Receive::new(buffer, SHARED | self.buffers.vacant_key() as u64);
+                    self.consumed.push(self.buffers.insert(receive));
+                }
                 Err(error) if self.buffers.len() < needed => return Err(error),
                 Err(_) => break,
             }
@@ -79,7 +82,7 @@ impl SharedReceives {
     pub fn complete(&mut self, id: u64, len: Option<usize>) -> Option<io::Result<Message>> {
         let index = (id & !SHARED) as usize;
         self.consumed.push(index);
-        len.map(|len| copy_out(&self.buffers[index], len))
+        len.map(|len| Message::copy_of(self.buffers[index].bytes(len)))
     }
 
     /// Must follow completions, before any of their messages is answered.
@@ -96,10 +99,13 @@ impl SharedReceives {
         {
             self.buffers.remove(index);
         }
-        let buffers = self.consumed.drain(..).map(|index| (SHARED, index, &self.buffers[index]));
+        let before = |next, &index: &usize| self.buffers[index].before(next);
+        let first = self.consumed.iter().rfold(null_mut(), before);
+        self.consumed.clear();
+        if first.is_null() {
+            return Ok(());
+        }
         // SAFETY: the buffers are registered, and outlive the queue.
-        post_chain(buffers, |first| unsafe {
-            ibv_post_srq_recv(self.queue.raw(), first, &mut null_mut())
-        })
+        posted(unsafe { ibv_post_srq_recv(self.queue.raw(), first, &mut null_mut()) })
     }
 }

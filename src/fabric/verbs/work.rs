@@ -36,10 +36,11 @@ unsafe impl Send for Work {}
 
 #[inline(always)]
 pub fn request(opcode: Type, id: u64, element: ibv_sge) -> WorkRequest {
-    // Some devices take an element of no length to mean 2 GiB.
-    let num_sge = i32::from(element.length > 0);
     // SAFETY: the structure is plain data.
-    (ibv_send_wr { wr_id: id, opcode, num_sge, ..unsafe { std::mem::zeroed() } }, element)
+    let mut made = (unsafe { std::mem::zeroed::<ibv_send_wr>() }, element);
+    // Some devices take an element of no length to mean 2 GiB.
+    (made.0.wr_id, made.0.opcode, made.0.num_sge) = (id, opcode, (element.length > 0).into());
+    made
 }
 
 #[inline(always)]

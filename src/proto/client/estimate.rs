@@ -46,14 +46,14 @@ impl Estimates {
     #[inline(always)]
     pub fn learn(&mut self, procedure: &Procedure, len: usize) {
         if self.any_long || len > SHORT {
-            self.change(procedure, len);
+            self.change(self.index(procedure), len);
         }
     }
 
     #[inline(never)]
-    fn change(&mut self, procedure: &Procedure, len: usize) {
+    fn change(&mut self, index: usize, len: usize) {
         self.any_long = true;
-        let (estimate, len) = (&mut self.table[self.index(procedure)], len as u32);
+        let (estimate, len) = (&mut self.table[index], len as u32);
         let (run, longest_of_run) = (estimate.run + 1, estimate.longest_of_run.max(len));
         *estimate = match run {
             _ if len >= estimate.len / 4 => {

@@ -15,6 +15,7 @@ mod queue_limit;
 mod reconnection;
 mod restarts;
 mod silence;
+mod steady;
 mod upgrade;
 
 pub use super::slots::{Call, Expect, Location, SlotIndex};
@@ -25,6 +26,7 @@ pub use overlap::Overlap;
 pub use pending::{Outcome, PendingCalls};
 pub use queue_limit::{Permit, QueueLimit};
 pub use silence::DEFAULT_SILENCE;
+pub use steady::Exchanged;
 pub use upgrade::{UNDECIDED, Upgrade, why_unable};
 
 use super::rpcrdma::{self, Requester, Staging, Terms};
@@ -45,6 +47,7 @@ use estimate::Estimates;
 use queue::SendQueue;
 use reconnection::Reconnection;
 use std::collections::VecDeque;
+use std::io;
 
 /// Calls to rpcbind stay on the stream, whatever the settings.
 pub const RPCBIND: u32 = 100_000;
@@ -306,7 +309,7 @@ impl ClientSession {
     pub fn submit(
         &mut self,
         link: &mut LinkSlot,
-        call: Call,
+        call: &Call,
         message: Message,
     ) -> Result<SlotIndex, Box<RpcError>> {
         if self.has_failed() {
@@ -397,7 +400,7 @@ impl ClientSession {
             return self.overlap.renew(false);
         }
         if let Some(index) = self.open_overlap(link) {
-            self.send_or_queue(link, self.calls.slots[index].call, index);
+            self.send_or_queue(link, &{ self.calls.slots[index].call }, index);
             if self.is_holding_calls() {
                 self.send_queued(link);
             }
@@ -411,11 +414,11 @@ impl ClientSession {
         let call = Call { goes_first: true, ..Call::new(header, Expect::Batched) };
         let message = Message::copy_of(ControlCall::Overlap.write(header.xid).bytes());
         let message = message.map_err(|error| self.fail(link, RpcError::io(RPC_CANTSEND, &error)));
-        Some(self.calls.slots.open(call, message.ok()?, Location::OnLink).0)
+        Some(self.calls.slots.open(&call, message.ok()?, Location::OnLink).0)
     }
 
     #[inline(always)]
-    fn send_or_queue(&mut self, link: &mut LinkSlot, call: Call, index: SlotIndex) {
+    fn send_or_queue(&mut self, link: &mut LinkSlot, call: &Call, index: SlotIndex) {
         if !self.must_wait_for_xid(link, call.header.xid)
             && self.queue.is_empty()
             && let Some(way) = self.way_with_room(link)
@@ -441,14 +444,16 @@ impl ClientSession {
     }
 
     #[inline(always)]
-    fn send(&mut self, link: &mut LinkSlot, way: Way, call: Call, index: SlotIndex) {
+    fn send(&mut self, link: &mut LinkSlot, way: Way, call: &Call, index: SlotIndex) {
         let (Way::Link, Some((requester, _)), Some(open)) =
             (way, &mut self.requester, link.as_deref_mut())
         else {
             return self.send_on_stream(index);
         };
         let expected = self.estimates.get(&call.header.procedure, call.is_one_way());
-        if let Err(error) = requester.submit(open, &mut self.calls.slots, index, call, expected) {
+        if let Err(error) =
+            requester.submit(open, (index, &mut self.calls.slots[index]), call, expected)
+        {
             self.link_failed(link, error);
         }
     }
@@ -505,10 +510,9 @@ impl ClientSession {
             && let Some(index) = self.queue.first()
             && let Some(way) = self.way_with_room(link)
         {
-            let call = self.calls.slots[index].call;
             self.queue.remove(&mut self.calls.slots, index);
             self.calls.relocate(index, Location::OnLink);
-            self.send(link, way, call, index);
+            self.send(link, way, &{ self.calls.slots[index].call }, index);
         }
     }
 
@@ -548,17 +552,31 @@ impl ClientSession {
     /// Handles the link's next message; false if there is none.
     #[inline(always)]
     pub fn poll_link(&mut self, link: &mut LinkSlot) -> bool {
-        let (Some((requester, _)), Some(open)) = (&mut self.requester, link.as_deref_mut()) else {
+        let Some(open) = link.as_deref_mut().filter(|_| self.requester.is_some()) else {
             return false;
         };
         match open.receive() {
-            Ok(None) => return false,
-            Ok(Some(mut send)) => match requester.take_plain(&mut self.calls.slots, &mut send) {
-                Some(index) => self.calls.answer_with(index, send),
-                None if self.take_send(link, send) => {}
-                None => return true,
-            },
-            Err(error) => {
+            Ok(None) => false,
+            received => self.take_received(link, received),
+        }
+    }
+
+    #[inline(always)]
+    fn take_received(
+        &mut self,
+        link: &mut LinkSlot,
+        received: io::Result<Option<Message>>,
+    ) -> bool {
+        match (received, &mut self.requester) {
+            (Ok(Some(mut send)), Some((requester, _))) => {
+                match requester.take_plain(&mut self.calls.slots, &mut send) {
+                    Some(index) => self.calls.answer_with(index, send),
+                    None if self.take_send(link, send) => {}
+                    None => return true,
+                }
+            }
+            (Ok(_), _) => return false,
+            (Err(error), _) => {
                 self.link_failed(link, error);
                 return true;
             }
@@ -583,7 +601,7 @@ impl ClientSession {
     }
 
     #[cold]
-    fn link_failed(&mut self, link: &mut LinkSlot, error: std::io::Error) {
+    fn link_failed(&mut self, link: &mut LinkSlot, error: io::Error) {
         self.fail_over(link, &error.to_string());
     }
 

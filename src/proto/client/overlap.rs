@@ -191,6 +191,11 @@ impl Overlap {
         }
     }
 
+    /// Whether a call has timed out, and the server has not been told.
+    pub fn is_overdue(&self) -> bool {
+        self.told == Told::Overdue && self.server_is_rdmarpc()
+    }
+
     /// A call is about to be made, maybe `beside` others. Tells whether the server must first be
     /// told, so that it keeps the calls apart.
     #[inline(always)]

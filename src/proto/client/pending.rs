@@ -41,10 +41,21 @@ impl PendingCalls {
     /// Gives a call a slot. `None` if it expects a reply and one with its xid is pending: neither
     /// could be sure of its own reply.
     #[inline(always)]
-    pub fn open(&mut self, call: Call, message: Message, location: Location) -> Option<SlotIndex> {
+    pub fn open(&mut self, call: &Call, message: Message, location: Location) -> Option<SlotIndex> {
         if !call.is_one_way() && self.slots.used() > 0 && self.contains(call.header.xid) {
             return None;
         }
+        Some(self.open_new(call, message, location).0)
+    }
+
+    /// The same for a call whose xid is known to be new.
+    #[inline(always)]
+    pub fn open_new(
+        &mut self,
+        call: &Call,
+        message: Message,
+        location: Location,
+    ) -> (SlotIndex, &mut Slot) {
         let (index, slot) = self.slots.open(call, message, location);
         if !call.is_one_way() {
             self.made += 1;
@@ -53,12 +64,12 @@ impl PendingCalls {
             self.unanswered += 1;
             self.asynchronous += call.asynchronous as usize;
         }
-        Some(index)
+        (index, slot)
     }
 
     /// The same for a call that has been sent.
     pub fn add(&mut self, call: &Call, location: Location) -> bool {
-        call.is_one_way() || self.open(*call, Message::default(), location).is_some()
+        call.is_one_way() || self.open(call, Message::default(), location).is_some()
     }
 
     #[inline(always)]
@@ -295,6 +306,13 @@ impl PendingCalls {
             (self.asynchronous, self.uncollected) = (self.asynchronous - 1, self.uncollected - 1);
         }
         Some((reply, call))
+    }
+
+    /// See [`Slots::close_lone`]. The call is synchronous, and was on the link.
+    #[inline(always)]
+    pub fn close_lone(&mut self, index: SlotIndex) {
+        self.unanswered = 0;
+        self.slots.close_lone(index);
     }
 
     /// The caller leaves. A call that has no outcome has timed out. The slot is yet to be released.

@@ -6,7 +6,6 @@
 use crate::queue::Queue;
 use crate::sys::Time;
 use crate::wire::rpc::Xid;
-use std::collections::VecDeque;
 
 /// How many calls that timed out are remembered, for their late replies.
 const OVERDUE: usize = 64;
@@ -16,7 +15,7 @@ pub struct Restarts {
     all: Time,
     /// Answers that came while other calls had none. Numbers and times both rise.
     answers: Vec<(u64, Time)>,
-    overdue: VecDeque<(Xid, u64)>,
+    overdue: Queue<(Xid, u64)>,
 }
 
 impl Restarts {

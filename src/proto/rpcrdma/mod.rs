@@ -24,7 +24,7 @@ mod unconfirmed;
 pub use alignment::reply_start;
 pub use pull::Pull;
 pub use requester::{Outcome, Requester, Transfer};
-pub use responder::{Arrived, Delivery, Missing, Responder};
+pub use responder::{Arrived, Delivery, Missing, OpenCall, Responder};
 pub use reverse::{Answer, REVERSE_CREDITS, ReverseRequester, ReverseResponder};
 pub use staging::Staging;
 
@@ -112,7 +112,7 @@ fn send_plain(
     if Header::MIN_LEN + bytes.len() > terms.send_inline {
         return None;
     }
-    Some(link.send(&[Header::plain(xid, credits).as_flattened(), bytes], prompt))
+    Some(link.send_plain(xid, credits, bytes, prompt))
 }
 
 fn encoded(header: &Header) -> Writer {

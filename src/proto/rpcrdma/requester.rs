@@ -8,10 +8,9 @@ use crate::message::Message;
 use crate::proto::slots::{Call, Slot, SlotIndex, Slots};
 use crate::queue::Queue;
 use crate::wire::control::CallNumber;
-use crate::wire::rpc::{CALL, Xid};
+use crate::wire::rpc::{REPLY, Xid};
 use crate::wire::rpcrdma::Header;
 use crate::wire::{Malformed, Reader};
-use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
@@ -53,6 +52,11 @@ impl Transfer {
 
 /// These are for a call that a link has.
 impl Slot {
+    #[inline(always)]
+    fn awaits_plain_reply(&self, xid: Xid) -> bool {
+        self.xid() == xid && self.transfer.chunks.is_none()
+    }
+
     fn bytes(&self) -> usize {
         self.message.len() + self.transfer.chunks.as_ref().map_or(0, |it| it.bytes_for_reply())
     }
@@ -83,12 +87,19 @@ impl Slot {
     }
 }
 
+/// The xid and the credits of a Send that holds a reply, and has no chunks.
+#[inline(always)]
+fn read_plain_reply(send: &Message) -> Option<(Xid, u32)> {
+    let bytes = send.plain()?.first_chunk::<{ Header::MIN_LEN + 8 }>()?;
+    Header::read_plain(bytes).filter(|_| bytes[Header::MIN_LEN + 4..] == REPLY.to_be_bytes())
+}
+
 pub struct Requester {
     memory: Arc<dyn Memory>,
     terms: Terms,
     credits: Credits,
     /// In the order sent.
-    calls: VecDeque<(Xid, SlotIndex)>,
+    calls: Queue<SlotIndex>,
     next_number: CallNumber,
     /// False only if every call is wanted.
     any_unwanted: bool,
@@ -105,7 +116,7 @@ impl Requester {
             let offered = terms.largest_chunk.saturating_sub(2 * link.overhead());
             terms.largest_chunk = offered.min(memory.largest_chunk()).max(INLINE_SIZE) & !3;
         }
-        let (calls, next_number) = (VecDeque::new(), CallNumber(0));
+        let (calls, next_number) = (Queue::default(), CallNumber(0));
         let (any_unwanted, is_sending_pieces, reverse) = Default::default();
         Self {
             memory,
@@ -167,15 +178,15 @@ impl Requester {
     }
 
     fn slots<'a>(&'a self, slots: &'a Slots) -> impl Iterator<Item = &'a Slot> {
-        self.calls.iter().map(|&(_, index)| &slots[index])
+        self.calls.iter().map(|&index| &slots[index])
     }
 
     /// The call with this xid that nobody waits for. Answers name their calls by xid alone, so
     /// no second may be submitted.
     pub fn unwanted(&mut self, slots: &Slots, xid: Xid) -> Option<SlotIndex> {
-        self.any_unwanted = self.calls.iter().any(|&(_, index)| !slots[index].transfer.wanted);
+        self.any_unwanted = self.calls.iter().any(|&index| !slots[index].transfer.wanted);
         let mut calls = self.any_unwanted.then_some(&self.calls)?.iter();
-        calls.find(|(its, _)| *its == xid).map(|&(_, index)| index)
+        calls.find(|&&index| slots[index].xid() == xid).copied()
     }
 
     /// Whether every one-way call would reach the server even if this process ended now.
@@ -199,14 +210,13 @@ impl Requester {
     pub fn submit(
         &mut self,
         link: &mut dyn Link,
-        slots: &mut Slots,
-        index: SlotIndex,
-        call: Call,
+        (index, slot): (SlotIndex, &mut Slot),
+        call: &Call,
         expected: usize,
     ) -> io::Result<()> {
+        let Slot { transfer, message, .. } = slot;
         let (xid, one_way) = (call.header.xid, call.is_one_way());
-        self.calls.push_back((xid, index));
-        let Slot { transfer, message, .. } = &mut slots[index];
+        self.calls.push_back(index);
         (transfer.credit, transfer.number) = (Some(self.credits.take()), self.next_number);
         (transfer.wanted, transfer.must_arrive) = (!one_way, true);
         self.next_number.0 += 1;
@@ -214,14 +224,14 @@ impl Requester {
         // It asks for credits before it is short of them.
         self.credits.wants_several |= call.asynchronous;
         if Header::MIN_LEN + expected <= self.terms.receive_inline
-            && !message.has_destination()
+            && (message.is_plain() || !message.has_destination())
             && let start = (xid, self.credits.requested())
             && let Some(sent) = send_plain(link, &self.terms, start, message, one_way)
         {
             transfer.serial = sent?;
             return Ok(());
         }
-        self.submit_with_chunks(link, &mut slots[index], expected)
+        self.submit_with_chunks(link, slot, expected)
     }
 
     #[inline(never)]
@@ -251,19 +261,31 @@ impl Requester {
     /// The link is then done with the call that it returns. Any other Send is for [`take`](Self::take).
     #[inline(always)]
     pub fn take_plain(&mut self, slots: &mut Slots, send: &mut Message) -> Option<SlotIndex> {
-        let (xid, credits) = Header::read_plain(send.in_one_piece()?)?;
-        if self.reverse.is_some() && send.word(Header::MIN_LEN + 4) == Some(CALL) {
-            return None;
-        }
-        let is_it =
-            |&(its, index): &(Xid, SlotIndex)| its == xid && slots[index].transfer.chunks.is_none();
-        let (_, index) = self.calls.take_first(is_it)?;
-        let slot = &mut slots[index];
+        let (xid, credits) = read_plain_reply(send)?;
+        let index = self.calls.take_first(|&index| slots[index].awaits_plain_reply(xid))?;
+        self.end_plain(&mut slots[index], send, credits);
+        Some(index)
+    }
+
+    /// The same where the link has no call but that of `slot`.
+    #[inline(always)]
+    pub fn take_lone(&mut self, slot: &mut Slot, send: &mut Message) -> bool {
+        let Some((_, credits)) =
+            read_plain_reply(send).filter(|&(xid, _)| slot.awaits_plain_reply(xid))
+        else {
+            return false;
+        };
+        self.calls.pop_front();
+        self.end_plain(slot, send, credits);
+        true
+    }
+
+    #[inline(always)]
+    fn end_plain(&mut self, slot: &mut Slot, send: &mut Message, credits: u32) {
         send.skip(Header::MIN_LEN);
         self.credits.grant(credits);
         self.restore_credit(slot);
-        slot.message = Message::default();
-        Some(index)
+        std::mem::take(&mut slot.message).recycle();
     }
 
     #[inline(always)]
@@ -287,9 +309,8 @@ impl Requester {
         let reader = &mut Reader::new(inline.head());
         let header = Header::read(reader).map_err(|rejected| rejected.why)?;
         inline.skip(inline.len() - reader.rest().len());
-        let position = self.calls.iter().position(|&(xid, _)| xid == header.xid);
-        let position = position.ok_or(Malformed("a reply answers no call"))?;
-        let (_, index) = self.calls[position];
+        let index = self.calls.iter().copied().find(|&index| slots[index].xid() == header.xid);
+        let index = index.ok_or(Malformed("a reply answers no call"))?;
         let slot = &mut slots[index];
         if slot.transfer.chunks.is_none() {
             slot.transfer.sent = slot.message.len();
@@ -297,7 +318,7 @@ impl Requester {
         self.credits.grant(header.credits);
         let ended = match self.sender(link).advance(slot, &header, inline)? {
             Step::Done(outcome) => {
-                self.calls.remove(position);
+                self.calls.take_first(|&other| other == index);
                 self.restore_credit(slot);
                 (slot.transfer.chunks, slot.transfer.is_continued) = (None, false);
                 Some((index, outcome))
@@ -308,15 +329,15 @@ impl Requester {
             }
         };
         self.is_sending_pieces =
-            self.calls.back().is_some_and(|&(_, last)| slots[last].is_partly_sent());
+            self.calls.back().is_some_and(|&last| slots[last].is_partly_sent());
         Ok(ended)
     }
 
     /// The memory of the calls that have been abandoned, and of this one.
     pub fn abandoned_bytes(&self, slots: &Slots, index: SlotIndex) -> usize {
         let is_abandoned = |slot: &Slot| !slot.transfer.wanted && !slot.call.is_one_way();
-        let counted = self.calls.iter().filter(|&&(_, it)| it == index || is_abandoned(&slots[it]));
-        counted.map(|&(_, it)| slots[it].bytes()).sum()
+        let counted = self.calls.iter().filter(|&&it| it == index || is_abandoned(&slots[it]));
+        counted.map(|&it| slots[it].bytes()).sum()
     }
 
     /// The caller is leaving. The call keeps its credit and the library's memory until it is
@@ -366,7 +387,7 @@ impl Requester {
 
     /// For a link that has ended: lets go of its oldest call, whose slot is to be released.
     pub fn take_oldest(&mut self, slots: &mut Slots) -> Option<(SlotIndex, Transfer)> {
-        let (_, index) = self.calls.pop_front()?;
+        let index = self.calls.pop_front()?;
         Some((index, std::mem::take(&mut slots[index].transfer)))
     }
 }

@@ -12,8 +12,8 @@ use crate::fabric::{Link, Memory, Serial};
 use crate::message::{Message, TailBuffer};
 use crate::pool::{Heap, Span};
 use crate::queue::Queue;
-use crate::wire::control::CallNumber;
-use crate::wire::rpc::{REPLY, Xid};
+use crate::wire::control::{CallNumber, OVERLAP_XID};
+use crate::wire::rpc::{CALL, Xid};
 use crate::wire::rpcrdma::{ERR_CHUNK, Header, Kind, chunk_len};
 use crate::wire::{Malformed, Reader};
 use std::collections::VecDeque;
@@ -28,12 +28,21 @@ const READ_AHEAD: usize = 4;
 
 /// A call. It must get a [`reply`](Responder::reply) or be [declined](Responder::decline).
 pub struct Arrived {
+    pub call: OpenCall,
     pub number: CallNumber,
     pub message: Message,
     /// The Reply chunk itself, where the fabric maps it: the reply can be encoded in place.
     pub reply_place: Option<Box<Span>>,
     /// If there is this, the message is only the start of the call.
     pub missing: Option<Box<Missing>>,
+}
+
+/// Names a call until it has been answered or declined, which must happen once.
+#[derive(Clone, Copy)]
+pub enum OpenCall {
+    /// It has come whole, and offers no chunks. The responder only counts it.
+    Plain(Xid),
+    Listed(CallNumber),
 }
 
 /// The rest of a call that has been accepted without it.
@@ -96,7 +105,9 @@ pub struct Responder {
     /// The pieces so far of a call that comes in several.
     pieces: Option<Box<Pieces>>,
     accepted: CallNumber,
-    open: VecDeque<Open>,
+    /// How many calls are open, and those of them that are not plain.
+    open: usize,
+    listed: Queue<Open>,
     held: Vec<Held>,
     unconfirmed: Unconfirmed,
     /// An error that came up outside [`take_all`](Self::take_all), which reports it.
@@ -119,6 +130,7 @@ impl Responder {
             pieces,
             accepted,
             open,
+            listed: Queue::default(),
             held,
             unconfirmed,
             failure,
@@ -178,39 +190,39 @@ impl Responder {
     }
 
     /// Whether a call waits for memory. Nothing will announce that there is some, so poll again.
-    #[inline]
+    #[inline(always)]
     pub fn is_short_of_memory(&self, link: &dyn Link) -> bool {
         self.arriving.front().is_some_and(|next| next.pull.is_none()) || link.is_short_of_memory()
     }
 
-    /// For a poll that has found no Send. Tells whether that has nothing else to do.
+    /// Whether no earlier call keeps a new one from being accepted.
     #[inline(always)]
-    pub fn is_quiet(&mut self, link: &dyn Link) -> bool {
-        self.confirm(link);
-        self.arriving.is_empty()
+    pub fn takes_calls_at_once(&self) -> bool {
+        self.arriving.is_empty() && self.pieces.is_none()
     }
 
-    /// If a Send is a call with no chunks that can be accepted at once, accepts it and makes it that
-    /// call. Any other is for [`take_all`](Self::take_all).
+    /// If a Send is a [plain](OpenCall::Plain) call, accepts it and makes it that call. Any other is for
+    /// [`take_all`](Self::take_all), and so are all unless it [takes calls at once](Self::takes_calls_at_once).
     #[inline(always)]
-    pub fn take_plain(&mut self, link: &mut dyn Link, send: &mut Message) -> Option<CallNumber> {
-        let (xid, credits) = Header::read_plain(send.in_one_piece()?)?;
-        if self.reverse.is_some() && send.word(Header::MIN_LEN + 4) == Some(REPLY)
-            || !self.arriving.is_empty()
-            || self.pieces.is_some()
+    pub fn take_plain(&mut self, link: &mut dyn Link, send: &mut Message) -> Option<Xid> {
+        let bytes = send.plain()?.first_chunk::<{ Header::MIN_LEN + 8 }>()?;
+        let (xid, credits) = Header::read_plain(bytes)?;
+        if bytes[Header::MIN_LEN..] != (u64::from(xid.0) << 32 | u64::from(CALL)).to_be_bytes()
+            || xid == OVERLAP_XID
+            || self.open + self.held.len() >= self.grant(link, credits)
         {
             return None;
         }
-        self.grant(link, credits);
-        self.check_credit().ok()?;
         send.skip(Header::MIN_LEN);
         self.confirm(link);
-        Some(self.open_call(xid, None))
+        (self.open, self.accepted.0) = (self.open + 1, self.accepted.0 + 1);
+        Some(xid)
     }
 
+    /// Frees the buffers of the replies that have arrived.
     #[inline(always)]
-    fn confirm(&mut self, link: &dyn Link) {
-        if !self.unconfirmed.is_empty() {
+    pub fn confirm(&mut self, link: &dyn Link) {
+        if self.unconfirmed.has_buffers() {
             self.unconfirmed.confirm(link.acknowledged());
         }
     }
@@ -247,10 +259,12 @@ impl Responder {
     ) -> io::Result<bool> {
         let mut received = link.receive();
         if let Ok(Some(send)) = &mut received
-            && let Some(number) = self.take_plain(link, send)
+            && self.takes_calls_at_once()
+            && let Some(xid) = self.take_plain(link, send)
         {
             deliver(Arrived {
-                number,
+                call: OpenCall::Plain(xid),
+                number: CallNumber(self.accepted.0 - 1),
                 message: std::mem::take(send),
                 reply_place: None,
                 missing: None,
@@ -320,11 +334,16 @@ impl Responder {
     #[inline(always)]
     pub fn grant(&mut self, link: &mut dyn Link, requested: u32) -> usize {
         if requested as usize > self.credits && self.terms.most_credits > self.credits {
-            let wanted = self.terms.most_credits.min(requested as usize);
-            let reserved = self.reverse.as_ref().map_or(0, |reverse| reverse.receives);
-            self.credits = link.ensure_receives(wanted + reserved) - reserved;
+            self.add_credits(link, requested);
         }
         self.credits
+    }
+
+    #[cold]
+    fn add_credits(&mut self, link: &mut dyn Link, requested: u32) {
+        let wanted = self.terms.most_credits.min(requested as usize);
+        let reserved = self.reverse.as_ref().map_or(0, |reverse| reverse.receives);
+        self.credits = link.ensure_receives(wanted + reserved) - reserved;
     }
 
     /// The grant, for a message that is about to carry it.
@@ -336,7 +355,7 @@ impl Responder {
 
     #[inline]
     fn credits_in_use(&self) -> usize {
-        self.arriving.len() + self.open.len() + self.held.len()
+        self.arriving.len() + self.open + self.held.len()
     }
 
     /// Whether the requester knows of a credit that no call here holds.
@@ -357,12 +376,10 @@ impl Responder {
         spare.then_some(()).ok_or(Malformed("the client has sent more calls than it has credits"))
     }
 
-    #[inline(always)]
-    fn open_call(&mut self, xid: Xid, offered: Option<Box<Offered>>) -> CallNumber {
-        let number = self.accepted;
-        self.accepted.0 += 1;
-        self.open.push_back(Open { number, xid, offered });
-        number
+    fn list(&mut self, call: Open) -> OpenCall {
+        let number = call.number;
+        self.listed.push_back(call);
+        OpenCall::Listed(number)
     }
 
     #[inline(never)]
@@ -412,7 +429,7 @@ impl Responder {
         unread: &Unread,
         mut destination: Vec<Span>,
     ) -> Option<io::Result<Pull>> {
-        self.open.iter().find(|open| open.number == number)?;
+        self.listed.iter().find(|open| open.number == number)?;
         if !destination.iter().all(|span| self.memory.admit_sink(span)) {
             destination.clear();
         }
@@ -444,7 +461,7 @@ impl Responder {
     /// Starts on the first arrival's chunks, and tells whether they have all come.
     fn start_pull(&mut self, link: &mut dyn Link) -> io::Result<bool> {
         // Finishing an earlier call may free memory. An inline reply finishes without a wake-up.
-        let hopeful = !self.open.is_empty()
+        let hopeful = self.open > 0
             || !self.held.is_empty()
             || self.unconfirmed.any_longer_than(self.terms.send_inline);
         let Some(arrival) = self.arriving.front_mut() else { return Ok(false) };
@@ -491,7 +508,8 @@ impl Responder {
                         (self.accepted, pieces.take_start(self.accepted));
                     self.accepted.0 += 1;
                     let missing = Some(Missing::Pieces(tail).into());
-                    deliver(Arrived { number, message, reply_place: None, missing });
+                    let call = OpenCall::Listed(number);
+                    deliver(Arrived { call, number, message, reply_place: None, missing });
                 }
                 return self.answer(link, header.xid, Kind::Taken);
             }
@@ -510,18 +528,24 @@ impl Responder {
         let binding = is_bound.then(|| Binding::of(&message)).flatten();
         let offered = (reply.is_some() || !writes.is_empty() || sole_handle.is_some())
             .then(|| Box::new(Offered { writes, binding, reply, sole_handle }));
+        self.open += 1;
         let Some((number, answer)) = early else {
-            let number = self.open_call(xid, offered);
-            deliver(Arrived { number, message, reply_place, missing });
+            let number = self.accepted;
+            self.accepted.0 += 1;
+            let call = match offered.is_none() && missing.is_none() {
+                true => OpenCall::Plain(xid),
+                false => self.list(Open { number, xid, offered }),
+            };
+            deliver(Arrived { call, number, message, reply_place, missing });
             return Ok(());
         };
-        self.open.push_back(Open { number, xid, offered });
+        let call = self.list(Open { number, xid, offered });
         match answer {
             Answer::NotYet => {}
-            Answer::Declined => self.decline(link, number),
+            Answer::Declined => self.decline(link, call),
             Answer::Reply(reply) => {
-                if let Delivery::Returned(reply) = self.reply(link, number, reply) {
-                    self.unconfirmed.push(Serial(u64::MAX), reply);
+                if let Delivery::Returned(reply) = self.reply(link, call, reply) {
+                    self.keep(link, Serial(u64::MAX), reply);
                     return Err(io::Error::other("it has no room for a reply"));
                 }
             }
@@ -529,15 +553,23 @@ impl Responder {
         Ok(())
     }
 
-    /// The answer of the call `number`, if that has yet to come whole and has had none.
-    fn early_answer(&mut self, number: CallNumber) -> Option<&mut Answer> {
+    /// The answer of a call, if that has yet to come whole and has had none.
+    fn early_answer(&mut self, call: OpenCall) -> Option<&mut Answer> {
+        let OpenCall::Listed(number) = call else { return None };
         let early = self.pieces.as_mut()?.early.as_mut().filter(|early| early.number == number)?;
         matches!(early.answer, Answer::NotYet).then_some(&mut early.answer)
     }
 
-    #[inline(always)]
-    fn close_call(&mut self, number: CallNumber) -> Option<Open> {
-        self.open.take_first(|open| open.number == number)
+    fn close_call(&mut self, call: OpenCall) -> Option<(Xid, Option<Box<Offered>>)> {
+        let closed = match call {
+            OpenCall::Plain(xid) => (xid, None),
+            OpenCall::Listed(number) => {
+                let open = self.listed.take_first(|open| open.number == number)?;
+                (open.xid, open.offered)
+            }
+        };
+        self.open -= 1;
+        Some(closed)
     }
 
     /// Keeps an error for `poll`, and wakes whoever would call that.
@@ -547,48 +579,36 @@ impl Responder {
     }
 
     /// Gives up a call without a reply. An rdmarpc peer gets its credit back.
-    pub fn decline(&mut self, link: &mut dyn Link, number: CallNumber) {
-        if let Some(answer) = self.early_answer(number) {
+    pub fn decline(&mut self, link: &mut dyn Link, call: OpenCall) {
+        if let Some(answer) = self.early_answer(call) {
             *answer = Answer::Declined;
-        } else if let Some(open) = self.close_call(number).filter(|_| self.terms.extended)
-            && let Err(error) = self.answer(link, open.xid, Kind::Taken)
+        } else if let Some((xid, _)) = self.close_call(call).filter(|_| self.terms.extended)
+            && let Err(error) = self.answer(link, xid, Kind::Taken)
         {
             self.fail(link, error);
         }
     }
 
-    /// Sends a reply that needs no chunk, to a call that has offered none. Gives any other back, for
-    /// [`reply`](Self::reply).
+    /// Sends a reply that needs no chunk to a [plain](OpenCall::Plain) call, and tells whether the link
+    /// has finished with it. Gives any other back, for [`reply`](Self::reply).
     #[inline(always)]
     pub fn reply_plain(
         &mut self,
         link: &mut dyn Link,
-        number: CallNumber,
+        xid: Xid,
         message: Message,
-    ) -> Option<Message> {
-        let Some(&Open { xid, offered: None, .. }) =
-            self.open.find_first(|open| open.number == number)
-        else {
-            return Some(message);
-        };
+    ) -> Result<bool, Message> {
         let start = (xid, self.announce());
         let Some(Ok(serial)) = send_plain(link, &self.terms, start, &message, false) else {
-            return Some(message);
+            return Err(message);
         };
-        // It has offered nothing that would have to be dropped.
-        std::mem::forget(self.open.pop_front());
-        self.keep(link, serial, message);
-        None
+        self.open -= 1;
+        Ok(!self.keep(link, serial, message))
     }
 
     /// The items that the call's binding makes eligible go in its Write chunks, in order.
-    pub fn reply(
-        &mut self,
-        link: &mut dyn Link,
-        number: CallNumber,
-        mut message: Message,
-    ) -> Delivery {
-        if let Some(answer) = self.early_answer(number) {
+    pub fn reply(&mut self, link: &mut dyn Link, call: OpenCall, mut message: Message) -> Delivery {
+        if let Some(answer) = self.early_answer(call) {
             // The requester may send no more pieces, and then only the stream's backlog bounds the wait.
             if message.len() > Heap::SMALL || message.make_private().is_err() {
                 *answer = Answer::Declined;
@@ -597,9 +617,11 @@ impl Responder {
             *answer = Answer::Reply(message);
             return Delivery::Sent;
         }
-        let Some(open) = self.close_call(number) else { return Delivery::Returned(message) };
+        let Some((xid, offered)) = self.close_call(call) else {
+            return Delivery::Returned(message);
+        };
         self.announce();
-        let (xid, offered) = (open.xid, open.offered.map(|offered| *offered).unwrap_or_default());
+        let offered = offered.map(|offered| *offered).unwrap_or_default();
         let start = (xid, self.credits as u32);
         let (answer, delivery) =
             match offered.transmit(link, &*self.memory, &self.terms, start, &message) {
@@ -647,11 +669,15 @@ impl Responder {
             && (held == 0 || held < MAX_HELD && budget::has_room(len, Term::Lasting))
     }
 
+    /// False if the requester has the reply already.
     #[inline(always)]
-    fn keep(&mut self, link: &mut dyn Link, serial: Serial, message: Message) {
-        if serial > link.acknowledged() {
-            self.unconfirmed.push(serial, message);
+    fn keep(&mut self, link: &mut dyn Link, serial: Serial, reply: Message) -> bool {
+        let acknowledged = link.acknowledged();
+        match serial > acknowledged {
+            true => self.unconfirmed.push(serial, reply, acknowledged),
+            false => reply.recycle(),
         }
+        serial > acknowledged
     }
 
     fn fetch(&mut self, link: &mut dyn Link, request: Header) -> io::Result<()> {
@@ -683,6 +709,7 @@ impl Responder {
     }
 
     /// Whether some call waits for its chunks.
+    #[inline(always)]
     pub fn has_arrivals(&self) -> bool {
         !self.arriving.is_empty()
     }
@@ -724,10 +751,9 @@ impl Responder {
 
     /// Ends the link. Returns the number of the first call that was not accepted, and the replies
     /// that the requester may lack.
-    pub fn close(mut self, link: &mut dyn Link) -> (CallNumber, Vec<Message>) {
+    pub fn close(self, link: &mut dyn Link) -> (CallNumber, Vec<Message>) {
         link.abort();
-        self.unconfirmed.confirm(link.acknowledged());
-        let unconfirmed = self.unconfirmed.into_replies();
+        let unconfirmed = self.unconfirmed.into_replies(link.acknowledged());
         let early = self.pieces.and_then(|pieces| match pieces.early?.answer {
             Answer::Reply(reply) => Some(reply),
             _ => None,

@@ -11,7 +11,6 @@ use crate::wire::control::CallNumber;
 use crate::wire::rpc::{CALL, REPLY, Xid};
 use crate::wire::rpcrdma::{ERR_CHUNK, Header, Kind};
 use crate::wire::{Malformed, Reader};
-use std::collections::VecDeque;
 
 /// What a client grants, and a server asks for.
 pub const REVERSE_CREDITS: usize = 4;
@@ -38,7 +37,7 @@ pub struct ReverseRequester {
     pub receives: usize,
     granted: usize,
     next_number: CallNumber,
-    pub unanswered: VecDeque<(CallNumber, Xid, Message)>,
+    pub unanswered: Queue<(CallNumber, Xid, Message)>,
     pub answers: Vec<(Xid, Answer)>,
 }
 
@@ -86,9 +85,9 @@ impl ReverseRequester {
 pub struct ReverseResponder {
     pub arrived: Vec<Message>,
     accepted: CallNumber,
-    open: VecDeque<(CallNumber, Xid)>,
+    open: Queue<(CallNumber, Xid)>,
     /// The latest, which are all that the server can lack if the link fails.
-    replies: VecDeque<(CallNumber, Message)>,
+    replies: Queue<(CallNumber, Message)>,
 }
 
 impl ReverseResponder {
@@ -141,7 +140,9 @@ impl ReverseResponder {
         if self.replies.len() == REVERSE_CREDITS {
             self.replies.pop_front();
         }
-        self.replies.extend(reply.map(|reply| (number, reply.compacted())));
+        if let Some(kept) = reply.map(|reply| (number, reply.compacted())) {
+            self.replies.push_back(kept);
+        }
         None
     }
 

@@ -129,7 +129,7 @@ fn chunks_of_any_shape_arrive_whole(connect: Connect) {
         reduced.words([5, items[0].len() as u32, 6, 7, items[1].len() as u32]).raw(&tail);
         peers.server.reply(
             &mut *peers.link,
-            arrived.number,
+            arrived.call,
             Message::copy_of(reply.bytes()).unwrap(),
         );
         let (answer, inline) = peers.answer();
@@ -163,8 +163,8 @@ fn a_bad_header_costs_only_its_call(connect: Connect) {
     // Too short to be answered; then a call whose reply has nowhere to go.
     peers.client.send(&[&[0; 8]], false).unwrap();
     peers.send(&Header::new(Xid(2), 1, Kind::Msg), call.bytes());
-    let number = peers.call().number;
-    peers.server.reply(&mut *peers.link, number, Message::copy_of(&[0; 2000]).unwrap());
+    let open = peers.call().call;
+    peers.server.reply(&mut *peers.link, open, Message::copy_of(&[0; 2000]).unwrap());
     assert_eq!(peers.answer().0.kind, Kind::Error(ERR_CHUNK));
 
     let ignored_credits = (0..100).any(|xid| {

@@ -128,7 +128,7 @@ impl ServerSession {
     /// another, since the answer may depend on a later call. Else it is to be [deferred](Self::defer).
     pub fn may_keep_open(&mut self, link: &mut LinkSlot, ticket: &super::Ticket) -> bool {
         let has_stream = self.backlog.is_some();
-        let Some((responder, link)) = self.responder_of(link, ticket.link) else { return false };
+        let Some((responder, link)) = self.responder_of(link, ticket.link()) else { return false };
         if !has_stream || responder.has_announced_spare() {
             return true;
         }

@@ -6,61 +6,33 @@ mod control;
 mod directness;
 mod marks;
 mod on_demand;
+mod steady;
+mod ticket;
 
 pub use directness::{Comparison, Guesses};
 pub use marks::MarkDetector;
 pub use on_demand::{OnDemand, Resent};
+pub use steady::Polled;
+pub use ticket::{PlainCall, Ticket};
 
-use super::rpcrdma::{Arrived, Delivery, Responder, Staging, Terms};
+use super::rpcrdma::{Arrived, Delivery, OpenCall, Responder, Staging, Terms};
 use super::{LinkSlot, MAX_BACKLOG, Record};
 use crate::budget::{self, Charge, Term};
 use crate::fabric::{Link, MAX_RECEIVES, Serial};
 use crate::message::Message;
-use crate::pool::{Heap, Span};
+use crate::pool::Heap;
 use crate::sys::{Time, cold_path};
 use crate::wire::Malformed;
-use crate::wire::control::{CallNumber, ControlCall, LinkId, OVERLAP_XID};
+use crate::wire::control::{CallNumber, ControlCall, LinkId};
 use crate::wire::rpc::Xid;
 use crate::wire::upgrade::Question;
 use callbacks::Callbacks;
 use std::collections::VecDeque;
 use std::io;
+use ticket::Listed;
 
 /// What a call that waits takes beside its bytes.
 const CALL_OVERHEAD: usize = 160;
-
-/// Names an open call of a link. It must be [answered](ServerSession::reply) or
-/// [declined](ServerSession::decline).
-pub struct Ticket {
-    link: LinkId,
-    number: CallNumber,
-    /// Most calls have neither.
-    chunks: Option<Box<Chunks>>,
-}
-
-struct Chunks {
-    /// The Reply chunk itself, where the fabric maps it: the reply can be encoded in place.
-    reply_place: Option<Box<Span>>,
-    /// If there is this, the call's message is only its start.
-    on_demand: Option<Box<OnDemand>>,
-}
-
-impl Ticket {
-    /// Whether it holds nothing that would have to be dropped.
-    #[inline(always)]
-    pub fn is_plain(&self) -> bool {
-        self.chunks.is_none()
-    }
-
-    pub fn reply_place(&self) -> Option<&Span> {
-        self.chunks.as_ref()?.reply_place.as_deref()
-    }
-
-    #[inline(always)]
-    pub fn take_on_demand(&mut self) -> Option<Box<OnDemand>> {
-        self.chunks.as_mut()?.on_demand.take()
-    }
-}
 
 pub struct Call {
     pub message: Message,
@@ -90,20 +62,6 @@ pub enum Action {
     Answered,
 }
 
-pub enum Polled {
-    Nothing,
-    Progress,
-    /// It is to be [started](ServerSession::start) or [kept](ServerSession::keep_ready).
-    Call(Call),
-}
-
-impl From<bool> for Polled {
-    #[inline(always)]
-    fn from(has_progressed: bool) -> Self {
-        if has_progressed { Self::Progress } else { Self::Nothing }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Status {
     Idle,
@@ -117,6 +75,8 @@ pub enum Status {
 /// What became of a reply to a link's call.
 pub enum Replied {
     Sent,
+    /// The same, but something is [short of memory](ServerSession::is_short_of_memory).
+    AwaitsMemory,
     /// The caller should poll the link until the reply [has left](ServerSession::has_left).
     Leaving(Leaving),
     /// It is to go by the stream.
@@ -453,68 +413,41 @@ impl ServerSession {
 
     /// Handles the link's next message and its finished Reads; false if they brought nothing.
     pub fn poll_link(&mut self, link: &mut LinkSlot) -> bool {
-        match self.poll_for_call(link, || true) {
-            Polled::Nothing => return false,
-            Polled::Progress => {}
-            Polled::Call(call) => self.keep_ready(call),
-        }
-        true
-    }
-
-    /// The same, again and again for as long as that finds nothing and it is not `time_to_stop`.
-    #[inline(always)]
-    pub fn poll_for_call(
-        &mut self,
-        link: &mut LinkSlot,
-        mut time_to_stop: impl FnMut() -> bool,
-    ) -> Polled {
         let (Some((responder, id)), Some(open)) = (&mut self.responder, link.as_deref_mut()) else {
-            return Polled::Nothing;
+            return false;
         };
-        let mut message = loop {
-            match open.receive() {
-                Ok(Some(send)) => break send,
-                Ok(None) if responder.is_quiet(open) && self.callbacks.is_none() => {}
-                other => return self.take_other(link, other).into(),
+        let mut received = open.receive();
+        if responder.takes_calls_at_once()
+            && let Ok(Some(send)) = &mut received
+            && let Some(xid) = responder.take_plain(open, send)
+        {
+            let call = PlainCall::new(*id, xid);
+            self.keep_ready(std::mem::take(send), call);
+            if self.callbacks.is_some() {
+                self.advance_callbacks(link);
             }
-            if time_to_stop() {
-                return Polled::Nothing;
-            }
-        };
-        let Some(number) = responder.take_plain(open, &mut message) else {
-            return self.take_other(link, Ok(Some(message))).into();
-        };
-        let ticket = Some(Ticket { link: *id, number, chunks: None });
-        let call = Call { message, ticket, noticed: Time::ZERO };
-        if self.callbacks.is_some() || call.message.xid() == Some(OVERLAP_XID) {
-            self.take_rare_call(link, call);
-            return Polled::Progress;
+            return true;
         }
-        Polled::Call(call)
-    }
-
-    #[inline(never)]
-    fn take_rare_call(&mut self, link: &mut LinkSlot, call: Call) {
-        self.keep_ready(call);
-        self.take_overlap_notice(link, self.ready.len() - 1);
-        if self.callbacks.is_some() {
-            self.advance_callbacks(link);
-        }
+        self.take_other(link, received)
     }
 
     /// A call that has been polled is to wait behind any others.
     #[inline(never)]
-    pub fn keep_ready(&mut self, call: Call) {
-        self.ready.push_back(call);
+    pub fn keep_ready(&mut self, message: Message, call: PlainCall) {
+        self.ready.push_back(Call {
+            message,
+            ticket: Some(Ticket::Plain(call)),
+            noticed: Time::ZERO,
+        });
     }
 
-    /// Whether a call that came now could start at once.
+    /// Whether another handler may run beside those that do.
     #[inline(always)]
-    pub fn can_start_new(&self) -> bool {
-        self.awaits_calls() && !self.is_blocked && (self.running == 0 || self.workers)
+    pub fn has_thread(&self) -> bool {
+        self.running == 0 || self.workers
     }
 
-    #[inline(never)]
+    #[cold]
     fn take_other(&mut self, link: &mut LinkSlot, received: io::Result<Option<Message>>) -> bool {
         self.take_all(link, received).unwrap_or_else(|error| self.link_failed(link, error))
     }
@@ -552,14 +485,17 @@ impl ServerSession {
         let polled = responder.take_all(
             open,
             received,
-            |Arrived { number, message, reply_place, missing }| {
+            |Arrived { call, number, message, reply_place, missing }| {
                 if ControlCall::is_overlap(message.head()) {
                     first_notice.get_or_insert(self.ready.len());
                 }
                 let on_demand = missing.map(|missing| self.on_demand.add(id, number, *missing));
-                let has_chunks = reply_place.is_some() || on_demand.is_some();
-                let chunks = has_chunks.then(|| Box::new(Chunks { reply_place, on_demand }));
-                let ticket = Some(Ticket { link: id, number, chunks });
+                let ticket = Some(match call {
+                    OpenCall::Plain(xid) => Ticket::Plain(PlainCall::new(id, xid)),
+                    call => {
+                        Ticket::Listed(Listed { link: id, call, reply_place, on_demand }.into())
+                    }
+                });
                 self.ready.push_back(Call { message, ticket, noticed: Time::ZERO });
             },
         );
@@ -595,25 +531,28 @@ impl ServerSession {
                 self.read_ahead.set(self.streamed * CALL_OVERHEAD + self.streamed_bytes);
             }
         }
-        self.start(link, call)
-    }
-
-    /// The same for a call that has just been polled, if it [can start](Self::can_start_new).
-    #[inline(always)]
-    pub fn start(&mut self, link: &mut LinkSlot, call: Call) -> Option<Call> {
         if call.message.len() > self.max_call {
-            cold_path();
             self.fail(link, &Malformed("a call is longer than the server's limit").into());
             return None;
         }
-        if self.told == Some(!self.takes_overlap()) {
+        if self.must_tell_of_workers() {
             self.tell_of_workers();
         }
-        (self.running, self.started) = (self.running + 1, self.started + 1);
+        self.count_start();
         if self.started == self.last_to_start {
             self.update_blocked();
         }
         Some(call)
+    }
+
+    #[inline(always)]
+    fn must_tell_of_workers(&self) -> bool {
+        self.told == Some(!self.takes_overlap())
+    }
+
+    #[inline(always)]
+    fn count_start(&mut self) {
+        (self.running, self.started) = (self.running + 1, self.started + 1);
     }
 
     /// A handler has returned.
@@ -640,37 +579,46 @@ impl ServerSession {
 
     /// The memory of a call's link, if that lives.
     pub fn staging(&self, ticket: &Ticket) -> Option<Staging> {
-        let (responder, _) = self.responder.as_ref().filter(|(_, id)| *id == ticket.link)?;
+        let (responder, _) = self.responder.as_ref().filter(|(_, id)| *id == ticket.link())?;
         Some(responder.staging())
     }
 
     #[inline(always)]
-    pub fn reply(&mut self, link: &mut LinkSlot, ticket: &Ticket, message: Message) -> Replied {
-        let left = match self.responder_of(link, ticket.link) {
-            Some((responder, link)) => responder.reply_plain(link, ticket.number, message),
-            None => Some(message),
-        };
-        left.map_or(Replied::Sent, |message| self.reply_with_chunks(link, ticket, message))
+    pub fn reply(&mut self, link: &mut LinkSlot, ticket: &Ticket, mut message: Message) -> Replied {
+        if let &Ticket::Plain(call) = ticket
+            && let Some((responder, link)) = self.responder_of(link, call.link())
+        {
+            message = match responder.reply_plain(link, call.xid(), message) {
+                Ok(true) if !responder.has_arrivals() => return Replied::Sent,
+                Ok(_) if responder.is_short_of_memory(link) => return Replied::AwaitsMemory,
+                Ok(_) => return Replied::Sent,
+                Err(message) => message,
+            };
+        }
+        self.reply_with_chunks(link, ticket, message)
     }
 
-    #[inline(never)]
+    #[cold]
     fn reply_with_chunks(
         &mut self,
         link: &mut LinkSlot,
         ticket: &Ticket,
         message: Message,
     ) -> Replied {
-        let delivery = match self.responder_of(link, ticket.link) {
-            Some((responder, link)) => responder.reply(link, ticket.number, message),
+        let delivery = match self.responder_of(link, ticket.link()) {
+            Some((responder, link)) => responder.reply(link, ticket.call(), message),
             None => Delivery::Returned(message),
         };
         match delivery {
+            Delivery::Sent if self.is_short_of_memory(link) => Replied::AwaitsMemory,
             Delivery::Sent => Replied::Sent,
-            Delivery::Borrowing(serial) => Replied::Leaving(Leaving::Borrowed(ticket.link, serial)),
-            Delivery::Backlogged(serial) => {
-                Replied::Leaving(Leaving::Backlogged(ticket.link, serial))
+            Delivery::Borrowing(serial) => {
+                Replied::Leaving(Leaving::Borrowed(ticket.link(), serial))
             }
-            Delivery::Held(xid) => Replied::Leaving(Leaving::Outgrown(ticket.link, xid)),
+            Delivery::Backlogged(serial) => {
+                Replied::Leaving(Leaving::Backlogged(ticket.link(), serial))
+            }
+            Delivery::Held(xid) => Replied::Leaving(Leaving::Outgrown(ticket.link(), xid)),
             Delivery::Returned(message) if self.backlog.is_some() => Replied::Diverted(message),
             Delivery::Returned(_) => Replied::Lost,
         }
@@ -718,8 +666,8 @@ impl ServerSession {
 
     /// No reply will take the link.
     pub fn decline(&mut self, link: &mut LinkSlot, ticket: &Ticket) {
-        if let Some((responder, link)) = self.responder_of(link, ticket.link) {
-            responder.decline(link, ticket.number);
+        if let Some((responder, link)) = self.responder_of(link, ticket.link()) {
+            responder.decline(link, ticket.call());
         }
     }
 

@@ -11,7 +11,9 @@ use crate::abi::RPC_TIMEDOUT;
 use crate::abi::error::RpcError;
 use crate::message::Message;
 use crate::pool::Span;
-use crate::proto::client::{CANCEL_PATIENCE, Call, Expect, Location, Permit, QueueLimit};
+use crate::proto::client::{
+    CANCEL_PATIENCE, Call, Exchanged, Expect, Location, Permit, QueueLimit,
+};
 use crate::proto::{Pace, Record};
 use crate::sys::Time;
 use crate::wire::rpc::{CallHeader, Xid};
@@ -317,8 +319,16 @@ impl World {
             self.client_event(|session, link| session.finish_streamed(link));
         } else {
             let goes_first = self.calls[index].plan.notification.is_some();
+            let is_steady = !call.is_one_way()
+                && !call.asynchronous
+                && self.client.session.is_steady(&mut self.client.link);
+            self.reached.note_if(is_steady, Path::SteadyCall);
             self.client_event(|session, link| {
-                let slot = session.submit(link, call, message).unwrap();
+                if is_steady {
+                    let exchanged = session.exchange(link, &call, message, || true);
+                    return assert!(!matches!(exchanged, Exchanged::Reply(_)), "no server has run");
+                }
+                let slot = session.submit(link, &call, message).unwrap();
                 if goes_first {
                     session.put_first(link, slot);
                 }

@@ -15,6 +15,8 @@ paths! {
     Upgraded UpgradedByName UpgradedAgain NamedTransportLacking QueuedForLink QueuedForLinkInVain
     OfferRefused ConnectNotBegun ConnectFailed ConnectTimedOut AttachFailed
 
+    SteadyCall SteadyPoll
+
     FenceRaised StreamBesideLink HeldOnStream OneWayOnLink BatchedOnLink Streamed
 
     WaitedForTurn OverlapByWorkers OverlapByRequest StockRefusal VersionRefusal

@@ -224,11 +224,17 @@ impl World {
             None => (Message::copy_of(&bytes).unwrap(), Vec::new()),
         };
         content::note_item(&mut message);
-        let replied = self.server_event(|session, link| session.reply(link, &ticket, message));
-        let is_written = matches!(replied, Replied::Sent | Replied::Leaving(_));
+        let replied = self.server_event(|session, link| {
+            let was_steady = session.is_steady();
+            let replied = session.reply(link, &ticket, message);
+            let stays_steady = was_steady && matches!(replied, Replied::Sent);
+            assert!(!stays_steady || session.is_steady(), "reply {index} needs attention");
+            replied
+        });
+        let is_written = !matches!(replied, Replied::Diverted(_) | Replied::Lost);
         self.calls[index].must_be_placed = is_written && self.fits_destination(index);
         match replied {
-            Replied::Sent => {}
+            Replied::Sent | Replied::AwaitsMemory => {}
             Replied::Leaving(Leaving::Outgrown(..)) if self.server.session.is_slow_to_fetch => {}
             Replied::Leaving(reply @ Leaving::Outgrown(..)) => {
                 self.reached.note(Path::ReplyOutgrown);

@@ -9,7 +9,7 @@ use super::wire::{CLIENT, LinkOnWire, SERVER, Wire};
 use super::world::World;
 use crate::config::Transport;
 use crate::message::Message;
-use crate::proto::server::{Action, ServerSession, Status};
+use crate::proto::server::{Action, Polled, ServerSession, Status};
 use crate::proto::{LinkSlot, MAX_BACKLOG, Pace, Record};
 use crate::wire::control::{self, ControlCall, LinkId, Notice, Token};
 use crate::wire::rpc::{self, Xid};
@@ -56,6 +56,18 @@ impl Server {
         self.session.workers ^= true;
         self.modes = [true; 2];
     }
+}
+
+/// A call is kept, since its handler is a step of its own.
+fn poll_steadily(session: &mut ServerSession, link: &mut LinkSlot) -> bool {
+    let polled = session.poll_for_call(link, || true);
+    assert!(matches!(polled, Polled::Other(_)) || session.is_steady(), "it is steady no longer");
+    match polled {
+        Polled::Nothing => return false,
+        Polled::Call(message, call) => session.keep_ready(message, call),
+        Polled::Other(moved) => return moved,
+    }
+    true
 }
 
 impl World {
@@ -210,7 +222,12 @@ impl World {
         let woken = polls && wire.as_ref().is_some_and(|wire| wire.lock().ends[SERVER].wakes());
         if woken {
             let (before, ready) = (session.client_overlaps(), session.ready().len());
-            let found = self.server_event(|session, link| session.poll_link(link));
+            let is_steady = session.is_steady();
+            self.reached.note_if(is_steady, Path::SteadyPoll);
+            let found = self.server_event(|session, link| match is_steady {
+                true => poll_steadily(session, link),
+                false => session.poll_link(link),
+            });
             // A thread that polls for a callback's reply wakes the reactor only if this is true.
             assert!(
                 found || self.server.session.ready().len() == ready,

@@ -14,7 +14,7 @@ use crate::config::{Transport, config};
 use crate::message::{Encoder, Message};
 use crate::pool;
 use crate::proto::Ends;
-use crate::proto::client::{Call, ClientSession, Expect, HandleId, Outcome, SlotIndex};
+use crate::proto::client::{Call, ClientSession, Exchanged, Expect, HandleId, Outcome, SlotIndex};
 use crate::runtime::spin;
 use crate::runtime::stream::{Outbox, STALL};
 use crate::stats;
@@ -238,7 +238,7 @@ impl Channel for SharedConnection {
     }
 
     fn start(&self, call: &Call, encode: Encode, marking: Option<Turn>) -> Result<(), RpcError> {
-        self.call(*call, false, encode, marking, || ()).map(drop).map_err(|error| *error)
+        self.send(call, encode, marking, &|| ()).map_err(|error| *error)
     }
 
     #[inline]
@@ -274,19 +274,60 @@ impl SharedConnection {
         turns.try_take().or_else(|| if self.is_in_notification() { None } else { turns.take() })
     }
 
-    /// Encodes and sends a call. If it `waits` and the call expects a reply, returns the outcome.
-    /// Otherwise the message is empty. `want_marks` is told if later calls are to ask for [marks](Marking).
+    /// Makes a call that expects a reply, and waits for its outcome. `want_marks` is told if later calls
+    /// are to ask for [marks](Marking).
     #[inline(always)]
     pub fn call(
         &self,
-        call: Call,
-        waits: bool,
+        call: &Call,
+        encode: impl FnMut(*mut Xdr) -> bool,
+        want_marks: &dyn Fn(),
+    ) -> Outcome {
+        match self.encode(call, encode)? {
+            Some((message, is_prepared)) => {
+                self.connection.exchange(call, message, is_prepared, want_marks)
+            }
+            None => self.calls().finish(call.header.xid),
+        }
+    }
+
+    /// The same for any call, without the wait for a reply.
+    #[inline(always)]
+    pub fn send(
+        &self,
+        call: &Call,
         encode: impl FnMut(*mut Xdr) -> bool,
         marking: Option<Turn>,
-        want_marks: impl FnOnce(),
-    ) -> Outcome {
-        let (connection, waits) = (&*self.connection, waits && !call.is_one_way());
-        let destination = if call.places { Some(destination::take()) } else { None };
+        want_marks: &dyn Fn(),
+    ) -> Result<(), Box<RpcError>> {
+        let connection = &*self.connection;
+        let mut shared = match self.encode(call, encode)? {
+            Some((message, is_prepared)) => {
+                let mut shared = connection.waiters.lock_now();
+                let submitted =
+                    connection.submit(&mut shared, call, message, is_prepared, want_marks);
+                connection.waiters.started(&mut shared, call);
+                submitted?;
+                shared
+            }
+            None => connection.waiters.lock_now(),
+        };
+        if call.is_one_way() {
+            drop(marking);
+            connection.await_departure(&mut shared, call.expect)?;
+        }
+        Ok(())
+    }
+
+    /// A call's message, unless that has left by the stream meanwhile, and whether the connection has been
+    /// prepared for it.
+    #[inline(always)]
+    fn encode(
+        &self,
+        call: &Call,
+        encode: impl FnMut(*mut Xdr) -> bool,
+    ) -> Result<Option<(Message, bool)>, Box<RpcError>> {
+        let destination = call.places.then(destination::take);
         let mut long = LongCall::new(self, call);
         let encoded = Encoder::run(&long, config().max_message, encode);
         let is_prepared = long.is_begun();
@@ -294,58 +335,132 @@ impl SharedConnection {
             Ok(message) if !is_prepared => message,
             encoded => match long.finish(encoded)? {
                 Some(whole) => whole,
-                None if waits => return self.calls().finish(call.header.xid),
-                None if call.is_one_way() => {
-                    drop(marking);
-                    connection.await_departure(&mut connection.waiters.lock_now(), call.expect)?;
-                    return Ok(Message::default());
-                }
-                None => return Ok(Message::default()),
+                None => return Ok(None),
             },
         };
         // It has nothing left to drop.
         std::mem::forget(long);
-        if let Some(destination) = destination
-            && !call.is_one_way()
-        {
+        if let Some(destination) = destination.filter(|_| !call.is_one_way()) {
             message.set_destination(destination);
         }
         spin::note_message(message.len());
-        let shared = &mut connection.waiters.lock_now();
+        Ok(Some((message, is_prepared)))
+    }
+}
+
+impl Connection {
+    /// Sends a call, and waits for its outcome.
+    #[inline(never)]
+    fn exchange(
+        &self,
+        call: &Call,
+        message: Message,
+        is_prepared: bool,
+        want_marks: &dyn Fn(),
+    ) -> Outcome {
+        let (mut shared, is_steady) = self.waiters.lock_now_and_tell();
+        if !is_steady || shared.source.is_upkeep_due() {
+            return self.exchange_with_care(shared, call, message, is_prepared, want_marks);
+        }
+        let (open, is_wanted) = shared.with_is_wanted();
+        let mut polls = open.spinner.burst();
+        match open
+            .source
+            .exchange(call, message, move || spin::time_to_stop(&mut polls, &is_wanted))
+        {
+            Exchanged::Reply(reply) => {
+                open.spinner.note_quick_wait();
+                shared.unlock_as(true);
+                spin::note_message(reply.len());
+                Ok(reply)
+            }
+            Exchanged::Progress(slot) => self.go_on_waiting(shared, slot, true),
+            Exchanged::Nothing(slot) => self.go_on_waiting(shared, slot, false),
+        }
+    }
+
+    /// The same where something may need attention.
+    #[inline(never)]
+    fn exchange_with_care(
+        &self,
+        mut shared: Guard<Transports>,
+        call: &Call,
+        message: Message,
+        is_prepared: bool,
+        want_marks: &dyn Fn(),
+    ) -> Outcome {
+        match self.submit(&mut shared, call, message, is_prepared, want_marks) {
+            Ok(slot) => self.await_outcome(shared, slot, true),
+            Err(error) => {
+                self.waiters.publish(&mut shared);
+                Err(error)
+            }
+        }
+    }
+
+    #[cold]
+    fn go_on_waiting(
+        &self,
+        mut shared: Guard<Transports>,
+        slot: SlotIndex,
+        has_progressed: bool,
+    ) -> Outcome {
+        shared.source.event(|_, _| ());
+        if has_progressed {
+            shared.spinner.note_quick_wait();
+        }
+        self.await_outcome(shared, slot, has_progressed)
+    }
+
+    #[inline(always)]
+    fn await_outcome(
+        &self,
+        mut shared: Guard<Transports>,
+        slot: SlotIndex,
+        with_burst: bool,
+    ) -> Outcome {
+        let outcome = match with_burst {
+            true => self.waiters.await_slot(&mut shared, slot),
+            false => self.waiters.await_slot_after_burst(&mut shared, slot),
+        };
+        let Transports { session, link, .. } = &mut shared.source;
+        let is_steady = session.is_steady(link) && shared.is_unshared();
+        shared.unlock_as(is_steady);
+        outcome
+    }
+
+    #[inline(always)]
+    fn submit(
+        &self,
+        shared: &mut Guard<Transports>,
+        call: &Call,
+        message: Message,
+        is_prepared: bool,
+        want_marks: &dyn Fn(),
+    ) -> Result<SlotIndex, Box<RpcError>> {
         if shared.source.is_upkeep_due() {
-            connection.keep_up(shared);
+            self.keep_up(shared);
         }
         // A link that an asynchronous call is to wait for may have been refused during its encoding.
         if shared.source.link.is_none()
             && (!is_prepared || call.asynchronous && config().transport.is_some())
         {
-            connection.prepare(shared, &{ call })?;
+            self.prepare(shared, call)?;
             if shared.source.session.overlap.is_marking() {
                 want_marks();
             }
         }
-        shared.source.count(&call);
+        shared.source.count(call);
         let submitted = shared.source.event(
             #[inline(always)]
             |session, link| session.submit(link, call, message),
         );
         if shared.source.session.has_queued() {
-            Connection::attend_to_queue(shared, submitted.as_ref().ok().copied());
+            Self::attend_to_queue(shared, submitted.as_ref().ok().copied());
         }
-        if waits && let Ok(slot) = submitted {
-            return connection.waiters.await_slot(shared, slot);
-        }
-        connection.waiters.started(shared, &call);
-        submitted?;
-        if call.is_one_way() {
-            drop(marking);
-            connection.await_departure(shared, call.expect)?;
-        }
-        Ok(Message::default())
+        submitted
     }
-}
 
-impl Connection {
     /// The call in `slot` may have been queued.
     #[cold]
     fn attend_to_queue(shared: &mut Guard<Transports>, slot: Option<SlotIndex>) {

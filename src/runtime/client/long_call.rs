@@ -15,7 +15,7 @@ use std::cell::{Cell, OnceCell};
 
 pub struct LongCall<'a> {
     shared: &'a SharedConnection,
-    call: Call,
+    call: &'a Call,
     /// A short call never makes it.
     way: OnceCell<Box<Way<'a>>>,
 }
@@ -30,7 +30,7 @@ struct Way<'a> {
 
 impl<'a> LongCall<'a> {
     #[inline(always)]
-    pub fn new(shared: &'a SharedConnection, call: Call) -> Self {
+    pub fn new(shared: &'a SharedConnection, call: &'a Call) -> Self {
         Self { shared, call, way: OnceCell::new() }
     }
 
@@ -44,7 +44,7 @@ impl<'a> LongCall<'a> {
         self.way.get_or_init(|| {
             let connection = &*self.shared.connection;
             let mut shared = connection.waiters.lock_now();
-            let prepared = connection.prepare(&mut shared, &self.call);
+            let prepared = connection.prepare(&mut shared, self.call);
             let mut record = connection.outbox.as_deref().map(Outbox::record);
             if let Some(record) = &mut record {
                 record.is_patient = self.call.is_patient();
@@ -75,9 +75,9 @@ impl<'a> LongCall<'a> {
         }
         let mut shared = self.shared.connection.waiters.lock_now();
         shared.source.event(|session, link| session.prepare_to_stream(link));
-        if shared.source.session.may_stream(&self.call) && record.open() {
+        if shared.source.session.may_stream(self.call) && record.open() {
             is_streamed.set(true);
-            shared.source.session.submit_streamed(&self.call);
+            shared.source.session.submit_streamed(self.call);
         }
         is_streamed.get()
     }
@@ -91,7 +91,7 @@ impl<'a> LongCall<'a> {
         let rest = rest.map_err(|cause| Box::new(unencodable(cause)));
         let Some(way) = self.way.take() else { return rest.map(Some) };
         let Way { staging, record, is_streamed } = *way;
-        let (connection, call) = (&*self.shared.connection, &self.call);
+        let (connection, call) = (&*self.shared.connection, self.call);
         let Some(record) = record.filter(|_| is_streamed.get()) else {
             let whole = staging.and(rest)?;
             if connection.outbox.is_none() && whole.len() > pool::LARGEST_CHUNK {

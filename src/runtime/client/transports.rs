@@ -13,8 +13,9 @@ use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
 use crate::config::{Polling, Transport, config};
 use crate::direct::Protection;
 use crate::fabric::verbs;
+use crate::message::Message;
 use crate::proto::client::{
-    Action, Call, ClientSession, Outcome, Overlap, PendingCalls, SlotIndex,
+    Action, Call, ClientSession, Exchanged, Outcome, Overlap, PendingCalls, SlotIndex,
 };
 use crate::proto::rpcrdma::Terms;
 use crate::proto::slots::{Slot, State};
@@ -189,7 +190,23 @@ impl Transports {
 
     #[inline(always)]
     pub fn count(&mut self, call: &Call) {
-        self.row.start((!call.is_one_way()).then_some(call.header.xid.0));
+        self.row.start(|| (!call.is_one_way()).then_some(call.header.xid.0));
+    }
+
+    /// See [`ClientSession::exchange`]. After anything but a reply, an [`event`](Self::event) must follow.
+    #[inline(always)]
+    pub fn exchange(
+        &mut self,
+        call: &Call,
+        message: Message,
+        time_to_stop: impl FnMut() -> bool,
+    ) -> Exchanged {
+        self.count(call);
+        let exchanged = self.session.exchange(&mut self.link, call, message, time_to_stop);
+        if let Exchanged::Reply(_) = exchanged {
+            self.row.finish(call.header.xid.0, true);
+        }
+        exchanged
     }
 
     #[inline(never)]

@@ -131,7 +131,7 @@ pub struct Shared<S> {
     pub source: S,
     has_leader: bool,
     followers: BTreeMap<Awaited, Arc<Event>>,
-    spinner: Spinner,
+    pub spinner: Spinner,
     event_fd: Option<Box<EventFd>>,
     completions: Option<Box<Completions>>,
 }
@@ -179,9 +179,15 @@ impl<S: Source> Waiters<S> {
     /// Locks, for an event that needs the time.
     #[inline(always)]
     pub fn lock_now(&self) -> Guard<'_, S> {
-        let (now, mut shared) = (Time::now(), self.lock());
+        self.lock_now_and_tell().0
+    }
+
+    /// See [`ProcessMutex::lock_and_tell`].
+    #[inline(always)]
+    pub fn lock_now_and_tell(&self) -> (Guard<'_, S>, bool) {
+        let (now, (mut shared, is_steady)) = (Time::now(), self.shared.lock_and_tell());
         shared.set_time(now);
-        shared
+        (shared, is_steady)
     }
 
     /// Must follow the start of each call.
@@ -348,30 +354,29 @@ impl<S: Source> Waiters<S> {
     /// another thread wants it, so that a call takes it once.
     #[inline(always)]
     pub fn await_slot(&self, shared: &mut Guard<S>, slot: SlotIndex) -> Outcome {
-        let is_unanswered =
-            |shared: &mut Shared<S>| shared.source.calls().slots[slot].location().is_some();
-        let mut polls = if shared.spinner.is_eager() { spin::BURST } else { 1 };
-        if shared.has_leader || !shared.source.awaits_only_link() {
-            polls = 0;
-        }
-        while is_unanswered(shared) {
-            loop {
-                if polls == 0 {
-                    let xid = shared.source.calls().slots[slot].xid();
-                    return self.await_xid(shared, xid);
-                }
-                polls -= 1;
-                if shared.source.poll_only_link() {
-                    shared.spinner.note_quick_wait();
+        let (open, is_wanted) = shared.with_is_wanted();
+        if !open.has_leader && open.source.awaits_only_link() {
+            let mut polls = open.spinner.burst();
+            while polls > 0 && open.source.calls().slots[slot].location().is_some() {
+                if open.source.poll_only_link() {
+                    open.spinner.note_quick_wait();
+                    polls -= 1;
+                } else if spin::time_to_stop(&mut polls, &is_wanted) {
                     break;
-                } else if shared.is_wanted() {
-                    polls = 0;
-                } else if polls > 0 {
-                    std::hint::spin_loop();
                 }
             }
         }
-        self.collect_slot(shared, slot)
+        drop(is_wanted);
+        self.await_slot_after_burst(shared, slot)
+    }
+
+    #[inline(always)]
+    pub fn await_slot_after_burst(&self, shared: &mut Guard<S>, slot: SlotIndex) -> Outcome {
+        let call = &shared.source.calls().slots[slot];
+        match (call.location(), call.xid()) {
+            (Some(_), xid) => self.await_xid(shared, xid),
+            (None, _) => self.collect_slot(shared, slot),
+        }
     }
 
     #[inline(never)]
@@ -494,6 +499,15 @@ impl<S: Source> Calls for Waiters<S> {
 impl<S: Source> Shared<S> {
     pub fn has_leader(&self) -> bool {
         self.has_leader
+    }
+
+    /// Whether no other thread, and no event loop, needs to hear of a call.
+    #[inline]
+    pub fn is_unshared(&self) -> bool {
+        !self.has_leader
+            && self.followers.is_empty()
+            && self.event_fd.is_none()
+            && self.completions.is_none()
     }
 
     #[inline]

@@ -51,10 +51,11 @@ impl Activity {
     }
 
     /// For the worker. If its reactor was lent, runs `reclaim` once nobody else drives it.
-    #[inline]
+    #[inline(always)]
     pub fn leave_handler(&self, entered: HandlerState, reclaim: impl FnOnce()) {
         let left = entered.0 - IN_HANDLER;
         if self.word.compare_exchange(entered.0, left, SeqCst, SeqCst).is_err() {
+            crate::sys::cold_path();
             // Under the lock, or the standby would spin on a reactor that it may not drive.
             let _loan = self.loan.lock();
             self.word.store(left, SeqCst);

@@ -4,9 +4,7 @@ use super::admission::Admission;
 use super::cache::{Cache, Run, Seen};
 use super::datagram_clients::Clients;
 use super::request::{Reply, Route, Unsent};
-use super::{
-    Concurrency, Description, Dispatcher, Endpoint, Incoming, NewService, Next, Request, Source,
-};
+use super::{Concurrency, Description, Dispatcher, Endpoint, Incoming, NewService, Next, Source};
 use crate::message::{Encoder, HeapOnly, Message};
 use crate::pool::Heap;
 use crate::sys::socket::{Borrowed, address_bytes};
@@ -181,15 +179,7 @@ impl Source for DatagramSocket {
                 endpoint.notify();
             }
         }
-        let request =
-            Request::new(endpoint, message.xid().unwrap_or_default(), Route::Datagram(sender));
-        Next::Call(Incoming {
-            message,
-            request,
-            concurrency,
-            more: super::More::Likely,
-            noticed: super::reactor::round(),
-        })
+        Next::Call(Incoming::new(message, Route::Datagram(sender), concurrency))
     }
 
     fn arm(&self, _: &Arc<Endpoint>) -> bool {

@@ -1,5 +1,6 @@
 //! A transport, and where its descriptors are watched.
 
+use super::any_source::AnySource;
 use super::reactor::Reactor;
 use super::{
     DatagramSocket, Description, Listing, NewService, Service, Source, endpoints, workers,
@@ -17,9 +18,6 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 const UNREGISTERED: usize = usize::MAX;
-
-/// Whether the program has said that it takes overlapping calls, even with no workers.
-pub static OVERLAP_CONSENT: AtomicBool = AtomicBool::new(false);
 
 #[derive(Default)]
 struct Placement {
@@ -56,7 +54,7 @@ impl Placement {
 #[repr(align(128))]
 pub struct Endpoint {
     pub fd: RawFd,
-    pub source: Box<dyn Source>,
+    pub source: AnySource,
     pub service: Box<dyn Service>,
     /// It has had work since its reactor last asked.
     pub(super) active: AtomicBool,
@@ -78,7 +76,7 @@ impl Endpoint {
     pub fn new(description: &Description, source: impl Source, service: NewService) -> Arc<Self> {
         let endpoint = Arc::new(Self {
             fd: description.fd,
-            source: Box::new(source),
+            source: AnySource::new(source),
             service: service(description),
             active: false.into(),
             registered: UNREGISTERED.into(),
@@ -98,6 +96,7 @@ impl Endpoint {
         self.registered.load(Acquire) == endpoints::exits()
     }
 
+    #[inline]
     pub fn is_closed(&self) -> bool {
         self.closed.load(Relaxed)
     }
@@ -151,7 +150,7 @@ impl Endpoint {
 
     /// Whether its clients are told that their calls may overlap.
     pub(super) fn takes_overlap(&self) -> bool {
-        self.has_workers() || OVERLAP_CONSENT.load(Relaxed)
+        self.has_workers() || super::mode::consents_to_overlap()
     }
 
     /// Has it served, in place of whatever had its descriptor.

@@ -67,7 +67,7 @@ impl Role for Program {
     }
 
     #[inline(always)]
-    fn run(&mut self, endpoint: &Arc<Endpoint>, call: Incoming) {
+    fn run(&mut self, endpoint: &Arc<Endpoint>, call: &mut Incoming) {
         // Another thread must poll the links meanwhile.
         if self.running.is_some_and(|threads| threads.load(Relaxed) > 1) {
             wake();

@@ -24,13 +24,20 @@ pub struct Key(u32);
 #[inline(always)]
 pub fn key(call: &Message) -> Key {
     #[cold]
-    fn gather(call: &Message) -> [u8; 12] {
+    fn gather(call: &Message) -> Key {
         let mut words = [0; 12];
         call.copy_into(12, &mut words);
-        words
+        hash(&words)
     }
-    let words = call.in_one_piece().and_then(|bytes| bytes.get(12..)?.first_chunk().copied());
-    let [service @ .., a, b, c, d] = words.unwrap_or_else(|| gather(call));
+    call.plain().and_then(|bytes| bytes.get(12..)?.first_chunk()).map_or_else(
+        || gather(call),
+        #[inline(always)]
+        |words| hash(words),
+    )
+}
+
+#[inline(always)]
+fn hash(&[service @ .., a, b, c, d]: &[u8; 12]) -> Key {
     let number = u64::from(u32::from_be_bytes([a, b, c, d]));
     let hash = (u64::from_be_bytes(service) ^ number << 16 ^ 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     Key((hash >> 32) as u32 & !BEST)

@@ -2,12 +2,11 @@
 
 use super::admission::Admission;
 use super::request::{Reply, Route, Unsent};
-use super::{Concurrency, Dispatcher, Endpoint, Incoming, Next, Request, Source};
+use super::{Concurrency, Dispatcher, Endpoint, Incoming, Next, Source};
 use crate::message::{Encoder, HeapOnly, Message};
 use crate::sys::model;
 use crate::sys::sync::Mutex;
 use crate::sys::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use crate::wire::rpc::Xid;
 use rustix::event::epoll::EventFlags;
 use rustix::event::{EventfdFlags, eventfd};
 use std::any::Any;
@@ -23,15 +22,8 @@ pub fn message(number: u32) -> Message {
     Message::copy_of(words.map(u32::to_be_bytes).as_flattened()).unwrap()
 }
 
-pub fn incoming(endpoint: &Arc<Endpoint>, number: u32, concurrency: Concurrency) -> Incoming {
-    let request = Request::new(endpoint, Xid(number), Route::Stream);
-    Incoming {
-        message: message(number),
-        request,
-        concurrency,
-        more: super::More::Likely,
-        noticed: crate::sys::Time::now(),
-    }
+pub fn incoming(number: u32, concurrency: Concurrency) -> Incoming {
+    Incoming::new(message(number), Route::Stream, concurrency)
 }
 
 #[derive(Default)]
@@ -100,7 +92,7 @@ impl Source for Mock {
                 endpoint.start_polling()
             }
         }
-        Next::Call(incoming(endpoint, number, Concurrency::Running))
+        Next::Call(incoming(number, Concurrency::Running))
     }
 
     fn arm(&self, _: &Arc<Endpoint>) -> bool {

@@ -7,6 +7,7 @@
 mod acceptor;
 mod activity;
 mod admission;
+mod any_source;
 #[cfg(test)]
 mod bad_links;
 mod cache;
@@ -24,6 +25,7 @@ mod listener;
 mod load;
 #[cfg(test)]
 pub mod mock;
+pub mod mode;
 pub mod plain_calls;
 mod ports;
 pub mod raw;
@@ -42,14 +44,14 @@ pub mod workers;
 pub use admission::Dispatcher;
 pub use connection::{Peer, is_one as is_connection, open_connection, tls_session};
 pub use datagram::{DatagramSocket, open_datagram};
-pub use endpoint::{Endpoint, OVERLAP_CONSENT};
+pub use endpoint::Endpoint;
 pub use listener::{Listener, MAX_RECORD, open_listener};
-pub use request::{Request, Unsent};
+pub use request::{Request, Route, Unsent};
 
 use crate::message::Message;
 use crate::sys::Time;
 use crate::tls::Policy;
-use request::{Reply, Route};
+use request::Reply;
 use rustix::event::epoll::EventFlags;
 use socket2::SockAddr;
 use std::any::Any;
@@ -57,14 +59,30 @@ use std::ffi::CStr;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
 
-/// A call whose handler is about to run. [`Source::finish`] must follow.
+/// A call whose handler is about to run. Its route must become a [`Request`], and [`Source::finish`] must
+/// follow.
 pub struct Incoming {
     pub message: Message,
-    pub request: Request,
+    pub route: Route,
     pub concurrency: Concurrency,
     pub more: More,
-    /// When the [round](reactor::round) began that found it.
-    pub noticed: Time,
+    /// When the [round](reactor::round) began that found it. Zero for the present one.
+    noticed: Time,
+}
+
+impl Incoming {
+    fn new(message: Message, route: Route, concurrency: Concurrency) -> Self {
+        Self { message, route, concurrency, more: More::Likely, noticed: Time::ZERO }
+    }
+
+    /// One that no reactor has found.
+    fn direct(message: Message) -> Self {
+        Self { noticed: Time::now(), ..Self::new(message, Route::Stream, Concurrency::Running) }
+    }
+
+    pub fn noticed(&self) -> Time {
+        if self.noticed == Time::ZERO { reactor::round() } else { self.noticed }
+    }
 }
 
 /// Whether another call of its endpoint is likely to be there when a call's handler returns.
@@ -75,6 +93,13 @@ pub enum More {
     /// It is worth asking only if the endpoint is not being polled.
     Unlikely,
     Likely,
+}
+
+impl More {
+    #[inline(always)]
+    fn is_last(self, is_polled: bool) -> bool {
+        self == Self::No || self == Self::Unlikely && is_polled
+    }
 }
 
 /// What other calls of its endpoint a call must be kept apart from.
@@ -226,8 +251,10 @@ pub trait Service: Any + Send + Sync {
         Box::new(())
     }
 
-    /// Runs a call's handler, and then [finishes](Source::finish) it.
-    fn run(&self, endpoint: &Arc<Endpoint>, _call: Incoming) {
+    /// Takes a call's message and route, runs its handler, and then [finishes](Source::finish) it.
+    fn run(&self, endpoint: &Arc<Endpoint>, call: &mut Incoming) {
+        endpoint.source.decline(endpoint, std::mem::take(&mut call.route));
+        call.message = Message::default();
         endpoint.source.finish(endpoint);
     }
 

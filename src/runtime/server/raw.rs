@@ -1,7 +1,7 @@
 //! The transport whose calls come from the same process.
 
-use super::request::{Reply, Route, Unsent};
-use super::{Concurrency, Description, Endpoint, Incoming, NewService, Request, Source};
+use super::request::{Reply, Unsent};
+use super::{Description, Endpoint, Incoming, NewService, Source};
 use crate::config::config;
 use crate::message::{Encoder, HeapOnly, Message};
 use once_cell::sync::OnceCell;
@@ -38,18 +38,9 @@ pub fn open(service: NewService) -> &'static Arc<Endpoint> {
 /// Runs a call on this thread, and returns its reply.
 pub fn serve(message: Message) -> Option<Message> {
     let endpoint = ENDPOINT.get()?;
-    let request = Request::new(endpoint, message.xid()?, Route::Stream);
+    message.xid()?;
     // It would be the late reply to an earlier call.
     REPLY.take();
-    endpoint.service.run(
-        endpoint,
-        Incoming {
-            message,
-            request,
-            concurrency: Concurrency::Running,
-            more: super::More::Likely,
-            noticed: crate::sys::Time::now(),
-        },
-    );
+    endpoint.service.run(endpoint, &mut Incoming::direct(message));
     REPLY.take()
 }

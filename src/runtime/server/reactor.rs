@@ -1,6 +1,6 @@
 //! A set of endpoints that one thread serves, and the loop that it does so in.
 
-use super::{Dispatcher, Endpoint, Incoming, Listing, More, Next, Service};
+use super::{Dispatcher, Endpoint, Incoming, Listing, Next, Service};
 use crate::config::{Polling, config};
 use crate::fabric::poller::{Poller, Ready, Snapshot};
 use crate::runtime::spin::{BURST, PollStatus, Spinner};
@@ -205,7 +205,7 @@ pub trait Role {
 
     fn dispatcher(&self) -> Dispatcher;
 
-    fn run(&mut self, endpoint: &Arc<Endpoint>, call: Incoming);
+    fn run(&mut self, endpoint: &Arc<Endpoint>, call: &mut Incoming);
 
     /// Sees that other threads run `calls` more of the endpoint's; false if there are none to.
     fn hand_off(&mut self, endpoint: &Arc<Endpoint>, calls: usize) -> bool;
@@ -280,14 +280,49 @@ pub fn serve<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>) -> Served {
 /// for the first call.
 #[inline(always)]
 fn take_turn<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>, polls: Option<u32>) -> Served {
+    let mut next = ask(endpoint, role.dispatcher(), polls.unwrap_or(1));
+    match &mut next {
+        Next::Call(call) if call.more.is_last(polls.is_some()) => {
+            role.run(endpoint, call);
+            // All that it held has been taken.
+            std::mem::forget(next);
+            Served::Idle(PollStatus::Done)
+        }
+        Next::Member { more: false, .. } => {
+            let Next::Member { member, .. } = next else {
+                unreachable!("it has just been matched")
+            };
+            Served::Over(serve_member(role, &member).found().max(PollStatus::Progress))
+        }
+        Next::Idle => Served::Idle(PollStatus::Nothing),
+        _ => go_on_with_turn(role, endpoint, polls.is_some(), &mut next),
+    }
+}
+
+#[inline(always)]
+fn ask(endpoint: &Arc<Endpoint>, dispatcher: Dispatcher, polls: u32) -> Next {
+    if endpoint.is_registered() && !endpoint.service.is_wrapped() {
+        return endpoint.source.next_within(endpoint, dispatcher, polls);
+    }
+    (*endpoint.source).next_within(endpoint, Dispatcher::Peek, polls)
+}
+
+/// For a turn that the endpoint's first answer, in `next`, has not ended.
+#[inline(never)]
+fn go_on_with_turn<R: Role>(
+    role: &mut R,
+    endpoint: &Arc<Endpoint>,
+    is_polled: bool,
+    next: &mut Next,
+) -> Served {
     let (mut found, mut tick, mut dispatcher) = (PollStatus::Nothing, None, role.dispatcher());
     for round in 0..BATCH {
-        let (registered, wrapped) = (endpoint.is_registered(), endpoint.service.is_wrapped());
-        let asking = if registered && !wrapped { dispatcher } else { Dispatcher::Peek };
-        let patience = polls.filter(|_| round == 0).unwrap_or(1);
-        match endpoint.source.next_within(endpoint, asking, patience) {
-            Next::Call(call @ Incoming { more, .. }) => {
-                let is_last = more == More::No || more == More::Unlikely && polls.is_some();
+        if round > 0 {
+            *next = ask(endpoint, dispatcher, 1);
+        }
+        match *next {
+            Next::Call(ref mut call) => {
+                let is_last = call.more.is_last(is_polled);
                 if !is_last && tick.is_none() {
                     tick = Some(Time::last_tick());
                 }
@@ -301,9 +336,9 @@ fn take_turn<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>, polls: Option<u32>
                 }
                 (found, dispatcher) = (PollStatus::Done, role.dispatcher());
             }
-            Next::Member { member, more } => {
+            Next::Member { ref member, more } => {
                 let began = more.then(|| *tick.get_or_insert_with(Time::last_tick));
-                let served = serve_member(role, &member);
+                let served = serve_member(role, member);
                 found = found.max(served.found()).max(PollStatus::Progress);
                 if served == Served::Cut || began.is_none_or(|began| began != Time::last_tick()) {
                     return Served::Over(found);
@@ -312,8 +347,10 @@ fn take_turn<R: Role>(role: &mut R, endpoint: &Arc<Endpoint>, polls: Option<u32>
             Next::Progress if endpoint.is_grouped() => found = found.max(PollStatus::Progress),
             Next::Progress => return Served::Over(found.max(PollStatus::Progress)),
             Next::Idle => return Served::Idle(found),
-            _ if !registered => return Served::Over(found),
-            Next::Held(_) | Next::Closed if wrapped => return serve_wrapped::<R>(endpoint),
+            _ if !endpoint.is_registered() => return Served::Over(found),
+            Next::Held(_) | Next::Closed if endpoint.service.is_wrapped() => {
+                return serve_wrapped::<R>(endpoint);
+            }
             Next::Held(calls) if role.hand_off(endpoint, calls) => return Served::Over(found),
             Next::Held(_) => dispatcher = Dispatcher::Any,
             Next::Closed => {
@@ -429,27 +466,33 @@ impl<'a, R: Role> Driver<'a, R> {
     /// Gives each polled endpoint a turn.
     #[inline(never)]
     pub fn poll(&mut self) -> PollStatus {
-        self.poll_patiently(1)
+        self.reactor.poller.refresh(&mut self.polled);
+        let mut found = PollStatus::Nothing;
+        for index in 0..self.polled.items.len() {
+            if found != PollStatus::Nothing && self.role.is_over() {
+                break;
+            }
+            found = found.max(self.poll_endpoint(index, 1));
+        }
+        found
     }
 
-    /// The same. If there is only one, it may be polled so many times.
+    /// The same. If there is only one, it is polled a few times.
     #[inline(always)]
-    fn poll_patiently(&mut self, polls: u32) -> PollStatus {
+    fn poll_patiently(&mut self) -> PollStatus {
         self.reactor.poller.refresh(&mut self.polled);
-        let (mut found, polls) =
-            (PollStatus::Nothing, if self.polled.items.len() == 1 { polls } else { 1 });
-        for endpoint in &self.polled.items {
-            let look = take_turn(&mut self.role, endpoint, Some(polls)).found();
-            if look != PollStatus::Nothing {
-                endpoint.active.store(true, Relaxed);
-                self.schedule.descriptors.note_call();
-                found = found.max(look);
-                if self.role.is_over() {
-                    break;
-                }
-            } else if endpoint.is_grouped() && !self.reactor.arm(endpoint) {
-                found = found.max(PollStatus::Progress);
-            }
+        if self.polled.items.len() == 1 { self.poll_endpoint(0, BURST) } else { self.poll() }
+    }
+
+    #[inline(always)]
+    fn poll_endpoint(&mut self, index: usize, polls: u32) -> PollStatus {
+        let endpoint = &self.polled.items[index];
+        let found = take_turn(&mut self.role, endpoint, Some(polls)).found();
+        if found != PollStatus::Nothing {
+            endpoint.active.store(true, Relaxed);
+            self.schedule.descriptors.note_call();
+        } else if endpoint.is_grouped() && !self.reactor.arm(endpoint) {
+            return PollStatus::Progress;
         }
         found
     }
@@ -503,21 +546,31 @@ impl<'a, R: Role> Driver<'a, R> {
     pub fn run(&mut self) -> io::Result<()> {
         let mut spinner = Spinner::new();
         while !self.is_over() {
-            let now = Time::now();
-            set_round(now);
-            // Most calls come within a few polls.
-            if spinner.is_eager()
-                && now < self.schedule.next_check
-                && self.poll_patiently(BURST) == PollStatus::Done
-            {
-                _ = self.is_over() || self.role.run_offered();
-                spinner.note_quick_wait();
-                self.role.note_idle(Duration::ZERO, now);
-            } else {
+            if !(spinner.is_eager() && self.serve_quick_calls(&mut spinner)) {
+                let now = Time::now();
+                set_round(now);
                 self.wait(&mut spinner, now);
             }
         }
         self.failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Most calls come within a few polls. Serves those until it is time for a check, and tells whether
+    /// the role is over.
+    #[inline(never)]
+    fn serve_quick_calls(&mut self, spinner: &mut Spinner) -> bool {
+        loop {
+            let now = Time::now();
+            set_round(now);
+            if now >= self.schedule.next_check || self.poll_patiently() != PollStatus::Done {
+                return self.role.is_over();
+            }
+            spinner.note_quick_wait();
+            if self.role.is_over() || self.role.run_offered() && self.role.is_over() {
+                return true;
+            }
+            self.role.note_idle(Duration::ZERO, now);
+        }
     }
 
     /// Polls until there has been work, or sleeps once.

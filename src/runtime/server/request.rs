@@ -1,6 +1,7 @@
 //! One call, until it has been answered.
 
 use super::Endpoint;
+use super::any_source::AnySource;
 use super::datagram::Sender;
 use crate::abi::Xdr;
 use crate::proto::server::Ticket;
@@ -44,11 +45,17 @@ pub enum Route {
 }
 
 impl Route {
+    /// Where a datagram came from.
+    #[inline(always)]
+    pub fn sender(&self) -> Option<&SockAddr> {
+        if let Self::Datagram(sender) = self { Some(&sender.address) } else { None }
+    }
+
     /// Any further reply takes the stream.
     #[inline(always)]
     pub fn use_up(&mut self) {
         match self {
-            Self::Link(ticket) if ticket.is_plain() => std::mem::forget(std::mem::take(self)),
+            Self::Link(Ticket::Plain(..)) => std::mem::forget(std::mem::take(self)),
             _ => *self = Self::Stream,
         }
     }
@@ -88,7 +95,7 @@ pub struct Request {
 
 impl Request {
     #[inline(always)]
-    pub(super) fn new(endpoint: &Arc<Endpoint>, xid: Xid, route: Route) -> Self {
+    pub fn new(endpoint: &Arc<Endpoint>, xid: Xid, route: Route) -> Self {
         let route = ManuallyDrop::new(route);
         Self { endpoint: endpoint.clone(), xid, route, process: Process::current(), deferral: None }
     }
@@ -110,12 +117,6 @@ impl Request {
         matches!(*self.route, Route::Link(_))
     }
 
-    /// Where a datagram came from.
-    #[inline]
-    pub fn sender(&self) -> Option<&SockAddr> {
-        if let Route::Datagram(sender) = &*self.route { Some(&sender.address) } else { None }
-    }
-
     /// Has a datagram's reply go to `address` with `xid`, which may be those of an earlier call.
     pub fn redirect(&mut self, address: SockAddr, xid: Xid) {
         if self.xid != xid
@@ -128,9 +129,26 @@ impl Request {
 
     /// It can still be answered only if the results were unencodable.
     #[inline(always)]
-    pub fn reply(&mut self, in_handler: bool, encode: Encode) -> Result<(), Unsent> {
-        let (xid, forked) = (self.xid, !self.process.is_current());
+    pub fn reply(
+        &mut self,
+        in_handler: bool,
+        encode: impl Fn(*mut Xdr, Xid) -> bool + Copy,
+    ) -> Result<(), Unsent> {
         self.deferral = None;
+        let (endpoint, route) = (&self.endpoint, &mut *self.route);
+        match &endpoint.source {
+            AnySource::Connection(connection)
+                if matches!(route, Route::Link(_)) && self.process.is_current() =>
+            {
+                connection.reply_on_link(endpoint, (self.xid, route), in_handler, encode)
+            }
+            _ => self.reply_by_source(in_handler, &mut { encode }),
+        }
+    }
+
+    #[inline(never)]
+    fn reply_by_source(&mut self, in_handler: bool, encode: Encode) -> Result<(), Unsent> {
+        let (xid, forked) = (self.xid, !self.process.is_current());
         let reply = &mut Reply { xid, route: &mut self.route, forked, in_handler, encode };
         self.endpoint.source.reply(&self.endpoint, reply)
     }

@@ -1,7 +1,7 @@
 //! The transport on which a client runs the calls that its server makes.
 
-use super::request::{Reply, Route, Unsent};
-use super::{Concurrency, Description, Endpoint, Incoming, NewService, Request, Source};
+use super::request::{Reply, Unsent};
+use super::{Description, Endpoint, Incoming, NewService, Source};
 use crate::config::config;
 use crate::message::{Encoder, HeapOnly, Message};
 use crate::wire::rpc::Xid;
@@ -47,15 +47,7 @@ impl ReverseTransport {
     /// Runs a call on this thread.
     pub fn run(&self, message: Message) {
         let (endpoint, xid) = (&self.0, message.xid().unwrap_or_default());
-        let request = Request::new(endpoint, xid, Route::Stream);
-        let call = Incoming {
-            message,
-            request,
-            concurrency: Concurrency::Running,
-            more: super::More::Likely,
-            noticed: crate::sys::Time::now(),
-        };
-        endpoint.service.run(endpoint, call);
+        endpoint.service.run(endpoint, &mut Incoming::direct(message));
         if let Some(Reverse(caller)) = (&*endpoint.source as &dyn Any).downcast_ref() {
             caller.answer(xid, None);
         }

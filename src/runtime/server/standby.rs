@@ -39,7 +39,7 @@ impl Role for Receiver<'_> {
         Dispatcher::Standby
     }
 
-    fn run(&mut self, _: &Arc<Endpoint>, _: Incoming) {
+    fn run(&mut self, _: &Arc<Endpoint>, _: &mut Incoming) {
         unreachable!("it is granted no call");
     }
 

@@ -87,6 +87,7 @@ pub fn note_slow_client() {
         && acceptor::endpoint().after(MEMORY, end_spell).is_ok()
     {
         SPELL.store(fresh_number() | 1, Relaxed);
+        super::mode::note_change();
     }
 }
 

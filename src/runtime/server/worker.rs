@@ -75,6 +75,16 @@ enum Plan {
 }
 
 impl Owner<'_> {
+    /// False if another thread has been first.
+    #[inline(never)]
+    fn take_offer(&mut self) -> bool {
+        let Some(endpoint) = self.pool.queue.try_pop() else { return false };
+        if let Some(call) = &mut take_offered(&endpoint) {
+            self.run(&endpoint, call);
+        }
+        true
+    }
+
     /// The reactor has been so busy in the last window.
     #[cold]
     fn make_plan(&mut self, percent: u64, now: Time) {
@@ -124,8 +134,8 @@ impl Role for Owner<'_> {
         Dispatcher::Owner { may_block: !shared && self.pool.queue.unclaimed() == 0 }
     }
 
-    #[inline]
-    fn run(&mut self, endpoint: &Arc<Endpoint>, call: Incoming) {
+    #[inline(always)]
+    fn run(&mut self, endpoint: &Arc<Endpoint>, call: &mut Incoming) {
         let Self { worker, pool, .. } = *self;
         let (key, standby) = (history::key(&call.message), pool.standby.wait());
         let (quick, entered) = (history::is_quick(key), worker.activity.enter_handler());
@@ -169,16 +179,9 @@ impl Role for Owner<'_> {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn run_offered(&mut self) -> bool {
-        let queue = &self.pool.queue;
-        let Some(endpoint) = (queue.unclaimed() > 0).then(|| queue.try_pop()).flatten() else {
-            return false;
-        };
-        if let Some(call) = take_offered(&endpoint) {
-            self.run(&endpoint, call);
-        }
-        true
+        self.pool.queue.unclaimed() > 0 && self.take_offer()
     }
 
     #[inline]
@@ -195,7 +198,7 @@ fn take_offered(endpoint: &Arc<Endpoint>) -> Option<Incoming> {
 
 /// False if the handler has called `pthread_exit`.
 pub fn run_as_spare(endpoint: &Arc<Endpoint>) -> bool {
-    take_offered(endpoint).is_none_or(|call| {
+    take_offered(endpoint).as_mut().is_none_or(|call| {
         let (key, began) = (history::key(&call.message), Time::now());
         let has_exited = catch_thread_exit(|| endpoint.service.run(endpoint, call));
         history::record(key, Time::now() - began);

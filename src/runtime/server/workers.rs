@@ -50,6 +50,7 @@ pub(super) fn reactors() -> usize {
 /// Overrides `RDMARPC_THREADS`. Handlers that are running go on.
 pub fn set_count(new: usize) {
     if COUNT.swap(new, Relaxed) != new {
+        super::mode::note_change();
         crate::budget::set_workers(new);
         dismiss();
     }

@@ -49,7 +49,7 @@ fn serve(limit: usize) -> usize {
     Mock::of(&endpoint).refuses.store(fastrand::bool(), SeqCst);
     let concurrency = if fastrand::bool() { Concurrency::Deferred } else { Concurrency::Running };
     for number in 0..CALLS {
-        endpoint.service.run(&endpoint, mock::incoming(&endpoint, number, concurrency));
+        endpoint.service.run(&endpoint, &mut mock::incoming(number, concurrency));
         RETURNED.set(number + 1);
         (0..fastrand::u8(..3)).for_each(|_| with_local(|pool| pool.sweep(limit, 0)));
     }

@@ -67,11 +67,14 @@ impl Member {
         // An earlier pair of the same number may have left some.
         state.sort(&self.group.completions, None);
         state.indices.insert(pair.number(), self.index);
+        state.latest = None;
     }
 
     /// Must come before the pair is destroyed.
     pub fn forget(&self, pair: &QueuePair) {
-        self.group.state.lock().indices.remove(&pair.number());
+        let state = &mut *self.group.state.lock();
+        state.indices.remove(&pair.number());
+        state.latest = None;
     }
 
     pub fn wake(&self) {
@@ -100,6 +103,21 @@ impl Member {
         receives.ok_or_else(full)?.add_credit(&self.group.domain)?;
         state.mailboxes[self.index].credits += 1;
         Ok(())
+    }
+
+    /// The next message of the shared receives and how many more wait, unless there is other news.
+    #[inline(always)]
+    pub fn take_message(&self) -> Option<(Message, usize)> {
+        let state = &mut *self.group.state.lock();
+        let mailbox = state.mailboxes.get_mut(self.index)?;
+        if !mailbox.completions.is_empty() || mailbox.end.is_some() {
+            return None;
+        }
+        let (message, more) = (mailbox.messages.pop_front()?, mailbox.messages.len());
+        if more > 0 {
+            state.list(self.index);
+        }
+        Some((message, more))
     }
 
     /// Hands `note` the link's completions. If it is to `take` a message of the shared receives, it
@@ -157,7 +175,7 @@ impl Drop for Member {
         state.sort(&self.group.completions, None);
         let mailbox = state.mailboxes.remove(self.index);
         if mailbox.is_listed {
-            state.ready.retain(|&index| index != self.index);
+            state.ready.take_first(|&index| index == self.index);
         }
         state.reserved -= self.reserved;
         if let Some(receives) = &mut state.receives {

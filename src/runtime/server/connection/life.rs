@@ -3,10 +3,10 @@
 use super::{Connection, State};
 use crate::fabric::MAX_RECEIVES;
 use crate::proto::server::Status;
+use crate::runtime::server::any_source::AnySource;
 use crate::runtime::server::{Endpoint, turns};
 use crate::sys::{self, Time};
 use crate::{log, stats};
-use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,7 +24,7 @@ pub(super) enum Turn {
 pub(super) struct Quiet(Option<([u64; 4], Time)>);
 
 pub fn is_one(endpoint: &Endpoint) -> bool {
-    (&*endpoint.source as &dyn Any).is::<Connection>()
+    matches!(endpoint.source, AnySource::Connection(_))
 }
 
 impl Connection {

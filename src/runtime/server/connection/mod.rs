@@ -3,6 +3,7 @@
 //! An rdmarpc client has a stream, and may add a link. A standard client has only a link.
 
 mod arguments;
+mod calls;
 mod life;
 mod notices;
 mod open;
@@ -22,31 +23,25 @@ pub use upgrade::{attach_link, end_link, probe, trim};
 
 use super::acceptor::OpenOffer;
 use super::admission::Admission;
+use super::any_source::AnySource;
 use super::request::{Reply, Route, Unsent};
-use super::{
-    Concurrency, Dispatcher, Endpoint, Incoming, More, Next, OVERLAP_CONSENT, Request, Source,
-};
-use super::{event_loop, limits, reactor, turns};
+use super::{Dispatcher, Endpoint, Next, Source, event_loop, limits, mode};
 use crate::budget::{self, Term};
 use crate::config::Transport;
-use crate::proto::server::{Action, Call, Comparison, Polled, ServerSession, Status, Ticket};
+use crate::proto::server::{Action, Comparison, ServerSession, Status, Ticket};
 use crate::proto::{Ends, LinkSlot, Pace, Record};
-use crate::runtime::spin;
 use crate::runtime::stream::{Inbox, Outbox, STALL};
 use crate::stats::{self, Row};
-use crate::sys::sync::{Inherit, ProcessGuard, ProcessMutex, replace_inherited};
-use crate::sys::{Time, cold_path};
+use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
 use crate::tls::{Policy, Session};
 use crate::wire::{Malformed, control};
-use crate::{fabric, log, sys};
+use crate::{log, sys};
 use rustix::event::epoll::EventFlags;
-use std::any::Any;
 use std::collections::VecDeque;
 use std::ffi::CStr;
 use std::fmt::Arguments;
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -94,9 +89,18 @@ struct State {
     was_drained: bool,
     counted: Option<limits::Counted>,
     gate: Option<Box<tls::Gate>>,
+    /// The [count](mode::changes) that the session knows of.
+    mode_changes: u32,
 }
 
 impl State {
+    #[inline]
+    fn follow_mode(&mut self, endpoint: &Endpoint) {
+        self.mode_changes = mode::changes();
+        self.session.workers = endpoint.has_workers();
+        self.session.consents = mode::consents_to_overlap();
+    }
+
     /// Whether the reactor is to read the stream. A handler reads the tail of its own call.
     #[inline]
     fn wants_records(&self) -> bool {
@@ -136,7 +140,7 @@ impl Inherit for State {
 }
 
 #[repr(align(128))]
-struct Connection {
+pub struct Connection {
     outbox: Option<Arc<Outbox>>,
     ends: Ends,
     /// What carries its stream.
@@ -148,7 +152,10 @@ struct Connection {
 
 impl Connection {
     fn of(endpoint: &Endpoint) -> &Self {
-        (&*endpoint.source as &dyn Any).downcast_ref().expect("only a connection's is given")
+        match &endpoint.source {
+            AnySource::Connection(connection) => connection,
+            AnySource::Other(_) => unreachable!("only a connection's is given"),
+        }
     }
 
     /// Brings the session an event from outside the reactor, which is told if that leaves it work.
@@ -293,9 +300,8 @@ impl Connection {
     }
 
     fn read_stream(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
+        state.follow_mode(endpoint);
         let State { session, link, inbox, notices, gate, .. } = state;
-        (session.workers, session.consents) =
-            (endpoint.has_workers(), OVERLAP_CONSENT.load(Relaxed));
         let mut take = |record| match gate {
             None => session.take_record(link, record),
             Some(gate) => gate.take_record(session, link, record),
@@ -366,142 +372,6 @@ impl Connection {
         }
     }
 
-    /// Decides for a dispatcher that was not granted a call outright. `None` grants it.
-    #[inline(never)]
-    fn refuse(state: &mut State, dispatcher: Dispatcher) -> Option<Next> {
-        let State { session, link, admission, .. } = state;
-        // The credits bound their number.
-        (0..fabric::MAX_RECEIVES).take_while(|_| session.poll_link(link)).for_each(drop);
-        if session.status() != Status::Ready {
-            return Some(Next::Progress);
-        }
-        admission.decide(dispatcher, session.ready().len()).err().map(Next::Held)
-    }
-
-    /// Hands out a call that the session has started.
-    #[inline(always)]
-    fn hand_out(
-        &self,
-        endpoint: &Arc<Endpoint>,
-        state: &mut State,
-        call: Call,
-        dispatcher: Dispatcher,
-        has_polled: bool,
-    ) -> Next {
-        let (State { session, link, admission, .. }, Call { mut message, mut ticket, noticed }) =
-            (&mut *state, call);
-        let alone = session.running() == 1;
-        if let Some(call) = ticket.as_mut().and_then(|ticket| ticket.take_on_demand()) {
-            arguments::attach(&mut message, endpoint, call);
-        }
-        admission.started(dispatcher, session.ready().len());
-        let concurrency = match session.client_overlaps() {
-            _ if session.workers => Concurrency::Running,
-            true => Concurrency::Deferred,
-            false => Concurrency::Alone,
-        };
-        let more = match () {
-            () if !session.awaits_calls() => More::Likely,
-            () if !session.workers && (link.is_none() || has_polled && endpoint.is_grouped()) => {
-                More::No
-            }
-            () if session.client_overlaps() => More::Likely,
-            () => More::Unlikely,
-        };
-        if !state.row.is_described() {
-            cold_path();
-            self.describe(state, Transport::Tcp, format_args!("the client asked for no upgrade"));
-        }
-        state.row.start(alone.then_some(0));
-        spin::note_message(message.len());
-        self.follow_up(endpoint, state);
-        // The handler may block, and then another thread must find the calls that are left.
-        if state.session.workers && Self::has_work(state) {
-            if dispatcher == Dispatcher::Offered {
-                endpoint.notify()
-            } else {
-                endpoint.start_polling()
-            }
-        }
-        let noticed = if noticed == Time::ZERO { reactor::round() } else { noticed };
-        let xid = message.xid().unwrap_or_default();
-        let request = Request::new(endpoint, xid, ticket.map_or(Route::Stream, Route::Link));
-        Next::Call(Incoming { message, request, concurrency, more, noticed })
-    }
-
-    /// The next of the calls that are ready, after a poll of the link that has `moved` or not.
-    #[inline(never)]
-    fn next_ready(
-        &self,
-        endpoint: &Arc<Endpoint>,
-        state: &mut State,
-        dispatcher: Dispatcher,
-        moved: bool,
-    ) -> Next {
-        let next = match state.session.status() {
-            Status::Ready => {
-                if !state.admission.is_granted(dispatcher, || &state.session.ready()[0].message)
-                    && let Some(refusal) = Self::refuse(state, dispatcher)
-                {
-                    refusal
-                } else if let Some(call) = state.session.start_call(&mut state.link) {
-                    return self.hand_out(endpoint, state, call, dispatcher, moved);
-                } else {
-                    Next::Closed
-                }
-            }
-            Status::Closed => Next::Closed,
-            status => {
-                state.admission.none_can_start(status == Status::Blocked);
-                // Such an endpoint is left without being armed.
-                if endpoint.is_grouped() {
-                    Self::await_memory(endpoint, state);
-                }
-                if moved { Next::Progress } else { Next::Idle }
-            }
-        };
-        self.follow_up(endpoint, state);
-        next
-    }
-
-    /// Must follow each look for a call.
-    #[inline(always)]
-    fn follow_up(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
-        if !state.session.actions.is_empty() || !state.session.ready().is_empty() || !state.reading
-        {
-            self.attend_to_waiting(endpoint, state);
-        }
-    }
-
-    #[inline(never)]
-    fn attend_to_waiting(&self, endpoint: &Arc<Endpoint>, state: &mut State) {
-        self.perform(endpoint, state);
-        if state.session.ready().back().is_some_and(|call| call.noticed == Time::ZERO) {
-            state.session.notice_calls(reactor::round());
-        }
-        if !state.reading && state.wants_records() {
-            state.reading = true;
-            endpoint.set_reading(true);
-            signal_unread(endpoint);
-        }
-    }
-
-    /// What the return of a handler rarely needs.
-    #[cold]
-    fn finish_rest(&self, endpoint: &Arc<Endpoint>, mut guard: ProcessGuard<State>) {
-        let state = &mut *guard;
-        state.row.finish(0, true);
-        let closing = state.closing.take_if(|_| state.session.running() == 0);
-        self.perform(endpoint, state);
-        if state.admission.is_stalled() {
-            self.notify_if_needed(endpoint, state);
-        }
-        drop(guard);
-        if closing.is_some() {
-            endpoint.service.ended();
-        }
-    }
-
     fn describe(&self, state: &mut State, transport: Transport, reason: Arguments) {
         let reason = format_args!("{reason}{}", Session::describe(self.tls.get()));
         state.row.describe("server", &self.ends.peer_name(), transport, reason);
@@ -556,51 +426,8 @@ impl Source for Connection {
         self.next_within(endpoint, dispatcher, 1)
     }
 
-    fn next_within(
-        &self,
-        endpoint: &Arc<Endpoint>,
-        dispatcher: Dispatcher,
-        mut polls: u32,
-    ) -> Next {
-        let mut guard = self.state.lock();
-        let (state, is_wanted) = guard.with_is_wanted();
-        (state.session.workers, state.session.consents) =
-            (endpoint.has_workers(), OVERLAP_CONSENT.load(Relaxed));
-        if turns::spell() != 0
-            && let Some(moved) = Self::await_turn(endpoint, state)
-        {
-            return self.next_ready(endpoint, state, dispatcher, moved);
-        }
-        let State { session, link, .. } = state;
-        let time_to_stop = || {
-            polls -= 1;
-            let stops = polls == 0 || is_wanted();
-            if !stops {
-                std::hint::spin_loop();
-            }
-            stops
-        };
-        if session.status() == Status::Ready {
-            return self.next_ready(endpoint, state, dispatcher, false);
-        }
-        let moved = match session.poll_for_call(link, time_to_stop) {
-            Polled::Call(call)
-                if session.can_start_new()
-                    && state.admission.is_granted(dispatcher, || &call.message) =>
-            {
-                if let Some(call) = session.start(link, call) {
-                    return self.hand_out(endpoint, state, call, dispatcher, true);
-                }
-                true
-            }
-            Polled::Call(call) => {
-                session.keep_ready(call);
-                true
-            }
-            Polled::Progress => true,
-            Polled::Nothing => link.as_ref().is_some_and(|link| link.is_receiving()),
-        };
-        self.next_ready(endpoint, state, dispatcher, moved)
+    fn next_within(&self, endpoint: &Arc<Endpoint>, dispatcher: Dispatcher, polls: u32) -> Next {
+        self.next_with_care(endpoint, self.state.lock(), dispatcher, polls)
     }
 
     fn arm(&self, endpoint: &Arc<Endpoint>) -> bool {
@@ -632,7 +459,7 @@ impl Source for Connection {
     }
 
     fn reply(&self, endpoint: &Arc<Endpoint>, reply: &mut Reply) -> Result<(), Unsent> {
-        self.send_reply(endpoint, reply)
+        self.reply_on_stream(endpoint, reply)
     }
 
     fn defer(&self, endpoint: &Arc<Endpoint>, route: &mut Route) {
@@ -663,17 +490,8 @@ impl Source for Connection {
         }
     }
 
-    #[inline]
     fn finish(&self, endpoint: &Arc<Endpoint>) {
-        let mut state = self.state.lock();
-        state.session.finish_call();
-        if state.row.is_timing()
-            || state.closing.is_some()
-            || !state.session.actions.is_empty()
-            || state.admission.is_stalled()
-        {
-            self.finish_rest(endpoint, state);
-        }
+        self.finish_call(endpoint);
     }
 
     fn before_fork(&self, endpoint: &Arc<Endpoint>) {

@@ -54,6 +54,7 @@ impl State {
             was_drained: false,
             counted: None,
             gate: None,
+            mode_changes: 0,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use super::notices::Notices;
 use super::{Connection, room};
+use crate::abi::Xdr;
 use crate::budget::{self, Term};
 use crate::config::config;
 use crate::log;
@@ -9,7 +10,7 @@ use crate::message::{Content, Encoder, Failure, Message, Sink};
 use crate::pool::{self, Heap, Span};
 use crate::proto::rpcrdma::{Staging, reply_start};
 use crate::proto::server::{Leaving, Replied, Status, Ticket};
-use crate::runtime::server::request::{Encode, Reply, Route, Unsent};
+use crate::runtime::server::request::{Reply, Route, Unsent};
 use crate::runtime::server::{Endpoint, event_loop, slow_client};
 use crate::runtime::spin::{self, PollStatus, Spinner};
 use crate::runtime::stream::{Outbox, RecordWriter, STALL};
@@ -135,7 +136,11 @@ impl Sink for LinkSink<'_, '_> {
 }
 
 #[inline(always)]
-fn encode(sink: &dyn Sink, write: Encode, xid: Xid) -> Result<Message, Unsent> {
+fn encode(
+    sink: &dyn Sink,
+    mut write: impl FnMut(*mut Xdr, Xid) -> bool,
+    xid: Xid,
+) -> Result<Message, Unsent> {
     #[cold]
     fn report(cause: Failure) -> Unsent {
         if let Some(cause) = &cause {
@@ -143,61 +148,79 @@ fn encode(sink: &dyn Sink, write: Encode, xid: Xid) -> Result<Message, Unsent> {
         }
         Unsent::Unencodable
     }
-    Encoder::run(sink, config().max_message, |xdrs| write(xdrs, xid)).map_err(report)
+    Encoder::run(
+        sink,
+        config().max_message,
+        #[inline(always)]
+        |xdrs| write(xdrs, xid),
+    )
+    .map_err(report)
 }
 
 /// A child touches neither its parent's link nor its locks.
 fn reply_from_child(outbox: Outbox, reply: &mut Reply) -> Result<(), Unsent> {
     let record = outbox.record();
-    let sent = encode(&record, reply.encode, reply.xid).map(|rest| record.finish(&rest));
+    let sent = encode(&record, &mut *reply.encode, reply.xid).map(|rest| record.finish(&rest));
     drop(record);
     let flushed = outbox.flush_all(STALL);
     sent?.and(flushed).map_err(|_| Unsent::Failed)
 }
 
 impl Connection {
+    /// `route` must be that of a link.
     #[inline(always)]
-    pub(super) fn send_reply(
+    pub fn reply_on_link(
         &self,
         endpoint: &Arc<Endpoint>,
-        reply: &mut Reply,
+        (xid, route): (Xid, &mut Route),
+        in_handler: bool,
+        write: impl FnMut(*mut Xdr, Xid) -> bool,
     ) -> Result<(), Unsent> {
-        let (Route::Link(ticket), false) = (&*reply.route, reply.forked) else {
-            return self.reply_on_stream(endpoint, reply, None);
-        };
+        let Route::Link(ticket) = &*route else { return Err(Unsent::Failed) };
         let sink = LinkSink { connection: self, endpoint, ticket, way: OnceCell::new() };
-        let encoded = encode(&sink, reply.encode, reply.xid);
+        let encoded = encode(&sink, write, xid);
         if let Some(record) = sink.into_record() {
-            let sent = self.finish_on_stream(endpoint, record, None, reply.in_handler, encoded);
-            *reply.route = Route::Stream;
-            return sent;
+            sys::cold_path();
+            *route = Route::Stream;
+            return self.finish_on_stream(endpoint, record, None, in_handler, encoded);
         }
         let message = encoded?;
-        let (len, mut state) = (message.len(), self.state.lock());
-        let super::State { session, link, .. } = &mut *state;
-        let replied = session.reply(link, ticket, message);
-        let is_done = matches!(replied, Replied::Sent) && !session.is_short_of_memory(link);
-        drop(state);
+        let (len, (mut state, is_steady)) = (message.len(), self.state.lock_and_tell());
         spin::note_message(len);
-        reply.route.use_up();
-        if is_done { Ok(()) } else { self.see_reply_off(endpoint, reply, replied, len) }
+        let super::State { session, link, .. } = &mut *state;
+        match session.reply(link, ticket, message) {
+            Replied::Sent => {
+                state.unlock_as(is_steady);
+                route.use_up();
+                Ok(())
+            }
+            replied => {
+                drop(state);
+                route.use_up();
+                self.see_reply_off(endpoint, replied, len, in_handler)
+            }
+        }
     }
 
     /// For a reply that the link has not simply taken.
-    #[inline(never)]
+    #[cold]
     fn see_reply_off(
         &self,
         endpoint: &Arc<Endpoint>,
-        reply: &mut Reply,
         replied: Replied,
         len: usize,
+        in_handler: bool,
     ) -> Result<(), Unsent> {
         // A link that has failed says so when it is polled.
         endpoint.notify();
         match replied {
-            Replied::Sent => Ok(()),
-            Replied::Leaving(leaving) => self.await_reply(endpoint, leaving, len, reply.in_handler),
-            Replied::Diverted(message) => self.reply_on_stream(endpoint, reply, Some(message)),
+            Replied::Sent | Replied::AwaitsMemory => Ok(()),
+            Replied::Leaving(leaving) => self.await_reply(endpoint, leaving, len, in_handler),
+            Replied::Diverted(message) => {
+                let outbox = self.outbox.as_ref().ok_or(Unsent::Failed)?;
+                let (record, before) = (outbox.record(), outbox.unwritten());
+                self.finish_on_stream(endpoint, record, Some(before), in_handler, Ok(message))
+            }
             Replied::Lost => {
                 let caller = self.ends.peer_name();
                 if self.state.lock().link.is_some() {
@@ -210,12 +233,10 @@ impl Connection {
         }
     }
 
-    #[inline(never)]
-    fn reply_on_stream(
+    pub(super) fn reply_on_stream(
         &self,
         endpoint: &Arc<Endpoint>,
         reply: &mut Reply,
-        encoded: Option<Message>,
     ) -> Result<(), Unsent> {
         reply.route.use_up();
         let outbox = self.outbox.as_ref().ok_or(Unsent::Failed)?;
@@ -226,7 +247,7 @@ impl Connection {
             );
         }
         let (record, before) = (outbox.record(), outbox.unwritten());
-        let rest = encoded.map_or_else(|| encode(&record, reply.encode, reply.xid), Ok);
+        let rest = encode(&record, &mut *reply.encode, reply.xid);
         self.finish_on_stream(endpoint, record, Some(before), reply.in_handler, rest)
     }
 

@@ -24,8 +24,8 @@ impl Handlers {
 }
 
 impl Service for Handlers {
-    fn run(&self, _: &Arc<Endpoint>, call: Incoming) {
-        let number = call.request.xid().0;
+    fn run(&self, _: &Arc<Endpoint>, call: &mut Incoming) {
+        let number = std::mem::take(&mut call.message).xid().unwrap().0;
         assert!(self.started.fetch_or(1 << number, SeqCst) & 1 << number == 0);
         if number == self.blocking {
             self.await_all();
