@@ -115,31 +115,19 @@ class EveryAdapter(Case):
 
 
 @dataclass(frozen=True)
-class OwnMemory(Case):
-    """Calls of 1 MiB between buffers that both programs have registered."""
+class Copies(Case):
+    """Calls of 1 MiB by rpcbench, for the bytes that they copy."""
 
     work: str
+    buffers: str = "plain"
 
     def rounds(self, wanted: int) -> int:
         return 1
 
     def measure(self, site: Site) -> Metrics:
         with fabric(site) as (start, _):
-            return Rpc("rdma", self.work, MIB, "own").measure_with(site, DEFAULT_LIMITS + start)
-
-
-@dataclass(frozen=True)
-class FileRead(Case):
-    """Reads of 1 MiB of a file, by the work "file" or "pread"."""
-
-    work: str
-
-    def rounds(self, wanted: int) -> int:
-        return 1
-
-    def measure(self, site: Site) -> Metrics:
-        with fabric(site) as (start, _):
-            return Rpc("rdma", self.work, MIB).measure_with(site, DEFAULT_LIMITS + start)
+            calls = Rpc("rdma", self.work, MIB, self.buffers)
+            return calls.measure_with(site, DEFAULT_LIMITS + start)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from cases import KIB, MIB, STOCK, Alone, Case, Perftest, Rpc, Ucx, Verbs
 from encrypted import Encrypted, Sealing
 from programs import Nis, Ogdi
-from simulated import BareSends, EveryAdapter, FileRead, Links, OwnMemory, Simulated
+from simulated import BareSends, Copies, EveryAdapter, Links, Simulated
 
 SIZES = [0, 256, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB, 128 * MIB, 1024 * MIB]
 
@@ -228,7 +228,7 @@ def simulated_rows() -> list[Row]:
             Row(
                 f"{work}-copies",
                 f"1 MiB {work}, own memory at both ends: bytes copied",
-                OwnMemory(work),
+                Copies(work, "own"),
                 metric="copied_bytes",
                 at_most=0,
             )
@@ -265,8 +265,8 @@ def simulated_rows() -> list[Row]:
         Row(
             "file-copies",
             "1 MiB of a file, against pread and xdr_bytes: bytes that the server copies",
-            FileRead("file"),
-            FileRead("pread"),
+            Copies("file"),
+            Copies("pread"),
             "server_copied_bytes",
             at_most=0,
         ),

@@ -4,6 +4,7 @@
 //! Every function here needs a stream from [`stream`] that has not been destroyed.
 
 use super::{Bool, FALSE, TRUE, XDR_DECODE, XDR_ENCODE, Xdr, XdrOps};
+use crate::wire::rpc::LAST_FRAGMENT;
 use libc::{c_char, c_int, c_long, c_uint, c_void};
 use std::cell::Cell;
 use std::ptr;
@@ -12,7 +13,6 @@ use std::ptr;
 pub type Transfer = Option<unsafe extern "C-unwind" fn(*mut c_void, *mut c_void, c_int) -> c_int>;
 
 const MARK: usize = 4;
-const LAST_FRAGMENT: u32 = 1 << 31;
 
 static OPS: XdrOps = XdrOps {
     x_getlong: Some(get_long),

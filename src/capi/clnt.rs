@@ -50,7 +50,7 @@ export! { "TIRPC_0.3.0":
                 }
                 return Ok(Box::new(OverRsocket::new(fd, send)?));
             }
-            policy.as_ref().map(|policy| policy.client()).transpose().map_err(refusal)?;
+            Policy::check_for_client(policy.as_deref()).map_err(refusal)?;
             let connection = SharedConnection::on_stream(fd, send)?;
             connection.secure(policy, Procedure { program, version, number: 0 }, false)?;
             Ok(Box::new(connection))
@@ -63,7 +63,7 @@ export! { "TIRPC_0.3.0":
             if program != RPCBIND && kind.family != libc::AF_UNIX {
                 tls::refuse_if_required("UDP").map_err(refusal)?;
                 // A nettype would fall back to this from a bad file.
-                Policy::usual().map(|policy| policy.client()).transpose().map_err(refusal)?;
+                Policy::check_for_client(Policy::usual().as_deref()).map_err(refusal)?;
             }
             let [send, receive] = [send, receive].map(|size| buffer_size(kind.protocol, size).next_multiple_of(4) as usize);
             Ok(Box::new(Datagram::new(fd, address.clone(), send, receive)))

@@ -10,6 +10,7 @@ use crate::abi::error::RpcError;
 use crate::abi::*;
 use crate::sys;
 use crate::wire::Writer;
+use crate::wire::rpc::LAST_FRAGMENT;
 use libc::{AF_INET, AF_UNIX, POLLIN, POLLOUT, c_short};
 use smallvec::SmallVec;
 use socket2::{SockAddr, Socket};
@@ -22,7 +23,6 @@ use std::time::{Duration, Instant};
 const LOCAL_SOCKET: &str = "/var/run/rpcbind.sock";
 /// It belongs to the network namespace, so it leads to the right rpcbind wherever `/run` is from.
 const ABSTRACT_SOCKET: &str = "\0/run/rpcbind.sock";
-const LAST_FRAGMENT: u32 = 1 << 31;
 /// Room for about a million registrations.
 const MAX_REPLY: usize = 64 << 20;
 pub const MAX_DATAGRAM: usize = 1 << 16;

@@ -11,18 +11,19 @@ use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
-/// The bytes read, which are none at the end of the stream; `None` if there are none yet.
+/// The bytes read, which are none if none have come. The end of the stream is `ECONNRESET`.
 #[inline(always)]
-pub fn read(fd: RawFd, to: &mut [MaybeUninit<u8>]) -> io::Result<Option<&[u8]>> {
+pub fn read(fd: RawFd, to: &mut [MaybeUninit<u8>]) -> io::Result<&[u8]> {
     let file = Borrowed::new(fd);
     let read = match net::recv(&*file, &mut *to, RecvFlags::DONTWAIT).map(|read| read.0.0.len()) {
         Err(errno) if errno != Errno::AGAIN => read_plainly(fd, to, errno),
         read => read,
     };
     match read {
-        Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+        Err(Errno::AGAIN | Errno::INTR) => Ok(&[]),
+        Ok(0) => Err(Errno::CONNRESET.into()),
         // SAFETY: the call has filled so many.
-        read => Ok(Some(unsafe { std::slice::from_raw_parts(to.as_ptr().cast(), read?) })),
+        read => Ok(unsafe { std::slice::from_raw_parts(to.as_ptr().cast(), read?) }),
     }
 }
 

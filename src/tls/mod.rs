@@ -22,6 +22,11 @@ pub fn refuse_if_required(what: &str) -> io::Result<()> {
     }
 }
 
+/// Standard peers have no TLS on RDMA.
+pub fn admit_standard_rdma() -> io::Result<()> {
+    refuse_if_required("standard RPC-over-RDMA")
+}
+
 pub fn unprotected(what: &str) -> io::Error {
     io::Error::new(
         io::ErrorKind::PermissionDenied,

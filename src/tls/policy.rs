@@ -65,6 +65,11 @@ impl Policy {
             || self.settings.authorities == other.settings.authorities
     }
 
+    /// Fails if there is a policy, and a client cannot use its files.
+    pub fn check_for_client(policy: Option<&Self>) -> io::Result<()> {
+        policy.map_or(Ok(()), |policy| policy.client().map(drop))
+    }
+
     pub fn client(&self) -> io::Result<Arc<ClientConfig>> {
         let store = self.settings.authorities.clone().unwrap_or_else(files::system_store);
         self.load(&self.client, Some(&store), || {

@@ -3,7 +3,7 @@
 use super::failure;
 use crate::budget;
 use crate::sys::{self, View};
-use crate::wire::rpc::Xid;
+use crate::wire::rpc::{LAST_FRAGMENT, Xid};
 use crate::wire::starttls;
 use rustls::Connection;
 use smallvec::SmallVec;
@@ -15,14 +15,6 @@ use std::os::fd::RawFd;
 const BATCH: [usize; 2] = [128 << 10, 4 << 10];
 /// The longest reply that is looked at for the answer to a probe.
 const LONGEST_ANSWER: usize = 1 << 10;
-pub const LAST_FRAGMENT: u32 = 1 << 31;
-
-pub fn read_some(fd: RawFd, to: &mut [MaybeUninit<u8>]) -> io::Result<&[u8]> {
-    match sys::stream::read(fd, to)? {
-        Some([]) => Err(io::Error::from_raw_os_error(libc::ECONNRESET)),
-        bytes => Ok(bytes.unwrap_or_default()),
-    }
-}
 
 /// Reads no byte past the answer to the probe `xid`, and tells whether that is STARTTLS.
 pub fn read_answer(fd: RawFd, xid: Xid, record: &mut Vec<u8>) -> io::Result<Option<bool>> {
@@ -39,7 +31,10 @@ pub fn read_answer(fd: RawFd, xid: Xid, record: &mut Vec<u8>) -> io::Result<Opti
             record.clear();
             return Ok(None);
         }
-        match read_some(fd, &mut [MaybeUninit::uninit(); LONGEST_ANSWER][..whole - record.len()]) {
+        match sys::stream::read(
+            fd,
+            &mut [MaybeUninit::uninit(); LONGEST_ANSWER][..whole - record.len()],
+        ) {
             Ok([]) => return Ok(None),
             Ok(bytes) => record.extend(bytes),
             Err(error) => {

@@ -4,7 +4,7 @@
 //! it. A forked child's copy would use the same keys and nonces again, so every use of that fails.
 
 use super::peer::{explain, server_name, subject};
-use super::records::{LAST_FRAGMENT, flush, read_answer, read_some, seal};
+use super::records::{flush, read_answer, seal};
 use super::{Policy, failure};
 use crate::config::config;
 use crate::log;
@@ -13,7 +13,7 @@ use crate::stats::trace;
 use crate::sys::socket::Borrowed;
 use crate::sys::sync::{Mutex, MutexGuard};
 use crate::sys::{self, Process, View};
-use crate::wire::rpc::{Procedure, Xid};
+use crate::wire::rpc::{LAST_FRAGMENT, Procedure, Xid};
 use crate::wire::starttls;
 use ring::aead;
 use rustls::{CipherSuite, ClientConnection, Connection, ServerConnection};
@@ -210,7 +210,7 @@ impl Session {
         self.with(fd, |state| match &mut state.phase {
             Phase::Secure(connection) => self.receive(fd, connection, scratch, Some(&mut take)),
             // Nothing is expected, but the end must be noticed.
-            Phase::Unasked => read_some(fd, scratch).map(|bytes| bytes.len()),
+            Phase::Unasked => sys::stream::read(fd, scratch).map(|bytes| bytes.len()),
             _ => self.advance_client(fd, state).map(|()| 0),
         })
     }
@@ -261,7 +261,7 @@ impl Session {
         scratch: &mut [MaybeUninit<u8>],
         mut take: Option<Take>,
     ) -> io::Result<usize> {
-        let mut bytes = read_some(fd, scratch).map_err(|error| {
+        let mut bytes = sys::stream::read(fd, scratch).map_err(|error| {
             match self.is_handshaking() && self.service.is_some() {
                 true => failure(format_args!("the server has ended the handshake: {error}")),
                 false => error,

@@ -12,6 +12,8 @@ pub const REPLY: u32 = 1;
 /// Values of `accept_stat`.
 pub const SUCCESS: u32 = 0;
 pub const PROG_MISMATCH: u32 = 2;
+/// The bit of a fragment's header that ends the record. The rest is the fragment's length.
+pub const LAST_FRAGMENT: u32 = 1 << 31;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Procedure {

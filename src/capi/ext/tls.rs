@@ -68,7 +68,7 @@ pub unsafe extern "C-unwind" fn rdmarpc_clnt_set_tls(
             (&client::private_of(client).ok_or(libc::EINVAL)?.handle, policy(tls)?);
         let has_stream = handle.server.is_some() && config().transport != Some(Transport::Rsocket);
         let connection = handle.channel.connection().filter(|_| has_stream).ok_or(libc::ENOTSUP)?;
-        policy.as_ref().map(|policy| policy.client()).transpose().map_err(|_| libc::EACCES)?;
+        Policy::check_for_client(policy.as_deref()).map_err(|_| libc::EACCES)?;
         let service = Procedure {
             program: handle.program.load(Relaxed),
             version: handle.version.load(Relaxed),

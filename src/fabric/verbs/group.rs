@@ -139,7 +139,10 @@ impl State {
     #[inline(always)]
     fn sort_from(&mut self, polled: &[ibv_wc], completions: &Completions, polling: Option<usize>) {
         let sorted = match polled {
-            [only] => Ok(self.file(only, polling)),
+            [only] => {
+                self.file(only, polling);
+                Ok(())
+            }
             several => self.sort_several(several, completions, polling),
         };
         if sorted.is_err()

@@ -136,7 +136,7 @@ impl SharedConnection {
         largest_reply: usize,
         deadline: Instant,
     ) -> io::Result<Self> {
-        crate::tls::refuse_if_required("standard RPC-over-RDMA")?;
+        crate::tls::admit_standard_rdma()?;
         let (mut link, terms) = reconnect::connect_standard(server, deadline)?;
         // Better to learn now that not even one reply can be locked in memory.
         link.memory().stage(largest_reply)?;

@@ -29,11 +29,10 @@ pub fn key(call: &Message) -> Key {
         call.copy_into(12, &mut words);
         hash(&words)
     }
-    call.plain().and_then(|bytes| bytes.get(12..)?.first_chunk()).map_or_else(
-        || gather(call),
-        #[inline(always)]
-        |words| hash(words),
-    )
+    match call.plain().and_then(|bytes| bytes.get(12..)?.first_chunk()) {
+        Some(words) => hash(words),
+        None => gather(call),
+    }
 }
 
 #[inline(always)]

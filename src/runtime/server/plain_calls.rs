@@ -65,8 +65,3 @@ pub fn admits(endpoint: &Endpoint, service: Service) -> bool {
         || tls_session(endpoint)
             .is_some_and(|it| required.any(|(_, known)| known.admits(&it.policy)))
 }
-
-/// A standard RDMA client has no TLS.
-pub fn admit_standard() -> std::io::Result<()> {
-    crate::tls::refuse_if_required("standard RPC-over-RDMA")
-}

@@ -90,7 +90,7 @@ pub fn open_for_nettype(service: NewService) -> io::Result<()> {
     let address = config().listen.unwrap_or((Ipv6Addr::UNSPECIFIED, STANDARD_PORT).into());
     let check = || verbs::Listener::bind(address).map(|_| false);
     // `RDMARPC_LISTEN` may have opened one that waits for a device.
-    super::plain_calls::admit_standard()?;
+    crate::tls::admit_standard_rdma()?;
     verbs::check_host().and_then(|()| open(address, service, check))
 }
 
@@ -101,7 +101,7 @@ pub(super) fn open_if_set(service: NewService) {
         let complain = |error: &io::Error| complain(address, error);
         let check = || Ok(verbs::check_host().inspect_err(complain).is_err());
         let open =
-            || super::plain_calls::admit_standard().and_then(|()| open(address, service, check));
+            || crate::tls::admit_standard_rdma().and_then(|()| open(address, service, check));
         ONCE.call_once(|| _ = open().inspect_err(complain));
     }
 }

@@ -1,11 +1,11 @@
 //! Putting records together from the bytes that arrive.
 
-use super::LAST_FRAGMENT;
 use crate::budget::{self, Charge, Term};
 use crate::message::{ITEM_TAIL, Message, Part, TailBuffer, TailWriter};
 use crate::pool::Heap;
 use crate::sys;
 use crate::tls::Session;
+use crate::wire::rpc::LAST_FRAGMENT;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
@@ -122,7 +122,7 @@ impl Inbox {
     ) -> Option<io::Result<usize>> {
         let wanted = to.len().min(self.missing);
         (self.tail.is_some() && wanted > SCRATCH && self.tls.is_none()).then(|| {
-            let len = read_some(fd, &mut to[..wanted])?;
+            let len = sys::stream::read(fd, &mut to[..wanted])?.len();
             self.missing -= len;
             self.feed(&[], &mut |_| unreachable!("there are no bytes for another record"))?;
             Ok(len)
@@ -143,8 +143,7 @@ impl Inbox {
         loop {
             let missing = self.missing;
             let direct = self.large && missing > SCRATCH;
-            if self.claimed > 0 && self.lacks_room() {
-                (self.is_full, self.may_have_more) = (true, true);
+            if self.stops_for_room() {
                 return Ok(total > 0);
             }
             let room = match direct {
@@ -152,7 +151,7 @@ impl Inbox {
                 false => &mut scratch[..self.read_size()],
             };
             let wanted = if direct { room.len().min(missing) } else { room.len() };
-            let len = read_some(fd, &mut room[..wanted])?;
+            let len = sys::stream::read(fd, &mut room[..wanted])?.len();
             total += len;
             if direct {
                 let buffer = self.buffer.as_mut().expect("`room` made it");
@@ -165,9 +164,8 @@ impl Inbox {
                 let bytes = unsafe { std::slice::from_raw_parts(scratch.as_ptr().cast(), len) };
                 self.feed(bytes, &mut deliver)?;
             }
-            // Only one record is read on and on, so that small ones cannot pile up.
             self.may_have_more = len == wanted;
-            if len < wanted || total >= TURN || !(direct || self.large || self.is_skipping()) {
+            if !self.reads_on(total, direct) {
                 return Ok(total > 0);
             }
         }
@@ -184,8 +182,7 @@ impl Inbox {
         self.tls.take_if(|tls| tls.is_plain());
         let (tls, mut total) = (self.tls.clone()?, 0);
         loop {
-            if self.claimed > 0 && self.lacks_room() {
-                (self.is_full, self.may_have_more) = (true, true);
+            if self.stops_for_room() {
                 return Some(Ok(total > 0));
             }
             let wanted = if self.large { scratch.len() } else { self.read_size() };
@@ -195,10 +192,26 @@ impl Inbox {
                 Err(error) => return Some(Err(error)),
             };
             (total, self.may_have_more) = (total + len, len == wanted);
-            if len < wanted || total >= TURN || !(self.large || self.is_skipping()) {
+            if !self.reads_on(total, false) {
                 return Some(Ok(total > 0));
             }
         }
+    }
+
+    /// Notes it if the record needs more of the memory budget than it can have.
+    #[inline(always)]
+    fn stops_for_room(&mut self) -> bool {
+        let stops = self.claimed > 0 && self.lacks_room();
+        if stops {
+            (self.is_full, self.may_have_more) = (true, true);
+        }
+        stops
+    }
+
+    /// Only one record is read on and on, so that small ones cannot pile up.
+    #[inline(always)]
+    fn reads_on(&self, total: usize, was_large: bool) -> bool {
+        self.may_have_more && total < TURN && (was_large || self.large || self.is_skipping())
     }
 
     fn is_skipping(&self) -> bool {
@@ -359,16 +372,6 @@ impl Inbox {
             }
         }
         Ok(self.buffer.as_mut().expect("just made").unfilled())
-    }
-}
-
-/// How many bytes were read, which are none if none had come.
-#[inline(always)]
-fn read_some(fd: RawFd, to: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
-    match sys::stream::read(fd, to)? {
-        None => Ok(0),
-        Some([]) => Err(io::Error::from_raw_os_error(libc::ECONNRESET)),
-        Some(bytes) => Ok(bytes.len()),
     }
 }
 

@@ -16,8 +16,6 @@ use std::os::fd::RawFd;
 
 /// How long a reply that cannot be left to an event loop waits for a client that takes none of it.
 pub const STALL: std::time::Duration = std::time::Duration::from_secs(35);
-/// The bit of a fragment's header that ends the record. The rest is the fragment's length.
-const LAST_FRAGMENT: u32 = 1 << 31;
 
 /// How many bytes were written. The others must be the next to be offered.
 #[inline(always)]

@@ -1,12 +1,13 @@
 //! One record on its way into an outbox, whole or in fragments as it is encoded.
 
+use super::STALL;
 use super::backlog::Backlog;
 use super::outbox::{Outbox, State};
-use super::{LAST_FRAGMENT, STALL};
 use crate::budget::{self, Term};
 use crate::message::Message;
 use crate::proto::Pace;
 use crate::sys::{self, View};
+use crate::wire::rpc::LAST_FRAGMENT;
 use smallvec::SmallVec;
 use std::cell::Cell;
 use std::io;

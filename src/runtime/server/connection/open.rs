@@ -132,7 +132,7 @@ pub fn accept_standard(
     request: verbs::ConnectRequest,
     service: NewService,
 ) -> io::Result<Arc<Endpoint>> {
-    crate::runtime::server::plain_calls::admit_standard()?;
+    crate::tls::admit_standard_rdma()?;
     limits::admit().map_err(io::Error::other).and_then(|()| crate::sys::check_heap())?;
     let (peer, local) = (request.peer(), request.local());
     let mut terms = Terms::standard(PrivateData::read(request.private_data()));
