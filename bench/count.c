@@ -3,9 +3,11 @@
 #include "turns.h"
 
 #include <err.h>
+#include <rdmarpc.h>
 
 /* A library that polls as bench/turns.c expects misses a turn only if the machine stalls. */
 enum { WARM_UP = 512, ONE_MISS_IN = 20 };
+enum { WINDOW = 32 };
 
 static CLIENT *client;
 static struct block block;
@@ -73,6 +75,22 @@ static void call_write(void)
 	call(BENCH_WRITE, xdr_block, &block, xdr_void, NULL);
 }
 
+/* Waits for the oldest call in flight, and submits another. */
+static void call_async(void)
+{
+	static typeof(&rdmarpc_submit) submit;
+	static typeof(&rdmarpc_wait) finish;
+	static rdmarpc_call *in_flight[WINDOW];
+	static unsigned made;
+	rdmarpc_call **slot = &in_flight[made++ % WINDOW];
+
+	if (!submit)
+		submit = extension("rdmarpc_submit"), finish = extension("rdmarpc_wait");
+	if ((*slot && finish(*slot)) ||
+	    !(*slot = submit(client, BENCH_NULL, (xdrproc_t)xdr_void, NULL, (xdrproc_t)xdr_void, NULL, patience)))
+		errx(1, "%s", clnt_sperror(client, "an asynchronous call"));
+}
+
 static struct turns advance(enum stage stage)
 {
 	call(BENCH_STAGE, xdr_enum, &(enum_t){ stage }, xdr_void, NULL);
@@ -84,6 +102,7 @@ void run_count(void)
 	void (*step)(void) = is("work", "null")    ? call_null :
 			     is("work", "getattr") ? call_getattr :
 			     is("work", "read")    ? call_read :
+			     is("work", "async")   ? call_async :
 			     is("work", "write")   ? call_write :
 						     NULL;
 	unsigned calls = number("calls", NULL);

@@ -19,7 +19,7 @@
 	"                       [window=CALLS_IN_FLIGHT | threads=ON_ONE_HANDLE | pace=CALLS_A_SECOND]\n" \
 	"       rpcbench idle address=IP port=N connections=N [expect=] [seconds=]\n" \
 	"       rpcbench cost address=IP port=N work=null|read|write calls=N [size=] [window=] [links=]\n" \
-	"       rpcbench count address=IP port=N work=null|getattr|read|write calls=N [size=] [expect=]\n" \
+	"       rpcbench count address=IP port=N work=null|getattr|read|write|async calls=N [size=] [expect=]\n" \
 	"       rpcbench links address=IP port=N links=AT_MOST expect=TRANSPORT [patience=SECONDS]\n" \
 	"       rpcbench busy processes=N\n" \
 	"       rpcbench xdr work=integers|listing [seconds=]\n" \
