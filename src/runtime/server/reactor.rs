@@ -340,7 +340,11 @@ fn go_on_with_turn<R: Role>(
                 let began = more.then(|| *tick.get_or_insert_with(Time::last_tick));
                 let served = serve_member(role, member);
                 found = found.max(served.found()).max(PollStatus::Progress);
-                if served == Served::Cut || began.is_none_or(|began| began != Time::last_tick()) {
+                // A handler's child must not ask its parent's group.
+                if served == Served::Cut
+                    || began.is_none_or(|began| began != Time::last_tick())
+                    || role.is_over()
+                {
                     return Served::Over(found);
                 }
             }
@@ -596,3 +600,6 @@ impl<'a, R: Role> Driver<'a, R> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;
