@@ -54,7 +54,9 @@ impl World {
         if std::mem::take(&mut self.drain.is_paused) {
             self.server.session.pause(false);
             self.reached.note_if(self.server.session.status() == Status::Ready, Path::HadItsTurn);
-            self.server.wire.iter().for_each(|wire| wire.lock().ends[SERVER].woken = true);
+            if let Some(wire) = &self.server.wire {
+                wire.lock().ends[SERVER].woken = true;
+            }
             return true;
         }
         if self.drain.allowed.is_none() || !self.server.session.is_idle(&self.server.link) {

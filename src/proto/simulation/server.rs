@@ -64,7 +64,12 @@ fn poll_steadily(session: &mut ServerSession, link: &mut LinkSlot) -> bool {
     assert!(matches!(polled, Polled::Other(_)) || session.is_steady(), "it is steady no longer");
     match polled {
         Polled::Nothing => return false,
-        Polled::Call(message, call) => session.keep_ready(message, call),
+        Polled::Call(message, call) => {
+            session.keep_ready(message, call);
+            let is_next = session.ready().len() == 1
+                && (session.status() == Status::Ready || !session.has_thread());
+            assert!(is_next, "a call that must wait would have started at once");
+        }
         Polled::Other(moved) => return moved,
     }
     true
