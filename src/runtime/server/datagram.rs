@@ -67,7 +67,9 @@ struct State {
 impl Inherit for State {
     fn inherit(&mut self, intact: bool) {
         let mut cache = self.cache.take_if(|_| intact);
-        cache.iter_mut().for_each(Cache::give_up_all);
+        if let Some(cache) = &mut cache {
+            cache.give_up_all();
+        }
         replace_inherited(self, Self { cache, paused: self.paused, ..Self::default() }, intact);
     }
 }
