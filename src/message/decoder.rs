@@ -27,6 +27,8 @@ pub struct Decoder {
     floor: u32,
     /// The program has been given pointers into the message.
     is_inlined: bool,
+    /// Why the rest of its tail has not come.
+    pub tail_error: Option<io::ErrorKind>,
 }
 
 static OPS: XdrOps = XdrOps {
@@ -58,14 +60,23 @@ impl Decoder {
         }
         let left = message.first_len();
         let (left, later) = (left as u32, message.len - left);
-        Self { message, lend, index: 0, left, later, floor: 0, is_inlined: false }
+        Self { message, lend, index: 0, left, later, floor: 0, is_inlined: false, tail_error: None }
     }
 
     /// For a message in one piece whose first `read` bytes have been read.
     #[inline(always)]
     pub fn after(message: Message, read: usize) -> Self {
         let left = (message.len - read) as u32;
-        Self { message, lend: false, index: 0, left, later: 0, floor: 0, is_inlined: false }
+        Self {
+            message,
+            lend: false,
+            index: 0,
+            left,
+            later: 0,
+            floor: 0,
+            is_inlined: false,
+            tail_error: None,
+        }
     }
 
     /// Has `decode` read on from where the last run stopped.
@@ -228,6 +239,7 @@ impl Decoder {
         let message = &mut self.message;
         (message.parts, message.skipped, message.charge) = (Parts::NONE, 0, Charge::NONE);
         let more = message.read_tail(std::slice::from_raw_parts_mut(to.cast(), len));
+        self.tail_error = more.as_ref().err().map(io::Error::kind);
         let (before, filled) =
             (message.len, if let Ok(More::Filled(len)) = more { len } else { 0 });
         message.len += filled;
@@ -241,6 +253,14 @@ impl Decoder {
         self.open_window(xdrs, 0);
         self.later = self.message.len - self.floor as usize - self.part().len();
         (self.message.len > before).then_some(filled)
+    }
+
+    /// Waits for the end of its tail, if it has one, and drops that unread.
+    pub fn skip_tail(&mut self) {
+        while self.message.has_tail() {
+            // SAFETY: nothing is to be filled.
+            unsafe { self.next_of_tail(&mut Xdr::default(), std::ptr::dangling_mut(), 0) };
+        }
     }
 
     /// Reads from a message that may have a tail. `to` must have room for `len` bytes.

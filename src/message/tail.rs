@@ -1,4 +1,5 @@
-//! The end of a message that is decoded as it arrives, because the memory budget has no room for it.
+//! The end of a message that is decoded as it arrives: a long reply, or a call that the memory budget has no
+//! room for.
 
 use super::body::Direct;
 use super::{Message, Part};
@@ -33,11 +34,21 @@ struct Arrived {
 pub struct TailBuffer(Arc<Mutex<Arrived>>);
 
 /// The transport's end of that.
-pub struct TailWriter(Weak<Mutex<Arrived>>);
+pub struct TailWriter {
+    arrived: Weak<Mutex<Arrived>>,
+    is_charged: bool,
+}
 
 impl TailBuffer {
-    pub fn writer(&self) -> TailWriter {
-        TailWriter(Arc::downgrade(&self.0))
+    /// What it writes `is_charged` to the memory budget, or not.
+    pub fn writer(&self, is_charged: bool) -> TailWriter {
+        TailWriter { arrived: Arc::downgrade(&self.0), is_charged }
+    }
+
+    /// Whether [`take`](Self::take) would give something.
+    pub fn is_ready(&self) -> bool {
+        let arrived = self.0.lock();
+        arrived.bytes.len() > 0 || arrived.is_complete
     }
 
     /// `None` if more has yet to come.
@@ -53,20 +64,28 @@ impl TailBuffer {
 impl TailWriter {
     /// How many bytes wait for the decoder; `None` if that wants no more.
     pub fn waiting(&self) -> Option<usize> {
-        Some(self.0.upgrade()?.lock().bytes.len())
+        Some(self.arrived.upgrade()?.lock().bytes.len())
     }
 
     pub fn write(&self, bytes: View) -> io::Result<()> {
-        if let Some(arrived) = self.0.upgrade() {
-            let waiting = &mut arrived.lock().bytes;
-            waiting.push(Part::Heap(Heap::copy_of(bytes)?));
-            waiting.charge_in_full();
+        if self.arrived.strong_count() > 0 {
+            self.push(Heap::copy_of(bytes)?);
         }
         Ok(())
     }
 
+    pub fn push(&self, part: Heap) {
+        if let Some(arrived) = self.arrived.upgrade() {
+            let waiting = &mut arrived.lock().bytes;
+            waiting.push(Part::Heap(part));
+            if self.is_charged {
+                waiting.charge_in_full();
+            }
+        }
+    }
+
     pub fn finish(self) {
-        if let Some(arrived) = self.0.upgrade() {
+        if let Some(arrived) = self.arrived.upgrade() {
             arrived.lock().is_complete = true;
         }
     }

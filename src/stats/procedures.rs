@@ -257,6 +257,11 @@ impl Meter {
         }
     }
 
+    /// For what came of a reply after it was counted.
+    pub fn count_rest_of_reply(self, len: usize) {
+        self.add([(REPLY_BYTES, len)]);
+    }
+
     #[cold]
     pub fn count_error(self) {
         if self.rare & IS_OFF == 0 {

@@ -22,6 +22,7 @@ use crate::sys::{Time, View, cold_path, sanitizer};
 use crate::wire::mark::Mark;
 use crate::wire::rpc::{CallHeader, Procedure, Xid};
 use libc::c_void;
+use std::io;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
@@ -378,7 +379,8 @@ impl Handle {
         fn failure(status: ClntStat, detail: libc::c_int) -> Result<(), Box<RpcError>> {
             Err(RpcError::with(status, detail).into())
         }
-        meter.count_reply(reply.len());
+        let counted = reply.len();
+        meter.count_reply(counted);
         if meter.is_traced() {
             self.trace_reply(&reply);
         }
@@ -405,19 +407,42 @@ impl Handle {
                 }
             },
         );
-        if decoder.is_inlined() || self.has_inlined.load(Relaxed) {
-            self.keep_inlined(decoder);
-        } else {
-            decoder.recycle();
+        if !decoder.message().is_plain() || decoder.is_inlined() || self.has_inlined.load(Relaxed) {
+            return self.finish_reading(decoder, decoded, counted, meter);
         }
+        decoder.recycle();
         decoded
     }
 
+    /// For a reply that may have had a tail after the `counted` bytes, or is to be kept.
     #[inline(never)]
-    fn keep_inlined(&self, decoder: Decoder) {
-        let inlined = decoder.into_inlined();
-        self.has_inlined.store(inlined.is_some(), Relaxed);
-        *self.inlined.lock() = inlined.unwrap_or_default();
+    fn finish_reading(
+        &self,
+        mut decoder: Decoder,
+        decoded: Result<(), Box<RpcError>>,
+        counted: usize,
+        meter: Meter,
+    ) -> Result<(), Box<RpcError>> {
+        let tail_error = decoder.tail_error;
+        // The program may give the socket to another handle.
+        decoder.skip_tail();
+        if decoder.message().len() > counted {
+            meter.count_rest_of_reply(decoder.message().len() - counted);
+        }
+        if decoder.is_inlined() || self.has_inlined.load(Relaxed) {
+            let inlined = decoder.into_inlined();
+            self.has_inlined.store(inlined.is_some(), Relaxed);
+            *self.inlined.lock() = inlined.unwrap_or_default();
+        }
+        let error = match tail_error {
+            None => return decoded,
+            Some(io::ErrorKind::TimedOut) => RpcError::new(RPC_TIMEDOUT),
+            Some(_) => {
+                let failure = self.channel.connection().and_then(SharedConnection::failure);
+                failure.unwrap_or(RpcError::with(RPC_CANTRECV, libc::ECONNRESET))
+            }
+        };
+        Err(error.into())
     }
 
     /// `clnt_call`. A thread that finds the turn free is counted by that, and any other in `callers`.

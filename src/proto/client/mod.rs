@@ -719,6 +719,11 @@ impl ClientSession {
         self.leave(link, index)
     }
 
+    /// A call was finished with only the start of its reply.
+    pub fn note_reply_len(&mut self, call: &Call, len: usize) {
+        self.estimates.learn(&call.header.procedure, len);
+    }
+
     #[inline(never)]
     fn leave(&mut self, link: &mut LinkSlot, index: SlotIndex) -> Outcome {
         let mut removed = self.calls.leave(index);

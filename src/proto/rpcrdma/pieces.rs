@@ -57,7 +57,7 @@ impl Pieces {
     /// Takes what has come, as the call `number`.
     pub fn take_start(&mut self, number: CallNumber) -> (Message, TailBuffer) {
         let tail = TailBuffer::default();
-        self.early = Some(Early { number, tail: tail.writer(), answer: Answer::NotYet });
+        self.early = Some(Early { number, tail: tail.writer(true), answer: Answer::NotYet });
         (std::mem::take(&mut self.bytes), tail)
     }
 

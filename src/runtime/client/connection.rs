@@ -116,10 +116,9 @@ impl SharedConnection {
         let known = connections.get(&fd).filter(|(known, _)| *known == inode);
         let connection = known.and_then(|(_, shared)| shared.upgrade()).unwrap_or_else(|| {
             let outbox = Arc::new(Outbox::new(fd));
-            let waiters = Waiters::new(Transports::on_stream((outbox.clone(), inode)));
-            Arc::new(Connection {
+            Arc::new_cyclic(|this| Connection {
+                waiters: Waiters::new(Transports::on_stream(this.clone(), outbox.clone(), inode)),
                 outbox: Some(outbox),
-                waiters,
                 one_way: Turns::new(),
                 handles: 0.into(),
             })
@@ -200,6 +199,11 @@ impl SharedConnection {
     /// The server's address, if it has had a target.
     pub fn server(&self) -> Option<SockAddr> {
         self.connection.waiters.lock().source.server()
+    }
+
+    /// Why it has ended, if it has.
+    pub fn failure(&self) -> Option<RpcError> {
+        self.connection.waiters.lock().source.session.check().err()
     }
 
     /// Whether this thread is telling the observers of an event.

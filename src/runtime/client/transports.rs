@@ -1,10 +1,11 @@
 //! A client connection's stream and link: it performs its session's actions, and brings it events.
 
+mod long_reply;
 mod recovery;
 mod socket_watch;
 mod tls;
 
-use super::connection::{ENCODING_NAP, inode_of};
+use super::connection::{Connection, ENCODING_NAP, inode_of};
 use super::departure::Departure;
 use super::upgrade::{self, Connecting};
 use super::waiters::{Guard, Interests, Source, Waiters};
@@ -36,7 +37,7 @@ use recovery::Recovery;
 use std::collections::VecDeque;
 use std::ffi::CStr;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 /// How often the stream is read while the link is polled, if some reply is to come there.
@@ -53,6 +54,7 @@ const PROBE_PATIENCE: u32 = 6;
 struct Replaced;
 
 struct Stream {
+    connection: Weak<Connection>,
     outbox: Arc<Outbox>,
     /// That of the socket, as of the latest look.
     inode: u64,
@@ -101,8 +103,9 @@ fn new_session() -> Box<ClientSession> {
 }
 
 impl Transports {
-    pub fn on_stream((outbox, inode): (Arc<Outbox>, u64)) -> Self {
+    pub(super) fn on_stream(connection: Weak<Connection>, outbox: Arc<Outbox>, inode: u64) -> Self {
         let stream = Stream {
+            connection,
             outbox,
             inode,
             inbox: Inbox::new(config().max_message),
@@ -368,6 +371,9 @@ impl Transports {
         if !any && matches!(read, Ok(true)) {
             session.last_read = session.calls.now;
             session.calls.note_progress();
+            if stream.inbox.is_long() {
+                self.take_start_of_reply();
+            }
         }
         read
     }
@@ -531,8 +537,10 @@ impl Inherit for Transports {
     /// The link and the calls in flight stay with the parent.
     fn inherit(&mut self, intact: bool) {
         let session = self.session.for_child().into();
-        let stream = self.stream.as_ref().map(|stream| (stream.outbox.clone(), stream.inode));
-        let mut new = stream.map_or_else(|| Self::on_link(new_session(), None), Self::on_stream);
+        let mut new = match &self.stream {
+            Some(old) => Self::on_stream(old.connection.clone(), old.outbox.clone(), old.inode),
+            None => Self::on_link(new_session(), None),
+        };
         (new.session, new.inherited) = (session, true);
         if intact {
             std::mem::swap(&mut new.stream, &mut self.stream);
@@ -568,7 +576,7 @@ impl Source for Transports {
         let mut found =
             self.poll_link() || self.link.as_ref().is_some_and(|link| link.is_receiving());
         let calls = &self.session.calls;
-        let is_due = |stream: &Stream| match calls.awaits_socket() {
+        let is_due = |stream: &Stream| match calls.awaits_socket() || stream.inbox.has_tail() {
             true => stream.next_read <= calls.now,
             false => {
                 self.callbacks_waiting().is_some()

@@ -6,6 +6,7 @@ use crate::pool::Heap;
 use crate::sys;
 use crate::tls::Session;
 use crate::wire::rpc::LAST_FRAGMENT;
+use smallvec::SmallVec;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
@@ -18,6 +19,10 @@ const LARGE: usize = 32 << 10;
 const SCRATCH: usize = 12 << 10;
 /// The most to read before other connections have their turn.
 const TURN: usize = 4 << 20;
+/// A record with more than this is better decoded as it arrives. A large fragment may become an item's
+/// memory, and so has a limit of its own.
+const LONG_RECORD: usize = (1 << 20) + Heap::MEDIUM;
+const LONG_FRAGMENT: usize = 16 << 20;
 /// So much of a record is always taken: it holds any RPC header.
 const HEAD: usize = 1 << 10;
 
@@ -89,6 +94,20 @@ impl Inbox {
         self.claimed - self.missing
     }
 
+    /// Whether its start had better be [taken](Self::take_start), though there is room for more.
+    pub fn is_long(&self) -> bool {
+        let large = self.buffer.as_ref().filter(|_| self.large).map_or(0, |buffer| buffer.len());
+        self.tail.is_none() && (self.received() - large > LONG_RECORD || large > LONG_FRAGMENT)
+    }
+
+    /// A word of such a record.
+    pub fn word(&self, position: usize) -> Option<u32> {
+        let Some(offset) = position.checked_sub(self.record.len()) else {
+            return self.record.word(position);
+        };
+        self.buffer.as_ref()?.get(offset..)?.first_chunk().copied().map(u32::from_be_bytes)
+    }
+
     /// Whether those count against the memory budget.
     pub fn is_charged(&self) -> bool {
         self.charge.as_ref().is_some_and(|charge| !charge.is_none())
@@ -108,8 +127,9 @@ impl Inbox {
     /// Takes what has come of the record. The rest goes to the buffer as it is read.
     pub fn take_start(&mut self) -> (Message, TailBuffer) {
         let tail = TailBuffer::default();
+        let writer = tail.writer(self.charge.is_some());
         self.close_buffer();
-        (self.tail, self.large, self.is_full) = (Some(tail.writer()), false, false);
+        (self.tail, self.large, self.is_full) = (Some(writer), false, false);
         (self.take_record(), tail)
     }
 
@@ -134,6 +154,9 @@ impl Inbox {
     pub fn read(&mut self, fd: RawFd, mut deliver: impl FnMut(Message)) -> io::Result<bool> {
         // A thread's whole stack may be smaller.
         let mut spare = Heap::with_capacity(Heap::MEDIUM)?;
+        if self.tail_waiting() == Some(0) && self.missing > SCRATCH && self.tls.is_none() {
+            return self.read_part_of_tail(fd, spare, &mut deliver);
+        }
         let (scratch, mut total) = (spare.unfilled(), 0);
         if self.tls.is_some()
             && let Some(read) = self.read_through_tls(fd, scratch, &mut deliver)
@@ -169,6 +192,27 @@ impl Inbox {
                 return Ok(total > 0);
             }
         }
+    }
+
+    /// The tail's decoder is given `part` itself, which saves a copy.
+    #[inline(never)]
+    fn read_part_of_tail(
+        &mut self,
+        fd: RawFd,
+        mut part: Heap,
+        deliver: &mut impl FnMut(Message),
+    ) -> io::Result<bool> {
+        let wanted = self.read_size();
+        let bytes = sys::stream::read(fd, &mut part.unfilled()[..wanted])?;
+        let (len, own) = (bytes.len(), bytes.len().min(self.missing));
+        let beyond = SmallVec::<[u8; HEAD]>::from_slice(&bytes[own..]);
+        (self.missing, self.may_have_more) = (self.missing - own, len == wanted);
+        if let Some(tail) = self.tail.as_ref().filter(|_| own > 0) {
+            // SAFETY: the read has just filled these bytes.
+            unsafe { part.set_len(own) };
+            tail.push(part);
+        }
+        self.feed(&beyond, deliver).map(|()| len > 0)
     }
 
     /// `None` if the stream has turned out to be plain.
@@ -211,7 +255,10 @@ impl Inbox {
     /// Only one record is read on and on, so that small ones cannot pile up.
     #[inline(always)]
     fn reads_on(&self, total: usize, was_large: bool) -> bool {
-        self.may_have_more && total < TURN && (was_large || self.large || self.is_skipping())
+        self.may_have_more
+            && total < TURN
+            && (was_large || self.large || self.is_skipping())
+            && (self.charge.is_some() || !self.is_long())
     }
 
     fn is_skipping(&self) -> bool {
@@ -221,7 +268,7 @@ impl Inbox {
     #[inline]
     fn read_size(&self) -> usize {
         match () {
-            () if self.tail.is_some() => self.missing.clamp(HEAD, Heap::MEDIUM),
+            () if self.tail.is_some() => (self.missing + HEAD).min(Heap::MEDIUM),
             // Short calls take several times their size while they wait.
             () if self.charge.is_some() && budget::is_short() => {
                 self.missing.clamp(HEAD, Heap::SMALL)
