@@ -35,14 +35,14 @@ def loopback_bytes() -> int:
 
 @contextmanager
 def carrying(transport: str, payload: int) -> Iterator[None]:
-    """Fails unless the payload crosses the sandbox's network on libtirpc, and else avoids it.
+    """Fails unless the payload avoids the sandbox's network on shared memory, and else crosses it.
 
     Look-ups and a connection's first calls cross it on either.
     """
     before = loopback_bytes()
     yield
     share = (loopback_bytes() - before) / payload
-    if share < 1 if transport == STOCK else share > 0.25:
+    if share > 0.25 if transport == "shm" else share < 1:
         raise Failure(f"TCP carried {share:.0%} of the payload's length on {transport}")
 
 

@@ -1,4 +1,4 @@
-/* A client decodes a long reply on TCP as it arrives. A child of the server replies there on any transport. */
+/* Neither end holds all of a very long reply, which takes TCP. So does any that a child of the server sends. */
 #include "../support/callers.h"
 #include "../support/waiting.h"
 
@@ -91,6 +91,24 @@ static void little_of_it_is_in_memory(void)
 	check_list(client, LIST_FROM_CHILD, LONG_LIST);
 	CHECK_AT_MOST(status_field(getpid(), "VmHWM:") - before, 4096);
 	check_list(client, LIST, LONG_LIST);
+	finish_with(client);
+	end();
+}
+
+/* It begins in the Reply chunk that the reply before it has made the client offer. */
+static void a_reply_leaves_the_link_when_it_outgrows_the_budget(void)
+{
+	u_int count = is_slow() ? 4000 : 10000;
+	CLIENT *client;
+	long before;
+
+	CHECK(setenv("RDMARPC_MEMORY", "2M", 1) == 0);
+	client = begin();
+	before = status_field(service.pid, "VmHWM:");
+	check_list(client, LIST, 50);
+	for (int round = 0; round < 2; round++)
+		check_list(client, LIST, count);
+	CHECK_AT_MOST(status_field(service.pid, "VmHWM:") - before, count * BLOCK / 1024 * 2 / 3);
 	finish_with(client);
 	end();
 }
@@ -188,7 +206,8 @@ static void it_overlaps_other_calls(void)
 
 int main(void)
 {
-	return RUN_CASES(CASE(little_of_it_is_in_memory), LONG_CASE(a_pause_is_a_timeout_and_the_rest_is_skipped),
+	return RUN_CASES(CASE(little_of_it_is_in_memory), LONG_CASE(a_reply_leaves_the_link_when_it_outgrows_the_budget),
+			 LONG_CASE(a_pause_is_a_timeout_and_the_rest_is_skipped),
 			 LONG_CASE(a_deadline_ends_it), CASE(the_end_of_the_connection_is_no_decoding_error),
 			 CASE(what_is_not_decoded_is_taken_from_the_socket), CASE(it_overlaps_other_calls));
 }

@@ -45,7 +45,8 @@ pub trait Sink {
         content.write_all_to(span);
     }
 
-    /// Sends the message so far at once. More of it will follow.
+    /// Sends the message so far at once. The last slice is an item that is still the program's, or empty.
+    /// More will follow.
     fn drain(&self, _slices: &[View]) -> bool {
         false
     }
@@ -334,7 +335,8 @@ impl<'a> Encoder<'a> {
             .max(wanted)
             .next_multiple_of(4);
         self.append(match self.sink.stage(position, len).filter(|span| span.len() >= 4) {
-            Some(span) => Part::Staged(span.with_len(0)),
+            // The memory budget has been asked only for that much of a Reply chunk.
+            Some(span) => Part::Staged(span.confined().with_len(0)),
             None => Part::Heap(Heap::with_capacity(len)?),
         });
         self.open_window(xdrs, 0);

@@ -147,6 +147,16 @@ impl Span {
         Self::whole(self.mapping().clone(), range, Owner::Alias { _original: self.clone() })
     }
 
+    /// If these bytes are a peer's, the same with no [room](Self::room) beyond them.
+    pub fn confined(self) -> Self {
+        match self.block.owner {
+            Owner::Fabric(None) => {
+                Self::shared(self.mapping().clone(), self.offset..self.offset + self.len, None)
+            }
+            _ => self,
+        }
+    }
+
     fn whole(mapping: Arc<Mapping>, range: Range<usize>, owner: Owner) -> Self {
         assert!(range.start <= range.end && range.end <= mapping.len());
         let (offset, len, mapping) = (range.start, range.len(), ManuallyDrop::new(mapping));

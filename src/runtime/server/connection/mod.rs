@@ -5,6 +5,7 @@
 mod arguments;
 mod calls;
 mod life;
+mod link_sink;
 mod notices;
 mod open;
 mod peer;

@@ -1,22 +1,20 @@
 //! Sending a connection's replies: on the link that the call came by, or else on the stream.
 
+use super::link_sink::LinkSink;
 use super::notices::Notices;
 use super::{Connection, room};
 use crate::abi::Xdr;
-use crate::budget::{self, Term};
 use crate::config::config;
 use crate::log;
-use crate::message::{Content, Encoder, Failure, Message, Sink};
-use crate::pool::{self, Heap, Span};
-use crate::proto::rpcrdma::{Staging, reply_start};
-use crate::proto::server::{Leaving, Replied, Status, Ticket};
+use crate::message::{Encoder, Failure, Message, Sink};
+use crate::pool::Heap;
+use crate::proto::server::{Leaving, Replied, Status};
 use crate::runtime::server::request::{Reply, Route, Unsent};
 use crate::runtime::server::{Endpoint, event_loop, slow_client};
 use crate::runtime::spin::{self, PollStatus, Spinner};
 use crate::runtime::stream::{Outbox, RecordWriter, STALL};
 use crate::sys::{self, Time, View};
 use crate::wire::rpc::Xid;
-use std::cell::{Cell, OnceCell};
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -41,97 +39,6 @@ impl Sink for RecordWriter<'_> {
             self.send_fragments(slices);
         }
         open
-    }
-}
-
-/// Where a long reply to a link's call is encoded to.
-struct LinkSink<'a, 'c> {
-    connection: &'c Connection,
-    endpoint: &'a Arc<Endpoint>,
-    ticket: &'a Ticket,
-    /// A short reply never makes it.
-    way: OnceCell<Box<Way<'c>>>,
-}
-
-struct Way<'a> {
-    staging: Option<Staging>,
-    /// Whether some of the reply may be in the client's memory.
-    has_staged: Cell<bool>,
-    /// Where it then begins in the Reply chunk.
-    start: OnceCell<usize>,
-    /// Its record, if it has taken the stream instead.
-    record: OnceCell<RecordWriter<'a>>,
-}
-
-impl<'a, 'c> LinkSink<'a, 'c> {
-    #[inline(always)]
-    fn into_record(self) -> Option<RecordWriter<'c>> {
-        #[inline(never)]
-        #[expect(clippy::boxed_local, reason = "the box is freed here")]
-        fn take(way: Box<Way<'_>>) -> Option<RecordWriter<'_>> {
-            way.record.into_inner()
-        }
-        take(self.way.into_inner()?)
-    }
-
-    fn way(&self) -> &Way<'c> {
-        self.way.get_or_init(|| {
-            let staging = self.connection.state.lock().session.staging(self.ticket);
-            let (has_staged, start, record) = Default::default();
-            Box::new(Way { staging, has_staged, start, record })
-        })
-    }
-}
-
-impl Sink for LinkSink<'_, '_> {
-    fn stage(&self, position: usize, len: usize) -> Option<Span> {
-        let way = self.way();
-        let staging = way.staging.as_ref().filter(|_| way.record.get().is_none())?;
-        let in_place = self.ticket.reply_place().and_then(|place| {
-            let start =
-                way.start.get_or_init(|| reply_start(position, position + len, place.len()));
-            let at = start + position;
-            (at + 4 <= place.len()).then(|| place.slice(at..place.len().min(at + len)))
-        });
-        let span = match in_place {
-            Some(span) => Some(span).filter(|span| staging.memory.touch(span, Term::Lasting)),
-            None => staging.stage(position, len),
-        };
-        way.has_staged.set(way.has_staged.get() || span.is_some());
-        span
-    }
-
-    fn drain(&self, slices: &[View]) -> bool {
-        let way = self.way();
-        if let Some(record) = way.record.get() {
-            return record.drain(slices);
-        }
-        let len = slices.iter().map(|slice| slice.len()).sum();
-        let prefers_stream = way.staging.as_ref().is_some_and(|staging| {
-            staging.prefers_stream(len)
-                || len > budget::most_spare()
-                || !staging.memory.may_write(self.ticket.reply_place(), len)
-        });
-        let outbox = self.connection.outbox.as_ref();
-        let Some(outbox) = outbox.filter(|_| prefers_stream && !way.has_staged.get()) else {
-            return false;
-        };
-        self.connection.outside(self.endpoint, |session, link| session.decline(link, self.ticket));
-        way.record.get_or_init(|| outbox.record()).drain(slices)
-    }
-
-    /// A sealed reply is kept until the client has acknowledged it, which may be long after the handler.
-    fn admit(&self, bytes: View) -> Option<Span> {
-        pool::borrow_back(bytes).filter(|span| {
-            self.way()
-                .staging
-                .as_ref()
-                .is_some_and(|staging| !staging.memory.is_sealed() && staging.memory.admit(span))
-        })
-    }
-
-    fn fill(&self, span: &mut Span, content: &mut dyn Content) {
-        self.way().staging.as_ref().expect("the span was staged there").memory.fill(span, content)
     }
 }
 
@@ -177,7 +84,7 @@ impl Connection {
         write: impl FnMut(*mut Xdr, Xid) -> bool,
     ) -> Result<(), Unsent> {
         let Route::Link(ticket) = &*route else { return Err(Unsent::Failed) };
-        let sink = LinkSink { connection: self, endpoint, ticket, way: OnceCell::new() };
+        let sink = LinkSink::new(self, endpoint, ticket);
         let encoded = encode(&sink, write, xid);
         if let Some(record) = sink.into_record() {
             sys::cold_path();
