@@ -2,6 +2,8 @@
 #include "../support/callers.h"
 #include "../support/waiting.h"
 
+#include <sys/epoll.h>
+
 #define BLOCK 4000u
 /* In blocks. A server that pauses has by then sent more than a client gathers before it decodes. */
 #define PAUSE 700u
@@ -204,10 +206,34 @@ static void it_overlaps_other_calls(void)
 	end();
 }
 
+/* The loop is slow, so that the end of the reply has long been in the socket. */
+static void an_edge_triggered_loop_gets_all_of_it(void)
+{
+	CLIENT *client = begin();
+	struct epoll_event event = { .events = EPOLLIN | EPOLLET };
+	struct list list = { 0 };
+	u_int count = MEDIUM_LIST;
+	int set = epoll_create1(0);
+	enum clnt_stat status;
+
+	CHECK(epoll_ctl(set, EPOLL_CTL_ADD, rdmarpc_clnt_fd(client), &event) == 0);
+	rdmarpc_call *call = SUBMIT_WITHIN(patient, client, LIST_FROM_CHILD, xdr_u_int, &count, xdr_list, &list);
+
+	while ((status = rdmarpc_poll(call)) == RPC_INPROGRESS) {
+		usleep(2000);
+		CHECK(epoll_wait(set, &event, 1, GENEROUS.tv_sec * 1000) == 1);
+	}
+	CHECK(status == RPC_SUCCESS && list.done == count);
+	close(set);
+	clnt_destroy(client);
+	end();
+}
+
 int main(void)
 {
 	return RUN_CASES(CASE(little_of_it_is_in_memory), LONG_CASE(a_reply_leaves_the_link_when_it_outgrows_the_budget),
 			 LONG_CASE(a_pause_is_a_timeout_and_the_rest_is_skipped),
 			 LONG_CASE(a_deadline_ends_it), CASE(the_end_of_the_connection_is_no_decoding_error),
-			 CASE(what_is_not_decoded_is_taken_from_the_socket), CASE(it_overlaps_other_calls));
+			 CASE(what_is_not_decoded_is_taken_from_the_socket), CASE(it_overlaps_other_calls),
+			 LONG_CASE(an_edge_triggered_loop_gets_all_of_it));
 }

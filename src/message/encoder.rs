@@ -245,11 +245,11 @@ impl<'a> Encoder<'a> {
         }
         let next = Heap::with_capacity(if item.is_empty() { Heap::MEDIUM } else { Heap::SMALL })?;
         let slices: Vec<_> = self.message.parts.iter().map(Part::view).chain([item]).collect();
+        if self.gone == 0 && trace::is_on() {
+            self.notes.get_or_insert_default().head = trace::head(slices.iter().copied());
+        }
         if !self.sink.drain(&slices) {
             return Ok(false);
-        }
-        if self.gone == 0 && trace::is_on() {
-            self.notes.get_or_insert_default().head = trace::head(slices.into_iter());
         }
         self.message.parts = Parts::One([Part::Heap(next)]);
         (self.index, self.base, self.gone) = (0, end, end);

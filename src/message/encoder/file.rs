@@ -143,7 +143,11 @@ impl Encoder<'_> {
         file.limit_to(self.limit.saturating_sub(start) + 1);
         // Parts end on whole words, so that no chunk needs padding.
         let words = file.left() & !3;
-        if words > LONGEST_STAGED.min(longest_piece()) || !self.takes_part(xdrs, words, FEW_PARTS) {
+        // With a new window for the length, the message could leave the transport whose memory has the item.
+        if xdrs.x_handy < 4
+            || words > LONGEST_STAGED.min(longest_piece())
+            || !self.takes_part(xdrs, words, FEW_PARTS)
+        {
             return Ok(None);
         }
         let Some(mut span) = self.sink.stage(start, words).filter(|span| span.len() == words)

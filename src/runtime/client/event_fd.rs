@@ -125,14 +125,20 @@ impl EventFd {
 
     /// Has the descriptor readable when one of `fds` is ready, at `timer`, and when an asynchronous
     /// call can be collected. If one cannot be watched it is so at once: the program then polls,
-    /// but never hangs.
-    pub fn update(&mut self, fds: &[pollfd], timer: Option<Time>, calls: &PendingCalls) {
+    /// but never hangs. A socket that `has_unread` bytes gives no new edge, so the timer must.
+    pub fn update(
+        &mut self,
+        fds: &[pollfd],
+        timer: Option<Time>,
+        has_unread: bool,
+        calls: &PendingCalls,
+    ) {
         if let Some(signal) =
             self.signal.as_ref().filter(|_| std::mem::take(&mut self.is_signalled))
         {
             let _ = signal.get().map(|signal| rustix::io::read(&*signal, &mut [0; 8]));
         }
-        let mut at_once = calls.asynchronous().1 > 0;
+        let mut at_once = has_unread || calls.asynchronous().1 > 0;
         let wanted = fds.iter().filter(|fd| fd.fd >= 0).map(|fd| (fd.fd, fd.events));
         if !self.watched.iter().copied().eq(wanted.clone()) {
             self.unwatch();
@@ -152,7 +158,7 @@ impl EventFd {
             false => self.deadlines.first(calls).into_iter().chain(timer).min(),
         };
         let ended = calls.made() - calls.unanswered() as u64;
-        let needs_edge = at_once && self.was_seen && self.ended != ended;
+        let needs_edge = at_once && self.was_seen && (has_unread || self.ended != ended);
         if std::mem::replace(&mut self.due, due) != due || needs_edge {
             (self.ended, self.was_seen) = (ended, false);
             // Zero stops the timer, and setting it clears an earlier expiry.

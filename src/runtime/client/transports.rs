@@ -657,6 +657,12 @@ impl Source for Transports {
         interests
     }
 
+    fn has_unread(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| {
+            stream.inbox.may_have_more && sys::stream::is_readable(stream.outbox.fd())
+        })
+    }
+
     fn attend(&mut self, fds: &[pollfd]) {
         if fds[1..].iter().any(|fd| fd.revents != 0) {
             self.acknowledge_link();

@@ -67,6 +67,11 @@ pub trait Source: Inherit + Send + Sized {
         sys::poll(fds, Some(until.instant())).map(drop)
     }
 
+    /// Whether the last read has left bytes in a stream.
+    fn has_unread(&self) -> bool {
+        false
+    }
+
     /// Attends to the descriptors that were found ready, and to timers.
     fn attend(&mut self, fds: &[pollfd]);
 

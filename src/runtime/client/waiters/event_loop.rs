@@ -177,8 +177,9 @@ impl<S: Source> Shared<S> {
             interests.timer = Some(Time::ZERO);
         }
         self.drop_closed();
+        let has_unread = expects && !self.has_leader && self.source.has_unread();
         if let Some(event_fd) = &mut self.event_fd {
-            event_fd.update(&interests.fds, interests.timer, self.source.calls());
+            event_fd.update(&interests.fds, interests.timer, has_unread, self.source.calls());
         }
     }
 }

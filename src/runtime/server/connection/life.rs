@@ -10,6 +10,10 @@ use crate::{log, stats};
 use std::sync::Arc;
 use std::time::Duration;
 
+/// How long a drain lets long replies finish on a link, before it sends them again on the stream. A client
+/// that has one already would not read it there.
+const LINK_PATIENCE: Duration = Duration::from_secs(2);
+
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Turn {
     #[default]
@@ -105,10 +109,15 @@ pub fn drain(endpoint: &Arc<Endpoint>, is_late: bool) {
         }
         state.session.drain(lacks_call(state).into());
     }
-    let is_done = state.session.is_idle(&state.link)
+    let is_idle = state.session.is_idle(&state.link)
         && (state.session.is_drained() || !lacks_call(state))
         && state.rsocket.strong_count() == 0
         && !endpoint.has_deferred();
+    let now = Time::now();
+    state.idle_since = is_idle.then(|| state.idle_since.unwrap_or(now));
+    let is_done = state.idle_since.is_some_and(|since| {
+        is_late || state.session.unsent() == 0 || now - since >= LINK_PATIENCE
+    });
     if is_done {
         state.session.secure_replies(&mut state.link);
         connection.flush(endpoint, state);

@@ -88,6 +88,8 @@ struct State {
     quiet: life::Quiet,
     /// It had nothing left at a drain's last look.
     was_drained: bool,
+    /// Since when a drain has waited for nothing but its link.
+    idle_since: Option<sys::Time>,
     counted: Option<limits::Counted>,
     gate: Option<Box<tls::Gate>>,
     /// The [count](mode::changes) that the session knows of.

@@ -52,6 +52,7 @@ impl State {
             turn: Default::default(),
             quiet: Default::default(),
             was_drained: false,
+            idle_since: None,
             counted: None,
             gate: None,
             mode_changes: 0,
