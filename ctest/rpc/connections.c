@@ -3,6 +3,8 @@
 #include "../support/waiting.h"
 #include "../support/wire.h"
 
+#include <sys/ioctl.h>
+
 enum {
 	LOG_IN = FIRST_OWN_PROCEDURE, /* number -> 0 or an errno; the number becomes the context */
 	WHO,			      /* -> the context's number, or 0 */
@@ -403,6 +405,28 @@ static void check_drain(int by_signal)
 	clnt_destroy(busy);
 }
 
+/* A second copy on TCP would hold the drain up, if the client had the first and so did not read. */
+static void a_drain_leaves_a_reply_on_its_link(void)
+{
+	struct blob blob = { 0 };
+	int fd, unread;
+
+	begin_in(run_until_drained);
+	CLIENT *client = overlapping(log_in(1));
+	unsigned runs = tally->runs;
+	rdmarpc_call *call = SUBMIT(client, GET, xdr_u_int, &(u_int){ LONG }, xdr_blob, &blob);
+
+	EVENTUALLY(tally->runs > runs);
+	ask(control, DRAIN, -1);
+	usleep(100000);
+	CHECK(clnt_control(client, CLGET_FD, (char *)&fd) && ioctl(fd, FIONREAD, &unread) == 0);
+	CHECK(runs_on("tcp") || unread < 1000);
+	CHECK(rdmarpc_wait(call) == RPC_SUCCESS && is_intact(&blob));
+	await_success(service.pid);
+	free(blob.bytes);
+	clnt_destroy(client);
+}
+
 static void a_drain_finishes_what_the_server_has(void)
 {
 	check_drain(1);
@@ -437,6 +461,7 @@ int main(void)
 			 WORKER_CASE(the_last_handler_comes_first), CASE(a_deferred_call_does_not_keep_the_context),
 			 CASE(connections_beyond_the_limit_are_closed), LONG_CASE(idle_connections_are_closed),
 			 LONG_CASE(idle_ones_are_closed_in_own_loop), CASE(a_drain_finishes_what_the_server_has),
-			 CASE(a_drain_ends_own_loop), CASE(a_drain_ends_with_busy_clients_and_at_its_timeout)) |
+			 CASE(a_drain_ends_own_loop), CASE(a_drain_ends_with_busy_clients_and_at_its_timeout),
+			 CASE(a_drain_leaves_a_reply_on_its_link)) |
 	       (runs_on("rdma") ? RUN_CASES(CASE(a_standard_peer_has_a_context_and_is_drained)) : 0);
 }
