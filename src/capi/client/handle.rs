@@ -2,6 +2,8 @@
 //!
 //! The unsafe functions need the pointers that `clnt_call` does.
 
+mod asynchronous;
+
 use super::deadline::{self, Deadline};
 use super::features::{Feature, Features};
 use super::reconnection::Reconnection;
@@ -9,10 +11,10 @@ use super::xids::Xids;
 use crate::abi::error::RpcError;
 use crate::abi::*;
 use crate::auth;
-use crate::auth::gss::client::{Security, Sent};
+use crate::auth::gss::client::Security;
 use crate::config::{TlsMode, config};
 use crate::message::{Decoder, Encoder, Message};
-use crate::proto::client::{Call, Expect, HandleId, Outcome, Permit, QueueLimit, RPCBIND};
+use crate::proto::client::{Call, Expect, HandleId, Outcome, QueueLimit, RPCBIND};
 use crate::runtime::client::{
     AnyChannel, Backchannel, Channel, Marking, SharedConnection, TimedOut, Turn, Turns, destination,
 };
@@ -21,6 +23,7 @@ use crate::sys::sync::{Mutex, Users};
 use crate::sys::{Time, View, cold_path, sanitizer};
 use crate::wire::mark::Mark;
 use crate::wire::rpc::{CallHeader, Procedure, Xid};
+pub use asynchronous::Pending;
 use libc::c_void;
 use std::io;
 use std::mem::MaybeUninit;
@@ -71,16 +74,6 @@ struct Invocation {
     procedure: Procedure,
     arguments: Object,
     meter: Meter,
-}
-
-/// A call that has been started, and is finished apart from that.
-pub struct Pending {
-    xid: Xid,
-    auth: *mut Auth,
-    results: Object,
-    gss: Option<Box<Sent>>,
-    meter: Meter,
-    permit: Option<Permit>,
 }
 
 impl Invocation {
@@ -542,41 +535,6 @@ impl Handle {
         })
     }
 
-    /// A call under RPCSEC_GSS that keeps its own sequence number, and so gives `gss_turn` up once it
-    /// has been sent.
-    #[inline(never)]
-    unsafe fn call_beside_others<'a>(
-        &'a self,
-        invocation: &Invocation,
-        results: Object,
-        expect: Expect,
-        security: &Security,
-        mut gss_turn: Option<Turn<'a>>,
-    ) -> ClntStat {
-        let (Invocation { auth, procedure, meter, .. }, mut refreshes) = (*invocation, REFRESHES);
-        loop {
-            let (header, lends) = (CallHeader { xid: Xid(0), procedure }, self.lend.load(Relaxed));
-            let mut call = Call { lends, ..Call::new(header, expect) };
-            if let Err(error) = self.start_with_features(&mut call, invocation) {
-                invocation.count_error();
-                return self.record_error(error);
-            }
-            let (xid, gss) = (call.header.xid, Some(security.last_sent()));
-            drop(gss_turn);
-            let pending = Pending { xid, auth, results, gss, meter, permit: None };
-            match self.conclude(&pending, self.channel.calls().finish(xid)) {
-                Err(error) if refreshes > 0 && Sent::is_context_lost(&error.to_c()) => {
-                    refreshes -= 1
-                }
-                result => return self.record(result),
-            }
-            gss_turn = match self.gss_turn.take_by(self.deadline()) {
-                Ok(turn) => turn,
-                Err(TimedOut) => return self.record_error(RpcError::new(RPC_TIMEDOUT)),
-            };
-        }
-    }
-
     /// It may be made `refreshes` more times.
     #[inline(always)]
     unsafe fn call_and_wait(
@@ -616,84 +574,6 @@ impl Handle {
         refreshes: usize,
     ) -> ClntStat {
         self.call_and_wait(*invocation, results, timeout, refreshes)
-    }
-
-    /// Starts an asynchronous call. `auth` and `results` must last until it has been finished.
-    pub unsafe fn submit(
-        &self,
-        auth: *mut Auth,
-        number: u32,
-        arguments: Object,
-        results: Object,
-        asked: Option<Duration>,
-    ) -> Result<Pending, RpcError> {
-        let is_gss = (*auth).ah_cred.oa_flavor == RPCSEC_GSS;
-        let (security, _begun) = (Security::of(auth), self.begin_deadline());
-        if is_gss && security.is_none() {
-            let cause = "calls cannot overlap under the program's own RPCSEC_GSS operations";
-            let error = RpcError::with(RPC_SYSTEMERROR, libc::ENOTSUP).because(cause);
-            return Err(self.not_started(error));
-        }
-        // The calls that fill the queue may be waiting for those of a notification.
-        let is_limited = self.queue_limit.is_set()
-            && !self.channel.connection().is_some_and(SharedConnection::is_in_notification);
-        let permit = is_limited.then(|| self.queue_limit.admit());
-        let permit = permit.transpose().map_err(|error| self.not_started(error))?;
-        let procedure = self.procedure(number);
-        let invocation =
-            Invocation { auth, procedure, arguments, meter: Meter::start(Role::Client, procedure) };
-        let _gss_turn = is_gss.then(|| {
-            self.features.set(Feature::GssOverlaps, true);
-            self.gss_turn.take()
-        });
-        let invocation = invocation.dequeue();
-        let (xid, started) = self.exchange(invocation, Expect::Reply(self.timeout(asked)), true);
-        if let Err(error) = started {
-            self.queue_limit.give_back(permit);
-            invocation.count_error();
-            return Err(*error);
-        }
-        let meter = invocation.meter;
-        Ok(Pending { xid, auth, results, gss: security.map(Security::last_sent), meter, permit })
-    }
-
-    /// The result of an asynchronous call; `None` if it has none yet and we are not to `wait`.
-    pub unsafe fn finish(&self, call: &mut Pending, wait: bool) -> Option<Result<(), RpcError>> {
-        let calls = self.channel.calls();
-        let reply = if wait { calls.finish(call.xid) } else { calls.try_finish(call.xid)? };
-        self.queue_limit.give_back(call.permit.take());
-        Some(self.conclude(call, reply))
-    }
-
-    /// Decodes the results of a call that has its outcome.
-    #[inline]
-    unsafe fn conclude(&self, call: &Pending, reply: Outcome) -> Result<(), RpcError> {
-        let mut as_sent = call.gss.as_ref().map(|sent| sent.auth());
-        let auth = as_sent.as_mut().map_or(call.auth, std::ptr::from_mut);
-        let meter = call.meter.take_over();
-        let result = reply.and_then(|reply| self.read(auth, reply, call.results, None, meter));
-        if let Err(error) = &result {
-            meter.count_error();
-            // The arguments have gone, so this call fails. The next has a new context.
-            if let Some(sent) = call.gss.as_ref().filter(|_| Sent::is_context_lost(&error.to_c())) {
-                let _gss_turn = self.gss_turn.take();
-                sent.renew_context(call.auth);
-            }
-        }
-        result.map_err(|error| *error)
-    }
-
-    pub fn watch(&self, call: &Pending, context: usize) {
-        self.channel.calls().watch(call.xid, self.id, context);
-    }
-
-    pub fn completed(&self, contexts: &mut [usize]) -> usize {
-        self.channel.calls().completed(self.id, contexts)
-    }
-
-    pub fn cancel(&self, call: Pending) {
-        self.channel.calls().cancel(call.xid);
-        self.queue_limit.give_back(call.permit);
     }
 }
 

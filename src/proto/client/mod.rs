@@ -9,6 +9,7 @@ mod marks;
 mod named_transport;
 mod notifications;
 mod overlap;
+mod overlap_notice;
 mod pending;
 mod queue;
 mod queue_limit;
@@ -40,7 +41,7 @@ use crate::sys::{Time, cold_path};
 use crate::wire::control::{self, ControlCall, LinkId, Notice};
 use crate::wire::mark::Mark;
 use crate::wire::private_data::{Greeting, PrivateData};
-use crate::wire::rpc::{CallHeader, Procedure, REPLY, Xid};
+use crate::wire::rpc::{REPLY, Xid};
 use crate::wire::upgrade::{Answer, Offer, Unable};
 use callbacks::Callbacks;
 use estimate::Estimates;
@@ -370,51 +371,6 @@ impl ClientSession {
         self.calls.release();
         self.send_queued(link);
         self.reconnect_if_due();
-    }
-
-    #[inline(always)]
-    fn announce_overlap(&mut self, link: &mut LinkSlot) {
-        if self.overlap.must_announce(self.calls.any_unanswered()) {
-            self.send_overlap(link);
-        }
-    }
-
-    #[inline(never)]
-    fn remind_of_overlap(&mut self, beside: bool) {
-        if self.overlap.needs_reminder(beside, self.calls.now) {
-            self.write_overlap(Pace::Held);
-        }
-    }
-
-    fn write_overlap(&mut self, pace: Pace) {
-        self.overlap.note_reminder(self.calls.now);
-        let overlap = Record::control(ControlCall::Overlap.write(control::OVERLAP_XID));
-        self.actions.push_back(Action::Send(Record { pace, ..overlap }));
-    }
-
-    /// As a one-way call, so that it keeps its place among the others on any way.
-    #[cold]
-    fn send_overlap(&mut self, link: &mut LinkSlot) {
-        // A notification would wait for it to leave.
-        if self.is_holding_calls() && self.is_disconnected() {
-            return self.overlap.renew(false);
-        }
-        if let Some(index) = self.open_overlap(link) {
-            self.send_or_queue(link, &{ self.calls.slots[index].call }, index);
-            if self.is_holding_calls() {
-                self.send_queued(link);
-            }
-        }
-    }
-
-    /// Without the memory for it, the connection fails.
-    fn open_overlap(&mut self, link: &mut LinkSlot) -> Option<SlotIndex> {
-        self.overlap.note_reminder(self.calls.now);
-        let header = CallHeader { xid: control::OVERLAP_XID, procedure: Procedure::default() };
-        let call = Call { goes_first: true, ..Call::new(header, Expect::Batched) };
-        let message = Message::copy_of(ControlCall::Overlap.write(header.xid).bytes());
-        let message = message.map_err(|error| self.fail(link, RpcError::io(RPC_CANTSEND, &error)));
-        Some(self.calls.slots.open(&call, message.ok()?, Location::OnLink).0)
     }
 
     #[inline(always)]

@@ -1,5 +1,7 @@
 //! The server's end: calls that are arriving, calls that are open, and replies on their way.
 
+mod arrivals;
+
 use super::binding::{self, Binding};
 use super::pieces::{Answer, Pieces};
 use super::placement::Offered;
@@ -16,15 +18,13 @@ use crate::wire::control::{CallNumber, OVERLAP_XID};
 use crate::wire::rpc::{CALL, Xid};
 use crate::wire::rpcrdma::{ERR_CHUNK, Header, Kind, chunk_len};
 use crate::wire::{Malformed, Reader};
+use arrivals::Arrival;
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
 /// While this many bytes wait to be fetched, more go to the stream, whose backlog stops the calls.
 const MAX_HELD: usize = 32 << 20;
-/// The chunks of later calls are read ahead while those on their way hold no more than this many of
-/// the longest.
-const READ_AHEAD: usize = 4;
 
 /// A call. It must get a [`reply`](Responder::reply) or be [declined](Responder::decline).
 pub struct Arrived {
@@ -61,23 +61,6 @@ pub enum Delivery {
     Held(Xid),
     /// The link will not carry it.
     Returned(Message),
-}
-
-struct Arrival {
-    header: Header,
-    inline: Message,
-    pull: Option<Pull>,
-    /// Its chunks are to be read on demand, so its pull is empty.
-    is_unread: bool,
-    /// For the memory that its chunks are read into.
-    charge: Charge,
-}
-
-impl Arrival {
-    /// How much memory its chunks need.
-    fn len(&self, memory: &dyn Memory) -> usize {
-        if memory.is_mapped() { 0 } else { pull::chunk_len(&self.header.reads) }
-    }
 }
 
 struct Open {
@@ -274,62 +257,6 @@ impl Responder {
         self.take_all(link, received, deliver)
     }
 
-    #[inline(never)]
-    fn accept_arrivals(
-        &mut self,
-        link: &mut dyn Link,
-        mut has_changed: bool,
-        deliver: &mut impl FnMut(Arrived),
-    ) -> io::Result<()> {
-        while self.start_pull(link)? {
-            has_changed = true;
-            let Arrival { header, inline, pull, is_unread, charge } =
-                self.arriving.pop_front().expect("not empty");
-            let (mut message, missing) = match pull.filter(|_| !header.reads.is_empty()) {
-                _ if is_unread => {
-                    let unread = Unread { reads: header.reads.clone(), inline };
-                    (unread.inline.slice(0..unread.start())?, Some(Missing::Chunks(unread).into()))
-                }
-                Some(pull) => (pull.assemble(inline)?, None),
-                None => (inline, None),
-            };
-            message.set_charge(charge);
-            self.accept(link, header, (message, missing), deliver)?;
-        }
-        if has_changed { self.read_ahead(link) } else { Ok(()) }
-    }
-
-    /// Starts on the chunks of later arrivals, as far as there is locked memory for them.
-    fn read_ahead(&mut self, link: &mut dyn Link) -> io::Result<()> {
-        let mut room = READ_AHEAD * self.memory.largest_chunk();
-        for (index, arrival) in self.arriving.iter_mut().enumerate() {
-            let Some(left) = room.checked_sub(pull::chunk_len(&arrival.header.reads)) else {
-                break;
-            };
-            room = left;
-            if arrival.pull.is_some() {
-                continue;
-            }
-            if index == 0 || link.is_backlogged() || self.is_paused {
-                break;
-            }
-            let Some(charge) = Charge::new(arrival.len(&*self.memory), Term::Lasting) else {
-                break;
-            };
-            match Pull::start(
-                link,
-                &*self.memory,
-                &arrival.header.reads,
-                false,
-                &Message::default(),
-            ) {
-                Err(error) if error.kind() == io::ErrorKind::OutOfMemory => break,
-                started => (arrival.pull, arrival.charge) = (Some(started?), charge),
-            }
-        }
-        Ok(())
-    }
-
     /// Returns the credits that there are then.
     #[inline(always)]
     pub fn grant(&mut self, link: &mut dyn Link, requested: u32) -> usize {
@@ -421,23 +348,6 @@ impl Responder {
         Ok(())
     }
 
-    /// Starts on the chunks of an open call. `None` if it has been closed.
-    pub fn pull(
-        &mut self,
-        link: &mut dyn Link,
-        number: CallNumber,
-        unread: &Unread,
-        mut destination: Vec<Span>,
-    ) -> Option<io::Result<Pull>> {
-        self.listed.iter().find(|open| open.number == number)?;
-        if !destination.iter().all(|span| self.memory.admit_sink(span)) {
-            destination.clear();
-        }
-        let pull =
-            Pull::start(link, &*self.memory, &unread.reads, true, &Message::lent(destination));
-        Some(pull.map_err(|error| self.failure.take().unwrap_or(error)))
-    }
-
     /// A standard peer is told. An rdmarpc peer makes no such mistakes, and loses its link.
     fn refuse(
         &mut self,
@@ -456,37 +366,6 @@ impl Responder {
     fn answer(&mut self, link: &mut dyn Link, xid: Xid, kind: Kind) -> io::Result<()> {
         let header = encoded(&Header::new(xid, self.announce(), kind));
         link.send(&[header.bytes()], false).map(drop)
-    }
-
-    /// Starts on the first arrival's chunks, and tells whether they have all come.
-    fn start_pull(&mut self, link: &mut dyn Link) -> io::Result<bool> {
-        // Finishing an earlier call may free memory. An inline reply finishes without a wake-up.
-        let hopeful = self.open > 0
-            || !self.held.is_empty()
-            || self.unconfirmed.any_longer_than(self.terms.send_inline);
-        let Some(arrival) = self.arriving.front_mut() else { return Ok(false) };
-        if arrival.pull.is_none() {
-            let charge = match arrival.len(&*self.memory) {
-                ..=Heap::SMALL => Some(Charge::NONE),
-                _ if self.is_paused && self.pieces.is_none() => {
-                    Charge::new(arrival.len(&*self.memory), Term::Lasting)
-                }
-                // A piece is copied out at once, and its handler may be waiting for it.
-                len if self.pieces.as_ref().is_some_and(|it| it.early.is_some()) => {
-                    (!self.pieces.as_ref().is_some_and(|it| it.waits_for_decoder()))
-                        .then(|| Charge::regardless(len))
-                }
-                len => Charge::or_overdraft(len),
-            };
-            let Some(charge) = charge else { return Ok(false) };
-            let reads = &arrival.header.reads;
-            match Pull::start(link, &*self.memory, reads, true, &Message::default()) {
-                Err(error) if error.kind() == io::ErrorKind::OutOfMemory && hopeful => {}
-                started => (arrival.pull, arrival.charge) = (Some(started?), charge),
-            }
-        }
-        Ok(arrival.pull.as_ref().is_some_and(|pull| pull.serial <= link.finished())
-            && !self.pieces.as_ref().is_some_and(|pieces| pieces.waits_for_decoder()))
     }
 
     fn accept(

@@ -1,13 +1,14 @@
 //! A client connection's stream and link: it performs its session's actions, and brings it events.
 
+mod link_attempt;
 mod long_reply;
 mod recovery;
 mod socket_watch;
 mod tls;
 
-use super::connection::{Connection, ENCODING_NAP, inode_of};
+use super::connection::{Connection, ENCODING_NAP};
 use super::departure::Departure;
-use super::upgrade::{self, Connecting};
+use super::upgrade::Connecting;
 use super::waiters::{Guard, Interests, Source, Waiters};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
@@ -28,9 +29,8 @@ use crate::sys::limits::DescriptorChecks;
 use crate::sys::sync::{Event, Inherit, replace_inherited};
 use crate::sys::{Time, cold_path};
 use crate::tls::Session;
-use crate::wire::control::{self, ControlCall, Notice};
+use crate::wire::control::{ControlCall, Notice};
 use crate::wire::rpc::Xid;
-use crate::wire::upgrade::Offer;
 use crate::{log, sys};
 use libc::{POLLIN, POLLOUT, pollfd};
 use recovery::Recovery;
@@ -378,29 +378,6 @@ impl Transports {
         read
     }
 
-    fn ask(&mut self, fabric: Transport) {
-        let Some(stream) = &mut self.stream else { return };
-        self.next_keepalive = self.session.calls.now + KEEPALIVE_INTERVAL;
-        stream.inode = inode_of(stream.outbox.fd());
-        let nonce = stream.next_nonce();
-        let request =
-            upgrade::request(stream.outbox.fd(), fabric, &mut self.session.upgrade, nonce);
-        self.send(Record::control(request.write(control::UPGRADE_XID)));
-    }
-
-    fn connect(&mut self, offer: &Offer) {
-        let Some(stream) = &mut self.stream else { return };
-        let (fd, ends) = (stream.outbox.fd(), self.session.upgrade.ends);
-        stream.protection = upgrade::is_checked(offer).then(|| Protection::of(fd));
-        match stream
-            .derive_secrets(offer)
-            .and_then(|()| Connecting::start(fd, ends, offer, self.last_path))
-        {
-            Ok(connecting) => self.connector = Some(connecting.into()),
-            Err(error) => self.session.connect_failed(error.to_string(), false),
-        }
-    }
-
     /// Must come before each call, and after each message from the link.
     #[inline]
     pub fn keep_alive(&mut self) {
@@ -450,45 +427,6 @@ impl Transports {
             self.advance_recovery();
         }
         self.advance_connector();
-    }
-
-    fn advance_connector(&mut self) {
-        let Some(connector) = self.connector.as_deref_mut() else { return };
-        let mut one_way_path = None;
-        let made = match connector {
-            Connecting::Shm(connector) => connector.advance().map(|it| it.map(|link| (link, None))),
-            Connecting::Verbs(connector) => {
-                self.closed.push(Box::new(Replaced));
-                let made = connector.advance();
-                one_way_path = connector.one_way_path();
-                made.and_then(|made| {
-                    let (Some(made), Some(stream)) = (made, &mut self.stream) else {
-                        return Ok(None);
-                    };
-                    self.last_path = Some(made.path);
-                    Ok(Some((stream.seal(made.link)?, Some(made.private_data))))
-                })
-            }
-        };
-        let session = &mut self.session;
-        match made {
-            _ if session.has_failed() => {}
-            Ok(Some((made, said))) => session.connected(&mut self.link, made, said),
-            Ok(None) if one_way_path.is_some() => {
-                match std::mem::replace(&mut self.last_path, one_way_path) {
-                    None => session.upgrade.ask_again(&mut session.actions),
-                    _ => session.connect_failed("the server's answers do not arrive".into(), true),
-                }
-            }
-            Ok(None) if session.upgrade.deadline() > Some(session.calls.now) => return,
-            Ok(None) => session.connect_failed("the connection attempt timed out".into(), true),
-            Err(error) => {
-                let may_pass = error.kind() != io::ErrorKind::PermissionDenied;
-                session.connect_failed(error.to_string(), may_pass)
-            }
-        }
-        self.closed.extend(self.connector.take().map(|connector| connector as _));
-        self.perform();
     }
 
     /// Probes a link that needs it, if the stream can stand in. Returns when to do so again.
