@@ -9,4 +9,4 @@ pub use crate::pool::largest_chunk;
 pub use crate::proto::client::{RPCBIND, UNDECIDED};
 pub use crate::stats::{counter_names, layout};
 pub use crate::sys::lockable_memory;
-pub use crate::sys::network::routed_source;
+pub use crate::sys::network::{interface_addresses, routed_source};

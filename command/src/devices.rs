@@ -57,12 +57,18 @@ fn interfaces(device: &Path, port: &Path) -> Vec<String> {
     names
 }
 
+/// With their interfaces. Link-local IPv6 addresses are left out, since a peer would need a scope.
+pub fn assigned_addresses() -> std::io::Result<Vec<(String, IpAddr)>> {
+    let all = rdmarpc::tool::interface_addresses()?.map(|own| (own.label, own.address.ip()));
+    Ok(all.filter(|(_, ip)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())).collect())
+}
+
 pub fn ports() -> std::io::Result<Vec<Port>> {
-    let (assigned, mut ports) = (if_addrs::get_if_addrs()?, Vec::new());
+    let (assigned, mut ports) = (assigned_addresses()?, Vec::new());
     for device in entries("/sys/class/infiniband") {
         for port in entries(device.join("ports")) {
             let interfaces = interfaces(&device, &port);
-            let ours = assigned.iter().filter(|address| interfaces.contains(&address.name));
+            let ours = assigned.iter().filter(|(interface, _)| interfaces.contains(interface));
             let (state, rate) = (attribute(port.join("state")), attribute(port.join("rate")));
             ports.push(Port {
                 device: name(&device),
@@ -71,7 +77,7 @@ pub fn ports() -> std::io::Result<Vec<Port>> {
                 state: state.rsplit(' ').next().unwrap_or_default().into(),
                 rate: rate.split(" (").next().unwrap_or_default().into(),
                 link: attribute(port.join("link_layer")),
-                addresses: ours.map(|address| address.ip()).collect(),
+                addresses: ours.map(|&(_, address)| address).collect(),
                 interfaces,
             });
         }

@@ -178,10 +178,10 @@ impl Host {
         let (mut ports, mut facts) = (devices::ports()?, system_facts());
         facts.extend(ports.iter().map(port_facts));
         if !config.interfaces.is_empty() {
-            let mut allowed = if_addrs::get_if_addrs()?;
-            allowed.retain(|address| config.interfaces.contains(&address.name));
+            let mut allowed = devices::assigned_addresses()?;
+            allowed.retain(|(interface, _)| config.interfaces.contains(interface));
             for port in &mut ports {
-                port.addresses.retain(|&own| allowed.iter().any(|address| address.ip() == own));
+                port.addresses.retain(|&own| allowed.iter().any(|&(_, address)| address == own));
             }
         }
         let probed = Worker::run(SURVEY_LIMIT, || probe(&ports));
