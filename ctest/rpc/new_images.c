@@ -3,7 +3,7 @@
 
 #include <fcntl.h>
 
-enum { RESTART = FIRST_FREE_PROCEDURE, RESTART_UNANSWERED, RESTARTS, ECHO_FROM_CHILD, IN_PAIRS };
+enum { RESTART = FIRST_FREE_PROCEDURE, RESTART_UNANSWERED, HAND_OVER, RESTARTS, ECHO_FROM_CHILD, IN_PAIRS };
 
 static char *program;
 static int restarts;
@@ -17,6 +17,21 @@ static void restart(SVCXPRT *xprt)
 	sprintf(threads, "%d", workers);
 	CHECK(fcntl(xprt->xp_fd, F_SETFD, 0) == 0);
 	CHECK(execl(program, program, fd, count, threads, NULL) == 0);
+}
+
+static void hand_over(SVCXPRT *xprt)
+{
+	int destroyed[2];
+
+	usleep(is_slow() ? 100000 : 0);
+	CHECK(pipe(destroyed) == 0);
+	if (spawn() == 0) {
+		CHECK(read(destroyed[0], &(char){ 0 }, 1) == 1);
+		restart(xprt);
+	}
+	svc_destroy(xprt);
+	CHECK(write(destroyed[1], "", 1) == 1);
+	tally->flag = 1;
 }
 
 static void echo_from_child(SVCXPRT *xprt)
@@ -39,6 +54,9 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 		return restart(xprt);
 	case RESTART_UNANSWERED:
 		return restart(xprt);
+	case HAND_OVER:
+		svc_sendreply(xprt, XDRPROC(xdr_void), NULL);
+		return hand_over(xprt);
 	case RESTARTS:
 		svc_sendreply(xprt, XDRPROC(xdr_int), &restarts);
 		return;
@@ -122,6 +140,20 @@ static void a_restarted_server_goes_on_serving(void)
 	stop_service(service);
 }
 
+static void another_program_takes_a_connection_over(void)
+{
+	UNLESS_UNDER_TLS("a session does not outlast exec");
+	struct service service = start_service(dispatch, svc_run);
+	CLIENT *client = link_to(service);
+
+	CHECK_CALL(client, HAND_OVER, xdr_void, NULL, xdr_void, NULL);
+	EVENTUALLY(tally->flag);
+	usleep(runs_on("rdma") ? 300000 : 0);
+	check_restarts(client, 1);
+	clnt_destroy(client);
+	stop_service(service);
+}
+
 static void a_call_that_the_old_program_took_is_not_run_again(void)
 {
 	UNLESS_UNDER_TLS("a session does not outlast exec");
@@ -171,5 +203,5 @@ int main(int count, char **words)
 	}
 	return RUN_CASES(CASE(a_child_without_fork_handlers_leaves_the_link_alone), SERIAL_CASE(such_a_child_of_a_handler_replies),
 			 CASE(a_restarted_server_goes_on_serving), CASE(a_call_that_the_old_program_took_is_not_run_again),
-			 SERIAL_CASE(the_new_program_is_told_that_calls_overlap));
+			 SERIAL_CASE(another_program_takes_a_connection_over), SERIAL_CASE(the_new_program_is_told_that_calls_overlap));
 }

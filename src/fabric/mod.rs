@@ -249,7 +249,7 @@ pub trait Link: Send {
     /// `patience` more calls find no answer.
     fn probe(&mut self, _patience: u32) {}
 
-    /// If the peer has gone without ending the link, how many of the last Sends it is known not to have
+    /// If the peer has gone or dropped the link, how many of the last Sends it is known not to have
     /// read. Must come before `abort`.
     fn sends_unread(&self) -> usize {
         0

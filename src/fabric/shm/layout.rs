@@ -52,7 +52,7 @@ pub struct Progress {
 pub struct Direction {
     /// The receiver wants a byte on the socket at the next Send.
     pub asleep: CachePadded<AtomicU32>,
-    /// The receiver has ended the link, and may not see a later Send.
+    /// The receiver has ended the link, and may not see a later Send: [`ENDED`] or [`DROPPED`].
     pub gone: CachePadded<AtomicU32>,
     pub early_copy: CachePadded<Progress>,
     pub cells: [Cell; CELLS],
@@ -98,6 +98,10 @@ pub struct Shared {
     resident: Mutex<Resident>,
     pub side: Side,
 }
+
+/// A receiver that has ended its link may still read what has arrived, until it drops the link.
+pub const ENDED: u32 = 1;
+pub const DROPPED: u32 = 2;
 
 /// How many files the process has mapped.
 static MAPPED: AtomicUsize = AtomicUsize::new(0);

@@ -1,14 +1,14 @@
 //! One end of a shared-memory connection.
 
 use super::early_copy::{EarlyCopy, Reader};
-use super::layout::{CELLS, Directions, Shared, Side};
+use super::layout::{CELLS, DROPPED, Directions, ENDED, Shared, Side};
 use super::memory::ShmMemory;
 use super::ring::Rings;
 use crate::config::Transport;
 use crate::fabric::{Access, Lease, Link, Memory, Serial};
 use crate::message::{Message, Part, count_copy};
 use crate::pool::Span;
-use crate::sys::{Descriptor, stream};
+use crate::sys::{Descriptor, Process, stream};
 use crate::wire::Malformed;
 use crate::wire::rpc::Xid;
 use crate::wire::rpcrdma::{Header, Segment};
@@ -35,6 +35,8 @@ pub struct ShmLink {
     in_place: bool,
     receiving: bool,
     closed: bool,
+    /// The process that has aborted it.
+    aborted_in: Option<Process>,
 }
 
 impl ShmLink {
@@ -52,6 +54,7 @@ impl ShmLink {
             in_place: false,
             receiving: false,
             closed: false,
+            aborted_in: None,
         }
     }
 
@@ -136,6 +139,9 @@ impl ShmLink {
 
 impl Drop for ShmLink {
     fn drop(&mut self) {
+        if self.aborted_in.is_some_and(Process::is_current) {
+            self.memory.shared.incoming().gone.0.store(DROPPED, Ordering::Release);
+        }
         self.memory.arena.close();
     }
 }
@@ -273,17 +279,19 @@ impl Link for ShmLink {
 
     fn sends_unread(&self) -> usize {
         let (outgoing, socket) = (self.directions.outgoing(), &self.memory.socket);
-        let has_gone = socket.is_intact()
-            && stream::has_ended(socket.number())
-            && outgoing.gone.0.load(Ordering::Relaxed) == 0;
+        let has_ended = socket.is_intact() && stream::has_ended(socket.number());
+        let has_gone = match outgoing.gone.0.load(Ordering::Acquire) {
+            0 => has_ended,
+            gone => gone == DROPPED,
+        };
         if has_gone { self.rings.unread(outgoing) } else { 0 }
     }
 
     fn abort(&mut self) {
-        self.closed = true;
+        (self.closed, self.aborted_in) = (true, Some(Process::current()));
         self.reader.clear();
         self.memory.arena.close();
-        self.memory.shared.incoming().gone.0.store(1, Ordering::Relaxed);
+        self.memory.shared.incoming().gone.0.store(ENDED, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         // It fails only if the peer has gone already.
         let _ = self.memory.socket.get().map(|socket| shutdown(&*socket, Shutdown::Both));

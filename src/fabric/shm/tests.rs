@@ -110,6 +110,16 @@ fn the_sends_that_a_vanished_peer_had_not_read_are_known() {
 }
 
 #[test]
+fn a_peer_that_has_ended_the_link_may_read_until_it_drops_that() {
+    let (mut client, mut server) = connect();
+    server.abort();
+    assert!(client.send(&[b"unread"], false).is_err());
+    assert_eq!(client.sends_unread(), 0);
+    drop(server);
+    assert_eq!(client.sends_unread(), 1);
+}
+
+#[test]
 fn a_disarmed_link_is_not_woken() {
     let (mut client, mut server) = connect();
     server.arm().unwrap();
