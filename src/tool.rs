@@ -10,3 +10,4 @@ pub use crate::proto::client::{RPCBIND, UNDECIDED};
 pub use crate::stats::{counter_names, layout};
 pub use crate::sys::lockable_memory;
 pub use crate::sys::network::{interface_addresses, routed_source};
+pub use crate::tls::is_pem_text;

@@ -56,6 +56,15 @@ fails_with 'absent.pem: No such file' RDMARPC_TLS_CA=absent.pem
 fails_with 'server.key: it is not the key of .*alice.pem' RDMARPC_TLS_KEY=server.key
 fails_with 'locked.key: .*passphrase' RDMARPC_TLS_KEY=locked.key
 fails_with 'alice.der: .*PEM' RDMARPC_TLS_CERT=alice.der
+mkfifo pipe.key
+fails_with 'pipe.key: it is a pipe' RDMARPC_TLS_KEY=pipe.key
+openssl x509 -in ca.pem -addtrust serverAuth -out trusted.pem
+fails_with 'trusted.pem: .*trust settings' RDMARPC_TLS_CA=trusted.pem
+tr '\n' ' ' <alice.key >joined.key
+fails_with 'joined.key: .*joined, changed or lost' RDMARPC_TLS_KEY=joined.key
+refuses grep -E '[0-9]+, [0-9]+, ' out
+fails_with 'must name a file' "RDMARPC_TLS_KEY=$(<alice.key)"
+refuses grep -F "$(sed -n 2p alice.key)" out
 fails_with '/dev/zero: it is longer than' RDMARPC_TLS_CA=/dev/zero
 fails_with 'expired' "RDMARPC_TLS_CERT=$certificates/expired.pem" "RDMARPC_TLS_KEY=$certificates/expired.key"
 fails_with 'not trusted' "RDMARPC_TLS_CA=$certificates/other/ca.pem"

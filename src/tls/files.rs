@@ -4,11 +4,13 @@ use super::failure;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use std::io::{self, Read};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 /// A system's store of authorities is a few hundred KiB.
 const LONGEST: u64 = 8 << 20;
+/// The parser's own words would quote the text, which may be a key.
+const DAMAGED: &str = "its PEM text is damaged: lines have been joined, changed or lost";
 /// Where Debian, Fedora, SUSE and Alpine keep theirs.
 const SYSTEM_STORES: [&str; 4] = [
     "/etc/ssl/certs/ca-certificates.crt",
@@ -37,10 +39,21 @@ pub fn system_store() -> PathBuf {
 }
 
 pub fn problem(path: &Path, cause: impl std::fmt::Display) -> io::Error {
-    failure(format_args!("{}: {cause}", path.display()))
+    match is_pem_text(&path.to_string_lossy()) {
+        true => failure("a setting holds PEM text, where it must name a file"),
+        false => failure(format_args!("{}: {cause}", path.display())),
+    }
+}
+
+/// Such a value may be a key, and must not be shown.
+pub fn is_pem_text(setting: &str) -> bool {
+    setting.contains("-----BEGIN")
 }
 
 fn read<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T, String>) -> io::Result<T> {
+    if path.metadata().is_ok_and(|it| it.file_type().is_fifo()) {
+        return Err(problem(path, "it is a pipe, which cannot be read again for each connection"));
+    }
     let mut bytes = Vec::new();
     let read =
         std::fs::File::open(path).and_then(|file| file.take(LONGEST + 1).read_to_end(&mut bytes));
@@ -59,11 +72,15 @@ fn tidy(bytes: &[u8]) -> String {
 }
 
 pub fn certificates_in(bytes: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
-    match CertificateDer::pem_slice_iter(tidy(bytes).as_bytes()).collect::<Result<Vec<_>, _>>() {
+    let text = tidy(bytes);
+    match CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>() {
+        Ok(all) if all.is_empty() && text.contains("BEGIN TRUSTED CERTIFICATE") => {
+            Err("it has OpenSSL's trust settings: remove those with openssl x509 -clrtrust".into())
+        }
         Ok(all) if all.is_empty() => {
             Err("it holds no certificate in PEM form, as plain text".into())
         }
-        all => all.map_err(|error| format!("its PEM text is damaged: {error}")),
+        all => all.map_err(|_| DAMAGED.into()),
     }
 }
 
@@ -76,7 +93,7 @@ pub fn key_in(bytes: &[u8]) -> Result<PrivateKeyDer<'static>, String> {
         rustls::pki_types::pem::Error::NoItemsFound => {
             "it holds no private key in PEM form, as plain text".into()
         }
-        error => format!("its PEM text is damaged: {error}"),
+        _ => DAMAGED.into(),
     })
 }
 

@@ -8,6 +8,7 @@ mod records;
 mod session;
 pub mod sockets;
 
+pub use files::is_pem_text;
 pub use policy::Policy;
 pub use session::{LinkSecrets, Session};
 

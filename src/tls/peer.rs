@@ -40,6 +40,10 @@ pub fn explain(error: &rustls::Error) -> String {
         Error::InvalidCertificate(
             CertificateError::Expired | CertificateError::ExpiredContext { .. },
         ) => "the peer's certificate has expired".into(),
+        Error::InvalidCertificate(
+            CertificateError::UnsupportedSignatureAlgorithmContext { .. }
+            | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. },
+        ) => "the peer's certificate must be signed by RSA with SHA-2, by Ed25519, or by P-256 or P-384 with SHA-256 or SHA-384".into(),
         error => error.to_string(),
     }
 }

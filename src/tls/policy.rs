@@ -157,7 +157,8 @@ impl Policy {
             (files::certificates(certificate)?, key.as_ref().unwrap_or(certificate));
         let signer = provider().key_provider.load_private_key(files::key(key)?);
         let signer = signer.map_err(|_| {
-            problem(key, "the key must be RSA of 2048 bits or more, P-256, P-384 or Ed25519")
+            let kinds = "RSA of 2048 bits or more, Ed25519, or P-256 or P-384 with its public part";
+            problem(key, format_args!("the key must be {kinds}"))
         })?;
         let verdict = |it: &CertificateDer<'static>| {
             CertifiedKey::new(vec![it.clone()], signer.clone()).keys_match()

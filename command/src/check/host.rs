@@ -78,7 +78,10 @@ fn system_facts() -> Vec<String> {
     let release = read("/etc/os-release");
     let system = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME="));
     let settings = env::vars_os()
-        .map(|(name, value)| format!("{}={}", name.display(), value.display()))
+        .map(|(name, value)| match tool::is_pem_text(&value.to_string_lossy()) {
+            true => format!("{}=(PEM text)", name.display()),
+            false => format!("{}={}", name.display(), value.display()),
+        })
         .filter(|setting| setting.starts_with("RDMARPC_") || setting.starts_with("RDMAV_"));
     let settings = settings.reduce(|all, next| format!("{all} {next}"));
     vec![
