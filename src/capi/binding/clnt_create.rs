@@ -96,7 +96,7 @@ impl Handle {
         if let Some(it) = private {
             if let Some((connection, host)) = it.handle.channel.connection().zip(name.host.as_ref())
             {
-                connection.set_tls_host(host);
+                connection.set_tls_host(host, false);
             }
             _ = it.handle.reconnection.name.set(name);
         }

@@ -80,7 +80,7 @@ pub unsafe extern "C-unwind" fn rdmarpc_clnt_set_tls(
         if let Some(host) =
             text((*tls).name).or_else(|| handle.reconnection.name.get()?.host.as_deref())
         {
-            connection.set_tls_host(host);
+            connection.set_tls_host(host, !(*tls).name.is_null());
         }
         Ok(())
     };

@@ -154,6 +154,13 @@ impl ClientSession {
 
     /// The connection has ended. The calls that had not left wait for the next, behind the idempotent.
     pub(super) fn disconnect(&mut self, cause: RpcError) {
+        // Only words can name a fault of TLS's or of the protocol's.
+        let lost = match (&cause.cause, cause.detail) {
+            (Some(why), [libc::EPROTO, _]) => {
+                may_have_run().because(format_args!("{why}; the call may have run"))
+            }
+            _ => may_have_run(),
+        };
         self.reconnection.get_or_insert_default().pause_after(cause, self.calls.now);
         let last = self.overlap.last_call();
         self.forget_server(self.upgrade.awaits_answer());
@@ -169,7 +176,7 @@ impl ClientSession {
             if slot.location() != Some(Location::Queued) {
                 match restore(slot) {
                     Some(()) => self.queue_call(index),
-                    None => self.calls.answer(index, Err(may_have_run().into())),
+                    None => self.calls.answer(index, Err(lost.clone().into())),
                 }
             }
         }

@@ -164,8 +164,8 @@ impl SharedConnection {
         self.connection.waiters.lock().source.secure(policy, service, insists)
     }
 
-    pub fn set_tls_host(&self, host: &CStr) {
-        self.connection.waiters.lock().source.set_tls_host(host)
+    pub fn set_tls_host(&self, host: &CStr, is_fixed: bool) {
+        self.connection.waiters.lock().source.set_tls_host(host, is_fixed)
     }
 
     pub fn tls(&self) -> Option<Arc<Session>> {

@@ -156,7 +156,7 @@ impl Transports {
     /// See [`ClientSession::prepare`].
     pub fn prepare(&mut self, call: &Call, reads: bool) -> Option<Transport> {
         if self.inherited {
-            self.leave_parents_session();
+            self.leave_parents_session(call);
         }
         if self.session.has_failed() {
             self.follow_socket();
@@ -489,12 +489,7 @@ impl Inherit for Transports {
         new.recovery = self.recovery.as_ref().map(|recovery| recovery.for_child().into());
         new.generation = self.generation + 1;
         replace_inherited(self, new, intact);
-        // The socket may be a connection that the parent goes on with.
-        if self.session.is_disconnected() {
-            self.session.actions.retain(|action| !matches!(action, Action::Disconnected));
-            self.forget_stream();
-        }
-        self.perform();
+        self.leave_parents_socket();
     }
 }
 

@@ -1,7 +1,7 @@
 //! Going from a connection that has ended to the next: the attempts, and the program's routines.
 
 use super::Transports;
-use crate::proto::client::{ConnectionEvent, DEFAULT_SILENCE, HandleId};
+use crate::proto::client::{Action, ConnectionEvent, DEFAULT_SILENCE, HandleId};
 use crate::runtime::client::background::Background;
 use crate::runtime::client::connection::{inode_of, note_new_socket};
 use crate::runtime::client::reconnect::{self, Connected};
@@ -143,6 +143,19 @@ impl Transports {
             // That wakes a leader.
             let _ = Borrowed::new(fd).shutdown(Shutdown::Both);
         }
+    }
+
+    /// Performs a child's actions. If it is disconnected, the parent may yet go on with the socket.
+    pub(super) fn leave_parents_socket(&mut self) {
+        if self.session.is_disconnected() {
+            self.session.actions.retain(|action| !matches!(action, Action::Disconnected));
+            self.forget_stream();
+        }
+        self.perform();
+    }
+
+    pub(super) fn has_observers(&self) -> bool {
+        self.recovery.as_ref().is_some_and(|recovery| !recovery.observers.is_empty())
     }
 
     fn set_task(&mut self, task: Option<Task>) {

@@ -4,10 +4,11 @@ use super::{Stream, Transports};
 use crate::abi::RPC_CANTSEND;
 use crate::abi::error::RpcError;
 use crate::fabric::{Link, sealed};
+use crate::proto::client::{Call, Expect};
 use crate::runtime::client::reconnect;
 use crate::runtime::client::socket_settings::{SocketSettings, Source};
 use crate::runtime::client::target::TIMEOUT;
-use crate::sys::{self, socket::Borrowed};
+use crate::sys::{self, Time, socket::Borrowed};
 use crate::tls::{LinkSecrets, Policy, Session, sockets};
 use crate::wire::control::Token;
 use crate::wire::rpc::Procedure;
@@ -15,12 +16,13 @@ use crate::wire::upgrade::Offer;
 use std::ffi::{CStr, CString};
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
 
 pub(super) struct Tls {
     pub session: Arc<Session>,
     /// What the program has called the server.
     host: Option<CString>,
+    /// The program has named that for the certificate, so it holds at any address.
+    is_fixed: bool,
     /// Those of the latest request for a link, and of its offer.
     nonce: Option<Token>,
     secrets: Option<LinkSecrets>,
@@ -29,12 +31,12 @@ pub(super) struct Tls {
 }
 
 impl Tls {
-    fn new(session: Arc<Session>, host: Option<CString>) -> Box<Self> {
-        Self { session, host, nonce: None, secrets: None, is_described: false }.into()
+    fn new(session: Arc<Session>, host: Option<CString>, is_fixed: bool) -> Box<Self> {
+        Self { session, host, is_fixed, nonce: None, secrets: None, is_described: false }.into()
     }
 
     pub fn for_child(&self) -> Box<Self> {
-        Self::new(self.session.clone(), self.host.clone())
+        Self::new(self.session.clone(), self.host.clone(), self.is_fixed)
     }
 }
 
@@ -47,10 +49,10 @@ impl Stream {
     pub(super) fn reopen(&mut self, host: Option<&CString>) {
         let fd = self.outbox.fd();
         self.tls = self.tls.take().map(|last| {
-            let host = host.cloned().or(last.host);
+            let host = host.filter(|_| !last.is_fixed).cloned().or(last.host);
             let session = sockets::find(fd).unwrap_or_else(|| last.session.anew(host.clone()));
             sockets::add(fd, &session);
-            Tls::new(session, host)
+            Tls::new(session, host, last.is_fixed)
         });
         self.inbox.tls = self.session().cloned();
         self.outbox.reopen(self.session().cloned());
@@ -126,30 +128,42 @@ impl Transports {
             None => sockets::forget(fd),
         }
         stream.inbox.tls = session.clone();
-        stream.tls = session.map(|session| Tls::new(session, host));
+        stream.tls = session.map(|session| Tls::new(session, host, false));
         Ok(())
     }
 
-    /// The server's certificate must be for `host`.
-    pub fn set_tls_host(&mut self, host: &CStr) {
+    /// The server's certificate must be for `host`. Unless that `is_fixed`, a redirection replaces it.
+    pub fn set_tls_host(&mut self, host: &CStr, is_fixed: bool) {
         if let Some(tls) = self.stream.as_mut().and_then(|stream| stream.tls.as_mut()) {
-            tls.host = Some(host.into());
+            (tls.host, tls.is_fixed) = (Some(host.into()), is_fixed);
             tls.session.set_host(host);
         }
     }
 
     /// A forked child cannot use its parent's session, so it makes a connection of its own.
     #[cold]
-    pub(super) fn leave_parents_session(&mut self) {
+    pub(super) fn leave_parents_session(&mut self, call: &Call) {
         let is_inherited = self.tls().is_some_and(|tls| tls.is_inherited());
         if !is_inherited || self.session.is_disconnected() || self.session.has_failed() {
             return;
         }
         let Some(outbox) = self.stream.as_ref().map(|stream| stream.outbox.clone()) else { return };
+        // Reconnection does not keep a batch, which must not go before a notification's calls either.
+        let (written, queued) = outbox.progress();
+        if self.session.is_reconnecting() && (written == queued || self.has_observers()) {
+            let cause = "under TLS a forked child needs a connection of its own";
+            let error = RpcError::with(RPC_CANTSEND, libc::ENOTCONN).because(cause);
+            self.session.fail(&mut self.link, error);
+            return self.leave_parents_socket();
+        }
+        let deadline = match call.expect {
+            Expect::ReplyBy(deadline) => deadline.min(Time::now() + TIMEOUT),
+            _ => Time::now() + TIMEOUT,
+        };
         let fd = outbox.fd();
         let replaced = Borrowed::new(fd).peer_addr().and_then(|server| {
             let settings = SocketSettings::take_from(fd, Source::of(fd, &server));
-            reconnect::replace_socket(fd, &settings.connect(&server, Instant::now() + TIMEOUT)?)
+            reconnect::replace_socket(fd, &settings.connect(&server, deadline.instant())?)
         });
         match replaced {
             Ok(()) => {
