@@ -331,6 +331,72 @@ static void idle_ones_are_closed_in_own_loop(void)
 	check_idle_timeout(own_loop);
 }
 
+/* Its reply is longer than the socket holds. */
+static int ask_without_reading(u_int len)
+{
+	int fd = connected_socket(SOCK_STREAM, &service.address);
+
+	CHECK(setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &(int){ 1 << 16 }, sizeof(int)) == 0);
+	send_words(fd, WORDS(1, CALL, 2, TEST_PROGRAM, TEST_VERSION, GET, 0, 0, 0, 0, len));
+	CHECK(is_readable(fd, 60000));
+	return fd;
+}
+
+static void a_slow_reader_is_not_idle(void)
+{
+	static char bytes[1 << 15];
+	u_int len = 8 << 20, got = 0;
+	int seconds = is_slow() && !getenv("TEST_FABRIC") ? 3 : 1;
+
+	CHECK(rpc_control(RDMARPC_SVC_IDLE_TIMEOUT_SET, &seconds));
+	begin_in(svc_run);
+	int fd = ask_without_reading(len);
+
+	for (double until = seconds_now() + 2 * seconds; got < len;) {
+		ssize_t some = read(fd, bytes, sizeof bytes);
+
+		CHECK(some > 0);
+		got += some;
+		if (seconds_now() < until) {
+			ping(control);
+			usleep(80000);
+		}
+	}
+	close(fd);
+	stop_service(service);
+}
+
+static void drain_briefly(int number)
+{
+	(void)number;
+	rdmarpc_svc_drain(200);
+}
+
+static void run_until_drained_briefly(void)
+{
+	signal(SIGTERM, drain_briefly);
+	svc_run();
+}
+
+/* The server would wait 35 seconds. */
+static void a_client_that_reads_nothing_does_not_outlast_a_drain(void)
+{
+	begin_in(run_until_drained_briefly);
+	int fd = ask_without_reading(8 << 20);
+	double began = seconds_now();
+
+	CHECK(kill(service.pid, SIGTERM) == 0);
+	await_success(service.pid);
+	CHECK_AT_MOST(seconds_now() - began, 25);
+	close(fd);
+}
+
+static void nor_does_it_if_the_budget_is_short(void)
+{
+	CHECK(setenv("RDMARPC_MEMORY", "2M", 1) == 0);
+	a_client_that_reads_nothing_does_not_outlast_a_drain();
+}
+
 static void drain_by_signal(int number)
 {
 	(void)number;
@@ -462,6 +528,7 @@ int main(void)
 			 CASE(connections_beyond_the_limit_are_closed), LONG_CASE(idle_connections_are_closed),
 			 LONG_CASE(idle_ones_are_closed_in_own_loop), CASE(a_drain_finishes_what_the_server_has),
 			 CASE(a_drain_ends_own_loop), CASE(a_drain_ends_with_busy_clients_and_at_its_timeout),
-			 CASE(a_drain_leaves_a_reply_on_its_link)) |
+			 LONG_CASE(a_slow_reader_is_not_idle), LONG_CASE(a_client_that_reads_nothing_does_not_outlast_a_drain),
+			 LONG_CASE(nor_does_it_if_the_budget_is_short), CASE(a_drain_leaves_a_reply_on_its_link)) |
 	       (runs_on("rdma") ? RUN_CASES(CASE(a_standard_peer_has_a_context_and_is_drained)) : 0);
 }

@@ -115,6 +115,18 @@ static void a_reply_leaves_the_link_when_it_outgrows_the_budget(void)
 	end();
 }
 
+static void on_one_host_it_stays_within_the_default_budget(void)
+{
+	CLIENT *client = begin();
+	long before = status_field(service.pid, "VmHWM:");
+
+	for (int round = 0; round < 3; round++)
+		check_list(client, LIST, LONG_LIST);
+	CHECK_AT_MOST(status_field(service.pid, "VmHWM:") - before, (48 + 8 * workers) << 10);
+	finish_with(client);
+	end();
+}
+
 static void a_pause_is_a_timeout_and_the_rest_is_skipped(void)
 {
 	NEEDS_A_PAUSE;
@@ -232,7 +244,7 @@ static void an_edge_triggered_loop_gets_all_of_it(void)
 int main(void)
 {
 	return RUN_CASES(CASE(little_of_it_is_in_memory), LONG_CASE(a_reply_leaves_the_link_when_it_outgrows_the_budget),
-			 LONG_CASE(a_pause_is_a_timeout_and_the_rest_is_skipped),
+			 LONG_CASE(on_one_host_it_stays_within_the_default_budget), LONG_CASE(a_pause_is_a_timeout_and_the_rest_is_skipped),
 			 LONG_CASE(a_deadline_ends_it), CASE(the_end_of_the_connection_is_no_decoding_error),
 			 CASE(what_is_not_decoded_is_taken_from_the_socket), CASE(it_overlaps_other_calls),
 			 LONG_CASE(an_edge_triggered_loop_gets_all_of_it));

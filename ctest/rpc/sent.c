@@ -3,9 +3,24 @@
 #include "../support/waiting.h"
 
 /* NOTE has no reply: one to a client that has gone would reset the connection, and lose the later calls. */
-enum { REPLY_AND_EXIT = FIRST_OWN_PROCEDURE, NOTE };
+enum { REPLY_AND_EXIT = FIRST_OWN_PROCEDURE, NOTE, REPLY_AND_END };
 
 #define INSTANT ((struct timeval){ 0, 1000 })
+
+static void reply_and_end(SVCXPRT *xprt)
+{
+	struct blob blob = new_blob(VAST, 1);
+	u_int exits;
+
+	CHECK(svc_getargs(xprt, XDRPROC(xdr_u_int), &exits));
+	CHECK(setsockopt(xprt->xp_fd, SOL_SOCKET, SO_SNDBUF, &(int){ 1 << 16 }, sizeof(int)) == 0);
+	tally->flag = 1;
+	CHECK(svc_sendreply(xprt, XDRPROC(xdr_blob), &blob));
+	free(blob.bytes);
+	if (exits)
+		exit(0);
+	svc_destroy(xprt);
+}
 
 static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 {
@@ -18,6 +33,8 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 		/* Small, so that no reply fits in the socket. */
 		CHECK(setsockopt(xprt->xp_fd, SOL_SOCKET, SO_SNDBUF, &(int){ 1 << 16 }, sizeof(int)) == 0);
 		_exit(!svc_sendreply(xprt, XDRPROC(xdr_blob), &blob));
+	case REPLY_AND_END:
+		return reply_and_end(xprt);
 	case NOTE:
 		CHECK(svc_getargs(xprt, XDRPROC(xdr_blob), &blob) && is_intact(&blob));
 		CHECK(blob.seed == tally->counted++ || workers);
@@ -150,9 +167,36 @@ static void a_slow_client_gets_the_reply_of_a_handler_that_exits(void)
 	}
 }
 
+/* Another client's call has the rest of the reply queued. */
+static void a_handler_that_ends_waits_for_a_client_that_pauses(void)
+{
+	setenv("RDMARPC_TRANSPORT", "tcp", 1);
+	for (u_int exits = 0; exits < 2; exits++) {
+		struct service service = start_service(dispatch, svc_run);
+		CLIENT *client = link_to(service), *other = link_to(service);
+		struct blob blob = { 0 };
+
+		tally->flag = 0;
+		rdmarpc_call *call = SUBMIT(client, REPLY_AND_END, xdr_u_int, &exits, xdr_blob, &blob);
+
+		EVENTUALLY(tally->flag);
+		CALL_WITHIN(INSTANT, other, NULLPROC, xdr_void, NULL, xdr_void, NULL);
+		usleep(2700000);
+		CHECK(rdmarpc_wait(call) == RPC_SUCCESS && blob.len == VAST && is_intact(&blob));
+		free(blob.bytes);
+		clnt_destroy(client);
+		clnt_destroy(other);
+		if (exits)
+			await_success(service.pid);
+		else
+			stop_service(service);
+	}
+}
+
 int main(void)
 {
 	return RUN_CASES(CASE(calls_that_time_out_all_run), SERIAL_CASE(no_call_is_left_half_written_for_a_child),
 			 SERIAL_CASE(the_send_timeout_ends_a_wait_and_the_connection),
-			 CASE(a_slow_client_gets_the_reply_of_a_handler_that_exits));
+			 CASE(a_slow_client_gets_the_reply_of_a_handler_that_exits),
+			 LONG_CASE(a_handler_that_ends_waits_for_a_client_that_pauses));
 }

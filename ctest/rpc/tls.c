@@ -2,6 +2,7 @@
  * time-limit: 120 */
 #include "../support/callers.h"
 #include "../support/cut.h"
+#include "../support/usage.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -258,8 +259,11 @@ static void a_bad_certificate_is_no_reason_to_go_on_in_the_clear(void)
 
 	for (int i = 0; i < 3; i++) {
 		struct service service = start(RDMARPC_TLS_ALLOW, faults[i][0], NULL);
+		CLIENT *reconnecting = dial(service, RDMARPC_TLS_ALLOW, NULL);
 
 		check_refused(dial(service, RDMARPC_TLS_ALLOW, NULL), faults[i][1]);
+		CHECK(clnt_control(reconnecting, RDMARPC_CLSET_RECONNECT, &(int){ 1 }));
+		check_refused(reconnecting, faults[i][1]);
 		if (i == 2) {
 			CLIENT *client = connect_to(service);
 			struct rdmarpc_tls tls = tls_of(RDMARPC_TLS_REQUIRE, NULL, "ca");
@@ -324,6 +328,71 @@ static void children_of_a_client_call_beside_their_parent(void)
 		_exit(0);
 	await_success(children[0]);
 	await_success(children[1]);
+	stop_service(service);
+}
+
+static int count_reconnections(CLIENT *client, int event, void *count)
+{
+	(void)client;
+	*(_Atomic int *)count += event == RDMARPC_RECONNECTED;
+	return 0;
+}
+
+static void a_child_is_told_of_its_new_connection(void)
+{
+	static _Atomic int count;
+	struct service service = start_usual();
+	CLIENT *client = as_alice(service);
+
+	CHECK(rdmarpc_clnt_notify(client, count_reconnections, &count) == 0);
+	pid_t child = spawn();
+
+	check_who(client, CIPHER " CN=alice");
+	CHECK(count == (child == 0));
+	if (child == 0) {
+		clnt_destroy(client);
+		exit(0);
+	}
+	await_success(child);
+	check_who(client, CIPHER " CN=alice");
+	CHECK(count == 0);
+	finish_with(client);
+	stop_service(service);
+}
+
+static void a_name_for_the_certificate_outlasts_a_redirection(void)
+{
+	struct service standby = start(RDMARPC_TLS_REQUIRE, "elsewhere.example", NULL);
+
+	tally->flag = 0;
+	struct service first = start(RDMARPC_TLS_REQUIRE, "elsewhere.example", NULL);
+	CLIENT *client = connect_to(first);
+	struct rdmarpc_tls tls = tls_of(RDMARPC_TLS_REQUIRE, NULL, "ca");
+
+	tls.name = "elsewhere.example";
+	CHECK(rdmarpc_clnt_set_tls(client, &tls) == 0 && clnt_control(client, RDMARPC_CLSET_RECONNECT, &(int){ 1 }));
+	CHECK(rdmarpc_clnt_redirect(upgraded(client), getenv("TEST_HOST"), ntohs(standby.address.sin_port)) == 0);
+	stop_service(first);
+	EVENTUALLY(CALL_WITHIN(GENEROUS, client, NULLPROC, xdr_void, NULL, xdr_void, NULL) == RPC_SUCCESS);
+	clnt_destroy(client);
+	stop_service(standby);
+}
+
+static void a_closed_connection_keeps_no_descriptor_for_its_children(void)
+{
+	struct service service = start_usual();
+	CLIENT *control = as_alice(service);
+	int before = open_descriptors(service.pid);
+
+	for (int i = 0; i < 6; i++) {
+		CLIENT *client = dial(service, RDMARPC_TLS_REQUIRE, "alice");
+
+		check_echo_by(client, ECHO_FROM_CHILD, SHORT);
+		clnt_destroy(client);
+	}
+	/* Another worker may have started meanwhile. */
+	EVENTUALLY(open_descriptors(service.pid) < before + 12);
+	finish_with(control);
 	stop_service(service);
 }
 
@@ -417,5 +486,7 @@ int main(int count, char **arguments)
 			 CASE(a_socket_takes_its_session_to_a_new_handle), LONG_CASE(a_server_that_executes_itself_anew_ends_its_connections),
 			 LONG_CASE(a_service_keeps_its_requirement_on_every_transport),
 			 LONG_CASE(stray_records_do_not_hold_a_probe_past_its_timeout),
+			 CASE(a_child_is_told_of_its_new_connection), LONG_CASE(a_name_for_the_certificate_outlasts_a_redirection),
+			 LONG_CASE(a_closed_connection_keeps_no_descriptor_for_its_children),
 			 CASE(calls_of_a_failed_link_finish_inside_tls), LONG_CASE(a_new_connection_has_tls_too));
 }

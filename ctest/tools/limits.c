@@ -4,12 +4,13 @@
  *
  * TRANSPORT is what a connection must use while there is room.
  */
-#include "../support/service.h"
+#include "../support/cases.h"
 #include "../support/usage.h"
 
 #include <fcntl.h>
 #include <pthread.h>
 #include <rdmarpc.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 #pragma weak rdmarpc_clnt_transport
@@ -156,6 +157,37 @@ static void long_echo(void)
 		check_echo(client, 30000000, i);
 }
 
+/* Leaves room for one copy of `len` bytes, and little more. */
+static void leave_room(pid_t pid, int resource, u_int len)
+{
+	long used = status_field(pid, resource == RLIMIT_AS ? "VmSize:" : "VmData:");
+
+	set_limit(pid, resource, (used << 10) + len + 8 * MIB);
+}
+
+/* The limit is high, but the program has used nearly all of it. */
+static void room_for_one_copy(void)
+{
+	CHECK(mmap(NULL, 500 * MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED);
+	for (int round = 0; round < 8; round++) {
+		int resource = round & 1 ? RLIMIT_AS : RLIMIT_DATA, is_server = round & 2;
+		u_int len = round & 4 ? 30 * MIB : 10 * MIB;
+		pid_t child = spawn();
+
+		if (child == 0) {
+			struct service service = start_service(dispatch, svc_run);
+
+			await_rest(service.pid);
+			leave_room(is_server ? service.pid : getpid(), resource, len);
+			CLIENT *client = busy_client(service);
+			for (int i = 0; i < 3; i++)
+				is_server ? check_echo(client, len, i) : check_get(client, len);
+			_exit(0);
+		}
+		await_success(child);
+	}
+}
+
 static long shared_memory_after_small_call(struct service service, CLIENT *client)
 {
 	check_put(client, 10000);
@@ -256,7 +288,8 @@ int main(int argc, char **argv)
 		void (*run)(void);
 	} cases[] = { NAMED(server_connections), NAMED(client_connections), NAMED(files),
 		      NAMED(address_space),	 NAMED(idle_memory),	    NAMED(small_stacks),
-		      NAMED(after_a_burst),	 NAMED(long_echo),	    NAMED(small_calls_after_a_large_one) };
+		      NAMED(after_a_burst),	 NAMED(long_echo),	    NAMED(small_calls_after_a_large_one),
+		      NAMED(room_for_one_copy) };
 
 	CHECK(argc == 3);
 	expected = argv[1];

@@ -5,7 +5,7 @@
 
 use super::xdr::{self, advance, get_bytes, get_u32, put_bytes, put_u32};
 use super::{XDR_DECODE, XDR_ENCODE, XDR_FREE, Xdr, scalar};
-use crate::sys::{View, prefer_huge_pages};
+use crate::sys::{View, limits, prefer_huge_pages};
 use std::ptr;
 
 /// Longer data goes through the stream, which may have a better way to move it than a copy.
@@ -98,7 +98,9 @@ unsafe fn get_new_by_calls(xdrs: *mut Xdr, len: u32, spare: usize) -> Option<*mu
             break;
         }
         if goal < total {
-            (filled, goal) = (goal, total.min(goal.saturating_mul(2)));
+            // Each step may need the old block beside the new, and a limit may leave no room for that.
+            let next = if limits::bound_mappings() { total } else { goal.saturating_mul(2) };
+            (filled, goal) = (goal, total.min(next));
         } else if skip_padding(xdrs, len) {
             return Some(bytes);
         } else {

@@ -54,12 +54,38 @@ fn lowest_limit(groups: &str, root: &Path) -> usize {
     limits.filter(|&limit| limit < 1 << 62).min().unwrap_or(usize::MAX)
 }
 
+/// Whether there is a `ulimit -v` or a `ulimit -d`.
+#[cold]
+pub fn bound_mappings() -> bool {
+    limit(libc::RLIMIT_AS).is_some() || limit(libc::RLIMIT_DATA).is_some()
+}
+
+/// The fields of `statm` that `ulimit -v` and `ulimit -d` bound. The second also counts the stack.
+const ALL_PAGES: usize = 0;
+const DATA_PAGES: usize = 5;
+
+/// In bytes.
+fn used(field: usize) -> Option<usize> {
+    let sizes = std::fs::read_to_string("/proc/self/statm").ok()?;
+    Some(sizes.split(' ').nth(field)?.parse::<usize>().ok()? * page_size())
+}
+
+/// The most of one message that may be gathered in ordinary memory. It is a small part of what `ulimit -v`
+/// and `ulimit -d` leave, because the program may need the rest for its own copy.
+#[cold]
+pub fn most_to_gather() -> usize {
+    const PART: usize = 16;
+    let left = |resource, field| match limit(resource) {
+        Some(limit) => used(field).map_or(0, |used| (limit as usize).saturating_sub(used) / PART),
+        None => usize::MAX,
+    };
+    left(libc::RLIMIT_AS, ALL_PAGES).min(left(libc::RLIMIT_DATA, DATA_PAGES))
+}
+
 /// Fails if mapping `len` more bytes would take the process past half of `ulimit -v`.
 pub fn check_address_space(len: usize) -> io::Result<()> {
     let Some(limit) = limit(libc::RLIMIT_AS) else { return Ok(()) };
-    let sizes = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
-    let pages = sizes.split(' ').next().and_then(|pages| pages.parse::<usize>().ok());
-    if pages.is_some_and(|pages| (pages * page_size() + len) as u64 <= limit / 2) {
+    if used(ALL_PAGES).is_some_and(|used| (used + len) as u64 <= limit / 2) {
         return Ok(());
     }
     let cause = format!("the process would use over half its {} MiB (ulimit -v)", limit >> 20);

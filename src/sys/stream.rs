@@ -98,9 +98,14 @@ pub fn write(fd: RawFd, views: &[View]) -> io::Result<usize> {
 /// Whether a TCP socket holds bytes that it has not sent. Closing it would discard them, if the peer has
 /// sent what has not been read.
 pub fn has_unsent(fd: RawFd) -> bool {
+    unsent(fd) > 0
+}
+
+/// How many. Zero for another kind of socket.
+pub fn unsent(fd: RawFd) -> u32 {
     const UNSENT: usize = std::mem::offset_of!(libc::tcp_info, tcpi_notsent_bytes);
     super::socket::option::<{ UNSENT + 4 }>(&Borrowed::new(fd), libc::IPPROTO_TCP, libc::TCP_INFO)
-        .is_ok_and(|info| info[UNSENT..] != [0; 4])
+        .map_or(0, |info| info.last_chunk().copied().map_or(0, u32::from_ne_bytes))
 }
 
 /// Waits until it has sent them.

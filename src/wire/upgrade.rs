@@ -21,11 +21,13 @@ pub struct Question {
     pub doubt: Option<String>,
     /// Fresh random bytes for the keys of the link, if the client has asked for TLS.
     pub nonce: Option<Token>,
+    /// A link's reply is gathered whole, and the client's limits leave no room for a longer one.
+    pub longest_reply: u32,
 }
 
 impl Question {
     const LONGEST_DOUBT: usize = 200;
-    pub const MAX_LEN: usize = 76 + Self::LONGEST_DOUBT;
+    pub const MAX_LEN: usize = 80 + Self::LONGEST_DOUBT;
 
     pub(super) fn write(&self, to: &mut Writer) {
         to.words([fabric_number(self.fabric), self.addresses.is_some().into()]);
@@ -33,7 +35,8 @@ impl Question {
         let doubt = self.doubt.as_deref().unwrap_or_default().as_bytes();
         to.words([self.waiver as u32]).opaque(&doubt[..doubt.len().min(Self::LONGEST_DOUBT)]);
         to.words([self.nonce.is_some().into()])
-            .raw(self.nonce.as_ref().map_or(&[], |nonce| &nonce.0));
+            .raw(self.nonce.as_ref().map_or(&[], |nonce| &nonce.0))
+            .words([self.longest_reply]);
     }
 
     pub(super) fn read(from: &mut Reader) -> Result<Self, Malformed> {
@@ -47,6 +50,7 @@ impl Question {
             waiver: read_waiver(from)?,
             doubt: Some(read_text(from)?).filter(|doubt| !doubt.is_empty()),
             nonce: from.bool()?.then(|| from.array().map(Token)).transpose()?,
+            longest_reply: from.u32()?,
         })
     }
 }
@@ -240,6 +244,7 @@ mod tests {
             waiver: Waiver::Nat,
             doubt: Some("x".repeat(len)),
             nonce: Some(Token([3; 16])),
+            longest_reply: 5 << 20,
         };
         let written = ControlCall::Upgrade(question(999).into()).write(Xid(1));
         let cut = ControlCall::Upgrade(question(Question::LONGEST_DOUBT).into());

@@ -116,6 +116,7 @@ mod tests {
         let ends = Ends { local: Some(server), peer: Some(client) };
         let question = Question {
             nonce: None,
+            longest_reply: u32::MAX,
             fabric: Transport::Rdma,
             addresses: Some([stated, server]),
             waiver,

@@ -121,7 +121,15 @@ impl World {
         let upgrade = &self.client.session.upgrade;
         let (addresses, waiver) = (upgrade.ends.addresses(), upgrade.waiver);
         let request = ControlCall::Upgrade(
-            Question { fabric, addresses, waiver, doubt: None, nonce: None }.into(),
+            Question {
+                fabric,
+                addresses,
+                waiver,
+                doubt: None,
+                nonce: None,
+                longest_reply: u32::MAX,
+            }
+            .into(),
         );
         self.write_client_record(Record::control(request.write(control::UPGRADE_XID)));
     }

@@ -5,7 +5,7 @@ use crate::direct::{Egress, peer_socket};
 use crate::fabric::{shm, verbs};
 use crate::proto::Ends;
 use crate::proto::client::Upgrade;
-use crate::sys::limits::Descriptors;
+use crate::sys::limits::{self, Descriptors};
 use crate::wire::control::{ControlCall, Token};
 use crate::wire::upgrade::{Listener, Offer, Question};
 use std::io;
@@ -21,8 +21,9 @@ pub fn request(
 ) -> ControlCall {
     upgrade.doubt = Egress::of(fd).doubt().map(String::from);
     let (addresses, doubt) = (upgrade.ends.addresses(), upgrade.doubt.clone());
+    let longest_reply = limits::most_to_gather().try_into().unwrap_or(u32::MAX);
     ControlCall::Upgrade(
-        Question { fabric, addresses, waiver: upgrade.waiver, doubt, nonce }.into(),
+        Question { fabric, addresses, waiver: upgrade.waiver, doubt, nonce, longest_reply }.into(),
     )
 }
 

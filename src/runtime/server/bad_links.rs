@@ -84,7 +84,15 @@ impl Stream {
         let (fabric, waiver) = (config().transport.unwrap(), Waiver::Any);
         let addresses = Some([client, self.0.peer_addr().unwrap()]);
         let request = ControlCall::Upgrade(
-            Question { fabric, addresses, waiver, doubt: None, nonce: None }.into(),
+            Question {
+                fabric,
+                addresses,
+                waiver,
+                doubt: None,
+                nonce: None,
+                longest_reply: u32::MAX,
+            }
+            .into(),
         );
         Answer::read(&self.ask(&request.write(Xid(1)))).unwrap().offer
     }

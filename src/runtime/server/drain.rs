@@ -3,22 +3,23 @@
 use super::{Endpoint, acceptor, connection, endpoints, event_loop};
 use crate::sys::sync::Mutex;
 use crate::sys::{PerProcess, Time};
-use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 /// How often the connections are looked at. A reply that a device has been given leaves meanwhile.
 const INTERVAL: Duration = Duration::from_millis(10);
-const NONE: i64 = i64::MIN;
+const NONE: u64 = u64::MAX;
+const UNTIMED: u64 = NONE - 1;
 
-/// The timeout of a drain that has been asked for and not begun.
-static REQUESTED: AtomicI64 = AtomicI64::new(NONE);
+/// The deadline, in nanoseconds, of a drain that has been asked for and not begun.
+static REQUESTED: AtomicU64 = AtomicU64::new(NONE);
 static EXIT: OnceLock<fn()> = OnceLock::new();
 
 struct Drain {
     /// A call of `svc_exit` ends it.
     exits: usize,
-    deadline: Option<Time>,
+    deadline: Time,
     /// The transports that are no connections, and so have only been unregistered.
     others: Vec<Arc<Endpoint>>,
 }
@@ -29,7 +30,9 @@ static DRAIN: PerProcess<Mutex<Option<Drain>>> = PerProcess::new();
 /// in a signal handler while `svc_run` runs.
 pub fn request(milliseconds: i32, exit: fn()) {
     EXIT.get_or_init(|| exit);
-    REQUESTED.store(milliseconds.into(), SeqCst);
+    let now = (Time::now() - Time::ZERO).as_nanos() as u64;
+    REQUESTED
+        .fetch_min(u64::try_from(milliseconds).map_or(UNTIMED, |it| now + it * 1_000_000), SeqCst);
     if event_loop::is_in_svc_run() { event_loop::wake() } else { _ = begin_if_requested() }
 }
 
@@ -38,20 +41,35 @@ pub(super) fn begin_if_requested() -> bool {
     REQUESTED.load(SeqCst) != NONE && begin()
 }
 
+fn time_of(request: u64) -> Option<Time> {
+    (request != NONE).then(|| Time::ZERO + Duration::from_nanos(request))
+}
+
+/// That of a drain which is on, or has been asked for while the thread that serves is held up.
+fn deadline() -> Option<Time> {
+    let of_current = |drain: &Drain| (drain.exits == endpoints::exits()).then_some(drain.deadline);
+    let requested = time_of(REQUESTED.load(SeqCst));
+    DRAIN
+        .get()
+        .and_then(|drain| drain.lock().as_ref().and_then(of_current))
+        .into_iter()
+        .chain(requested)
+        .min()
+}
+
 pub(super) fn is_on() -> bool {
-    let is_current = |drain: &Drain| drain.exits == endpoints::exits();
-    DRAIN.get().is_some_and(|drain| drain.lock().as_ref().is_some_and(is_current))
+    deadline().is_some()
+}
+
+/// Whether no client is to be waited for any longer.
+pub(super) fn is_late() -> bool {
+    deadline().is_some_and(|deadline| Time::now() >= deadline)
 }
 
 /// A second request only brings the deadline forward.
 #[cold]
 fn begin() -> bool {
-    let milliseconds = REQUESTED.swap(NONE, SeqCst);
-    if milliseconds == NONE {
-        return false;
-    }
-    let deadline =
-        u64::try_from(milliseconds).ok().map(|it| Time::now() + Duration::from_millis(it));
+    let Some(deadline) = time_of(REQUESTED.swap(NONE, SeqCst)) else { return false };
     let mut drain = DRAIN.get_or(Mutex::default).lock();
     let is_timed = drain.is_some();
     drain.take_if(|drain| drain.exits != endpoints::exits());
@@ -60,7 +78,7 @@ fn begin() -> bool {
         deadline,
         others: Vec::new(),
     });
-    current.deadline = current.deadline.into_iter().chain(deadline).min();
+    current.deadline = current.deadline.min(deadline);
     drop(drain);
     if !is_timed {
         look(acceptor::endpoint());
@@ -74,7 +92,7 @@ fn look(timer: &Arc<Endpoint>) {
         return;
     };
     if exits == endpoints::exits() {
-        let is_late = deadline.is_some_and(|deadline| Time::now() >= deadline);
+        let is_late = Time::now() >= deadline;
         let (connections, others): (Vec<_>, Vec<_>) =
             endpoints::all().into_iter().partition(|it| connection::is_one(it));
         for endpoint in connections.iter().chain(&others) {

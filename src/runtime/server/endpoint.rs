@@ -6,6 +6,7 @@ use super::{
     DatagramSocket, Description, Listing, NewService, Service, Source, endpoints, workers,
 };
 use crate::log;
+use crate::sys::Time;
 use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
 use rustix::event::epoll::EventFlags;
 use smallvec::SmallVec;
@@ -173,7 +174,7 @@ impl Endpoint {
     /// Ends it. `socket` is its own, unless the program keeps that.
     pub fn close(self: &Arc<Self>, socket: Option<OwnedFd>) {
         self.closed.store(true, Relaxed);
-        self.source.linger(self, false);
+        self.source.linger(self, Time::now(), false);
         self.unregister();
         self.source.close(self, socket);
         self.release();

@@ -252,11 +252,11 @@ fn serve_reactor(main: &'static Reactor) {
 }
 
 fn linger() {
-    let all = endpoints::all();
+    let (all, began) = (endpoints::all(), Time::now());
     let interrupted = is_this_thread_looping()
         && !reactor::is_asleep()
         && !all.iter().any(|endpoint| endpoint.service.is_in_handler());
-    all.iter().for_each(|endpoint| endpoint.source.linger(endpoint, interrupted));
+    all.iter().for_each(|endpoint| endpoint.source.linger(endpoint, began, interrupted));
 }
 
 /// A handler may reply and exit, and libtirpc would have had the reply in the socket by then.

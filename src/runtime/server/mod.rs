@@ -203,9 +203,10 @@ pub trait Source: Any + Send + Sync {
     /// Lets go of all that needs its reactor, which has failed. It is [resumed](Self::resume) later.
     fn suspend(&self, _endpoint: &Arc<Endpoint>) {}
 
-    /// The process may end: sees that replies already made will arrive. If a signal handler has
-    /// `interrupted` a reactor, that may hold any lock of a device's or its own, so links are left alone.
-    fn linger(&self, _endpoint: &Arc<Endpoint>, _interrupted: bool) {}
+    /// The process may end: sees that replies already made will arrive. Slow clients have been waited for
+    /// `since` then. If a signal handler has `interrupted` a reactor, that may hold any lock of a device's
+    /// or its own, so links are left alone.
+    fn linger(&self, _endpoint: &Arc<Endpoint>, _since: Time, _interrupted: bool) {}
 
     /// Lets go of everything. `socket` is closed once no handler could take it for another's.
     fn close(&self, _endpoint: &Arc<Endpoint>, _socket: Option<OwnedFd>) {}

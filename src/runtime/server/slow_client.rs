@@ -8,7 +8,7 @@
 //! must then keep to a minimum rate while others wait.
 
 use super::reactor::Reactor;
-use super::{Endpoint, endpoints, event_loop, request, turns, workers};
+use super::{Endpoint, drain, endpoints, event_loop, request, turns, workers};
 use crate::runtime::stream::STALL;
 use crate::sys::{self, Time};
 use std::io;
@@ -45,6 +45,7 @@ impl<'a> Wait<'a> {
         let is_over = now > self.deadline
             || endpoints::exits() != self.exits
             || !self.endpoint.is_registered()
+            || drain::is_on()
             || sys::cancelled()
             || holds_others_up(self.endpoint, self.in_handler);
         (!is_over).then(|| now + self.interval)
@@ -120,6 +121,9 @@ impl MinimumRate {
             if endpoints::exits() != self.exits || serves && holds_others_up(endpoint, true) {
                 self.left = self.left.saturating_sub(waited);
             }
+        }
+        if drain::is_late() {
+            return Err(io::Error::new(io::ErrorKind::TimedOut, "the drain's time is up"));
         }
         let cause = match () {
             () if self.left.is_zero() => "it is too slow while others wait",

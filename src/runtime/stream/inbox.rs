@@ -46,6 +46,8 @@ pub struct Inbox {
     buffer: Option<Heap>,
     /// The most that one buffer has held. A claim gets no more memory than this in advance.
     proven: usize,
+    /// How much of this record the process's limits allow to be gathered.
+    most_gathered: usize,
     /// The longest record that has come whole.
     longest: usize,
     /// For the record so far, if the inbox keeps to the memory budget.
@@ -72,6 +74,7 @@ impl Inbox {
             record: Message::default(),
             buffer: None,
             proven: Heap::MEDIUM,
+            most_gathered: usize::MAX,
             longest: 0,
             charge: None,
             tail: None,
@@ -97,7 +100,10 @@ impl Inbox {
     /// Whether its start had better be [taken](Self::take_start), though there is room for more.
     pub fn is_long(&self) -> bool {
         let large = self.buffer.as_ref().filter(|_| self.large).map_or(0, |buffer| buffer.len());
-        self.tail.is_none() && (self.received() - large > LONG_RECORD || large > LONG_FRAGMENT)
+        self.tail.is_none()
+            && (self.received() - large > LONG_RECORD
+                || large > LONG_FRAGMENT
+                || self.claimed > self.most_gathered && self.received() >= HEAD)
     }
 
     /// A word of such a record.
@@ -346,6 +352,12 @@ impl Inbox {
             let cause = "it sends TLS records, and this process has no session with it";
             return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
         }
+        if self.claimed <= LONG_RECORD {
+            self.most_gathered = match self.claimed + self.missing {
+                ..=LONG_RECORD => usize::MAX,
+                _ => sys::limits::most_to_gather(),
+            };
+        }
         self.claimed += self.missing;
         if self.claimed > self.limit {
             let Self { claimed, limit, .. } = self;
@@ -392,7 +404,9 @@ impl Inbox {
             if self.claimed <= self.longest + Heap::SMALL { Term::Brief } else { Term::Lasting };
         let all = self.record.len() + capacity;
         all <= Heap::SMALL
-            || all.max(if term == Term::Brief { self.claimed } else { 0 }) <= budget::share(term)
+            || self.claimed <= self.most_gathered
+                && all.max(if term == Term::Brief { self.claimed } else { 0 })
+                    <= budget::share(term)
                 && budget::has_room(all.saturating_sub(charge.len()), term)
     }
 

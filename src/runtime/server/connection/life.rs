@@ -25,7 +25,7 @@ pub(super) enum Turn {
 
 /// What had moved on a connection at the last look, and since when that has been so.
 #[derive(Default)]
-pub(super) struct Quiet(Option<([u64; 4], Time)>);
+pub(super) struct Quiet(Option<([u64; 5], Time)>);
 
 pub fn is_one(endpoint: &Endpoint) -> bool {
     matches!(endpoint.source, AnySource::Connection(_))
@@ -69,6 +69,8 @@ pub fn close_if_quiet(endpoint: &Arc<Endpoint>, now: Time, idle: Duration, stall
         (inbox.received() + session.pieces_received()) as u64,
         written,
         session.unsent() as u64,
+        // A full socket is reported as writable only when a third of it is free.
+        sys::stream::unsent(endpoint.fd).into(),
     ];
     let is_servers_turn = session.running() > 0
         || session.status() == Status::Ready

@@ -8,10 +8,13 @@ use crate::proto::rpcrdma::{Staging, reply_start};
 use crate::proto::server::Ticket;
 use crate::runtime::server::Endpoint;
 use crate::runtime::stream::RecordWriter;
-use crate::sys::View;
+use crate::sys::{View, limits};
 use std::cell::{Cell, OnceCell};
 use std::io;
 use std::sync::Arc;
+
+/// The limits of the two processes are looked at only for a longer reply.
+const LONG: usize = (1 << 20) + Heap::MEDIUM;
 
 pub struct LinkSink<'a, 'c> {
     connection: &'c Connection,
@@ -25,6 +28,8 @@ struct Way<'a> {
     staging: Option<Staging>,
     /// How many of its bytes are to be sent from the program's memory.
     admitted: Cell<usize>,
+    /// What the limits of both ends allow, once it has grown long.
+    most_gathered: OnceCell<usize>,
     /// Where it begins in the Reply chunk, if some of it may have been encoded there.
     start: OnceCell<usize>,
     /// Its record, if it has taken the stream instead.
@@ -54,18 +59,24 @@ impl<'a, 'c> LinkSink<'a, 'c> {
     fn way(&self) -> &Way<'c> {
         self.way.get_or_init(|| {
             let staging = self.connection.state.lock().session.staging(self.ticket);
-            let (admitted, start, record) = Default::default();
-            Box::new(Way { staging, admitted, start, record })
+            let (admitted, most_gathered, start, record) = Default::default();
+            Box::new(Way { staging, admitted, most_gathered, start, record })
         })
     }
 
     /// For a reply that has come to `len` bytes, of which the last `item` have not been copied yet.
     fn prefers_stream(&self, len: usize, item: usize) -> bool {
         let way = self.way();
+        let most_gathered =
+            || limits::most_to_gather().min(self.connection.state.lock().longest_reply as usize);
         way.staging.as_ref().is_some_and(|staging| {
+            // On one host, gathering many items gains little, and leaving the link late copies them all.
+            let is_one_of_many = staging.memory.is_mapped() && item < len / 4;
+            let most_of_many = budget::limit() / if is_one_of_many { 8 } else { 1 };
             staging.prefers_stream(len)
                 || len > budget::most_spare()
-                || (len - item).saturating_sub(way.admitted.get()) > budget::limit()
+                || (len - item).saturating_sub(way.admitted.get()) > most_of_many
+                || len > LONG && len > *way.most_gathered.get_or_init(most_gathered)
                 || !staging.memory.may_write(self.ticket.reply_place(), len)
         })
     }

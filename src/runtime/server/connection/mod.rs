@@ -77,6 +77,8 @@ struct State {
     awaits_memory: bool,
     comparison: Comparison,
     offer: Option<OpenOffer>,
+    /// That of the client's latest request for a link.
+    longest_reply: u32,
     /// The end of its latest rsocket.
     rsocket: Weak<socket2::Socket>,
     closing: Option<Closing>,
@@ -530,8 +532,8 @@ impl Source for Connection {
         (state.flushing, state.awaits_memory, state.offer) = (Flushing::No, false, None);
     }
 
-    fn linger(&self, endpoint: &Arc<Endpoint>, interrupted: bool) {
-        self.await_last_replies(endpoint, interrupted);
+    fn linger(&self, endpoint: &Arc<Endpoint>, since: sys::Time, interrupted: bool) {
+        self.await_last_replies(endpoint, since, interrupted);
     }
 
     fn close(&self, endpoint: &Arc<Endpoint>, socket: Option<OwnedFd>) {
@@ -543,9 +545,9 @@ impl Source for Connection {
             }
             outbox.close();
         }
-        self.close_relay(endpoint);
         let mut guard = self.state.lock();
         let state = &mut *guard;
+        self.close_relay(endpoint, state);
         state.session.close(&mut state.link);
         self.perform(endpoint, state);
         if !state.logged {

@@ -55,6 +55,7 @@ impl State {
             idle_since: None,
             counted: None,
             gate: None,
+            longest_reply: u32::MAX,
             mode_changes: 0,
         }
     }

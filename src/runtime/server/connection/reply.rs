@@ -10,7 +10,8 @@ use crate::message::{Encoder, Failure, Message, Sink};
 use crate::pool::Heap;
 use crate::proto::server::{Leaving, Replied, Status};
 use crate::runtime::server::request::{Reply, Route, Unsent};
-use crate::runtime::server::{Endpoint, event_loop, slow_client};
+use crate::runtime::server::slow_client::MinimumRate;
+use crate::runtime::server::{Endpoint, drain, event_loop, slow_client};
 use crate::runtime::spin::{self, PollStatus, Spinner};
 use crate::runtime::stream::{Outbox, RecordWriter, STALL};
 use crate::sys::{self, Time, View};
@@ -71,6 +72,32 @@ fn reply_from_child(outbox: Outbox, reply: &mut Reply) -> Result<(), Unsent> {
     drop(record);
     let flushed = outbox.flush_all(STALL);
     sent?.and(flushed).map_err(|_| Unsent::Failed)
+}
+
+/// False if the client has taken nothing for too long, counted from `since` at the earliest.
+///
+/// On libtirpc a handler would still be in `svc_sendreply`, so it is as patient as that. Any other caller
+/// may be a signal handler, or follow `svc_exit`, and is not to be kept for long.
+fn flush_last_replies(endpoint: &Endpoint, outbox: &Outbox, mut since: Time) -> bool {
+    let mut written = outbox.progress().0;
+    while outbox.flush().is_ok() {
+        if outbox.backlog() == 0 {
+            return true;
+        }
+        let now = Time::now();
+        if std::mem::replace(&mut written, outbox.progress().0) != written {
+            since = now;
+        }
+        let is_patient =
+            endpoint.service.is_in_handler() && endpoint.is_registered() && !drain::is_late();
+        let fd = if outbox.is_locked_out() { -1 } else { outbox.fd() };
+        if now > since + if is_patient { STALL } else { LINGER }
+            || sys::wait_for(fd, libc::POLLOUT, Some((now + MinimumRate::LOOK).instant())).is_err()
+        {
+            break;
+        }
+    }
+    false
 }
 
 impl Connection {
@@ -365,7 +392,12 @@ impl Connection {
     }
 
     /// The process may end, or the connection is about to be closed.
-    pub(super) fn await_last_replies(&self, endpoint: &Arc<Endpoint>, interrupted: bool) {
+    pub(super) fn await_last_replies(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        since: Time,
+        interrupted: bool,
+    ) {
         // The lock may be this thread's own, if a signal handler exits.
         let Some(mut state) = self.state.try_lock_briefly() else { return };
         if state.session.status() == Status::Closed {
@@ -384,8 +416,8 @@ impl Connection {
         drop(state);
         match &self.outbox {
             Some(outbox) => {
-                let is_written =
-                    outbox.backlog() == 0 && !holds_any || outbox.flush_all(LINGER).is_ok();
+                let is_written = outbox.backlog() == 0 && !holds_any
+                    || flush_last_replies(endpoint, outbox, since);
                 // Keepalives, and the client's answer to the end of its link, will not be read.
                 if is_written && had_link {
                     sys::stream::await_sent(outbox.fd(), LINGER);

@@ -39,7 +39,7 @@ impl Connection {
         (xid, link): (Xid, LinkId),
         question: &Question,
     ) {
-        state.offer = None;
+        (state.offer, state.longest_reply) = (None, question.longest_reply);
         let offer = self.offer(endpoint, state, link, question);
         if let Err(reason) = &offer {
             self.report(state, Transport::Tcp, format_args!("no {}: {reason}", question.fabric));
