@@ -4,16 +4,20 @@
 
 #include <linux/tcp.h>
 #include <poll.h>
+#include <setjmp.h>
+#include <valgrind/valgrind.h>
 
 enum { CALLBACK_PROGRAM = 0x40000099, MANY = 200 };
 /* Each of these has the server run one of the functions below, and answers with no results. */
-enum { ECHO_BACK = FIRST_FREE_PROCEDURE, ECHO_MANY, COUNT_BACK, EXPECT_ERRORS, OUTLIVE, ECHO_LATER, BY_HANDLES, ONE_WAY, TWO_PROGRAMS, CANCEL_MANY };
+enum { ECHO_BACK = FIRST_FREE_PROCEDURE, ECHO_MANY, COUNT_BACK, EXPECT_ERRORS, OUTLIVE, ECHO_LATER, BY_HANDLES, ONE_WAY, TWO_PROGRAMS, CANCEL_MANY,
+       COUNT_AND_END };
 /* Of the callback program, beside those of service.h. Each is answered as ECHO is. */
-enum { NESTED = FIRST_FREE_PROCEDURE, DEFERRED, CUTTING, IGNORED };
+enum { NESTED = FIRST_FREE_PROCEDURE, DEFERRED, CUTTING, IGNORED, JUMPING };
 
 static struct service service;
 static CLIENT *client;
 static _Atomic int is_over, cuts;
+static jmp_buf before_serving;
 
 static void echo_many(CLIENT *back, rpcproc_t procedure, int count)
 {
@@ -97,6 +101,21 @@ static void cancel_many(CLIENT *back, u_int count)
 	free(calls);
 }
 
+/* More calls than there are credits, either one-way or timed out. */
+static void count_and_end(SVCXPRT *xprt, CLIENT *back, int exits)
+{
+	for (u_int i = 0; i < 20; i++)
+		CHECK(CALL_WITHIN(((struct timeval){ 0, i % 2 * 1000 }), back, COUNT, xdr_u_int, &i, xdr_void, NULL) ==
+		      RPC_TIMEDOUT);
+	clnt_destroy(back);
+	if (exits) {
+		VALGRIND_CLO_CHANGE("--leak-check=no");
+		exit(0);
+	}
+	svc_destroy(xprt);
+	tally->flag = 1;
+}
+
 static void *outlive(void *handle)
 {
 	CLIENT *back = handle;
@@ -140,6 +159,8 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 		CHECK(!pthread_detach(thread) && svc_sendreply(xprt, XDRPROC(xdr_void), NULL));
 		return;
 	}
+	if (request->rq_proc == COUNT_AND_END)
+		return count_and_end(xprt, back, given[1]);
 	if (request->rq_proc == ECHO_BACK)
 		check_echo_by(back, given[0], given[1]);
 	else if (request->rq_proc == ECHO_MANY)
@@ -175,6 +196,8 @@ static void called_back(struct svc_req *request, SVCXPRT *xprt)
 	switch (request->rq_proc) {
 	case IGNORED:
 		return;
+	case JUMPING:
+		longjmp(before_serving, 1);
 	case DEFERRED:
 		CHECK(!pthread_create(&thread, NULL, answer, rdmarpc_svc_defer(xprt)) && !pthread_join(thread, NULL));
 		return;
@@ -419,6 +442,46 @@ static void queued_ones_are_withdrawn(void)
 	end();
 }
 
+static void those_that_were_sent_outlast_their_server(void)
+{
+	for (u_int exits = 0; exits < 2; exits++) {
+		begin(0);
+		/* The server has heard by now that the link takes callbacks. */
+		ask(ONE_WAY, NULLPROC, 0);
+		CHECK(rdmarpc_clnt_serve(client, GENEROUS) == 1);
+		CHECK(CALL_WITHIN(at_once, client, COUNT_AND_END, xdr_pair, ((u_int[]){ 0, exits }), xdr_void, NULL) !=
+		      RPC_SUCCESS);
+		if (exits)
+			await_success(service.pid);
+		else
+			EVENTUALLY(tally->flag);
+		while (rdmarpc_clnt_serve(client, GENEROUS) > 0)
+			;
+		CHECK(tally->counted == 20);
+		clnt_destroy(client);
+		if (!exits)
+			stop_service(service);
+	}
+}
+
+static void *destroy_client(void *unused)
+{
+	clnt_destroy(client);
+	return unused;
+}
+
+static void a_routine_may_leave_by_longjmp(void)
+{
+	begin(0);
+	ask(ONE_WAY, JUMPING, 0);
+	if (setjmp(before_serving) == 0)
+		CHECK(rdmarpc_clnt_serve(client, GENEROUS) == -2);
+	pthread_t thread;
+
+	CHECK(pthread_create(&thread, NULL, destroy_client, NULL) == 0 && pthread_join(thread, NULL) == 0);
+	stop_service(service);
+}
+
 int main(void)
 {
 	return RUN_CASES(CASE(from_a_handler), CASE(one_way_calls_keep_their_order), CASE(errors_and_timeouts),
@@ -426,5 +489,6 @@ int main(void)
 			 CASE(none_is_lost_or_run_twice_when_the_link_fails), CASE(the_handle_outlives_the_connection),
 			 CASE(many_handles_and_a_child), CASE(behind_the_clients_own_calls),
 			 CASE(each_reaches_its_own_handle), CASE(an_answer_passes_thousands_of_calls),
+			 CASE(those_that_were_sent_outlast_their_server), CASE(a_routine_may_leave_by_longjmp),
 			 SERIAL_CASE(queued_ones_are_withdrawn));
 }

@@ -9,9 +9,10 @@ use crate::rpcbind::Service;
 use crate::runtime::client::{Callback, SharedConnection};
 use crate::runtime::server::Description;
 use crate::runtime::server::reverse::ReverseTransport;
-use crate::sys::Time;
 use crate::sys::sync::Mutex;
+use crate::sys::{Time, on_longjmp};
 use socket2::SockAddr;
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,7 +49,11 @@ impl Callbacks {
                 .next_callback(self.handle, std::mem::replace(&mut deadline, Time::ZERO))
             {
                 Ok(Some(Callback { message, generation })) => {
-                    self.transport(connection, server.as_ref(), generation).run(message)
+                    let transport = self.transport(connection, server.as_ref(), generation);
+                    // The handler may leave by `longjmp`, which drops nothing.
+                    let (borrowed, owned) = (Arc::as_ptr(&transport), Cell::new(Some(transport)));
+                    // SAFETY: `owned` keeps it until the handler has been left.
+                    on_longjmp(|| drop(owned.take()), || unsafe { &*borrowed }.run(message))
                 }
                 Err(error) if count == 0 => return Err(error),
                 _ => return Ok(count),

@@ -9,8 +9,9 @@ use crate::capi::client::{self, Callbacks, Handle};
 use crate::capi::server::{SlotRef, lasting_endpoint_of};
 use crate::rpcbind::Service;
 use crate::runtime::client::Backchannel;
-use crate::sys::guard;
+use crate::sys::{guard, guard_handlers, on_longjmp};
 use libc::{c_int, timeval};
+use std::cell::Cell;
 use std::ptr::null_mut;
 
 symbol_version!("RDMARPC_0.2": rdmarpc_svc_callback, rdmarpc_clnt_register, rdmarpc_clnt_serve);
@@ -68,12 +69,16 @@ pub unsafe extern "C-unwind" fn rdmarpc_clnt_register(
 pub unsafe extern "C-unwind" fn rdmarpc_clnt_serve(client: *mut Client, timeout: timeval) -> c_int {
     let serve = || {
         let private = client::private_of(client)?;
-        let _calling = private.callers.enter();
         let (connection, timeout) =
             (private.handle.channel.connection()?, client::read_duration(&timeout)?);
-        Some(private.callbacks.get()?.serve(connection, private.server(), timeout))
+        let (callbacks, calling) =
+            (private.callbacks.get()?, Cell::new(Some(private.callers.enter())));
+        let serve = || callbacks.serve(connection, private.server(), timeout);
+        Some(on_longjmp(|| drop(calling.take()), serve))
     };
-    match guard(|| None, serve) {
+    let mut served = None;
+    guard_handlers(|| served = serve());
+    match served {
         Some(Ok(count)) => count as c_int,
         Some(Err(_)) => fail_with(libc::ECONNRESET),
         None => fail_with(libc::EINVAL),

@@ -42,6 +42,10 @@ impl Callbacks {
         !self.awaited.is_empty()
     }
 
+    pub fn are_queued(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
     fn pop(&mut self) -> Option<(Xid, Message)> {
         self.remove(*self.queue.first_key_value()?.0)
     }
@@ -79,10 +83,10 @@ impl ServerSession {
         Ok(())
     }
 
-    /// Nobody waits for the call any more.
-    pub fn abandon_callback(&mut self, xid: Xid) {
+    /// Nobody waits for the call any more. If its caller `was_patient`, it counts as sent and must still leave.
+    pub fn abandon_callback(&mut self, xid: Xid, was_patient: bool) {
         let Some(callbacks) = &mut self.callbacks else { return };
-        if let Some(number) = callbacks.awaited.remove(&xid) {
+        if let Some(number) = callbacks.awaited.remove(&xid).filter(|_| !was_patient) {
             callbacks.remove(number);
         }
     }

@@ -169,7 +169,7 @@ impl World {
             && callback.step != Step::Over
         {
             (callback.step, callback.must_run) = (Step::Over, false);
-            self.server.session.abandon_callback(callback.header.xid);
+            self.server.session.abandon_callback(callback.header.xid, false);
             self.reached.note(Path::CallbackTimedOut);
         }
         true

@@ -98,9 +98,9 @@ impl Source for Replies {
     }
 
     fn finish(&mut self, slot: SlotIndex) -> Outcome {
-        let (xid, removed) = (self.calls.slots[slot].xid(), self.calls.remove(slot));
+        let (call, removed) = (self.calls.slots[slot].call, self.calls.remove(slot));
         if removed.abandoned.is_some() {
-            self.peer.abandon(xid);
+            self.peer.abandon(call.header.xid, call.is_patient());
         }
         removed.outcome
     }

@@ -445,9 +445,14 @@ impl Source for Exchange {
     }
 
     fn finish(&mut self, slot: client::SlotIndex) -> Outcome {
-        let kept = self.outgoing.remove(self.calls.slots[slot].xid());
+        let call = self.calls.slots[slot].call;
+        let kept = self.outgoing.remove(call.header.xid);
         let removed = self.calls.remove(slot);
         if let Some(kept) = kept.filter(|_| removed.abandoned.is_some()) {
+            // To its caller, a timeout means that it has been sent.
+            if call.is_patient() && kept.due.is_none() && kept.settings.search.is_none() {
+                let _ = self.transmit(&kept);
+            }
             let shown = self.shown_to(&kept.settings.server);
             shown.is_overdue = true;
             shown.marks.begin_again();

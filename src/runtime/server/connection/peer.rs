@@ -71,8 +71,8 @@ impl Peer {
             .outside(&self.endpoint, |session, link| session.call_back(link, xid, message, one_way))
     }
 
-    pub fn abandon(&self, xid: Xid) {
-        self.with(|_, state| state.session.abandon_callback(xid));
+    pub fn abandon(&self, xid: Xid, was_patient: bool) {
+        self.with(|_, state| state.session.abandon_callback(xid, was_patient));
     }
 
     /// Returns the outcomes that there are, and whether the connection has a link.
