@@ -360,6 +360,36 @@ static void a_child_is_told_of_its_new_connection(void)
 	stop_service(service);
 }
 
+/* As when a program becomes a daemon. On a link, they have left before the fork. */
+static void a_child_that_reconnects_sends_its_parents_batch(void)
+{
+	struct service service = start_usual();
+
+	for (int is_told = 0; is_told < 2; is_told++) {
+		static _Atomic int count;
+		CLIENT *client = as_alice(service);
+		unsigned runs = tally->runs;
+
+		CHECK(clnt_control(client, RDMARPC_CLSET_RECONNECT, &(int){ 1 }));
+		CHECK(!is_told || rdmarpc_clnt_notify(client, count_reconnections, &count) == 0);
+		for (int i = 0; i < 3; i++)
+			CHECK(clnt_call(client, NAP, XDRPROC(xdr_u_int), &(u_int){ 0 }, NULL, NULL, at_once) == RPC_SUCCESS);
+		pid_t child = spawn();
+
+		if (child == 0) {
+			check_who(client, CIPHER " CN=alice");
+			EVENTUALLY(tally->runs == runs + 3);
+			clnt_destroy(client);
+			exit(0);
+		}
+		await_success(child);
+		CHECK(tally->runs == runs + 3);
+		finish_with(client);
+		EVENTUALLY(tally->runs == runs + (runs_on("tcp") ? 6 : 3));
+	}
+	stop_service(service);
+}
+
 static void a_name_for_the_certificate_outlasts_a_redirection(void)
 {
 	struct service standby = start(RDMARPC_TLS_REQUIRE, "elsewhere.example", NULL);
@@ -384,7 +414,7 @@ static void a_closed_connection_keeps_no_descriptor_for_its_children(void)
 	CLIENT *control = as_alice(service);
 	int before = open_descriptors(service.pid);
 
-	for (int i = 0; i < 6; i++) {
+	for (int i = 0; i < 12; i++) {
 		CLIENT *client = dial(service, RDMARPC_TLS_REQUIRE, "alice");
 
 		check_echo_by(client, ECHO_FROM_CHILD, SHORT);
@@ -488,5 +518,6 @@ int main(int count, char **arguments)
 			 LONG_CASE(stray_records_do_not_hold_a_probe_past_its_timeout),
 			 CASE(a_child_is_told_of_its_new_connection), LONG_CASE(a_name_for_the_certificate_outlasts_a_redirection),
 			 LONG_CASE(a_closed_connection_keeps_no_descriptor_for_its_children),
+			 LONG_CASE(a_child_that_reconnects_sends_its_parents_batch),
 			 CASE(calls_of_a_failed_link_finish_inside_tls), LONG_CASE(a_new_connection_has_tls_too));
 }

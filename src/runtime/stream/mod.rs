@@ -5,6 +5,7 @@ mod inbox;
 mod outbox;
 mod record;
 
+pub use backlog::Backlog;
 pub use inbox::Inbox;
 pub use outbox::Outbox;
 pub use record::RecordWriter;

@@ -191,17 +191,16 @@ impl Outbox {
         is_empty
     }
 
-    /// Has `reopen` make it a new stream, which gets the records that are held for a batch.
-    pub fn keeping_batch(&self, reopen: impl FnOnce()) {
-        let mut state = self.state.lock();
-        let batch = state.held.then(|| std::mem::take(&mut state.backlog));
-        drop(state);
-        reopen();
-        if let Some(batch) = batch {
-            let state = &mut *self.state.lock();
-            state.held |= state.backlog.len() == 0;
-            state.backlog.append(batch);
-        }
+    /// Takes the records that are held for a batch, to [restore](Self::restore_batch) them on a new stream.
+    pub fn take_batch(&self) -> Option<Backlog> {
+        let state = &mut *self.state.lock();
+        state.held.then(|| std::mem::take(&mut state.backlog))
+    }
+
+    pub fn restore_batch(&self, batch: Backlog) {
+        let state = &mut *self.state.lock();
+        state.held |= state.backlog.len() == 0;
+        state.backlog.append(batch);
     }
 
     /// Sends `prefix` and `message` as one record, and never waits.

@@ -7,6 +7,7 @@ use crate::runtime::client::connection::{inode_of, note_new_socket};
 use crate::runtime::client::reconnect::{self, Connected};
 use crate::runtime::client::socket_settings::{SocketSettings, Source, set_keepalive};
 use crate::runtime::client::{Observer, ServerName, Target};
+use crate::runtime::stream::Backlog;
 use crate::sys::Time;
 use crate::sys::socket::Borrowed;
 use crate::{log, stats};
@@ -35,11 +36,19 @@ pub struct Recovery {
     task: Option<Task>,
     /// When the connection was last checked.
     pub checked: Time,
+    /// Calls that a forked child could not send on its parent's connection.
+    pub batch: Option<Backlog>,
 }
 
 impl Recovery {
     pub fn for_child(&self) -> Self {
-        Self { target: self.target.clone(), observers: self.observers.clone(), task: None, ..*self }
+        Self {
+            target: self.target.clone(),
+            observers: self.observers.clone(),
+            task: None,
+            batch: None,
+            ..*self
+        }
     }
 
     /// It is readable when work in the background has ended.
@@ -69,6 +78,7 @@ impl Transports {
                 observers: Vec::new(),
                 task: None,
                 checked: Time::ZERO,
+                batch: None,
             })
         });
         if self.session.is_reconnecting() {
@@ -154,8 +164,13 @@ impl Transports {
         self.perform();
     }
 
-    pub(super) fn has_observers(&self) -> bool {
-        self.recovery.as_ref().is_some_and(|recovery| !recovery.observers.is_empty())
+    /// For a new connection that the program has accepted, before its other calls.
+    fn send_batch(&mut self) {
+        let batch = self.recovery.as_mut().and_then(|recovery| recovery.batch.take());
+        if let Some((stream, batch)) = self.stream.as_ref().zip(batch) {
+            stream.outbox.restore_batch(batch);
+            self.flush();
+        }
     }
 
     fn set_task(&mut self, task: Option<Task>) {
@@ -199,6 +214,9 @@ impl Transports {
             Some(Task::Notification(notification)) => {
                 if let Some(accepts) = notification.outcome() {
                     self.set_task(None);
+                    if accepts && !self.session.is_disconnected() {
+                        self.send_batch();
+                    }
                     self.session.notified(&mut self.link, accepts);
                 }
             }
@@ -236,7 +254,10 @@ impl Transports {
             Ok(made) => {
                 stats::RECONNECTIONS.add(1);
                 self.inherited = false;
-                self.session.reconnected(&mut self.link, made)
+                self.session.reconnected(&mut self.link, made);
+                if self.recovery.as_ref().is_some_and(|recovery| recovery.observers.is_empty()) {
+                    self.send_batch();
+                }
             }
             Err(error) => self.session.reconnect_failed(reconnect::failure(error)),
         }

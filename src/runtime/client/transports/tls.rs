@@ -148,9 +148,9 @@ impl Transports {
             return;
         }
         let Some(outbox) = self.stream.as_ref().map(|stream| stream.outbox.clone()) else { return };
-        // Reconnection does not keep a batch, which must not go before a notification's calls either.
-        let (written, queued) = outbox.progress();
-        if self.session.is_reconnecting() && (written == queued || self.has_observers()) {
+        let batch = outbox.take_batch();
+        if let Some(recovery) = self.recovery.as_mut().filter(|_| self.session.is_reconnecting()) {
+            recovery.batch = batch;
             let cause = "under TLS a forked child needs a connection of its own";
             let error = RpcError::with(RPC_CANTSEND, libc::ENOTCONN).because(cause);
             self.session.fail(&mut self.link, error);
@@ -168,7 +168,10 @@ impl Transports {
         match replaced {
             Ok(()) => {
                 self.inherited = false;
-                outbox.keeping_batch(|| _ = self.follow_socket());
+                self.follow_socket();
+                if let Some(batch) = batch {
+                    outbox.restore_batch(batch);
+                }
             }
             Err(error) => {
                 let cause =
