@@ -98,8 +98,10 @@ unsafe fn get_new_by_calls(xdrs: *mut Xdr, len: u32, spare: usize) -> Option<*mu
             break;
         }
         if goal < total {
-            // Each step may need the old block beside the new, and a limit may leave no room for that.
-            let next = if limits::bound_mappings() { total } else { goal.saturating_mul(2) };
+            // Each step may need the earlier blocks beside the new, for which a limit must leave room.
+            let doubled = goal.saturating_mul(2);
+            let has_room = doubled.saturating_mul(4).saturating_add(total) <= limits::memory_left();
+            let next = if has_room { doubled } else { total };
             (filled, goal) = (goal, total.min(next));
         } else if skip_padding(xdrs, len) {
             return Some(bytes);

@@ -54,12 +54,6 @@ fn lowest_limit(groups: &str, root: &Path) -> usize {
     limits.filter(|&limit| limit < 1 << 62).min().unwrap_or(usize::MAX)
 }
 
-/// Whether there is a `ulimit -v` or a `ulimit -d`.
-#[cold]
-pub fn bound_mappings() -> bool {
-    limit(libc::RLIMIT_AS).is_some() || limit(libc::RLIMIT_DATA).is_some()
-}
-
 /// The fields of `statm` that `ulimit -v` and `ulimit -d` bound. The second also counts the stack.
 const ALL_PAGES: usize = 0;
 const DATA_PAGES: usize = 5;
@@ -70,16 +64,20 @@ fn used(field: usize) -> Option<usize> {
     Some(sizes.split(' ').nth(field)?.parse::<usize>().ok()? * page_size())
 }
 
-/// The most of one message that may be gathered in ordinary memory. It is a small part of what `ulimit -v`
-/// and `ulimit -d` leave, because the program may need the rest for its own copy.
+/// What `ulimit -v` and `ulimit -d` leave. Without `/proc`, half is taken to be in use.
 #[cold]
-pub fn most_to_gather() -> usize {
-    const PART: usize = 16;
-    let left = |resource, field| match limit(resource) {
-        Some(limit) => used(field).map_or(0, |used| (limit as usize).saturating_sub(used) / PART),
+pub fn memory_left() -> usize {
+    let left = |resource, field| match limit(resource).map(|limit| limit as usize) {
+        Some(limit) => limit.saturating_sub(used(field).unwrap_or(limit / 2)),
         None => usize::MAX,
     };
     left(libc::RLIMIT_AS, ALL_PAGES).min(left(libc::RLIMIT_DATA, DATA_PAGES))
+}
+
+/// The most of one message that may be gathered in ordinary memory. The program may need the rest for its own
+/// copy.
+pub fn most_to_gather() -> usize {
+    memory_left() / 16
 }
 
 /// Fails if mapping `len` more bytes would take the process past half of `ulimit -v`.
