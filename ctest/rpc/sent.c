@@ -1,6 +1,7 @@
-/* What has been sent arrives, whether its sender then exits, destroys the handle or forks. */
+/* What has been sent arrives, whether its sender then exits, destroys the handle or forks. time-limit: 120 */
 #include "../support/callers.h"
 #include "../support/waiting.h"
+#include "../support/wire.h"
 
 /* NOTE has no reply: one to a client that has gone would reset the connection, and lose the later calls. */
 enum { REPLY_AND_EXIT = FIRST_OWN_PROCEDURE, NOTE, REPLY_AND_END };
@@ -88,6 +89,31 @@ static void calls_that_time_out_all_run(void)
 	end();
 }
 
+static void *note_briefly(void *client)
+{
+	CHECK(note(client, 4000, 0, INSTANT) == RPC_TIMEDOUT);
+	return NULL;
+}
+
+/* The window admits seven of these, and no reply opens it. */
+static void datagrams_that_time_out_have_left(void)
+{
+	enum { CALLS = 12 };
+	struct threads threads = { 0 };
+	struct service silent;
+	int fd = bound_socket(SOCK_DGRAM, &silent.address), count = 0;
+	CLIENT *client = udp_client_of(silent);
+
+	CHECK(clnt_control(client, RDMARPC_CLSET_OVERLAP, &(int){ 1 }));
+	add_threads(&threads, CALLS, note_briefly, client);
+	join_threads(&threads);
+	while (count < CALLS && is_readable(fd, 1000))
+		count += recv(fd, &(char){ 0 }, 1, 0) > 0;
+	CHECK(count == CALLS);
+	clnt_destroy(client);
+	close(fd);
+}
+
 static void *resume_later(void *unused)
 {
 	usleep(500000);
@@ -167,30 +193,68 @@ static void a_slow_client_gets_the_reply_of_a_handler_that_exits(void)
 	}
 }
 
+/* Returns a call whose handler is about to reply, and then exits or destroys its transport. */
+static rdmarpc_call *ask_for_the_end(CLIENT *client, u_int exits, struct blob *blob)
+{
+	rdmarpc_call *call = SUBMIT(client, REPLY_AND_END, xdr_u_int, &exits, xdr_blob, blob);
+
+	EVENTUALLY(tally->flag);
+	return call;
+}
+
 /* Another client's call has the rest of the reply queued. */
-static void a_handler_that_ends_waits_for_a_client_that_pauses(void)
+static void a_handler_that_exits_waits_for_a_client_that_pauses(void)
 {
 	setenv("RDMARPC_TRANSPORT", "tcp", 1);
-	for (u_int exits = 0; exits < 2; exits++) {
-		struct service service = start_service(dispatch, svc_run);
-		CLIENT *client = link_to(service), *other = link_to(service);
-		struct blob blob = { 0 };
+	struct service service = start_service(dispatch, svc_run);
+	CLIENT *client = link_to(service), *other = link_to(service);
+	struct blob blob = { 0 };
+	rdmarpc_call *call = ask_for_the_end(client, 1, &blob);
 
-		tally->flag = 0;
-		rdmarpc_call *call = SUBMIT(client, REPLY_AND_END, xdr_u_int, &exits, xdr_blob, &blob);
+	CALL_WITHIN(INSTANT, other, NULLPROC, xdr_void, NULL, xdr_void, NULL);
+	usleep(2700000);
+	CHECK(rdmarpc_wait(call) == RPC_SUCCESS && blob.len == VAST && is_intact(&blob));
+	free(blob.bytes);
+	clnt_destroy(client);
+	clnt_destroy(other);
+	await_success(service.pid);
+}
 
-		EVENTUALLY(tally->flag);
-		CALL_WITHIN(INSTANT, other, NULLPROC, xdr_void, NULL, xdr_void, NULL);
-		usleep(2700000);
-		CHECK(rdmarpc_wait(call) == RPC_SUCCESS && blob.len == VAST && is_intact(&blob));
-		free(blob.bytes);
-		clnt_destroy(client);
-		clnt_destroy(other);
-		if (exits)
-			await_success(service.pid);
-		else
-			stop_service(service);
+static void exit_by_signal(int number)
+{
+	(void)number;
+	VALGRIND_CLO_CHANGE("--leak-check=no");
+	exit(0);
+}
+
+static void run_until_signal(void)
+{
+	signal(SIGUSR1, exit_by_signal);
+	svc_run();
+}
+
+/* Either would otherwise wait 35 seconds. */
+static void neither_other_clients_nor_a_signal_wait_that_long(void)
+{
+	setenv("RDMARPC_TRANSPORT", "tcp", 1);
+	struct service service = start_service(dispatch, run_until_signal);
+	CLIENT *stalled[2] = { link_to(service), link_to(service) }, *other = link_to(service);
+	struct blob blobs[2] = { 0 };
+	rdmarpc_call *calls[2] = { ask_for_the_end(stalled[0], 0, &blobs[0]) };
+	double began = seconds_now();
+
+	ping(other);
+	tally->flag = 0;
+	calls[1] = ask_for_the_end(stalled[1], 0, &blobs[1]);
+	usleep(200000);
+	CHECK(kill(service.pid, SIGUSR1) == 0);
+	await_success(service.pid);
+	CHECK_AT_MOST(seconds_now() - began, 30);
+	for (int i = 0; i < 2; i++) {
+		rdmarpc_cancel(calls[i]);
+		clnt_destroy(stalled[i]);
 	}
+	clnt_destroy(other);
 }
 
 int main(void)
@@ -198,5 +262,6 @@ int main(void)
 	return RUN_CASES(CASE(calls_that_time_out_all_run), SERIAL_CASE(no_call_is_left_half_written_for_a_child),
 			 SERIAL_CASE(the_send_timeout_ends_a_wait_and_the_connection),
 			 CASE(a_slow_client_gets_the_reply_of_a_handler_that_exits),
-			 LONG_CASE(a_handler_that_ends_waits_for_a_client_that_pauses));
+			 LONG_CASE(a_handler_that_exits_waits_for_a_client_that_pauses),
+			 SERIAL_CASE(datagrams_that_time_out_have_left), LONG_CASE(neither_other_clients_nor_a_signal_wait_that_long));
 }

@@ -1,21 +1,23 @@
 /* What a program does to a connection's socket takes effect, also while a link carries the calls. */
 #include "../support/callers.h"
 #include "../support/waiting.h"
+#include "../support/wire.h"
 
 #include <fcntl.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 
-enum { WHO = FIRST_OWN_PROCEDURE, WANT_SIGNALS };
+enum { WHO = FIRST_OWN_PROCEDURE, WANT_SIGNALS, MOVE };
 /* The library looks at the socket every 2 ms. */
 enum { NOTICE_US = 3000 };
 
-static int wants_signals;
+static int wants_signals, first_listener, second_listener;
 
 static void telling_dispatch(struct svc_req *request, SVCXPRT *xprt)
 {
 	wants_signals |= request->rq_proc == WANT_SIGNALS;
-	if (request->rq_proc == WHO || request->rq_proc == WANT_SIGNALS)
+	CHECK(request->rq_proc != MOVE || dup2(second_listener, first_listener ?: xprt->xp_fd) >= 0);
+	if (request->rq_proc >= WHO)
 		svc_sendreply(xprt, XDRPROC(xdr_int), &(int){ getpid() });
 	else
 		waiting_dispatch(request, xprt);
@@ -158,9 +160,67 @@ static void a_signal_driven_server_misses_no_call(void)
 	stop_service(own);
 }
 
+static void serve_listener(int listener)
+{
+	offer(first_listener = listener, telling_dispatch);
+	svc_run();
+}
+
+static void svc_run_follows_a_new_listener(void)
+{
+	struct service moved;
+
+	second_listener = listen_on_test_host(&moved.address);
+	struct service own = start_own(serve_listener);
+	CLIENT *client = link_to(own);
+
+	CHECK_CALL(client, MOVE, xdr_void, NULL, xdr_int, &moved.pid);
+	finish_with(link_to(moved));
+	finish_with(client);
+	stop_service(own);
+}
+
+static void svc_run_follows_a_new_datagram_socket(void)
+{
+	struct service moved;
+
+	second_listener = bound_socket(SOCK_DGRAM, &moved.address);
+	struct service own = start_service(telling_dispatch, svc_run);
+	CLIENT *before = udp_client_of(own), *after = udp_client_of(moved);
+
+	CHECK(CALL_WITHIN(at_once, before, MOVE, xdr_void, NULL, xdr_void, NULL) == RPC_TIMEDOUT);
+	CHECK(server_of(after) == own.pid);
+	clnt_destroy(before);
+	clnt_destroy(after);
+	stop_service(own);
+}
+
+/* The first call is never answered, and keeps the old socket watched. */
+static void an_event_loop_follows_a_new_socket(void)
+{
+	begin_with(telling_dispatch, svc_run);
+	CLIENT *client = overlapping(link_to(service));
+	int fd = rdmarpc_clnt_fd(client);
+	struct echo *held = submit_echo(client, HOLD, SHORT);
+
+	EVENTUALLY(is_pending(held) && server->held == 1);
+	replace_socket(client, service);
+	usleep(NOTICE_US);
+	u_int nap = 20000;
+	rdmarpc_call *call = SUBMIT_WITHIN(GENEROUS, client, NAP, xdr_u_int, &nap, xdr_u_int, &nap);
+
+	rdmarpc_cancel(held->call);
+	free(held);
+	while (rdmarpc_poll(call) == RPC_INPROGRESS)
+		CHECK(is_readable(fd, GENEROUS.tv_sec * 500));
+	clnt_destroy(client);
+	stop_service(service);
+}
+
 int main(void)
 {
 	return RUN_CASES(CASE(a_new_socket_leads_to_its_own_server), CASE(a_new_socket_revives_a_failed_handle_at_once),
 			 CASE(shutdown_ends_a_busy_link), CASE(a_send_timeout_ends_calls_to_a_frozen_server),
-			 SERIAL_CASE(a_signal_driven_server_misses_no_call));
+			 SERIAL_CASE(svc_run_follows_a_new_listener), SERIAL_CASE(svc_run_follows_a_new_datagram_socket),
+			 CASE(an_event_loop_follows_a_new_socket), SERIAL_CASE(a_signal_driven_server_misses_no_call));
 }

@@ -102,6 +102,8 @@ static void forbid_system_calls(int server)
 		RULE(server, SYS_timerfd_settime, by_the_clock),
 		RULE(server, SYS_epoll_pwait, by_the_clock),
 		RULE(server, SYS_ppoll, by_the_clock),
+		/* Before a sleep, it looks whether the program has replaced a listener. */
+		RULE(server, SYS_epoll_ctl, by_the_clock),
 		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
 	};
 	struct sock_fprog filter = { sizeof rules / sizeof *rules, rules };

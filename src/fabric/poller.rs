@@ -147,6 +147,12 @@ impl<T> Poller<T> {
         drop((watched, item));
     }
 
+    /// Whether `fd`, which it watches for `item`, has become another file.
+    pub fn has_lost(&self, fd: RawFd, events: EventFlags, item: &Arc<T>) -> bool {
+        self.watcher(fd).is_some_and(|known| Arc::ptr_eq(&known, item))
+            && self.modify(fd, events).is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+    }
+
     pub fn watcher(&self, fd: RawFd) -> Option<Arc<T>> {
         self.watched.lock().get(&fd).cloned()
     }

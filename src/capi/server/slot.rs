@@ -261,6 +261,10 @@ impl Slot {
         HANDLING.get().is_some()
     }
 
+    pub fn is_replying_here() -> bool {
+        HANDLING.get().is_some_and(Self::is_replying)
+    }
+
     /// A handler's child may decode the arguments after the parent has let the client reuse their
     /// memory.
     pub fn before_fork() {

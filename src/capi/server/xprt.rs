@@ -310,6 +310,10 @@ impl Service for Xprt {
         Slot::is_any_handled_here()
     }
 
+    fn is_in_reply(&self) -> bool {
+        Slot::is_replying_here()
+    }
+
     #[inline]
     fn is_wrapped(&self) -> bool {
         // SAFETY: the structure lives as long as `self`.

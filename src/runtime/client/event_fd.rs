@@ -18,12 +18,16 @@ use std::io;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+/// How often it looks whether the program has put another socket under a watched descriptor.
+const CHECK_INTERVAL: Duration = Duration::from_millis(2);
+
 /// An epoll set of the channel's descriptors, which change as it upgrades, and of a timer that
 /// stands for finished calls and for deadlines.
 pub struct EventFd {
     epoll: Descriptor,
     timer: Descriptor,
     watched: Vec<(RawFd, i16)>,
+    next_check: Time,
     due: Option<Time>,
     /// Of every unanswered asynchronous call.
     deadlines: Deadlines,
@@ -44,6 +48,11 @@ fn new_timer(epoll: &Descriptor) -> io::Result<Descriptor> {
     Descriptor::new(timer)
 }
 
+/// poll and epoll number these events alike.
+fn flags_of(events: i16) -> EventFlags {
+    EventFlags::from_bits_retain(events as u32)
+}
+
 impl EventFd {
     pub fn new(calls: &PendingCalls) -> io::Result<Self> {
         let epoll = Descriptor::new(epoll::create(CreateFlags::CLOEXEC)?)?;
@@ -54,6 +63,7 @@ impl EventFd {
             epoll,
             timer,
             watched,
+            next_check: Time::ZERO,
             due,
             deadlines,
             signal,
@@ -95,6 +105,20 @@ impl EventFd {
         for (fd, _) in self.watched.drain(..) {
             let _ = self.epoll.get().map(|epoll| epoll::delete(&*epoll, &*Borrowed::new(fd)));
         }
+    }
+
+    /// An epoll set watches files, and knows nothing of another that has taken a descriptor.
+    fn has_lost_a_file(&mut self, now: Time) -> bool {
+        if now < self.next_check {
+            return false;
+        }
+        self.next_check = now + CHECK_INTERVAL;
+        let Ok(set) = self.epoll.get() else { return false };
+        let is_lost = |&(fd, events): &(RawFd, i16)| {
+            epoll::modify(&*set, &*Borrowed::new(fd), EventData::new_u64(0), flags_of(events))
+                .is_err()
+        };
+        self.watched.iter().any(is_lost)
     }
 
     pub fn is_signalled(&self) -> bool {
@@ -140,12 +164,10 @@ impl EventFd {
         }
         let mut at_once = has_unread || calls.asynchronous().1 > 0;
         let wanted = fds.iter().filter(|fd| fd.fd >= 0).map(|fd| (fd.fd, fd.events));
-        if !self.watched.iter().copied().eq(wanted.clone()) {
+        if !self.watched.iter().copied().eq(wanted.clone()) || self.has_lost_a_file(calls.now) {
             self.unwatch();
             for (fd, events) in wanted {
-                // poll and epoll number these events alike.
-                let flags = EventFlags::from_bits_retain(events as u32);
-                let data = EventData::new_u64(0);
+                let (data, flags) = (EventData::new_u64(0), flags_of(events));
                 match self.epoll.get().map(|it| epoll::add(&*it, &*Borrowed::new(fd), data, flags))
                 {
                     Ok(Ok(())) => self.watched.push((fd, events)),

@@ -143,6 +143,14 @@ impl DatagramSocket {
 }
 
 impl Source for DatagramSocket {
+    fn take_new_socket(&self, fd: RawFd) -> bool {
+        let is_fit = Borrowed::new(fd).r#type().is_ok_and(|kind| kind == socket2::Type::DGRAM);
+        if is_fit {
+            datagram::report_destinations(fd);
+        }
+        is_fit
+    }
+
     fn event(&self, endpoint: &Arc<Endpoint>, _: RawFd, events: EventFlags) -> bool {
         let state = &mut *self.state.lock();
         if events.is_empty() {

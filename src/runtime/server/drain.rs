@@ -24,6 +24,12 @@ struct Drain {
     others: Vec<Arc<Endpoint>>,
 }
 
+impl Drain {
+    fn is_current(&self) -> bool {
+        self.exits == endpoints::exits()
+    }
+}
+
 static DRAIN: PerProcess<Mutex<Option<Drain>>> = PerProcess::new();
 
 /// Begins a drain that ends in `exit`, after `milliseconds` at the latest unless those are negative. Safe
@@ -45,25 +51,17 @@ fn time_of(request: u64) -> Option<Time> {
     (request != NONE).then(|| Time::ZERO + Duration::from_nanos(request))
 }
 
-/// That of a drain which is on, or has been asked for while the thread that serves is held up.
-fn deadline() -> Option<Time> {
-    let of_current = |drain: &Drain| (drain.exits == endpoints::exits()).then_some(drain.deadline);
-    let requested = time_of(REQUESTED.load(SeqCst));
-    DRAIN
-        .get()
-        .and_then(|drain| drain.lock().as_ref().and_then(of_current))
-        .into_iter()
-        .chain(requested)
-        .min()
-}
-
 pub(super) fn is_on() -> bool {
-    deadline().is_some()
+    DRAIN.get().is_some_and(|drain| drain.lock().as_ref().is_some_and(Drain::is_current))
 }
 
-/// Whether no client is to be waited for any longer.
+/// Whether no client is to be waited for any longer. The thread that serves may be held up by one, and not have
+/// begun the drain. A signal handler that exits may have interrupted the lock's holder.
 pub(super) fn is_late() -> bool {
-    deadline().is_some_and(|deadline| Time::now() >= deadline)
+    let begun = DRAIN.get().and_then(|drain| {
+        drain.try_lock()?.as_ref().filter(|drain| drain.is_current()).map(|drain| drain.deadline)
+    });
+    begun.into_iter().chain(time_of(REQUESTED.load(SeqCst))).any(|it| Time::now() >= it)
 }
 
 /// A second request only brings the deadline forward.
@@ -72,7 +70,7 @@ fn begin() -> bool {
     let Some(deadline) = time_of(REQUESTED.swap(NONE, SeqCst)) else { return false };
     let mut drain = DRAIN.get_or(Mutex::default).lock();
     let is_timed = drain.is_some();
-    drain.take_if(|drain| drain.exits != endpoints::exits());
+    drain.take_if(|drain| !drain.is_current());
     let current = drain.get_or_insert_with(|| Drain {
         exits: endpoints::exits(),
         deadline,

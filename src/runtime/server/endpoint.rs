@@ -267,6 +267,18 @@ impl Endpoint {
         placement.reactor()?.poller.watch(fd, events, self)
     }
 
+    /// Has its reactor watch the socket that the program has put under its descriptor, if it has.
+    pub(super) fn follow_socket(self: &Arc<Self>) {
+        let placement = self.placement.lock();
+        if let (Some(events), Ok(Reactor { poller, .. })) = (placement.watched, placement.reactor())
+            && poller.has_lost(self.fd, events, self)
+            && self.source.take_new_socket(self.fd)
+            && let Err(error) = poller.add(self.fd, events)
+        {
+            log::error!("cannot wait on descriptor {}: {error}", self.fd);
+        }
+    }
+
     /// Must come before the descriptor is closed.
     pub(super) fn unwatch(&self, fd: RawFd) {
         let placement = &mut *self.placement.lock();

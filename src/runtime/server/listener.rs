@@ -104,6 +104,11 @@ impl Source for Listener {
         false
     }
 
+    fn take_new_socket(&self, fd: RawFd) -> bool {
+        let socket = Borrowed::new(fd);
+        socket.is_listener().unwrap_or(false) && socket.set_nonblocking(true).is_ok()
+    }
+
     fn set_tls(&self, _: &Endpoint, policy: Option<Arc<Policy>>) -> Result<(), libc::c_int> {
         *self.policy.lock() = policy;
         Ok(())

@@ -26,6 +26,7 @@ mod load;
 #[cfg(test)]
 pub mod mock;
 pub mod mode;
+mod new_sockets;
 pub mod plain_calls;
 mod ports;
 pub mod raw;
@@ -203,6 +204,11 @@ pub trait Source: Any + Send + Sync {
     /// Lets go of all that needs its reactor, which has failed. It is [resumed](Self::resume) later.
     fn suspend(&self, _endpoint: &Arc<Endpoint>) {}
 
+    /// Its descriptor has become another file. True if that is a socket which it can serve.
+    fn take_new_socket(&self, _fd: RawFd) -> bool {
+        false
+    }
+
     /// The process may end: sees that replies already made will arrive. Slow clients have been waited for
     /// `since` then. If a signal handler has `interrupted` a reactor, that may hold any lock of a device's
     /// or its own, so links are left alone.
@@ -261,6 +267,11 @@ pub trait Service: Any + Send + Sync {
 
     /// Whether this thread is in a handler, of any endpoint.
     fn is_in_handler(&self) -> bool {
+        false
+    }
+
+    /// Whether that handler's call is being answered.
+    fn is_in_reply(&self) -> bool {
         false
     }
 

@@ -220,6 +220,11 @@ pub trait Role {
         false
     }
 
+    /// The thread is about to sleep. Returns for how long at most.
+    fn before_sleep(&mut self) -> Option<Duration> {
+        None
+    }
+
     /// The thread has waited this long for work.
     fn note_idle(&mut self, _idle: Duration, _now: Time) {}
 
@@ -427,7 +432,7 @@ impl<'a, R: Role> Driver<'a, R> {
 
     /// Waits for descriptors and attends to them; false if none was ready.
     pub fn check(&mut self, timeout: Option<Duration>) -> bool {
-        let began = timeout.is_none().then(Time::now);
+        let began = (timeout != Some(Duration::ZERO)).then(Time::now);
         IS_ASLEEP.set(true);
         let ready = self.reactor.poller.wait(timeout).map_err(|error| self.failure = Some(error));
         IS_ASLEEP.set(false);
@@ -594,7 +599,8 @@ impl<'a, R: Role> Driver<'a, R> {
             return;
         }
         stats::SLEEPS.add(1);
-        self.check(None);
+        let timeout = self.role.before_sleep();
+        self.check(timeout);
         if !self.is_over() {
             self.poll();
         }

@@ -45,11 +45,22 @@ impl<'a> Wait<'a> {
         let is_over = now > self.deadline
             || endpoints::exits() != self.exits
             || !self.endpoint.is_registered()
-            || drain::is_on()
+            || drain::is_late()
             || sys::cancelled()
             || holds_others_up(self.endpoint, self.in_handler);
         (!is_over).then(|| now + self.interval)
     }
+}
+
+/// Whether the end of a connection, or of the process, is to wait for a client as long as a reply would. On
+/// libtirpc, a handler would still be in `svc_sendreply`. Any other caller may be a signal handler, or follow
+/// `svc_exit`.
+pub(super) fn may_linger_long(endpoint: &Arc<Endpoint>) -> bool {
+    endpoint.service.is_in_handler()
+        && !endpoint.service.is_in_reply()
+        && endpoint.is_registered()
+        && !drain::is_late()
+        && !(endpoint.is_closed() && holds_others_up(endpoint, true))
 }
 
 fn holds_others_up(endpoint: &Arc<Endpoint>, in_handler: bool) -> bool {

@@ -11,7 +11,7 @@ use crate::pool::Heap;
 use crate::proto::server::{Leaving, Replied, Status};
 use crate::runtime::server::request::{Reply, Route, Unsent};
 use crate::runtime::server::slow_client::MinimumRate;
-use crate::runtime::server::{Endpoint, drain, event_loop, slow_client};
+use crate::runtime::server::{Endpoint, event_loop, slow_client};
 use crate::runtime::spin::{self, PollStatus, Spinner};
 use crate::runtime::stream::{Outbox, RecordWriter, STALL};
 use crate::sys::{self, Time, View};
@@ -75,10 +75,7 @@ fn reply_from_child(outbox: Outbox, reply: &mut Reply) -> Result<(), Unsent> {
 }
 
 /// False if the client has taken nothing for too long, counted from `since` at the earliest.
-///
-/// On libtirpc a handler would still be in `svc_sendreply`, so it is as patient as that. Any other caller
-/// may be a signal handler, or follow `svc_exit`, and is not to be kept for long.
-fn flush_last_replies(endpoint: &Endpoint, outbox: &Outbox, mut since: Time) -> bool {
+fn flush_last_replies(endpoint: &Arc<Endpoint>, outbox: &Outbox, mut since: Time) -> bool {
     let mut written = outbox.progress().0;
     while outbox.flush().is_ok() {
         if outbox.backlog() == 0 {
@@ -88,10 +85,9 @@ fn flush_last_replies(endpoint: &Endpoint, outbox: &Outbox, mut since: Time) -> 
         if std::mem::replace(&mut written, outbox.progress().0) != written {
             since = now;
         }
-        let is_patient =
-            endpoint.service.is_in_handler() && endpoint.is_registered() && !drain::is_late();
         let fd = if outbox.is_locked_out() { -1 } else { outbox.fd() };
-        if now > since + if is_patient { STALL } else { LINGER }
+        if now > since + STALL
+            || now > since + LINGER && !slow_client::may_linger_long(endpoint)
             || sys::wait_for(fd, libc::POLLOUT, Some((now + MinimumRate::LOOK).instant())).is_err()
         {
             break;
