@@ -19,10 +19,10 @@ const LARGE: usize = 32 << 10;
 const SCRATCH: usize = 12 << 10;
 /// The most to read before other connections have their turn.
 const TURN: usize = 4 << 20;
-/// A record with more than this is better decoded as it arrives. A large fragment may become an item's
-/// memory, and so has a limit of its own.
+/// A record with more than this is better decoded as it arrives. Its largest fragment may become an item's
+/// memory, and so has a limit of its own: from there on, `malloc` gives fresh pages anyway.
 const LONG_RECORD: usize = (1 << 20) + Heap::MEDIUM;
-const LONG_FRAGMENT: usize = 16 << 20;
+const LONG_FRAGMENT: usize = 32 << 20;
 /// So much of a record is always taken: it holds any RPC header.
 const HEAD: usize = 1 << 10;
 
@@ -40,8 +40,9 @@ pub struct Inbox {
     last: bool,
     /// Whether `buffer` is the fragment's own.
     large: bool,
-    /// The length of the record's fragments so far, with what this one lacks.
+    /// The length of the record's fragments so far, with what this one lacks, and that of the largest.
     claimed: usize,
+    largest: usize,
     record: Message,
     buffer: Option<Heap>,
     /// The most that one buffer has held. A claim gets no more memory than this in advance.
@@ -71,6 +72,7 @@ impl Inbox {
             last: false,
             large: false,
             claimed: 0,
+            largest: 0,
             record: Message::default(),
             buffer: None,
             proven: Heap::MEDIUM,
@@ -99,11 +101,10 @@ impl Inbox {
 
     /// Whether its start had better be [taken](Self::take_start), though there is room for more.
     pub fn is_long(&self) -> bool {
-        let large = self.buffer.as_ref().filter(|_| self.large).map_or(0, |buffer| buffer.len());
-        self.tail.is_none()
-            && (self.received() - large > LONG_RECORD
-                || large > LONG_FRAGMENT
-                || self.claimed > self.most_gathered && self.received() >= HEAD)
+        let is_too_long = self.largest > LONG_FRAGMENT || self.claimed > self.most_gathered;
+        // The largest fragment may not have come whole.
+        let others = (self.claimed - self.largest).min(self.received());
+        self.tail.is_none() && (others > LONG_RECORD || is_too_long && self.received() >= HEAD)
     }
 
     /// A word of such a record.
@@ -335,6 +336,7 @@ impl Inbox {
             }
             if self.last {
                 self.longest = self.longest.max(std::mem::take(&mut self.claimed));
+                self.largest = 0;
                 match self.tail.take() {
                     Some(tail) => tail.finish(),
                     None => deliver(self.take_record()),
@@ -358,6 +360,7 @@ impl Inbox {
                 _ => sys::limits::most_to_gather(),
             };
         }
+        self.largest = self.largest.max(self.missing);
         self.claimed += self.missing;
         if self.claimed > self.limit {
             let Self { claimed, limit, .. } = self;
@@ -467,6 +470,23 @@ mod tests {
             }
             assert!(received == sent, "seed {seed}");
         }
+    }
+
+    /// Its buffer is to be given to the program, which needs the item's last word from the next fragment.
+    #[test]
+    fn one_large_item_does_not_make_a_record_long() {
+        let is_long_after = |fragments: &[(usize, usize)]| {
+            let mut inbox = Inbox::new(1 << 30);
+            for &(claimed, sent) in fragments {
+                let bytes = [&(claimed as u32).to_be_bytes()[..], &vec![0; sent]].concat();
+                inbox.feed(&bytes, &mut |_| panic!("no fragment is the last")).unwrap();
+            }
+            inbox.is_long()
+        };
+        let (head, item) = ((32, 32), (2 * LONG_RECORD, 2 * LONG_RECORD));
+        assert!(!is_long_after(&[head, item]) && !is_long_after(&[head, item, (4, 0)]));
+        assert!(is_long_after(&[head, item, item]) && is_long_after(&[(LARGE, LARGE); 40]));
+        assert!(is_long_after(&[head, (LONG_FRAGMENT + 1, HEAD)]));
     }
 
     #[test]
