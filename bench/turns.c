@@ -43,6 +43,7 @@ static _Atomic unsigned side;
 static __thread bool takes_turns;
 static struct turns turns;
 static bool has_rust_clock;
+static _Atomic int pausing_threads;
 
 static void take_turn(void)
 {
@@ -65,6 +66,7 @@ static void on_pause(int signal)
 	int saved = errno;
 
 	(void)signal;
+	pausing_threads++;
 	if (shared->sides < 2) {
 		shared->nanoseconds += FREE_PAUSE_NS;
 		sched_yield();
@@ -73,6 +75,7 @@ static void on_pause(int signal)
 	} else {
 		usleep(1000);
 	}
+	pausing_threads--;
 	errno = saved;
 	CALLGRIND_TOGGLE_COLLECT;
 }
@@ -105,6 +108,16 @@ int I_REPLACE_SONAME_FNNAME_ZZ(librdmarpcZa, ZaclockZugettimeZuviaZusyscallZa)(c
 	return clock_gettime(clock, time) ? -errno : 0;
 }
 
+/* Callgrind fails an assertion if it starts or stops while another thread is in a signal handler. Such a
+ * thread goes to sleep once the clock has moved on. */
+static void await_other_threads(void)
+{
+	while (pausing_threads > 0) {
+		shared->nanoseconds += FREE_PAUSE_NS;
+		usleep(500);
+	}
+}
+
 struct turns turns_advance(enum stage stage)
 {
 	struct turns so_far = turns;
@@ -118,9 +131,11 @@ struct turns turns_advance(enum stage stage)
 		side = ++shared->sides;
 		break;
 	case COUNT:
+		await_other_threads();
 		CALLGRIND_START_INSTRUMENTATION;
 		break;
 	case STOP:
+		await_other_threads();
 		CALLGRIND_STOP_INSTRUMENTATION;
 		shared->sides = 0;
 	}

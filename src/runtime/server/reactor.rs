@@ -220,7 +220,7 @@ pub trait Role {
         false
     }
 
-    /// The thread is about to sleep. Returns for how long at most.
+    /// The thread is about to sleep. Returns when it is to be asked again.
     fn before_sleep(&mut self) -> Option<Duration> {
         None
     }
@@ -599,8 +599,12 @@ impl<'a, R: Role> Driver<'a, R> {
             return;
         }
         stats::SLEEPS.add(1);
-        let timeout = self.role.before_sleep();
-        self.check(timeout);
+        loop {
+            let timeout = self.role.before_sleep();
+            if self.check(timeout) || timeout.is_none() || self.woken || self.is_over() {
+                break;
+            }
+        }
         if !self.is_over() {
             self.poll();
         }
