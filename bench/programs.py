@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from cases import STOCK, Case, Failure, Metrics, Site, run
+from cases import Case, Failure, Metrics, Site, run
 
 HOST = "127.0.0.1"
 TILE = 128
@@ -111,8 +111,6 @@ class Nis(Case):
 
     def measure(self, site: Site) -> Metrics:
         start = site.library(self.transport)
-        # In auto, a connection that makes one call stays on TCP.
-        named = [] if self.transport == STOCK else [f"RDMARPC_TRANSPORT={self.transport}"]
         users = "".join(
             f"user{n}\tuser{n}:x:{n}:100:User {n}:/home/user{n}:/bin/bash\n" for n in range(100_000)
         )
@@ -132,7 +130,7 @@ class Nis(Case):
                 client = ["/usr/lib/yp/ypxfr", "-f", "-c", "-h", HOST, "-d", "example"]
                 with carrying(self.transport, original.stat().st_size):
                     began = time.monotonic()
-                    run([*start, *named, *client, "-p", str(slave), original.name])
+                    run([*start, *client, "-p", str(slave), original.name])
                     seconds = time.monotonic() - began
             if not copy.exists() or copy.read_bytes() != original.read_bytes():
                 raise Failure("ypxfr left a wrong map")

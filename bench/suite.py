@@ -338,7 +338,6 @@ def native() -> list[Row | Plot]:
         ),
         Row("debian-ogdi", "Debian's OGDI fetches a chart", Ogdi("shm"), Ogdi(STOCK)),
         Row("debian-nis", "Debian's NIS copies a map", Nis("auto"), Nis(STOCK)),
-        Row("debian-nis-shm", "The same, made to take shared memory", Nis("shm"), Nis(STOCK)),
         against_stock("clients-8", "8 clients on two cores", replace(null, clients=8, cores=2), 3),
         against_stock("one-core", "Client and server on one core", replace(null, cores=1), 1.2),
         against_stock("async", "Null calls, 32 in flight", Rpc("shm", "async"), 150),

@@ -4,4 +4,4 @@
 . ctest/support/lib.sh
 
 bench/run --rounds 1 --output "$TMPDIR" 'debian-*' >"$TMPDIR/out"
-for row in debian-ogdi debian-nis debian-nis-shm; do contains "$TMPDIR/out" "^\| .$row. .*[0-9]×"; done
+for row in debian-ogdi debian-nis; do contains "$TMPDIR/out" "^\| .$row. .*[0-9]×"; done
