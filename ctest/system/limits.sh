@@ -3,7 +3,7 @@
 . ctest/support/lib.sh
 
 for case in server_connections client_connections files after_a_burst address_space long_echo \
-  room_for_one_copy small_calls_after_a_large_one idle_memory small_stacks; do
+  room_for_one_copy brief_clients small_calls_after_a_large_one idle_memory small_stacks; do
   echo "$SECONDS s: $case"
   "$BIN/tools/limits" tcp $case
   LD_PRELOAD=$LIBRDMARPC "$BIN/tools/limits" shm $case

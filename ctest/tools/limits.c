@@ -95,6 +95,22 @@ static void client_connections(void)
 	connect_up_to_the_limit(service);
 }
 
+/* Some fall idle in the middle of an attempt at a link. */
+static void brief_clients(void)
+{
+	struct service service = start_service(dispatch, svc_run);
+	CLIENT *clients[DESCRIPTORS - 2 * SPARE];
+
+	set_limit(0, RLIMIT_NOFILE, DESCRIPTORS);
+	for (int i = 0; i < DESCRIPTORS - 2 * SPARE; i++) {
+		clients[i] = connect_to(service);
+		for (int calls = 3 + i % 2; calls > 0; calls--)
+			ping(clients[i]);
+	}
+	for (int i = 0; i < DESCRIPTORS - 2 * SPARE; i++)
+		check_echo(clients[i], 100, i);
+}
+
 /* Both ends have links, and then want nearly all their descriptors for files. */
 static void files(void)
 {
@@ -289,7 +305,7 @@ int main(int argc, char **argv)
 	} cases[] = { NAMED(server_connections), NAMED(client_connections), NAMED(files),
 		      NAMED(address_space),	 NAMED(idle_memory),	    NAMED(small_stacks),
 		      NAMED(after_a_burst),	 NAMED(long_echo),	    NAMED(small_calls_after_a_large_one),
-		      NAMED(room_for_one_copy) };
+		      NAMED(room_for_one_copy),  NAMED(brief_clients) };
 
 	CHECK(argc == 3);
 	expected = argv[1];

@@ -17,7 +17,6 @@ use crate::proto::Ends;
 use crate::proto::client::{Call, ClientSession, Exchanged, Expect, HandleId, Outcome, SlotIndex};
 use crate::runtime::spin;
 use crate::runtime::stream::{Outbox, STALL};
-use crate::stats;
 use crate::sys::limits::Descriptors;
 use crate::sys::{self, Time, inherited_mutex, socket::Borrowed};
 use crate::tls::{Policy, Session};
@@ -77,25 +76,29 @@ pub(super) fn note_new_socket(fd: RawFd) {
     connections().entry(fd).and_modify(|(inode, _)| *inode = inode_of(fd));
 }
 
-/// Ends the links if descriptors are short. Not if the user has asked for the transport by name.
+/// How many attempts at a link the process has begun.
+pub(super) static LINK_ATTEMPTS: AtomicU64 = AtomicU64::new(0);
+
+/// Ends the links, and the attempts at one, if descriptors are short. Not if the user has asked for the
+/// transport by name.
 #[inline(never)]
 fn give_links_back_if_needed() {
     if config().transport.is_some()
-        || stats::UPGRADES.get() == 0
+        || LINK_ATTEMPTS.load(Relaxed) == 0
         || !Descriptors::ThreeQuarters.are_used()
     {
         return;
     }
-    // No link is made while descriptors are short, so one walk serves until there has been another.
-    static UPGRADES_SEEN: AtomicU64 = AtomicU64::new(0);
-    let upgrades = stats::UPGRADES.get();
-    if UPGRADES_SEEN.swap(upgrades, Relaxed) == upgrades {
+    // No attempt begins while descriptors are short, so one walk serves until there has been another.
+    static ATTEMPTS_SEEN: AtomicU64 = AtomicU64::new(0);
+    let attempts = LINK_ATTEMPTS.load(Relaxed);
+    if ATTEMPTS_SEEN.swap(attempts, Relaxed) == attempts {
         return;
     }
     let all: Vec<_> = connections().values().filter_map(|(_, shared)| shared.upgrade()).collect();
     for Connection { waiters, .. } in all.iter().map(|connection| &**connection) {
         let (mut shared, why) = (waiters.lock_now(), Descriptors::shortage().to_string());
-        shared.source.event(|session, link| session.fail_over(link, &why));
+        shared.source.give_link_back(why);
         waiters.publish(&mut shared);
     }
 }

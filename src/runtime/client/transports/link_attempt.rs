@@ -5,11 +5,12 @@ use crate::config::Transport;
 use crate::direct::Protection;
 use crate::proto::Record;
 use crate::runtime::KEEPALIVE_INTERVAL;
-use crate::runtime::client::connection::inode_of;
+use crate::runtime::client::connection::{LINK_ATTEMPTS, inode_of};
 use crate::runtime::client::upgrade::{self, Connecting};
 use crate::wire::control;
 use crate::wire::upgrade::Offer;
 use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 
 impl Transports {
     pub(super) fn ask(&mut self, fabric: Transport) {
@@ -30,9 +31,24 @@ impl Transports {
             .derive_secrets(offer)
             .and_then(|()| Connecting::start(fd, ends, offer, self.last_path))
         {
-            Ok(connecting) => self.connector = Some(connecting.into()),
+            Ok(connecting) => {
+                LINK_ATTEMPTS.fetch_add(1, Relaxed);
+                self.connector = Some(connecting.into());
+            }
             Err(error) => self.session.connect_failed(error.to_string(), false),
         }
+    }
+
+    /// An attempt advances only during calls, so an idle handle would keep its descriptors.
+    pub fn give_link_back(&mut self, why: String) {
+        match self.connector.take() {
+            Some(connector) => {
+                self.closed.push(connector);
+                self.session.connect_failed(why, true);
+            }
+            None => self.session.fail_over(&mut self.link, &why),
+        }
+        self.perform();
     }
 
     pub(super) fn advance_connector(&mut self) {
