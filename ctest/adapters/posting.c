@@ -85,6 +85,15 @@ static bool has_reads(const struct queue *queue)
 	return false;
 }
 
+/* sw/siw/siw_qp_tx.c, siw_try_1seg, can fetch so few bytes from the wrong address space. */
+static void check_short_write(const struct pair *pair, const struct ibv_send_wr *request)
+{
+	uint32_t len = request->num_sge == 1 ? request->sg_list->length : 0;
+
+	if (is_iwarp() && request->opcode == IBV_WR_RDMA_WRITE && len && len <= MIN(32, pair->cap.max_inline_data))
+		violation("short-write", "%u bytes are not inline", len);
+}
+
 /* Checks and records a request, and makes it the one that the lab's device is to get. */
 static void admit(struct pair *pair, struct ibv_send_wr *request, struct ibv_sge *spare)
 {
@@ -110,6 +119,7 @@ static void admit(struct pair *pair, struct ibv_send_wr *request, struct ibv_sge
 		send_inline(pair, request, spare);
 	} else {
 		name_memory(pair, work, request->sg_list, request->num_sge, 0);
+		check_short_write(pair, request);
 		request->send_flags &= ~IBV_SEND_INLINE;
 		if ((work->is_watched = asks_inline))
 			work->digest = digest_of(work);

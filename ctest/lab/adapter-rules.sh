@@ -37,6 +37,7 @@ if [ "$LAB_DEVICE" = siw ]; then
   breaks qedr local_sink 'access: .*REMOTE_WRITE'
   breaks qedr two_elements elements:
   breaks qedr inline_too_long 'inline: 33 bytes'
+  breaks qedr short_write 'short-write: 32 bytes'
   breaks qedr early_deregistration deregistration:
   breaks cxgb4 scattered_read elements:
   breaks erdma grant_too_many 'credits: a reply grants 3'

@@ -146,7 +146,7 @@ static void send_depth(void)
 {
 	join();
 	for (int i = 0; i <= DEPTH; i++)
-		post(near, IBV_WR_RDMA_WRITE, 0, part(outbox, 1));
+		post(near, IBV_WR_RDMA_WRITE, 0, part(outbox, 64));
 }
 
 static void receive_depth(void)
@@ -160,7 +160,7 @@ static void overrun(void)
 	completion_entries = DEPTH;
 	join();
 	receive(near, inbox, DEPTH);
-	post(near, IBV_WR_RDMA_WRITE, 0, part(outbox, 1));
+	post(near, IBV_WR_RDMA_WRITE, 0, part(outbox, 64));
 }
 
 static void stale_key(void)
@@ -260,10 +260,16 @@ static void inline_reused(void)
 	CHECK(completion(near).status == IBV_WC_SUCCESS);
 }
 
+static void short_write(void)
+{
+	join();
+	post(near, IBV_WR_RDMA_WRITE, 0, part(outbox, 32));
+}
+
 static void early_deregistration(void)
 {
 	join();
-	post(near, IBV_WR_RDMA_WRITE, 0, part(outbox, 1));
+	post(near, IBV_WR_RDMA_WRITE, 0, part(outbox, 64));
 	ibv_dereg_mr(outbox);
 }
 
@@ -348,7 +354,7 @@ static void flush(void)
 	receive(far, inbox, 1);
 	CHECK(ibv_req_notify_cq(far->qp->recv_cq, 0) == 0);
 	inbox = outbox;
-	post(near, IBV_WR_RDMA_WRITE, 0, part(outbox, 1));
+	post(near, IBV_WR_RDMA_WRITE, 0, part(outbox, 64));
 	CHECK(completion(near).status == IBV_WC_REM_ACCESS_ERR);
 	CHECK(ibv_get_cq_event(far->qp->recv_cq->channel, &cq, &(void *){ NULL }) == 0);
 	CHECK(ibv_req_notify_cq(cq, 0) == 0);
@@ -452,6 +458,7 @@ static const struct {
 	CASE(inline_too_long), CASE(inline_reused), CASE(early_deregistration), CASE(no_receive),
 	CASE(grant_too_many), CASE(call_without_credit), CASE(call_without_receive), CASE(inherited_pair),
 	CASE(lawful), CASE(flush), CASE(limits), CASE(rings), CASE(registrations), CASE(no_connections),
+	CASE(short_write),
 };
 
 int main(int argc, char **argv)

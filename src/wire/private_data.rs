@@ -75,7 +75,7 @@ impl PrivateData {
     }
 }
 
-/// A word that the peer may read, to learn that its Sends have arrived. It comes last.
+/// The 64 bytes that the peer may read, to learn that its Sends have arrived. This comes last.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ProbeTarget {
     pub key: u32,
@@ -83,8 +83,8 @@ pub struct ProbeTarget {
 }
 
 impl ProbeTarget {
-    /// "RPRB"
-    const FORMAT: u32 = 0x5250_5242;
+    /// "PROB"
+    const FORMAT: u32 = 0x5052_4f42;
 
     pub fn write(&self) -> Writer {
         let mut data = Writer::default();

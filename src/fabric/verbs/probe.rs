@@ -2,19 +2,20 @@
 //!
 //! On iWARP a Send or a Write is complete once TCP has it, which may be before an earlier Read is.
 //! Only a Read tells of the peer. A busy siw answers one of no bytes with an error, so rdmarpc
-//! peers give each other a word to read.
+//! peers give each other a few bytes to read.
 
 use super::domain::{Domain, Exposure};
 use super::queue_pair::WorkRequest;
-use super::work::request;
+use super::work::{SIW_SHORT_PAYLOAD, request};
 use crate::fabric::rdma_core::ibverbs::*;
 use crate::pool;
 use crate::wire::private_data::ProbeTarget;
 use std::io;
 
-const LEN: usize = 4;
+const LEN: usize = 64;
+const _: () = assert!(LEN > SIW_SHORT_PAYLOAD);
 
-/// A word of zeros that peers may read, and one for our own Reads to land in.
+/// Zeros that peers may read, and as many bytes for our own Reads to land in.
 pub struct ProbeMemory {
     source: Exposure,
     sink: Exposure,
@@ -22,14 +23,14 @@ pub struct ProbeMemory {
 
 impl ProbeMemory {
     pub fn new(domain: &Domain) -> io::Result<Self> {
-        let word = |access| {
+        let expose = |access| {
             let span = pool::allocate(LEN)?;
             span.write(0, &[0; LEN]);
             domain.open(&span, access)
         };
         Ok(Self {
-            source: word(ibv_access_flags::IBV_ACCESS_REMOTE_READ)?,
-            sink: word(ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)?,
+            source: expose(ibv_access_flags::IBV_ACCESS_REMOTE_READ)?,
+            sink: expose(ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)?,
         })
     }
 

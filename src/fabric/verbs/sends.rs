@@ -320,6 +320,13 @@ impl Sends {
     }
 
     fn adapt_to_iwarp(&self, (request, element): &mut WorkRequest) {
+        if self.domain.device.is_software
+            && request.opcode == IBV_WR_RDMA_WRITE
+            && (1..=work::SIW_SHORT_PAYLOAD.min(self.capacity.inline))
+                .contains(&(element.length as usize))
+        {
+            request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+        }
         if request.opcode == IBV_WR_RDMA_READ {
             // Its completion stands for those of earlier Reads, so it must not pass them.
         } else if request.send_flags & ibv_send_flags::IBV_SEND_SIGNALED.0 != 0 {

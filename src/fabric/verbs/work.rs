@@ -9,6 +9,10 @@ use crate::stats;
 use crate::wire::rpcrdma::Segment;
 use rdma_sys::ibv_wr_opcode::*;
 
+/// siw fetches a payload of up to this length by its address while a doorbell's system call lasts. If
+/// its own thread takes the work in that time, the fetch fails and ends the link (`siw_try_1seg`).
+pub const SIW_SHORT_PAYLOAD: usize = 32;
+
 pub enum Work {
     /// A Send that waits for a slot or a buffer.
     Message(Heap),
