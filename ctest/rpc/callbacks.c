@@ -10,7 +10,7 @@
 enum { CALLBACK_PROGRAM = 0x40000099, MANY = 200 };
 /* Each of these has the server run one of the functions below, and answers with no results. */
 enum { ECHO_BACK = FIRST_FREE_PROCEDURE, ECHO_MANY, COUNT_BACK, EXPECT_ERRORS, OUTLIVE, ECHO_LATER, BY_HANDLES, ONE_WAY, TWO_PROGRAMS, CANCEL_MANY,
-       COUNT_AND_END };
+       COUNT_AND_END, BURST };
 /* Of the callback program, beside those of service.h. Each is answered as ECHO is. */
 enum { NESTED = FIRST_FREE_PROCEDURE, DEFERRED, CUTTING, IGNORED, JUMPING };
 
@@ -101,17 +101,22 @@ static void cancel_many(CLIENT *back, u_int count)
 	free(calls);
 }
 
+enum ending { BY_DESTROY, BY_EXIT, BY_RAW_EXIT, BY_EXEC, ENDINGS };
+
 /* More calls than there are credits, either one-way or timed out. */
-static void count_and_end(SVCXPRT *xprt, CLIENT *back, int exits)
+static void count_and_end(SVCXPRT *xprt, CLIENT *back, enum ending ending)
 {
 	for (u_int i = 0; i < 20; i++)
 		CHECK(CALL_WITHIN(((struct timeval){ 0, i % 2 * 1000 }), back, COUNT, xdr_u_int, &i, xdr_void, NULL) ==
 		      RPC_TIMEDOUT);
 	clnt_destroy(back);
-	if (exits) {
+	if (ending != BY_DESTROY)
 		VALGRIND_CLO_CHANGE("--leak-check=no");
+	if (ending == BY_EXIT)
 		exit(0);
-	}
+	if (ending == BY_RAW_EXIT)
+		_exit(0);
+	CHECK(ending != BY_EXEC || execlp("true", "true", NULL) == 0);
 	svc_destroy(xprt);
 	tally->flag = 1;
 }
@@ -173,6 +178,9 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 		call_two_programs(back);
 	else if (request->rq_proc == CANCEL_MANY)
 		cancel_many(back, given[1]);
+	else if (request->rq_proc == BURST)
+		for (u_int i = 0; i < given[1]; i++)
+			CHECK(CALL_WITHIN(at_once, back, COUNT, xdr_u_int, &i, NULL, NULL) == RPC_SUCCESS);
 	else if (request->rq_proc == ONE_WAY)
 		CHECK(CALL_WITHIN(at_once, back, given[0], xdr_void, NULL, xdr_void, NULL) == RPC_TIMEDOUT);
 	else
@@ -281,6 +289,25 @@ static void one_way_calls_keep_their_order(void)
 	begin(1);
 	ask(COUNT_BACK, 0, 0);
 	CHECK(tally->counted == MANY);
+	end();
+}
+
+static void they_return_to_the_link_after_a_burst(void)
+{
+	uint64_t before;
+
+	begin(1);
+	ask(BURST, 0, 20);
+	EVENTUALLY(tally->counted == 20);
+	for (int tries = 0; !runs_on("tcp"); tries++) {
+		CHECK(tries < 100);
+		before = bytes_by_tcp();
+		ask(ONE_WAY, IGNORED, 0);
+		usleep(20000);
+		if (bytes_by_tcp() == before)
+			break;
+	}
+	CHECK(rdmarpc_counter("failovers") == 0);
 	end();
 }
 
@@ -444,12 +471,14 @@ static void queued_ones_are_withdrawn(void)
 
 static void those_that_were_sent_outlast_their_server(void)
 {
-	for (u_int exits = 0; exits < 2; exits++) {
+	for (u_int ending = 0; ending < ENDINGS; ending++) {
+		int exits = ending != BY_DESTROY;
+
 		begin(0);
 		/* The server has heard by now that the link takes callbacks. */
 		ask(ONE_WAY, NULLPROC, 0);
 		CHECK(rdmarpc_clnt_serve(client, GENEROUS) == 1);
-		CHECK(CALL_WITHIN(at_once, client, COUNT_AND_END, xdr_pair, ((u_int[]){ 0, exits }), xdr_void, NULL) !=
+		CHECK(CALL_WITHIN(at_once, client, COUNT_AND_END, xdr_pair, ((u_int[]){ 0, ending }), xdr_void, NULL) !=
 		      RPC_SUCCESS);
 		if (exits)
 			await_success(service.pid);
@@ -490,5 +519,5 @@ int main(void)
 			 CASE(many_handles_and_a_child), CASE(behind_the_clients_own_calls),
 			 CASE(each_reaches_its_own_handle), CASE(an_answer_passes_thousands_of_calls),
 			 CASE(those_that_were_sent_outlast_their_server), CASE(a_routine_may_leave_by_longjmp),
-			 SERIAL_CASE(queued_ones_are_withdrawn));
+			 CASE(they_return_to_the_link_after_a_burst), SERIAL_CASE(queued_ones_are_withdrawn));
 }

@@ -17,6 +17,7 @@ const FENCE: u32 = 5;
 const CREDITS: u32 = 6;
 const CALLBACKS: u32 = 7;
 const RESEND_UNREAD: u32 = 8;
+const DUPLICATE: u32 = 9;
 
 /// A client has at most one of each in flight.
 pub const UPGRADE_XID: Xid = Xid(PROGRAM + UPGRADE);
@@ -48,11 +49,14 @@ pub enum ControlCall {
         /// The link is known to have ended before its other end had read the call.
         is_unread: bool,
     },
+    /// The rest of the record is a callback that is also on a link which lives. It runs once, by whichever way
+    /// it comes first.
+    Duplicate { link: LinkId, number: CallNumber },
     /// Shows whatever watches the stream that the connection is in use. It has no reply.
     KeepAlive,
     /// From now on, a call does not mean that the client is done with earlier ones. It has no reply.
     Overlap,
-    /// Its reply shows that the server has the calls before it.
+    /// Its reply shows that the peer has the calls before it.
     Fence,
     /// Asks for so many credits on the link, whose calls may all be long ones. A notice answers it.
     Credits(u32),
@@ -73,6 +77,7 @@ impl ControlCall {
             Self::Upgrade(_) => (VERSION, UPGRADE),
             Self::Resend { is_unread: false, .. } => (VERSION, RESEND),
             Self::Resend { is_unread: true, .. } => (VERSION, RESEND_UNREAD),
+            Self::Duplicate { .. } => (VERSION, DUPLICATE),
             Self::KeepAlive => (VERSION, KEEPALIVE),
             Self::Overlap => (VERSION, OVERLAP),
             Self::Fence => (VERSION, FENCE),
@@ -85,7 +90,9 @@ impl ControlCall {
         call.words(CallHeader { xid, procedure }.words()).words([0; 4]);
         match self {
             Self::Upgrade(question) => question.write(&mut call),
-            Self::Resend { link, number, .. } => _ = call.words([link.0]).u64(number.0),
+            Self::Resend { link, number, .. } | Self::Duplicate { link, number } => {
+                _ = call.words([link.0]).u64(number.0)
+            }
             Self::Credits(word) | Self::Callbacks(LinkId(word)) => _ = call.words([*word]),
             Self::KeepAlive | Self::Overlap | Self::Fence | Self::OtherVersion(_) => {}
         }
@@ -103,6 +110,10 @@ impl ControlCall {
             UPGRADE => Self::Upgrade(Question::read(from).ok()?.into()),
             RESEND | RESEND_UNREAD => Self::Resend {
                 is_unread: number == RESEND_UNREAD,
+                link: LinkId(from.u32().ok()?),
+                number: CallNumber(from.u64().ok()?),
+            },
+            DUPLICATE => Self::Duplicate {
                 link: LinkId(from.u32().ok()?),
                 number: CallNumber(from.u64().ok()?),
             },
@@ -202,9 +213,16 @@ mod tests {
         assert_eq!(resend.write(Xid(9)).bytes().len(), ControlCall::RESEND_LEN);
         let (credits, callbacks) = (ControlCall::Credits(5), ControlCall::Callbacks(LinkId(6)));
         let plain = [ControlCall::KeepAlive, ControlCall::Overlap, ControlCall::Fence];
-        for request in [resend, unread, credits, callbacks, ControlCall::OtherVersion(3)]
-            .into_iter()
-            .chain(plain)
+        for request in [
+            resend,
+            unread,
+            ControlCall::Duplicate { link, number },
+            credits,
+            callbacks,
+            ControlCall::OtherVersion(3),
+        ]
+        .into_iter()
+        .chain(plain)
         {
             let written = request.write(Xid(9));
             assert_eq!(

@@ -108,23 +108,42 @@ impl ClientSession {
         if self.callbacks.is_none() || record.word(4) != Some(rpc::CALL) {
             return;
         }
-        if let Some((xid, ControlCall::Resend { link: id, number, .. }, len)) =
-            ControlCall::read(record.head())
-        {
-            if self.requester.as_ref().is_some_and(|(_, live)| *live == id) {
-                self.fail_over(link, "the server has given the link up");
+        match ControlCall::read(record.head()) {
+            Some((xid, ControlCall::Resend { link: id, number, .. }, len)) => {
+                if self.requester.as_ref().is_some_and(|(_, live)| *live == id) {
+                    self.fail_over(link, "the server has given the link up");
+                }
+                let Some(reverse) = self.reverse_of(id) else { return };
+                if !reverse.accept(number) {
+                    let reply = reverse.take_reply(number);
+                    self.answer_callback(&mut None, xid, reply);
+                    return;
+                }
+                record.skip(len);
             }
-            // Of a link that another process had, it cannot be known whether the call has run.
-            let ended = self.callbacks.as_mut().and_then(|callbacks| callbacks.ended.as_mut());
-            let Some((_, reverse)) = ended.filter(|(ended, _)| *ended == id) else { return };
-            if reverse.has_accepted(number) {
-                let reply = reverse.take_reply(number);
-                self.answer_callback(&mut None, xid, reply);
+            Some((_, ControlCall::Duplicate { link: id, number }, len)) => {
+                if !self.reverse_of(id).is_some_and(|reverse| reverse.accept(number)) {
+                    return;
+                }
+                record.skip(len);
+            }
+            Some((xid, ControlCall::Fence, _)) => {
+                let reply = Message::copy_of(rpc::accepted(xid, 0).bytes());
+                self.answer_callback(&mut None, xid, reply.ok().filter(|_| self.stream_has_room()));
                 return;
             }
-            record.skip(len);
+            _ => {}
         }
         self.queue_callback(link, record);
+    }
+
+    /// `None` for a link that another process had, of which it cannot be known whether a call has run.
+    fn reverse_of(&mut self, id: LinkId) -> Option<&mut ReverseResponder> {
+        match (&mut self.requester, &mut self.callbacks.as_mut()?.ended) {
+            (Some((requester, live)), _) if *live == id => requester.reverse.as_deref_mut(),
+            (_, Some((ended, reverse))) if *ended == id => Some(reverse),
+            _ => None,
+        }
     }
 
     /// Sends a callback's reply, or notes that its handler has returned. False if there is no way for it.

@@ -1,6 +1,7 @@
 //! Giving up: a call, the link, or the whole connection.
 
-use super::{Action, ClientSession, Fence, Location, SlotIndex, Way, file};
+use super::replies::file;
+use super::{Action, ClientSession, Fence, Location, SlotIndex, Way};
 use crate::abi::RPC_CANTRECV;
 use crate::abi::error::RpcError;
 use crate::message::Message;

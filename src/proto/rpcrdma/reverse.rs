@@ -11,6 +11,7 @@ use crate::wire::control::CallNumber;
 use crate::wire::rpc::{CALL, REPLY, Xid};
 use crate::wire::rpcrdma::{ERR_CHUNK, Header, Kind};
 use crate::wire::{Malformed, Reader};
+use std::io;
 
 /// What a client grants, and a server asks for.
 pub const REVERSE_CREDITS: usize = 4;
@@ -37,15 +38,17 @@ pub struct ReverseRequester {
     pub receives: usize,
     granted: usize,
     next_number: CallNumber,
+    /// The unanswered calls below this have been sent on the stream too.
+    duplicated: CallNumber,
     pub unanswered: Queue<(CallNumber, Xid, Message)>,
     pub answers: Vec<(Xid, Answer)>,
 }
 
 impl ReverseRequester {
     pub fn new(receives: usize, terms: &Terms) -> Self {
-        let (next_number, unanswered, answers) = Default::default();
+        let (next_number, duplicated, unanswered, answers) = Default::default();
         let granted = if terms.extended { REVERSE_CREDITS } else { 1 };
-        Self { receives, granted, next_number, unanswered, answers }
+        Self { receives, granted, next_number, duplicated, unanswered, answers }
     }
 
     pub fn has_credit(&self) -> bool {
@@ -58,6 +61,13 @@ impl ReverseRequester {
         let _ = link.send(&[header.as_flattened(), &message.to_vec()], true);
         self.unanswered.push_back((self.next_number, xid, message));
         self.next_number.0 += 1;
+    }
+
+    /// Copies of the calls that the client may have yet to get, and that have not been copied before.
+    pub fn duplicate(&mut self) -> io::Result<Vec<(CallNumber, Xid, Message)>> {
+        let new = self.unanswered.iter().filter(|(number, ..)| *number >= self.duplicated);
+        let copies = new.map(|(number, xid, call)| Ok((*number, *xid, call.private_copy()?)));
+        copies.collect::<io::Result<_>>().inspect(|_| self.duplicated = self.next_number)
     }
 
     /// Gives the Send back if it is of the forward direction.
@@ -84,6 +94,8 @@ impl ReverseRequester {
 #[derive(Default)]
 pub struct ReverseResponder {
     pub arrived: Vec<Message>,
+    /// How many calls have come by the link, and how many by either way.
+    received: CallNumber,
     accepted: CallNumber,
     open: Queue<(CallNumber, Xid)>,
     /// The latest, which are all that the server can lack if the link fails.
@@ -106,10 +118,15 @@ impl ReverseResponder {
             Self::tell(link, header.xid, Kind::Error(ERR_CHUNK));
             return Ok(None);
         }
-        send.skip(len);
-        self.open.push_back((self.accepted, header.xid));
-        self.accepted.0 += 1;
-        self.arrived.push(send);
+        let number = self.received;
+        self.received.0 += 1;
+        if self.accept(number) {
+            send.skip(len);
+            self.open.push_back((number, header.xid));
+            self.arrived.push(send);
+        } else {
+            Self::tell(link, header.xid, Kind::ReverseTaken);
+        }
         Ok(None)
     }
 
@@ -146,8 +163,13 @@ impl ReverseResponder {
         None
     }
 
-    pub fn has_accepted(&self, number: CallNumber) -> bool {
-        number < self.accepted
+    /// False if the call has come before, by either way.
+    pub fn accept(&mut self, number: CallNumber) -> bool {
+        let is_new = number >= self.accepted;
+        if is_new {
+            self.accepted = CallNumber(number.0.saturating_add(1));
+        }
+        is_new
     }
 
     pub fn take_reply(&mut self, number: CallNumber) -> Option<Message> {

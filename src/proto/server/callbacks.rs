@@ -8,10 +8,11 @@ use crate::message::Message;
 use crate::proto::client::Outcome;
 use crate::proto::rpcrdma::{Answer, ReverseRequester};
 use crate::proto::{LinkSlot, Record};
-use crate::wire::control::{ControlCall, LinkId};
+use crate::wire::control::{ControlCall, FENCE_XID, LinkId};
 use crate::wire::rpc::Xid;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
+use std::io;
 
 /// While this many bytes wait for a client to take them, further calls fail.
 const MAX_UNSENT: usize = 16 << 20;
@@ -31,7 +32,11 @@ pub struct Callbacks {
     queue: BTreeMap<u64, (Xid, Message)>,
     made: u64,
     queued_bytes: usize,
+    /// The calls up to this number count as sent, and so wait for no credit.
+    sent: u64,
     fence: Fence,
+    /// A `FENCE` has yet to be answered.
+    is_fence_out: bool,
     /// With their numbers.
     awaited: FxHashMap<Xid, u64>,
     outcomes: Vec<(Xid, Outcome)>,
@@ -42,8 +47,9 @@ impl Callbacks {
         !self.awaited.is_empty()
     }
 
-    pub fn are_queued(&self) -> bool {
-        !self.queue.is_empty()
+    /// All that are queued are to leave.
+    pub fn count_as_sent(&mut self) {
+        self.sent = self.made;
     }
 
     fn pop(&mut self) -> Option<(Xid, Message)> {
@@ -76,7 +82,11 @@ impl ServerSession {
         }
         let callbacks = self.callbacks.get_or_insert_default();
         callbacks.made += 1;
-        callbacks.awaited.extend((!one_way).then_some((xid, callbacks.made)));
+        if one_way {
+            callbacks.count_as_sent();
+        } else {
+            callbacks.awaited.insert(xid, callbacks.made);
+        }
         callbacks.queued_bytes += message.len();
         callbacks.queue.insert(callbacks.made, (xid, message.compacted()));
         self.advance_callbacks(link);
@@ -84,11 +94,19 @@ impl ServerSession {
     }
 
     /// Nobody waits for the call any more. If its caller `was_patient`, it counts as sent and must still leave.
-    pub fn abandon_callback(&mut self, xid: Xid, was_patient: bool) {
+    pub fn abandon_callback(&mut self, link: &mut LinkSlot, xid: Xid, was_patient: bool) {
         let Some(callbacks) = &mut self.callbacks else { return };
-        if let Some(number) = callbacks.awaited.remove(&xid).filter(|_| !was_patient) {
-            callbacks.remove(number);
+        match callbacks.awaited.remove(&xid) {
+            Some(number) if was_patient => callbacks.sent = callbacks.sent.max(number),
+            Some(number) => _ = callbacks.remove(number),
+            None => {}
         }
+        self.advance_callbacks(link);
+    }
+
+    #[cfg(test)]
+    pub fn is_callback_queued(&self, xid: Xid) -> bool {
+        self.callbacks.iter().flat_map(|it| it.queue.values()).any(|(queued, _)| *queued == xid)
     }
 
     pub fn has_outcomes(&self) -> bool {
@@ -114,23 +132,46 @@ impl ServerSession {
         let answers = self.reverse().map(|reverse| std::mem::take(&mut reverse.answers));
         self.take_answers(answers.unwrap_or_default());
         while let Some(callbacks) = &self.callbacks
-            && let Some(len) = callbacks.queue.values().next().map(|(_, message)| message.len())
+            && let Some((&number, (_, message))) = callbacks.queue.first_key_value()
         {
-            let on_link = callbacks.fence == Fence::Clear && self.can_call_on_link(link, len);
-            let must_wait = |reverse: &mut ReverseRequester| match on_link {
-                true => !reverse.has_credit(),
-                false => !reverse.unanswered.is_empty(),
-            };
-            if self.reverse().is_some_and(must_wait) {
-                return;
+            let (len, may_wait) =
+                (message.len(), number > callbacks.sent || self.backlog.is_none());
+            let fits_link = callbacks.fence == Fence::Clear && self.can_call_on_link(link, len);
+            let on_link = fits_link && self.reverse().is_some_and(|reverse| reverse.has_credit());
+            if !on_link && (fits_link && may_wait || self.duplicate_unanswered().is_err()) {
+                break;
             }
             let Some((xid, message)) = self.callbacks.as_mut().and_then(|it| it.pop()) else {
-                return;
+                break;
             };
             match self.reverse().zip(link.as_deref_mut()).filter(|_| on_link) {
                 Some((reverse, link)) => reverse.call(link, xid, message),
                 None => self.call_on_stream(xid, Record::of(message)),
             }
+        }
+        self.ask_for_fence(link);
+    }
+
+    /// Keeps a call on the stream from overtaking those on the link.
+    fn duplicate_unanswered(&mut self) -> io::Result<()> {
+        let Some((responder, id)) = &mut self.responder else { return Ok(()) };
+        let (link, copies) = (*id, responder.reverse.as_mut().map(|reverse| reverse.duplicate()));
+        for (number, xid, message) in copies.transpose()?.unwrap_or_default() {
+            let prefix = ControlCall::Duplicate { link, number }.write(xid);
+            self.call_on_stream(xid, Record { prefix, ..Record::of(message) });
+        }
+        Ok(())
+    }
+
+    /// Lets calls return to the link, though the last one on the stream may never be answered.
+    fn ask_for_fence(&mut self, link: &mut LinkSlot) {
+        if let Some(Callbacks { fence: Fence::Behind(last), is_fence_out: false, awaited, .. }) =
+            self.callbacks.as_deref()
+            && !awaited.contains_key(last)
+            && self.can_call_on_link(link, 0)
+        {
+            self.callbacks.get_or_insert_default().is_fence_out = true;
+            self.call_on_stream(FENCE_XID, Record::control(ControlCall::Fence.write(FENCE_XID)));
         }
     }
 
@@ -170,6 +211,7 @@ impl ServerSession {
         if callbacks.fence == Fence::Behind(xid) {
             callbacks.fence = Fence::Clear;
         }
+        callbacks.is_fence_out &= xid != FENCE_XID;
         self.conclude(xid, Ok(reply));
         self.advance_callbacks(link);
     }

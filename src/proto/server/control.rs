@@ -40,7 +40,7 @@ impl ServerSession {
         }
         match request {
             None => self.look_for_mark(record.xid().unwrap_or_default()),
-            Some((_, ControlCall::KeepAlive, _)) => return,
+            Some((_, ControlCall::KeepAlive | ControlCall::Duplicate { .. }, _)) => return,
             Some((xid, ControlCall::Upgrade(question), _)) => {
                 self.note_told();
                 self.unconfirmed.clear();

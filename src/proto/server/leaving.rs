@@ -66,8 +66,11 @@ impl ServerSession {
     /// The process may end: moves the replies that the link may lose to the stream, and the callbacks that
     /// wait for its credits.
     pub fn secure_replies(&mut self, link: &mut LinkSlot) {
-        let has_callbacks = self.callbacks.as_ref().is_some_and(|it| it.are_queued());
-        if self.backlog.is_some() && (has_callbacks || !self.has_left(link, Leaving::All)) {
+        if let Some(callbacks) = &mut self.callbacks {
+            callbacks.count_as_sent();
+            self.advance_callbacks(link);
+        }
+        if self.backlog.is_some() && !self.has_left(link, Leaving::All) {
             self.end_link(link, None);
         }
         if self.life == Life::Open {

@@ -74,10 +74,15 @@ impl World {
 
     /// The client has read a record that is a call.
     pub fn note_streamed_callback(&mut self, xid: Xid, bytes: &[u8]) {
+        let control = ControlCall::read(bytes).map(|(_, control, _)| control);
+        if control == Some(ControlCall::Fence) {
+            return self.reached.note(Path::CallbackFence);
+        }
         let index = self.callbacks.index_of(xid);
         let callback = &mut self.callbacks.all[index];
-        callback.was_resent =
-            matches!(ControlCall::read(bytes), Some((_, ControlCall::Resend { .. }, _)));
+        let is_duplicate = matches!(control, Some(ControlCall::Duplicate { .. }));
+        self.reached.note_if(is_duplicate && callback.has_run, Path::CallbackDuplicateLeftOut);
+        callback.was_resent = matches!(control, Some(ControlCall::Resend { .. }));
         callback.came_by_stream = !callback.was_resent;
         self.reached.note_if(callback.was_resent && callback.has_run, Path::CallbackResendLeftOut);
     }

@@ -152,7 +152,15 @@ impl World {
         let callback = &mut self.callbacks.all[index];
         (callback.step, callback.must_run) =
             (deadline.map_or(Step::Over, Step::Awaited), made.is_ok());
+        if made.is_ok() && timeout.is_none() {
+            self.check_callback_has_left(index);
+        }
         true
+    }
+
+    fn check_callback_has_left(&self, index: usize) {
+        let waits = self.server.session.is_callback_queued(self.callbacks.all[index].header.xid);
+        assert!(!waits || self.scenario.peer == Peer::Standard, "callback {index} has not left");
     }
 
     /// Collects the outcomes that there are, and gives up a callback that has timed out.
@@ -168,8 +176,12 @@ impl World {
             && let callback = &mut self.callbacks.all[index]
             && callback.step != Step::Over
         {
-            (callback.step, callback.must_run) = (Step::Over, false);
-            self.server.session.abandon_callback(callback.header.xid, false);
+            let (xid, is_patient) = (callback.header.xid, self.random.bool());
+            (callback.step, callback.must_run) = (Step::Over, is_patient);
+            self.server_event(|session, link| session.abandon_callback(link, xid, is_patient));
+            if is_patient {
+                self.check_callback_has_left(index);
+            }
             self.reached.note(Path::CallbackTimedOut);
         }
         true

@@ -40,6 +40,7 @@ paths! {
     CallbackOnStream CallbackOnLink CallbackBesideLink StandardCallback CallbackDeferred
     CallbackTimedOut CallbackRefused CallbackResent CallbackResendLeftOut CallbackOutlivedLink
     CallbackOutlivedClient CallInsideCallback CallInsideAwaitedCallback CallbackOfSecondHandle
+    CallbackDuplicateLeftOut CallbackFence
 
     Reconnected StandardReconnected ReconnectFailed NoConnectionInTime WaitedForConnection
     Interrupted RanAgain ResendsExhausted UpgradedAfterReconnection CallbackAfterReconnection
@@ -88,6 +89,10 @@ impl Coverage {
         self.schedules += 1;
         self.counts.resize(Path::ALL.len(), 0);
         self.counts.iter_mut().zip(reached.0).for_each(|(count, taken)| *count += taken as usize);
+    }
+
+    pub fn has(&self, path: Path) -> bool {
+        self.counts[path as usize] > 0
     }
 
     /// Miri runs too few schedules to reach them.

@@ -92,7 +92,12 @@ fn each_fault_at_every_step_loses_and_repeats_nothing() {
     };
     let calls_back =
         |it: &Scenario| it.callbacks != CallingBack::Never && it.named == Some(Transport::Rdma);
-    for seed in quick(|_| true, 20).chain(quick(calls_back, 4)) {
+    let places = quick(|_| true, 1000).find(|&seed| {
+        let mut coverage = Coverage::default();
+        run(seed, &[], &mut coverage);
+        coverage.has(Path::Placed)
+    });
+    for seed in quick(|_| true, 20).chain(quick(calls_back, 4)).chain(places) {
         let restart = World::new(seed).scenario.reconnects.then_some(Fault::Restart);
         for step in (0..run(seed, &[], &mut coverage)).step_by(if cfg!(miri) { 100 } else { 1 }) {
             for fault in FAULTS.into_iter().chain(restart) {

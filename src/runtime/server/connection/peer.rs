@@ -72,7 +72,9 @@ impl Peer {
     }
 
     pub fn abandon(&self, xid: Xid, was_patient: bool) {
-        self.with(|_, state| state.session.abandon_callback(xid, was_patient));
+        Connection::of(&self.endpoint).outside(&self.endpoint, |session, link| {
+            session.abandon_callback(link, xid, was_patient)
+        });
     }
 
     /// Returns the outcomes that there are, and whether the connection has a link.
