@@ -400,6 +400,10 @@ impl Decoder {
 
     /// The next `len` bytes, in memory that is the program's from now on.
     fn adopt(&mut self, xdrs: &mut Xdr, len: usize) -> Option<*mut u8> {
+        // Its buffer holds the header too, and is used again.
+        if self.message.is_plain() && !self.lend {
+            return None;
+        }
         if len > self.remaining(xdrs) {
             self.fetch(&[]).ok()?;
         }

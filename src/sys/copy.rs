@@ -58,38 +58,48 @@ pub unsafe fn copy_short(to: *mut u8, from: *const u8, len: usize) {
 unsafe fn copy_with_avx2(to: *mut u8, from: *const u8, len: usize) {
     const LINE: usize = 64;
     const AHEAD: usize = WORTHWHILE / 2;
-    let fetch = |at: usize| {
-        prepare_to_read(from.wrapping_add(at));
-        prepare_to_write(to.wrapping_add(at));
-    };
-    let copy_line = |at: usize| {
-        std::arch::asm!(
-            "vmovdqu {low}, [{from} + {at}]",
-            "vmovdqu {high}, [{from} + {at} + 32]",
-            "vmovdqu [{to} + {at}], {low}",
-            "vmovdqu [{to} + {at} + 32], {high}",
-            from = in(reg) from,
-            to = in(reg) to,
-            at = in(reg) at,
-            low = out(ymm_reg) _,
-            high = out(ymm_reg) _,
-            options(nostack, preserves_flags),
-        );
-    };
-    (0..AHEAD / LINE).for_each(|line| fetch(line * LINE));
-    // The first and last lines overlap their neighbours, so that the rest are stored whole.
-    copy_line(0);
+    const BLOCK: usize = 4 * LINE;
+    // Copies the line at each of `offsets` from `at`, after the instructions `first`.
+    macro_rules! copy_lines {
+        ($offsets:literal, $at:expr $(, $first:literal)*) => {
+            std::arch::asm!(
+                concat!(".irp line, ", $offsets),
+                $($first,)*
+                r"vmovdqu {low}, [{from} + \line]",
+                r"vmovdqu {high}, [{from} + \line + 32]",
+                r"vmovdqu [{to} + \line], {low}",
+                r"vmovdqu [{to} + \line + 32], {high}",
+                ".endr /* {ahead} */",
+                from = in(reg) from.add($at),
+                to = in(reg) to.add($at),
+                ahead = const AHEAD,
+                low = out(ymm_reg) _,
+                high = out(ymm_reg) _,
+                options(nostack, preserves_flags),
+            )
+        };
+    }
+    for line in 0..AHEAD / LINE {
+        prepare_to_read(from.wrapping_add(line * LINE));
+        prepare_to_write(to.wrapping_add(line * LINE));
+    }
+    // The first line and the last block overlap their neighbours, so that the rest are stored whole.
+    copy_lines!("0", 0);
     let mut at = to.addr().wrapping_neg() % LINE;
     while at < len - AHEAD {
-        fetch(at + AHEAD);
-        copy_line(at);
-        at += LINE;
+        copy_lines!(
+            "0, 64, 128, 192",
+            at,
+            r"prefetcht0 [{from} + \line + {ahead}]",
+            r"prefetchw [{to} + \line + {ahead}]"
+        );
+        at += BLOCK;
     }
-    while at < len - LINE {
-        copy_line(at);
-        at += LINE;
+    while at < len - BLOCK {
+        copy_lines!("0, 64, 128, 192", at);
+        at += BLOCK;
     }
-    copy_line(len - LINE);
+    copy_lines!("0, 64, 128, 192", len - BLOCK);
     // The compiler does not know to do this after assembly, and SSE code would run slowly.
     std::arch::x86_64::_mm256_zeroupper();
 }

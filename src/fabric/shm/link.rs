@@ -187,7 +187,9 @@ impl Link for ShmLink {
         self.check_open()?;
         let confirmed = self.to_confirm.take().map_or(0, NonZeroU32::get);
         self.rings.send(self.directions.outgoing(), &self.memory.shared, pieces, confirmed);
-        self.announce()
+        let serial = self.announce();
+        self.rings.prepare_next_slot(&self.memory.shared);
+        serial
     }
 
     fn send_plain(

@@ -16,16 +16,43 @@ pub struct Rings {
     acknowledged: u32,
     /// The sequence number of the last Send in each slot.
     slots: [u32; CELLS],
+    /// The slot that the next long Send is to have, unless the last Send has taken it,
+    next_slot: usize,
+    /// and the length of that one if so.
+    taken_len: usize,
 }
 
 impl Rings {
     /// The first free slot, so that few pages are ever touched and those stay in the cache.
-    fn take_slot(&mut self) -> usize {
-        let unread = self.sent.wrapping_sub(self.acknowledged);
-        let free = self.slots.iter().position(|last| self.sent.wrapping_sub(*last) >= unread);
-        let slot = free.unwrap_or(0);
-        self.slots[slot] = self.sent.wrapping_add(1);
+    fn free_slot(&self) -> Option<usize> {
+        (0..CELLS).find(|&slot| self.is_free(slot))
+    }
+
+    fn is_free(&self, slot: usize) -> bool {
+        self.sent.wrapping_sub(self.slots[slot]) >= self.sent.wrapping_sub(self.acknowledged)
+    }
+
+    fn take_slot(&mut self, len: usize) -> usize {
+        let next = Some(self.next_slot).filter(|&slot| self.is_free(slot));
+        let slot = next.or_else(|| self.free_slot()).unwrap_or(0);
+        (self.slots[slot], self.taken_len) = (self.sent.wrapping_add(1), len);
         slot
+    }
+
+    /// After a long Send, takes the lines for the next from the peer's cache, while that reads this one.
+    #[inline]
+    pub fn prepare_next_slot(&mut self, shared: &Shared) {
+        if let len @ 1.. = std::mem::take(&mut self.taken_len)
+            && let Some(slot) = self.free_slot()
+        {
+            self.next_slot = slot;
+            let start = shared.outgoing_slot(slot);
+            for block in 0..len.div_ceil(4 * LINE) {
+                (0..4).for_each(|line| {
+                    sys::prepare_to_write(start.wrapping_add((4 * block + line) * LINE))
+                });
+            }
+        }
     }
 
     #[inline(always)]
@@ -88,7 +115,7 @@ impl Rings {
     fn write(&mut self, shared: &Shared, cell: &Cell, pieces: &[&[u8]]) -> usize {
         let len: usize = pieces.iter().map(|piece| piece.len()).sum();
         assert!(len <= INLINE_SIZE);
-        let slot = (len > CELL_BYTES).then(|| self.take_slot());
+        let slot = (len > CELL_BYTES).then(|| self.take_slot(len));
         let start = slot.map_or(cell.bytes.get().cast(), |slot| shared.outgoing_slot(slot));
         // From the end, so that the line which the receiver polls is written last and all at once.
         let mut at = len;
