@@ -419,6 +419,33 @@ static void a_reader_that_stalls_is_dropped_only_for_others(void)
 	end();
 }
 
+/* Its large buffer opens the window only every two seconds. */
+static void a_reader_at_twice_the_minimum_rate_stays(void)
+{
+	static char bytes[8192];
+
+	if (workers)
+		set_workers(1);
+	begin_within("1M");
+	int fd = socket(AF_INET, SOCK_STREAM, 0);
+
+	CHECK(setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &(int){ 4 * MIB }, sizeof(int)) == 0);
+	CHECK(connect(fd, (struct sockaddr *)&service.address, sizeof service.address) == 0);
+	send_words(fd, WORDS(1, CALL, 2, TEST_PROGRAM, TEST_VERSION, GET, 0, 0, 0, 0, 18 * MIB));
+	CHECK(is_readable(fd, 60000));
+	rdmarpc_call *waiting = SUBMIT(control, NULLPROC, xdr_void, NULL, xdr_void, NULL);
+	double began = seconds_now();
+
+	for (size_t taken = 0; taken < 18 * MIB; taken += sizeof bytes) {
+		while (seconds_now() - began < 3 && taken > (seconds_now() - began) * MIB / 4)
+			usleep(10000);
+		CHECK(recv(fd, bytes, sizeof bytes, MSG_WAITALL) == sizeof bytes);
+	}
+	CHECK(rdmarpc_wait(waiting) == RPC_SUCCESS && server_counter("dropped_connections") == 0);
+	close(fd);
+	end();
+}
+
 static void many_clients_in_turn_share_the_budget(void)
 {
 	enum { CLIENTS = 12 };
@@ -477,6 +504,6 @@ int main(void)
 			 CASE(unanswered_arguments_go_with_their_connection), CASE(a_reply_to_a_callback_is_reached_behind_the_call),
 			 LONG_CASE(a_call_whose_link_ends_halfway_runs_once), LONG_CASE(half_records_stay_within_the_budget),
 			 LONG_CASE(a_sender_that_stalls_is_dropped_only_for_others),
-			 LONG_CASE(a_reader_that_stalls_is_dropped_only_for_others),
+			 LONG_CASE(a_reader_that_stalls_is_dropped_only_for_others), LONG_CASE(a_reader_at_twice_the_minimum_rate_stays),
 			 LONG_CASE(many_clients_in_turn_share_the_budget), SERIAL_CASE(a_server_whose_malloc_fails_lives));
 }

@@ -8,19 +8,29 @@ enum { REPLY_AND_EXIT = FIRST_OWN_PROCEDURE, NOTE, REPLY_AND_END };
 
 #define INSTANT ((struct timeval){ 0, 1000 })
 
+enum ending { BY_DESTROY, BY_EXIT, BY_UNREGISTER, BY_DESTROY_AND_CLOSE };
+
 static void reply_and_end(SVCXPRT *xprt)
 {
 	struct blob blob = new_blob(VAST, 1);
-	u_int exits;
+	int fd = xprt->xp_fd;
+	u_int ending;
 
-	CHECK(svc_getargs(xprt, XDRPROC(xdr_u_int), &exits));
+	CHECK(svc_getargs(xprt, XDRPROC(xdr_u_int), &ending));
 	CHECK(setsockopt(xprt->xp_fd, SOL_SOCKET, SO_SNDBUF, &(int){ 1 << 16 }, sizeof(int)) == 0);
 	tally->flag = 1;
 	CHECK(svc_sendreply(xprt, XDRPROC(xdr_blob), &blob));
 	free(blob.bytes);
-	if (exits)
+	if (ending == BY_EXIT)
 		exit(0);
+	if (ending == BY_UNREGISTER) {
+		xprt_unregister(xprt);
+		CHECK(shutdown(fd, SHUT_RDWR) == 0);
+	}
+	if (ending == BY_DESTROY_AND_CLOSE)
+		xprt->xp_fd = -1;
 	svc_destroy(xprt);
+	CHECK(ending != BY_DESTROY_AND_CLOSE || close(fd) == 0);
 }
 
 static void dispatch(struct svc_req *request, SVCXPRT *xprt)
@@ -194,9 +204,9 @@ static void a_slow_client_gets_the_reply_of_a_handler_that_exits(void)
 }
 
 /* Returns a call whose handler is about to reply, and then exits or destroys its transport. */
-static rdmarpc_call *ask_for_the_end(CLIENT *client, u_int exits, struct blob *blob)
+static rdmarpc_call *ask_for_the_end(CLIENT *client, u_int ending, struct blob *blob)
 {
-	rdmarpc_call *call = SUBMIT(client, REPLY_AND_END, xdr_u_int, &exits, xdr_blob, blob);
+	rdmarpc_call *call = SUBMIT(client, REPLY_AND_END, xdr_u_int, &ending, xdr_blob, blob);
 
 	EVENTUALLY(tally->flag);
 	return call;
@@ -209,7 +219,7 @@ static void a_handler_that_exits_waits_for_a_client_that_pauses(void)
 	struct service service = start_service(dispatch, svc_run);
 	CLIENT *client = link_to(service), *other = link_to(service);
 	struct blob blob = { 0 };
-	rdmarpc_call *call = ask_for_the_end(client, 1, &blob);
+	rdmarpc_call *call = ask_for_the_end(client, BY_EXIT, &blob);
 
 	CALL_WITHIN(INSTANT, other, NULLPROC, xdr_void, NULL, xdr_void, NULL);
 	usleep(2700000);
@@ -218,6 +228,46 @@ static void a_handler_that_exits_waits_for_a_client_that_pauses(void)
 	clnt_destroy(client);
 	clnt_destroy(other);
 	await_success(service.pid);
+}
+
+static void collect(CLIENT *client, rdmarpc_call *call, struct blob *blob)
+{
+	CHECK(rdmarpc_wait(call) == RPC_SUCCESS && blob->len == VAST && is_intact(blob));
+	free(blob->bytes);
+	clnt_destroy(client);
+	tally->flag = 0;
+}
+
+/* The client reads nothing until the other has been served. */
+static void a_reply_outlasts_its_transport(void)
+{
+	setenv("RDMARPC_TRANSPORT", "tcp", 1);
+	for (int own = 0; own < 2; own++) {
+		struct service service = start_service(dispatch, own ? own_loop : svc_run);
+		CLIENT *other = link_to(service), *client = link_to(service);
+		struct blob blob = { 0 };
+		rdmarpc_call *call = ask_for_the_end(client, own ? BY_DESTROY_AND_CLOSE : BY_DESTROY, &blob);
+
+		ping(other);
+		collect(client, call, &blob);
+		finish_with(other);
+		stop_service(service);
+	}
+}
+
+static void a_reply_is_written_before_its_socket_is_handed_back(void)
+{
+	setenv("RDMARPC_TRANSPORT", "tcp", 1);
+	struct service service = start_service(dispatch, svc_run);
+	CLIENT *other = link_to(service), *client = link_to(service);
+	struct blob blob = { 0 };
+	rdmarpc_call *call = ask_for_the_end(client, BY_UNREGISTER, &blob);
+
+	CALL_WITHIN(INSTANT, other, NULLPROC, xdr_void, NULL, xdr_void, NULL);
+	usleep(300000);
+	collect(client, call, &blob);
+	finish_with(other);
+	stop_service(service);
 }
 
 static void exit_by_signal(int number)
@@ -240,12 +290,12 @@ static void neither_other_clients_nor_a_signal_wait_that_long(void)
 	struct service service = start_service(dispatch, run_until_signal);
 	CLIENT *stalled[2] = { link_to(service), link_to(service) }, *other = link_to(service);
 	struct blob blobs[2] = { 0 };
-	rdmarpc_call *calls[2] = { ask_for_the_end(stalled[0], 0, &blobs[0]) };
+	rdmarpc_call *calls[2] = { ask_for_the_end(stalled[0], BY_DESTROY, &blobs[0]) };
 	double began = seconds_now();
 
 	ping(other);
 	tally->flag = 0;
-	calls[1] = ask_for_the_end(stalled[1], 0, &blobs[1]);
+	calls[1] = ask_for_the_end(stalled[1], BY_DESTROY, &blobs[1]);
 	usleep(200000);
 	CHECK(kill(service.pid, SIGUSR1) == 0);
 	await_success(service.pid);
@@ -263,5 +313,6 @@ int main(void)
 			 SERIAL_CASE(the_send_timeout_ends_a_wait_and_the_connection),
 			 CASE(a_slow_client_gets_the_reply_of_a_handler_that_exits),
 			 LONG_CASE(a_handler_that_exits_waits_for_a_client_that_pauses),
+			 LONG_CASE(a_reply_outlasts_its_transport), LONG_CASE(a_reply_is_written_before_its_socket_is_handed_back),
 			 SERIAL_CASE(datagrams_that_time_out_have_left), LONG_CASE(neither_other_clients_nor_a_signal_wait_that_long));
 }

@@ -118,7 +118,7 @@ export! { "TIRPC_0.3.0":
         if !SlotRef::is_ours(xprt) {
             Foreign::unregister(xprt);
         } else if let Some(endpoint) = lasting_endpoint_of(xprt) {
-            endpoint.unregister();
+            endpoint.hand_back();
         }
     }
 

@@ -108,7 +108,14 @@ pub fn unsent(fd: RawFd) -> u32 {
         .map_or(0, |info| info.last_chunk().copied().map_or(0, u32::from_ne_bytes))
 }
 
-/// Waits until it has sent them.
+/// How many bytes the peer has ever acknowledged. Zero for another kind of socket.
+pub fn acknowledged(fd: RawFd) -> u64 {
+    const ACKED: usize = std::mem::offset_of!(libc::tcp_info, tcpi_bytes_acked);
+    super::socket::option::<{ ACKED + 8 }>(&Borrowed::new(fd), libc::IPPROTO_TCP, libc::TCP_INFO)
+        .map_or(0, |info| info.last_chunk().copied().map_or(0, u64::from_ne_bytes))
+}
+
+/// Waits until it has no unsent bytes.
 pub fn await_sent(fd: RawFd, patience: Duration) {
     let deadline = Instant::now() + patience;
     while has_unsent(fd)

@@ -3,7 +3,7 @@
 use super::any_source::AnySource;
 use super::reactor::Reactor;
 use super::{
-    DatagramSocket, Description, Listing, NewService, Service, Source, endpoints, workers,
+    DatagramSocket, Description, Listing, NewService, Parting, Service, Source, endpoints, workers,
 };
 use crate::log;
 use crate::sys::Time;
@@ -171,10 +171,18 @@ impl Endpoint {
         self.move_to(None);
     }
 
+    /// Unregisters it for the program, which may go on to close the socket or to write on it.
+    pub fn hand_back(self: &Arc<Self>) {
+        if self.is_registered() && self.source.has_queued_replies() {
+            self.source.linger(self, Time::now(), Parting::Transport);
+        }
+        self.unregister();
+    }
+
     /// Ends it. `socket` is its own, unless the program keeps that.
     pub fn close(self: &Arc<Self>, socket: Option<OwnedFd>) {
         self.closed.store(true, Relaxed);
-        self.source.linger(self, Time::now(), false);
+        self.source.linger(self, Time::now(), Parting::Transport);
         self.unregister();
         self.source.close(self, socket);
         self.release();

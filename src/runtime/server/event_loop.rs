@@ -1,7 +1,9 @@
 //! The program's threads on its reactor: in `svc_run`, or in a loop of its own.
 
 use super::reactor::{self, Driver, Reactor, Role, Schedule, Served};
-use super::{Dispatcher, Endpoint, Incoming, Listing, acceptor, drain, endpoints, workers};
+use super::{
+    Dispatcher, Endpoint, Incoming, Listing, Parting, acceptor, drain, endpoints, workers,
+};
 use crate::log;
 use crate::runtime::spin::{PollStatus, Spinner};
 use crate::sys::{self, PerProcess, Process, Time};
@@ -267,7 +269,11 @@ fn linger() {
     let interrupted = is_this_thread_looping()
         && !reactor::is_asleep()
         && !all.iter().any(|endpoint| endpoint.service.is_in_handler());
-    all.iter().for_each(|endpoint| endpoint.source.linger(endpoint, began, interrupted));
+    let parting = if interrupted { Parting::InterruptedProcess } else { Parting::Process };
+    all.iter().for_each(|endpoint| endpoint.source.linger(endpoint, began, parting));
+    if !interrupted {
+        super::lingering::finish(began);
+    }
 }
 
 /// A handler may reply and exit, and libtirpc would have had the reply in the socket by then.

@@ -21,6 +21,7 @@ pub mod event_loop;
 mod groups;
 mod history;
 pub mod limits;
+mod lingering;
 mod listener;
 mod load;
 #[cfg(test)]
@@ -129,6 +130,17 @@ pub enum Next {
     Closed,
 }
 
+/// What is about to end.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Parting {
+    /// The service of one transport, while that of others goes on.
+    Transport,
+    Process,
+    /// The same, from a signal handler that has interrupted a reactor. That may hold any lock of a device's or its
+    /// own, so links are left alone.
+    InterruptedProcess,
+}
+
 /// Where an endpoint's calls come from. Each method is given the endpoint, and none runs a handler.
 pub trait Source: Any + Send + Sync {
     /// A watched descriptor is ready. Tells whether to poll the source from now on.
@@ -209,10 +221,13 @@ pub trait Source: Any + Send + Sync {
         false
     }
 
-    /// The process may end: sees that replies already made will arrive. Slow clients have been waited for
-    /// `since` then. If a signal handler has `interrupted` a reactor, that may hold any lock of a device's
-    /// or its own, so links are left alone.
-    fn linger(&self, _endpoint: &Arc<Endpoint>, _since: Time, _interrupted: bool) {}
+    /// Sees that replies already made will arrive. Slow clients have been waited for `since` then.
+    fn linger(&self, _endpoint: &Arc<Endpoint>, _since: Time, _parting: Parting) {}
+
+    /// Whether replies that have been made wait for the client.
+    fn has_queued_replies(&self) -> bool {
+        false
+    }
 
     /// Lets go of everything. `socket` is closed once no handler could take it for another's.
     fn close(&self, _endpoint: &Arc<Endpoint>, _socket: Option<OwnedFd>) {}

@@ -21,7 +21,7 @@ const SCRATCH: usize = 12 << 10;
 const TURN: usize = 4 << 20;
 /// A record with more than this is better decoded as it arrives. Its largest fragment may become an item's
 /// memory, and so has a limit of its own: from there on, `malloc` gives fresh pages anyway.
-const LONG_RECORD: usize = (1 << 20) + Heap::MEDIUM;
+pub const LONG_RECORD: usize = (1 << 20) + Heap::MEDIUM;
 const LONG_FRAGMENT: usize = 32 << 20;
 /// So much of a record is always taken: it holds any RPC header.
 const HEAD: usize = 1 << 10;

@@ -6,7 +6,7 @@ mod outbox;
 mod record;
 
 pub use backlog::Backlog;
-pub use inbox::Inbox;
+pub use inbox::{Inbox, LONG_RECORD};
 pub use outbox::Outbox;
 pub use record::RecordWriter;
 

@@ -223,13 +223,28 @@ impl Outbox {
         self.flush_until(stall, |state| state.backlog.len() == 0)
     }
 
+    /// Flushes until nothing is left, which is true, or until the caller may wait no longer for a reader that has
+    /// been silent for so long, counted from `since` at the earliest.
+    pub fn flush_while(&self, since: Instant, may_wait: impl Fn(Duration) -> bool) -> bool {
+        self.flush_patiently(since, may_wait, |state| state.backlog.len() == 0).is_ok()
+    }
+
     /// Flushes until `done`, or until the reader has taken nothing for `stall`.
     pub(super) fn flush_until(
         &self,
         stall: Duration,
+        done: impl FnMut(&mut State) -> bool,
+    ) -> io::Result<()> {
+        self.flush_patiently(Instant::now(), |stalled| stalled <= stall, done)
+    }
+
+    fn flush_patiently(
+        &self,
+        since: Instant,
+        may_wait: impl Fn(Duration) -> bool,
         mut done: impl FnMut(&mut State) -> bool,
     ) -> io::Result<()> {
-        let mut progress = (0, Instant::now());
+        let mut progress = (self.progress().0, since);
         loop {
             let (done, stuck, written) = self.with(|state| {
                 self.write_backlog(state)?;
@@ -241,13 +256,36 @@ impl Outbox {
                 return Ok(());
             } else if written != progress.0 || self.backlog() == 0 {
                 progress = (written, now);
-            } else if now > progress.1 + stall {
+            } else if !may_wait(now - progress.1) {
                 return Err(io::Error::from_raw_os_error(libc::ETIMEDOUT));
             }
             // Not for long, since another thread may close the outbox.
             let (fd, nap) = if stuck { (self.fd, 200 * RETRY) } else { (-1, RETRY) };
             sys::wait_for(fd, libc::POLLOUT, Some(now + nap))?;
         }
+    }
+
+    /// Moves the backlog to a new outbox on `fd`, which is another descriptor of the same socket.
+    pub fn hand_over(&self, fd: RawFd) -> Self {
+        let new = Self::shared(fd, self.sharing);
+        let _ = self.with(|old| {
+            let state = &mut *new.state.lock();
+            (state.backlog, state.tls) = (std::mem::take(&mut old.backlog), old.tls.clone());
+            std::mem::swap(&mut state.charge, &mut old.charge);
+            new.stuck.store(state.backlog.len(), Relaxed);
+            Err::<(), _>(io::Error::from_raw_os_error(libc::EPIPE))
+        });
+        new
+    }
+
+    /// [Closes](Self::close) it, and tells a TLS peer that nothing follows, if all has been written.
+    pub fn end(&self) {
+        let _ = self.with(|state| {
+            if let Some(tls) = state.tls.as_ref().filter(|_| self.unwritten() == 0) {
+                tls.close(self.fd);
+            }
+            Err::<(), _>(io::Error::from_raw_os_error(libc::EPIPE))
+        });
     }
 
     /// After this the descriptor is not touched, so it may be closed and its number reused.

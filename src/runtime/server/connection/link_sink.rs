@@ -7,14 +7,11 @@ use crate::pool::{self, Heap, Span};
 use crate::proto::rpcrdma::{Staging, reply_start};
 use crate::proto::server::Ticket;
 use crate::runtime::server::Endpoint;
-use crate::runtime::stream::RecordWriter;
+use crate::runtime::stream::{LONG_RECORD, RecordWriter};
 use crate::sys::{View, limits};
 use std::cell::{Cell, OnceCell};
 use std::io;
 use std::sync::Arc;
-
-/// The limits of the two processes are looked at only for a longer reply.
-const LONG: usize = (1 << 20) + Heap::MEDIUM;
 
 pub struct LinkSink<'a, 'c> {
     connection: &'c Connection,
@@ -76,7 +73,7 @@ impl<'a, 'c> LinkSink<'a, 'c> {
             staging.prefers_stream(len)
                 || len > budget::most_spare()
                 || (len - item).saturating_sub(way.admitted.get()) > most_of_many
-                || len > LONG && len > *way.most_gathered.get_or_init(most_gathered)
+                || len > LONG_RECORD && len > *way.most_gathered.get_or_init(most_gathered)
                 || !staging.memory.may_write(self.ticket.reply_place(), len)
         })
     }

@@ -26,7 +26,7 @@ use super::acceptor::OpenOffer;
 use super::admission::Admission;
 use super::any_source::AnySource;
 use super::request::{Reply, Route, Unsent};
-use super::{Dispatcher, Endpoint, Next, Source, event_loop, limits, mode};
+use super::{Dispatcher, Endpoint, Next, Parting, Source, event_loop, limits, mode};
 use crate::budget::{self, Term};
 use crate::config::Transport;
 use crate::proto::server::{Action, Comparison, ServerSession, Status, Ticket};
@@ -532,18 +532,17 @@ impl Source for Connection {
         (state.flushing, state.awaits_memory, state.offer) = (Flushing::No, false, None);
     }
 
-    fn linger(&self, endpoint: &Arc<Endpoint>, since: sys::Time, interrupted: bool) {
-        self.await_last_replies(endpoint, since, interrupted);
+    fn linger(&self, endpoint: &Arc<Endpoint>, since: sys::Time, parting: Parting) {
+        self.await_last_replies(endpoint, since, parting);
+    }
+
+    fn has_queued_replies(&self) -> bool {
+        self.state.try_lock_briefly().is_some_and(|state| state.session.unsent() > 0)
     }
 
     fn close(&self, endpoint: &Arc<Endpoint>, socket: Option<OwnedFd>) {
         if let Some(outbox) = &self.outbox {
-            if let Some(tls) =
-                self.tls.get().filter(|_| socket.is_some() && outbox.unwritten() == 0)
-            {
-                tls.close(outbox.fd());
-            }
-            outbox.close();
+            if socket.is_some() { outbox.end() } else { outbox.close() }
         }
         let mut guard = self.state.lock();
         let state = &mut *guard;

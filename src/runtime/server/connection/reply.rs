@@ -10,8 +10,8 @@ use crate::message::{Encoder, Failure, Message, Sink};
 use crate::pool::Heap;
 use crate::proto::server::{Leaving, Replied, Status};
 use crate::runtime::server::request::{Reply, Route, Unsent};
-use crate::runtime::server::slow_client::MinimumRate;
-use crate::runtime::server::{Endpoint, event_loop, slow_client};
+use crate::runtime::server::slow_client::{LINGER, flush_last_replies};
+use crate::runtime::server::{Endpoint, Parting, drain, event_loop, lingering, slow_client};
 use crate::runtime::spin::{self, PollStatus, Spinner};
 use crate::runtime::stream::{Outbox, RecordWriter, STALL};
 use crate::sys::{self, Time, View};
@@ -26,9 +26,7 @@ use std::time::Duration;
 pub const LOAN_PATIENCE: Duration = Duration::from_secs(4);
 /// How long a handler waits for each 4 MiB of a reply that leaves in steps, even if others have work.
 const FETCH_PATIENCE: Duration = Duration::from_millis(100);
-/// How long a closing connection waits for a client that takes none of its last bytes, and for the
-/// last replies to leave a link that has no stream beside it.
-const LINGER: Duration = Duration::from_secs(2);
+/// How long a closing connection waits for the last replies to leave a link that has no stream beside it.
 const LINK_LINGER: Duration = Duration::from_millis(20);
 
 impl Sink for RecordWriter<'_> {
@@ -72,28 +70,6 @@ fn reply_from_child(outbox: Outbox, reply: &mut Reply) -> Result<(), Unsent> {
     drop(record);
     let flushed = outbox.flush_all(STALL);
     sent?.and(flushed).map_err(|_| Unsent::Failed)
-}
-
-/// False if the client has taken nothing for too long, counted from `since` at the earliest.
-fn flush_last_replies(endpoint: &Arc<Endpoint>, outbox: &Outbox, mut since: Time) -> bool {
-    let mut written = outbox.progress().0;
-    while outbox.flush().is_ok() {
-        if outbox.backlog() == 0 {
-            return true;
-        }
-        let now = Time::now();
-        if std::mem::replace(&mut written, outbox.progress().0) != written {
-            since = now;
-        }
-        let fd = if outbox.is_locked_out() { -1 } else { outbox.fd() };
-        if now > since + STALL
-            || now > since + LINGER && !slow_client::may_linger_long(endpoint)
-            || sys::wait_for(fd, libc::POLLOUT, Some((now + MinimumRate::LOOK).instant())).is_err()
-        {
-            break;
-        }
-    }
-    false
 }
 
 impl Connection {
@@ -392,8 +368,10 @@ impl Connection {
         &self,
         endpoint: &Arc<Endpoint>,
         since: Time,
-        interrupted: bool,
+        parting: Parting,
     ) {
+        let (ends_process, interrupted) =
+            (parting != Parting::Transport, parting == Parting::InterruptedProcess);
         // The lock may be this thread's own, if a signal handler exits.
         let Some(mut state) = self.state.try_lock_briefly() else { return };
         if state.session.status() == Status::Closed {
@@ -413,10 +391,19 @@ impl Connection {
         match &self.outbox {
             Some(outbox) => {
                 let is_written = outbox.backlog() == 0 && !holds_any
-                    || flush_last_replies(endpoint, outbox, since);
+                    || flush_last_replies(outbox, since, || {
+                        slow_client::may_linger_long(endpoint, ends_process)
+                    });
                 // Keepalives, and the client's answer to the end of its link, will not be read.
                 if is_written && had_link {
                     sys::stream::await_sent(outbox.fd(), LINGER);
+                }
+                if endpoint.is_closed()
+                    && (outbox.backlog() > 0 || had_link && sys::stream::has_unsent(outbox.fd()))
+                    && !drain::is_late()
+                    && let Err(error) = lingering::adopt(endpoint, outbox)
+                {
+                    log::error!("lost a reply to {}: {error}", self.ends.peer_name());
                 }
             }
             None if interrupted => {}

@@ -24,7 +24,7 @@ pub fn await_room(outbox: &Outbox, len: usize) -> io::Result<()> {
     };
     limits::watch_if_wanted(endpoint);
     let (mut rate, mut since, mut written) =
-        (MinimumRate::on_stream(), Time::now(), outbox.progress().0);
+        (MinimumRate::of_reader(outbox.fd()), Time::now(), outbox.progress().0);
     while is_short() && !sys::cancelled() {
         // A forked child that is writing leaves the socket writable.
         let fd = if outbox.is_locked_out() { -1 } else { outbox.fd() };

@@ -68,7 +68,7 @@ pub struct StreamTail {
 
 impl StreamTail {
     pub fn new(endpoint: &Arc<Endpoint>, buffer: TailBuffer) -> Box<Self> {
-        Self { buffer, sender: Sender::new(endpoint, MinimumRate::on_stream()) }.into()
+        Self { buffer, sender: Sender::new(endpoint, MinimumRate::of_sender()) }.into()
     }
 }
 

@@ -275,7 +275,7 @@ impl Connection {
         let inbox = gate.as_mut().and_then(|gate| gate.relayed.as_mut());
         let Some((inbox, relay)) = inbox.zip(self.relay.get().filter(|it| it.parent.is_intact()))
         else {
-            self.end_relay(endpoint);
+            self.refuse_relayed(endpoint);
             return false;
         };
         let fd = relay.parent.number();
@@ -300,7 +300,7 @@ impl Connection {
     /// For a connection that is closed, whose unanswered calls may keep it in memory for long. The lock
     /// keeps the relay's thread from reading meanwhile.
     pub(super) fn close_relay(&self, endpoint: &Endpoint, _locked: &mut State) {
-        self.end_relay(endpoint);
+        self.refuse_relayed(endpoint);
         if let Some(relay) = self.relay.get() {
             relay.parent.close();
             relay.child.close();
@@ -308,7 +308,7 @@ impl Connection {
     }
 
     /// A child's later reply then fails.
-    fn end_relay(&self, endpoint: &Endpoint) {
+    fn refuse_relayed(&self, endpoint: &Endpoint) {
         if let Some(relay) =
             self.relay.get().filter(|_| self.tls.get().is_some_and(|tls| !tls.is_inherited()))
         {
