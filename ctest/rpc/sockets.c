@@ -160,6 +160,19 @@ static void a_signal_driven_server_misses_no_call(void)
 	stop_service(own);
 }
 
+static void one_that_comes_to_want_signals_misses_none_either(void)
+{
+	unsetenv("RDMARPC_TRANSPORT");
+	struct service own = start_service(telling_dispatch, signal_driven_loop);
+	CLIENT *client = upgraded(connect_to(own));
+	int pid;
+
+	CHECK_CALL(client, WANT_SIGNALS, xdr_void, NULL, xdr_int, &pid);
+	check_spaced_calls(client);
+	clnt_destroy(client);
+	stop_service(own);
+}
+
 static void serve_listener(int listener)
 {
 	offer(first_listener = listener, telling_dispatch);
@@ -176,6 +189,23 @@ static void svc_run_follows_a_new_listener(void)
 
 	CHECK_CALL(client, MOVE, xdr_void, NULL, xdr_int, &moved.pid);
 	finish_with(link_to(moved));
+	finish_with(client);
+	stop_service(own);
+}
+
+static void it_does_so_while_a_link_keeps_it_awake(void)
+{
+	struct service moved;
+
+	setenv("RDMARPC_POLL", "always", 1);
+	second_listener = listen_on_test_host(&moved.address);
+	struct service own = start_own(serve_listener);
+	CLIENT *client = link_to(own), *late = connect_to(moved);
+	rdmarpc_call *call = SUBMIT(late, NULLPROC, xdr_void, NULL, xdr_void, NULL);
+
+	CHECK_CALL(client, MOVE, xdr_void, NULL, xdr_int, &moved.pid);
+	CHECK(rdmarpc_wait(call) == RPC_SUCCESS);
+	clnt_destroy(late);
 	finish_with(client);
 	stop_service(own);
 }
@@ -221,6 +251,8 @@ int main(void)
 {
 	return RUN_CASES(CASE(a_new_socket_leads_to_its_own_server), CASE(a_new_socket_revives_a_failed_handle_at_once),
 			 CASE(shutdown_ends_a_busy_link), CASE(a_send_timeout_ends_calls_to_a_frozen_server),
-			 SERIAL_CASE(svc_run_follows_a_new_listener), SERIAL_CASE(svc_run_follows_a_new_datagram_socket),
-			 CASE(an_event_loop_follows_a_new_socket), SERIAL_CASE(a_signal_driven_server_misses_no_call));
+			 CASE(svc_run_follows_a_new_listener), CASE(it_does_so_while_a_link_keeps_it_awake),
+			 SERIAL_CASE(svc_run_follows_a_new_datagram_socket),
+			 CASE(an_event_loop_follows_a_new_socket), SERIAL_CASE(a_signal_driven_server_misses_no_call),
+			 SERIAL_CASE(one_that_comes_to_want_signals_misses_none_either));
 }

@@ -24,6 +24,33 @@ static void await_calls(unsigned count)
 	EVENTUALLY(calls >= count);
 }
 
+/* More wake-ups than a socket holds, and then a hang-up behind those that are unread. */
+static void a_server_that_sleeps_for_each_call_sees_its_link_end(void)
+{
+	struct service service = start_service(standard_dispatch, svc_run);
+	int fd = socket(AF_INET, SOCK_STREAM, 0);
+
+	CHECK(connect(fd, (struct sockaddr *)&service.address, sizeof service.address) == 0);
+	pid_t child = spawn();
+
+	if (child == 0) {
+		CLIENT *client = upgraded(clnttcp_create(&service.address, TEST_PROGRAM, TEST_VERSION, &fd, 0, 0));
+
+		for (int call = 0; call < (runs_on("shm") ? 400 : 10); call++) {
+			usleep(500);
+			ping(client);
+		}
+		CHECK(rdmarpc_counter("failovers") == 0);
+		tally->flag = open_descriptors(service.pid);
+		VALGRIND_CLO_CHANGE("--leak-check=no");
+		_exit(0);
+	}
+	await_success(child);
+	EVENTUALLY(!runs_on("shm") || open_descriptors(service.pid) < (int)tally->flag);
+	close(fd);
+	stop_service(service);
+}
+
 static void edge_triggered_loop(void)
 {
 	int set = epoll_create1(0);
@@ -190,5 +217,5 @@ int main(void)
 {
 	return RUN_CASES(CASE(an_edge_triggered_loop_misses_nothing), SERIAL_CASE(the_number_of_workers_changes_under_load),
 			 CASE(a_child_uses_a_handle_that_threads_waited_for), CASE(a_caller_that_never_sleeps_is_cancelled),
-			 SERIAL_CASE(handlers_leave_by_longjmp));
+			 SERIAL_CASE(handlers_leave_by_longjmp), CASE(a_server_that_sleeps_for_each_call_sees_its_link_end));
 }

@@ -143,6 +143,12 @@ impl dyn Link + '_ {
     }
 }
 
+/// What a thread sleeps on, without its link's lock.
+pub trait Sleeper {
+    /// It may return early.
+    fn sleep(&self, until: crate::sys::Time);
+}
+
 /// One end of a reliable connection. No method waits for the peer, and none fails because a queue
 /// is full. After an error the link is dead, and every later `receive` fails once what had arrived
 /// has been returned.
@@ -220,6 +226,17 @@ pub trait Link: Send {
     /// before sleeping, for what came just before.
     fn arm(&mut self) -> io::Result<()>;
 
+    /// The same for a thread that waits for nothing else, if there is a cheaper way than descriptors. It may
+    /// miss a failure, so the sleep must be brief.
+    fn arm_briefly(&mut self) -> Option<Arc<dyn Sleeper>> {
+        None
+    }
+
+    /// Whether a server may wait for edges of its descriptors, and acknowledge only their hang-up.
+    fn has_edges(&self) -> bool {
+        false
+    }
+
     /// Withdraws an [`arm`](Self::arm) where that is free, to spare the peer a needless wake-up.
     fn disarm(&mut self) {}
 
@@ -253,6 +270,11 @@ pub trait Link: Send {
     /// read. Must come before `abort`.
     fn sends_unread(&self) -> usize {
         0
+    }
+
+    /// False if the peer is known to have read every Send.
+    fn may_have_unread_sends(&self) -> bool {
+        true
     }
 
     /// Ends the link and wakes whoever sleeps on it, here and at the peer. When this returns, the

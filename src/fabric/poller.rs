@@ -7,7 +7,7 @@ use crate::sys::sync::Mutex;
 use crate::sys::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sys::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::sys::{self, Descriptor, sanitizer, socket::Borrowed};
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::epoll::{self, CreateFlags, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 use smallvec::SmallVec;
 use std::collections::BTreeMap;
@@ -101,7 +101,7 @@ impl<T> Poller<T> {
     }
 
     fn modify(&self, fd: RawFd, events: EventFlags) -> io::Result<()> {
-        let data = EventData::new_u64(fd as u64);
+        let data = sys::epoll_data(fd, events);
         Ok(epoll::modify(&*self.epoll.get()?, &*Borrowed::new(fd), data, events)?)
     }
 
@@ -115,7 +115,7 @@ impl<T> Poller<T> {
         Ok(epoll::add(
             &*self.epoll.get()?,
             &*Borrowed::new(fd),
-            EventData::new_u64(fd as u64),
+            sys::epoll_data(fd, events),
             events,
         )?)
     }

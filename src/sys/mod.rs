@@ -45,7 +45,7 @@ pub(crate) use inherited::inherited_mutex;
 pub use inherited::{InheritedGuard, InheritedMutex};
 pub use longjmp::on_longjmp;
 pub use mapping::{Mapping, lockable_memory, physical_memory, pinned_memory, prefer_huge_pages};
-pub use poll::{epoll_wait, interest, poll, poll_once, set_timer, wait_for};
+pub use poll::{epoll_data, epoll_wait, interest, poll, poll_once, set_timer, wait_for};
 pub use process::{BEFORE_FORK, IN_CHILD, PerProcess, Process, forks_made};
 pub use rustix::param::page_size;
 pub use sleep::sleep;

@@ -3,7 +3,7 @@
 use super::Descriptor;
 use super::guard::{CANCELLATION, Cancellation};
 use libc::{c_int, c_short, pollfd};
-use rustix::event::epoll::EventFlags;
+use rustix::event::epoll::{EventData, EventFlags};
 use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
 use smallvec::SmallVec;
 use std::io;
@@ -100,7 +100,12 @@ pub fn set_timer(timer: &Descriptor, after: Duration) -> io::Result<()> {
     Ok(())
 }
 
-/// The descriptors that an epoll set has ready, given that its events carry them. A signal ends
+/// What an epoll set is to report `fd` with, for [`epoll_wait`].
+pub fn epoll_data(fd: RawFd, events: EventFlags) -> EventData {
+    EventData::new_u64(fd as u64 | u64::from((events & EventFlags::ET).bits()) << 32)
+}
+
+/// The descriptors that an epoll set has ready, with `ET` for those that it watches so. A signal ends
 /// the wait with none, and cancellation as it does [`poll`].
 pub fn epoll_wait(
     epoll: &Descriptor,
@@ -128,7 +133,10 @@ pub fn epoll_wait(
     let mut found = SmallVec::new();
     // SAFETY: the call has filled that many.
     for event in (0..ready).map(|index| unsafe { events.add(index).read() }) {
-        found.push((event.u64 as RawFd, EventFlags::from_bits_retain(event.events)));
+        found.push((
+            event.u64 as RawFd,
+            EventFlags::from_bits_retain(event.events | (event.u64 >> 32) as u32),
+        ));
     }
     Ok(found)
 }

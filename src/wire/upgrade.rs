@@ -29,6 +29,12 @@ impl Question {
     const LONGEST_DOUBT: usize = 200;
     pub const MAX_LEN: usize = 80 + Self::LONGEST_DOUBT;
 
+    /// That of a client with no doubt, no TLS and no limits.
+    #[cfg(test)]
+    pub fn plain(fabric: Transport, addresses: Option<[SocketAddr; 2]>, waiver: Waiver) -> Self {
+        Self { fabric, addresses, waiver, doubt: None, nonce: None, longest_reply: u32::MAX }
+    }
+
     pub(super) fn write(&self, to: &mut Writer) {
         to.words([fabric_number(self.fabric), self.addresses.is_some().into()]);
         self.addresses.iter().flatten().for_each(|address| write_address(to, address));
@@ -139,6 +145,8 @@ impl Offer {
 pub struct Answer {
     /// Whether it runs calls side by side.
     pub workers: bool,
+    /// Whether the program has an event loop of its own, in place of `svc_run`.
+    pub has_own_loop: bool,
     /// Or why there is none.
     pub offer: Result<Offer, String>,
 }
@@ -155,7 +163,7 @@ pub enum Unable {
 impl Answer {
     pub fn write(&self, xid: Xid) -> Writer {
         let mut reply = rpc::accepted(xid, rpc::SUCCESS);
-        reply.words([self.workers.into()]);
+        reply.words([self.workers.into(), self.has_own_loop.into()]);
         match &self.offer {
             Ok(Offer { link, token, largest_chunk, credits, waiver, listener }) => {
                 reply.words([fabric_number(listener.fabric()), link.0]).raw(&token.0);
@@ -179,7 +187,7 @@ impl Answer {
     }
 
     fn read_results(from: &mut Reader) -> Result<Self, Malformed> {
-        let workers = from.bool()?;
+        let (workers, has_own_loop) = (from.bool()?, from.bool()?);
         let offer = match from.u32()? {
             REFUSED => Err(read_text(from)?),
             fabric => Ok(Offer {
@@ -191,7 +199,7 @@ impl Answer {
                 listener: Listener::read(fabric, from)?,
             }),
         };
-        Ok(Self { workers, offer })
+        Ok(Self { workers, has_own_loop, offer })
     }
 }
 
@@ -270,7 +278,7 @@ mod tests {
             listener,
         });
         for offer in offers.map(Ok).into_iter().chain([Err("no device".into())]) {
-            let answer = Answer { workers: true, offer };
+            let answer = Answer { workers: true, has_own_loop: false, offer };
             assert_eq!(Answer::read(answer.write(Xid(1)).bytes()), Ok(answer));
         }
     }

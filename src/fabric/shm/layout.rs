@@ -50,7 +50,7 @@ pub struct Progress {
 /// One direction.
 #[repr(C)]
 pub struct Direction {
-    /// The receiver wants a byte on the socket at the next Send.
+    /// The receiver wants to be woken at the next Send: [`ON_SOCKET`] or [`ON_FUTEX`].
     pub asleep: CachePadded<AtomicU32>,
     /// The receiver has ended the link, and may not see a later Send: [`ENDED`] or [`DROPPED`].
     pub gone: CachePadded<AtomicU32>,
@@ -98,6 +98,10 @@ pub struct Shared {
     resident: Mutex<Resident>,
     pub side: Side,
 }
+
+/// By a byte on the socket, or through that word.
+pub const ON_SOCKET: u32 = 1;
+pub const ON_FUTEX: u32 = 2;
 
 /// A receiver that has ended its link may still read what has arrived, until it drops the link.
 pub const ENDED: u32 = 1;

@@ -1,11 +1,11 @@
 //! One end of a shared-memory connection.
 
 use super::early_copy::{EarlyCopy, Reader};
-use super::layout::{CELLS, DROPPED, Directions, ENDED, Shared, Side};
+use super::layout::{CELLS, DROPPED, Directions, ENDED, ON_FUTEX, ON_SOCKET, Shared, Side};
 use super::memory::ShmMemory;
 use super::ring::Rings;
 use crate::config::Transport;
-use crate::fabric::{Access, Lease, Link, Memory, Serial};
+use crate::fabric::{Access, Lease, Link, Memory, Serial, Sleeper};
 use crate::message::{Message, Part, count_copy};
 use crate::pool::Span;
 use crate::sys::{Descriptor, Process, stream};
@@ -19,6 +19,9 @@ use std::num::NonZeroU32;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
+
+/// A server empties its socket after so many wake-ups. The default buffer holds over 200.
+const UNREAD_WAKE_UPS: u8 = 32;
 
 pub struct ShmLink {
     memory: Arc<ShmMemory>,
@@ -35,6 +38,8 @@ pub struct ShmLink {
     in_place: bool,
     receiving: bool,
     closed: bool,
+    /// The most that the socket may hold.
+    wake_ups: u8,
     /// The process that has aborted it.
     aborted_in: Option<Process>,
 }
@@ -54,6 +59,7 @@ impl ShmLink {
             in_place: false,
             receiving: false,
             closed: false,
+            wake_ups: 0,
             aborted_in: None,
         }
     }
@@ -256,10 +262,23 @@ impl Link for ShmLink {
         // A client sleeps on the number, where a server's epoll set has the file.
         if self.memory.shared.side == Side::Client {
             self.memory.socket.get()?;
+        } else if self.wake_ups >= UNREAD_WAKE_UPS {
+            self.acknowledge();
         }
-        self.memory.shared.incoming().asleep.0.store(1, Ordering::Relaxed);
+        let was_armed = self.memory.shared.incoming().asleep.0.swap(ON_SOCKET, Ordering::Relaxed);
         fence(Ordering::SeqCst);
+        self.wake_ups = self.wake_ups.saturating_add((was_armed != ON_SOCKET).into());
         Ok(())
+    }
+
+    fn arm_briefly(&mut self) -> Option<Arc<dyn Sleeper>> {
+        self.memory.shared.incoming().asleep.0.store(ON_FUTEX, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        Some(self.memory.clone())
+    }
+
+    fn has_edges(&self) -> bool {
+        true
     }
 
     fn disarm(&mut self) {
@@ -271,10 +290,16 @@ impl Link for ShmLink {
     }
 
     fn acknowledge(&mut self) -> bool {
-        let socket = self.memory.socket.get();
-        match socket.map(|socket| recv(&*socket, &mut [0; 256], RecvFlags::empty())) {
-            Ok(Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR)) => {}
-            _ => self.closed = true,
+        self.wake_ups = 0;
+        // A server gets no second edge for a hang-up behind the bytes.
+        for _ in 0..if self.memory.shared.side == Side::Server { 2 } else { 1 } {
+            let socket = self.memory.socket.get();
+            match socket.map(|socket| recv(&*socket, &mut [0; 256], RecvFlags::empty())) {
+                Ok(Ok((1.., _))) => continue,
+                Ok(Err(Errno::AGAIN | Errno::INTR)) => {}
+                _ => self.closed = true,
+            }
+            break;
         }
         false
     }
@@ -289,6 +314,10 @@ impl Link for ShmLink {
         if has_gone { self.rings.unread(outgoing) } else { 0 }
     }
 
+    fn may_have_unread_sends(&self) -> bool {
+        self.rings.unread(self.directions.outgoing()) > 0
+    }
+
     fn abort(&mut self) {
         (self.closed, self.aborted_in) = (true, Some(Process::current()));
         self.reader.clear();
@@ -297,6 +326,11 @@ impl Link for ShmLink {
         fence(Ordering::SeqCst);
         // It fails only if the peer has gone already.
         let _ = self.memory.socket.get().map(|socket| shutdown(&*socket, Shutdown::Both));
+        for direction in [self.directions.outgoing(), self.directions.incoming()] {
+            if direction.asleep.0.load(Ordering::Relaxed) == ON_FUTEX {
+                self.memory.wake_peer(direction);
+            }
+        }
     }
 
     fn take_chunk(&mut self, span: Span, message: &mut Message) {

@@ -2,18 +2,16 @@
 
 use super::arena::Arena;
 use super::early_copy::Writer;
-use super::layout::{ARENA, Direction, Shared, Side, in_arena};
+use super::layout::{ARENA, Shared, Side, in_arena};
 use crate::budget::Term;
 use crate::fabric::Memory;
 use crate::message::Content;
 use crate::pool::{self, Span};
 use crate::sys::Descriptor;
 use crate::wire::rpcrdma::Segment;
-use rustix::io::Errno;
-use rustix::net::{SendFlags, send};
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::atomic::AtomicBool;
 
 pub struct ShmMemory {
     pub shared: Arc<Shared>,
@@ -30,27 +28,6 @@ impl ShmMemory {
         let (shared, (has_failed, early_copies)) = (Arc::new(shared), Default::default());
         let (arena, largest_chunk) = (Arena::new(shared.clone()), super::largest_chunk());
         Self { arena, shared, socket, has_failed, early_copies, largest_chunk }
-    }
-
-    /// Wakes the peer if it sleeps.
-    #[inline(always)]
-    pub fn wake_peer(&self, outgoing: &Direction) {
-        // Pairs with the fence in `arm`: either the peer sees our news or we see its flag.
-        fence(Ordering::SeqCst);
-        let asleep = &outgoing.asleep.0;
-        if asleep.load(Ordering::Relaxed) != 0 && asleep.swap(0, Ordering::Relaxed) != 0 {
-            self.ring();
-        }
-    }
-
-    #[cold]
-    fn ring(&self) {
-        // A full socket is readable already, and a closed one is noticed when we read.
-        let has_rung = self.socket.get().is_ok_and(|socket| {
-            let sent = send(&*socket, &[0], SendFlags::NOSIGNAL);
-            matches!(sent, Ok(_) | Err(Errno::AGAIN | Errno::PIPE | Errno::CONNRESET))
-        });
-        self.has_failed.fetch_or(!has_rung, Ordering::Relaxed);
     }
 }
 

@@ -15,6 +15,7 @@ mod resident;
 mod ring;
 #[cfg(test)]
 pub mod tests;
+mod wake_up;
 
 pub use early_copy::LENDS_ARGUMENTS;
 pub use handshake::{ConnectRequest, Connector, Listener};

@@ -64,6 +64,8 @@ pub struct Upgrade {
     pub ends: Ends,
     /// Why the connection does not look direct from here, as of the last question.
     pub doubt: Option<String>,
+    /// As of the last answer.
+    pub server_has_own_loop: bool,
     phase: Phase,
     /// Why each fabric that has been tried is not in use.
     reasons: Vec<String>,
@@ -79,9 +81,21 @@ type Actions = VecDeque<Action>;
 
 impl Upgrade {
     pub fn new(named: Option<Transport>) -> Self {
-        let (ends, reasons, earlier, hopeful, linked_at) = Default::default();
+        let (ends, server_has_own_loop, reasons, earlier, hopeful, linked_at) = Default::default();
         let (phase, pause, waiver, doubt) = (Phase::Young(0), PAUSE[0], Waiver::Nothing, None);
-        Self { named, waiver, ends, doubt, phase, reasons, earlier, hopeful, pause, linked_at }
+        Self {
+            named,
+            waiver,
+            ends,
+            doubt,
+            server_has_own_loop,
+            phase,
+            reasons,
+            earlier,
+            hopeful,
+            pause,
+            linked_at,
+        }
     }
 
     pub fn standard(ends: Ends) -> Self {

@@ -114,14 +114,7 @@ mod tests {
         let [server, client, stated] =
             ["192.0.2.1:1", CLIENT, stated].map(|it| it.parse().unwrap());
         let ends = Ends { local: Some(server), peer: Some(client) };
-        let question = Question {
-            nonce: None,
-            longest_reply: u32::MAX,
-            fabric: Transport::Rdma,
-            addresses: Some([stated, server]),
-            waiver,
-            doubt: None,
-        };
+        let question = Question::plain(Transport::Rdma, Some([stated, server]), waiver);
         comparison.check(
             &ends,
             &question,

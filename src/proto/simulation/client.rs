@@ -120,17 +120,7 @@ impl World {
         self.check_question_is_due();
         let upgrade = &self.client.session.upgrade;
         let (addresses, waiver) = (upgrade.ends.addresses(), upgrade.waiver);
-        let request = ControlCall::Upgrade(
-            Question {
-                fabric,
-                addresses,
-                waiver,
-                doubt: None,
-                nonce: None,
-                longest_reply: u32::MAX,
-            }
-            .into(),
-        );
+        let request = ControlCall::Upgrade(Question::plain(fabric, addresses, waiver).into());
         self.write_client_record(Record::control(request.write(control::UPGRADE_XID)));
     }
 

@@ -156,7 +156,7 @@ impl World {
             listener,
         });
         let offer = offer.ok_or_else(|| "there is none".into());
-        let answer = Answer { workers: self.server.session.workers, offer };
+        let answer = Answer { workers: self.server.session.workers, has_own_loop: false, offer };
         self.write_server_record(answer.write(xid).bytes().into(), Pace::Now);
     }
 

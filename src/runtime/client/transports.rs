@@ -1,5 +1,6 @@
 //! A client connection's stream and link: it performs its session's actions, and brings it events.
 
+mod keepalive;
 mod link_attempt;
 mod long_reply;
 mod recovery;
@@ -14,7 +15,7 @@ use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
 use crate::config::{Polling, Transport, config};
 use crate::direct::Protection;
-use crate::fabric::verbs;
+use crate::fabric::{Sleeper, verbs};
 use crate::message::Message;
 use crate::proto::client::{
     Action, Call, ClientSession, Exchanged, Outcome, Overlap, PendingCalls, SlotIndex,
@@ -22,14 +23,13 @@ use crate::proto::client::{
 use crate::proto::rpcrdma::Terms;
 use crate::proto::slots::{Slot, State};
 use crate::proto::{LinkSlot, Record};
+use crate::runtime::ends_of;
 use crate::runtime::stream::{Inbox, Outbox};
-use crate::runtime::{KEEPALIVE_INTERVAL, ends_of};
 use crate::stats::{self, Row};
 use crate::sys::limits::DescriptorChecks;
 use crate::sys::sync::{Event, Inherit, replace_inherited};
 use crate::sys::{Time, cold_path};
 use crate::tls::Session;
-use crate::wire::control::{ControlCall, Notice};
 use crate::wire::rpc::Xid;
 use crate::{log, sys};
 use libc::{POLLIN, POLLOUT, pollfd};
@@ -63,6 +63,7 @@ struct Stream {
     unwritten: VecDeque<(Xid, u64)>,
     next_read: Time,
     next_probe: Time,
+    unanswered: keepalive::Unanswered,
     /// As of the latest upgrade, unless both ends waive every check.
     protection: Option<Protection>,
     tls: Option<Box<tls::Tls>>,
@@ -112,6 +113,7 @@ impl Transports {
             unwritten: VecDeque::new(),
             next_read: Time::ZERO,
             next_probe: Time::ZERO,
+            unanswered: Default::default(),
             protection: None,
             tls: None,
         };
@@ -378,30 +380,6 @@ impl Transports {
         read
     }
 
-    /// Must come before each call, and after each message from the link.
-    #[inline]
-    pub fn keep_alive(&mut self) {
-        let now = self.session.calls.now;
-        if self.next_keepalive <= now && self.link.is_some() {
-            self.send_keepalive();
-        }
-    }
-
-    /// Also ends the link if the connection may have been given protection since it was made.
-    #[cold]
-    fn send_keepalive(&mut self) {
-        self.next_keepalive = self.session.calls.now + KEEPALIVE_INTERVAL;
-        let Some(stream) = &self.stream else { return };
-        let (fd, earlier) = (stream.outbox.fd(), stream.protection);
-        if self.backlog() == 0 {
-            self.send(Record::control(ControlCall::KeepAlive.write(Notice::XID)));
-        }
-        if earlier.is_some_and(|earlier| Protection::of(fd).differs_from(&earlier)) {
-            self.session.fail_over(&mut self.link, "the connection's path has changed");
-        }
-        self.perform();
-    }
-
     /// Consumes what has made the link's descriptors readable.
     fn acknowledge_link(&mut self) {
         if self.link.as_mut().is_some_and(|link| link.acknowledge()) {
@@ -554,9 +532,20 @@ impl Source for Transports {
         self.link.is_some()
     }
 
+    fn arm_briefly(&mut self) -> Option<(Arc<dyn Sleeper>, Option<Time>)> {
+        let needs_descriptors = !self.awaits_only_link()
+            || self.backlog() > 0
+            || self.connector.is_some()
+            || self.session.has_queued()
+            || self.session.is_holding_calls()
+            || self.stream.as_ref().is_some_and(|stream| stream.inbox.has_tail());
+        let sleeper = self.link.as_mut().filter(|_| !needs_descriptors)?.arm_briefly()?;
+        Some((sleeper, self.announce_unanswered()))
+    }
+
     fn arm(&mut self) -> Interests {
         let mut interests = Interests::default();
-        let probe = self.probe();
+        let probe = self.announce_unanswered().into_iter().chain(self.probe());
         if let Some(Err(error)) = self.link.as_mut().map(|link| link.arm()) {
             self.event(|session, link| session.fail_over(link, &error.to_string()));
         }

@@ -12,6 +12,7 @@ use super::event_fd::EventFd;
 use super::turns::Turns;
 use crate::abi::RPC_CANTRECV;
 use crate::abi::error::RpcError;
+use crate::fabric::Sleeper;
 use crate::proto::client::{
     self, Call, HandleId, Location, Outcome, Overlap, PendingCalls, SlotIndex,
 };
@@ -27,6 +28,12 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::time::Duration;
+
+/// The longest that a leader sleeps on its link alone, while the stream goes unwatched.
+const BRIEF_SLEEP: Duration = Duration::from_millis(2);
+/// Once that has been too short, so many sleeps must be as brief before it does so again.
+const PROBATION: u8 = 32;
 
 /// What to sleep on.
 #[derive(Default)]
@@ -62,6 +69,11 @@ pub trait Source: Inherit + Send + Sized {
 
     /// Prepares for a sleep. A cheap source must be polled again before it.
     fn arm(&mut self) -> Interests;
+
+    /// The same for a [brief](crate::fabric::Link::arm_briefly) one, which may have to end at some time.
+    fn arm_briefly(&mut self) -> Option<(Arc<dyn Sleeper>, Option<Time>)> {
+        None
+    }
 
     fn sleep(fds: &mut [pollfd], until: Time) -> io::Result<()> {
         sys::poll(fds, Some(until.instant())).map(drop)
@@ -137,6 +149,8 @@ pub struct Shared<S> {
     has_leader: bool,
     followers: BTreeMap<Awaited, Arc<Event>>,
     pub spinner: Spinner,
+    /// How many more sleeps are to be on the descriptors.
+    probation: u8,
     event_fd: Option<Box<EventFd>>,
     completions: Option<Box<Completions>>,
 }
@@ -171,8 +185,15 @@ impl<S: Source> Waiters<S> {
         let (followers, spinner, turns) = (BTreeMap::new(), Spinner::new(), Turns::new());
         turns.set_open(source.overlap().is_allowed());
         let (event_fd, completions) = (None, None);
-        let shared =
-            Shared { source, has_leader: false, followers, spinner, event_fd, completions };
+        let shared = Shared {
+            source,
+            has_leader: false,
+            followers,
+            spinner,
+            probation: 0,
+            event_fd,
+            completions,
+        };
         Self { shared: ProcessMutex::new(shared), turns, marking: Turns::new() }
     }
 
@@ -309,7 +330,7 @@ impl<S: Source> Waiters<S> {
         waited.map(drop)
     }
 
-    /// Polls, and then sleeps at most once.
+    /// Polls, and then sleeps at most once on the descriptors.
     #[inline]
     fn lead(
         &self,
@@ -339,13 +360,35 @@ impl<S: Source> Waiters<S> {
         if done {
             return Ok(());
         }
+        let brief_until = shared.set_time(Time::now()) + BRIEF_SLEEP;
+        if shared.probation == 0
+            && shared.event_fd.is_none()
+            && !sys::cancelled()
+            && let Some((sleeper, timer)) = shared.source.arm_briefly()
+        {
+            if look(shared) != PollStatus::Nothing {
+                return Ok(());
+            }
+            self.publish(shared);
+            stats::SLEEPS.add(1);
+            shared.unlocked(|| {
+                sleeper.sleep(brief_until.min(deadline).min(timer.unwrap_or(deadline)))
+            });
+            if shared.set_time(Time::now()) >= brief_until {
+                shared.probation = PROBATION;
+            }
+            if look(shared) != PollStatus::Nothing {
+                return Ok(());
+            }
+        }
         let Interests { mut fds, timer } = shared.source.arm();
         let found = shared.source.is_cheap() && look(shared) != PollStatus::Nothing;
         if !found && pending(&mut shared.source).is_some() {
             self.publish(shared);
             stats::SLEEPS.add(1);
             shared.unlocked(|| S::sleep(&mut fds, deadline.min(timer.unwrap_or(deadline))))?;
-            shared.set_time(Time::now());
+            let was_brief = shared.set_time(Time::now()) < brief_until;
+            shared.probation = shared.probation.saturating_sub(was_brief.into());
             shared.source.attend(&fds);
             self.publish(shared);
             shared.wake_for_progress();

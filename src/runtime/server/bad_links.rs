@@ -83,17 +83,7 @@ impl Stream {
     fn ask_as(&mut self, client: SocketAddr) -> Result<Offer, String> {
         let (fabric, waiver) = (config().transport.unwrap(), Waiver::Any);
         let addresses = Some([client, self.0.peer_addr().unwrap()]);
-        let request = ControlCall::Upgrade(
-            Question {
-                fabric,
-                addresses,
-                waiver,
-                doubt: None,
-                nonce: None,
-                longest_reply: u32::MAX,
-            }
-            .into(),
-        );
+        let request = ControlCall::Upgrade(Question::plain(fabric, addresses, waiver).into());
         Answer::read(&self.ask(&request.write(Xid(1)))).unwrap().offer
     }
 

@@ -2,13 +2,19 @@
 
 use super::Endpoint;
 use crate::sys::inherited_mutex;
-use std::collections::BTreeMap;
+use smallvec::SmallVec;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 inherited_mutex! {
     fn table() -> BTreeMap<RawFd, Arc<Endpoint>> = BTreeMap::new();
+}
+
+inherited_mutex! {
+    /// The descriptors that those which are no connections have had. They are few.
+    fn unconnected_fds() -> BTreeSet<RawFd> = BTreeSet::new();
 }
 
 static EXITS: AtomicUsize = AtomicUsize::new(0);
@@ -27,6 +33,9 @@ pub(super) fn exit() {
 /// Returns any other that had the descriptor.
 pub(super) fn insert(endpoint: &Arc<Endpoint>) -> Option<Arc<Endpoint>> {
     let replaced = table().insert(endpoint.fd, endpoint.clone());
+    if !super::connection::is_one(endpoint) {
+        unconnected_fds().insert(endpoint.fd);
+    }
     replaced.filter(|replaced| !Arc::ptr_eq(replaced, endpoint))
 }
 
@@ -43,6 +52,12 @@ pub fn find(fd: RawFd) -> Option<Arc<Endpoint>> {
 
 pub(super) fn all() -> Vec<Arc<Endpoint>> {
     table().values().cloned().collect()
+}
+
+/// Listeners, datagram transports and the program's own.
+pub(super) fn unconnected() -> SmallVec<[Arc<Endpoint>; 16]> {
+    let fds: SmallVec<[RawFd; 16]> = unconnected_fds().iter().copied().collect();
+    fds.into_iter().filter_map(find).filter(|it| !super::connection::is_one(it)).collect()
 }
 
 /// Whether the lock is free, or becomes so at once.

@@ -52,18 +52,11 @@ struct Program {
     process: Process,
     /// The threads in `svc_run`, for one of them.
     running: Option<&'static AtomicUsize>,
-    /// When it next looks for new sockets.
-    next_look: Time,
 }
 
 impl Program {
     fn new(running: Option<&'static AtomicUsize>) -> Self {
-        Self {
-            exits: endpoints::exits(),
-            process: Process::current(),
-            running,
-            next_look: Time::ZERO,
-        }
+        Self { exits: endpoints::exits(), process: Process::current(), running }
     }
 }
 
@@ -89,10 +82,6 @@ impl Role for Program {
             sys::IN_CHILD.set(list_sockets);
         }
         workers::adopt(endpoint)
-    }
-
-    fn before_sleep(&mut self) -> Option<Duration> {
-        super::new_sockets::look(&mut self.next_look)
     }
 
     fn leaves_listed(&self) -> bool {

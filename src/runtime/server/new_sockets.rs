@@ -8,16 +8,21 @@ use std::time::Duration;
 
 const INTERVAL: Duration = Duration::from_millis(100);
 
-/// For a thread in `svc_run` that is about to sleep. The program's code may have run since the last look, so
-/// the sleep is to end when the next is due.
-pub(super) fn look(due: &mut Time) -> Option<Duration> {
-    let now = Time::now();
+/// For a thread that runs handlers, now and then and before it sleeps. The program's code may have run since the
+/// last look, so the sleep is to end when the next is due.
+#[inline]
+pub(super) fn look(due: &mut Time, now: Time) -> Option<Duration> {
     if now < *due {
         return Some(*due - now);
     }
     *due = now + INTERVAL;
-    for endpoint in endpoints::all().iter().filter(|it| !super::connection::is_one(it)) {
+    follow_all();
+    None
+}
+
+#[cold]
+fn follow_all() {
+    for endpoint in endpoints::unconnected() {
         endpoint.follow_socket();
     }
-    None
 }

@@ -1,6 +1,6 @@
 //! A set of endpoints that one thread serves, and the loop that it does so in.
 
-use super::{Dispatcher, Endpoint, Incoming, Listing, Next, Service};
+use super::{Dispatcher, Endpoint, Incoming, Listing, Next, Service, new_sockets};
 use crate::config::{Polling, config};
 use crate::fabric::poller::{Poller, Ready, Snapshot};
 use crate::runtime::spin::{BURST, PollStatus, Spinner};
@@ -135,13 +135,35 @@ impl Reactor {
         !has_work
     }
 
+    /// Takes the edges out of what a wait has found, and has their links polled. No later wait would show
+    /// them, so this cannot be left until a handler has run. False if there were none.
+    #[inline(always)]
+    fn take_edges(&self, ready: &mut Ready) -> bool {
+        let any = ready.descriptors.iter().any(|(_, events)| events.contains(EventFlags::ET));
+        if any {
+            ready.descriptors.retain(|&mut (fd, events)| !self.take_edge(fd, events));
+        }
+        any
+    }
+
+    #[inline(never)]
+    fn take_edge(&self, fd: RawFd, events: EventFlags) -> bool {
+        let is_edge = events.contains(EventFlags::ET);
+        if is_edge
+            && let Some(endpoint) = self.poller.watcher(fd)
+            && endpoint.source.event(&endpoint, fd, events)
+        {
+            endpoint.start_polling();
+        }
+        is_edge
+    }
+
     /// For its thread, while that is in a handler of `own`. Timers can wait.
     pub fn has_work_besides(&self, own: &Arc<Endpoint>) -> bool {
         let (mut polled, is_other) = (Snapshot::default(), |it: &Arc<_>| !Arc::ptr_eq(it, own));
+        let Ok(mut ready) = self.poller.wait(Some(Duration::ZERO)) else { return true };
+        let any_edge = self.take_edges(&mut ready);
         self.poller.refresh(&mut polled);
-        let Ok(Ready { descriptors, .. }) = self.poller.wait(Some(Duration::ZERO)) else {
-            return true;
-        };
         let has_work = |(fd, events): (RawFd, EventFlags)| match self.poller.watcher(fd) {
             // A group's news may be all of `own`.
             Some(group) if own.group().is_some_and(|it| Arc::ptr_eq(&it, &group)) => {
@@ -149,10 +171,10 @@ impl Reactor {
             }
             watcher => watcher.is_some_and(|it| is_other(&it)),
         };
-        let found = descriptors.into_iter().any(has_work)
+        let found = ready.descriptors.into_iter().any(has_work)
             || polled.items.iter().any(|it| is_other(it) && !self.arm_for(it, own));
         // A loop of the program's would not learn of what has been taken from a descriptor.
-        if found || own.is_grouped() {
+        if found || any_edge || own.is_grouped() {
             self.poller.wake_again();
         }
         found
@@ -220,11 +242,6 @@ pub trait Role {
         false
     }
 
-    /// The thread is about to sleep. Returns when it is to be asked again.
-    fn before_sleep(&mut self) -> Option<Duration> {
-        None
-    }
-
     /// The thread has waited this long for work.
     fn note_idle(&mut self, _idle: Duration, _now: Time) {}
 
@@ -255,13 +272,14 @@ pub struct Schedule {
     interval: Duration,
     next_check: Time,
     next_sweep: Time,
+    next_socket_look: Time,
     descriptors: DescriptorChecks,
 }
 
 impl Default for Schedule {
     fn default() -> Self {
-        let (next_check, next_sweep, descriptors) = Default::default();
-        Self { interval: CHECK[0], next_check, next_sweep, descriptors }
+        let (next_check, next_sweep, next_socket_look, descriptors) = Default::default();
+        Self { interval: CHECK[0], next_check, next_sweep, next_socket_look, descriptors }
     }
 }
 
@@ -434,7 +452,8 @@ impl<'a, R: Role> Driver<'a, R> {
     pub fn check(&mut self, timeout: Option<Duration>) -> bool {
         let began = (timeout != Some(Duration::ZERO)).then(Time::now);
         IS_ASLEEP.set(true);
-        let ready = self.reactor.poller.wait(timeout).map_err(|error| self.failure = Some(error));
+        let mut ready =
+            self.reactor.poller.wait(timeout).map_err(|error| self.failure = Some(error));
         IS_ASLEEP.set(false);
         if let Some(began) = began {
             let now = Time::now();
@@ -442,9 +461,10 @@ impl<'a, R: Role> Driver<'a, R> {
             self.role.note_idle(now - began, now);
             self.schedule.next_check = now + self.schedule.interval;
         }
-        let Ok(Ready { descriptors, woken }) = ready else { return false };
-        self.woken |= woken;
-        for &(fd, mut events) in &descriptors {
+        let Ok(ready) = &mut ready else { return false };
+        self.woken |= ready.woken;
+        let any_edge = self.reactor.take_edges(ready);
+        for &(fd, mut events) in &ready.descriptors {
             if self.role.is_over() {
                 break;
             }
@@ -469,7 +489,7 @@ impl<'a, R: Role> Driver<'a, R> {
                 }
             }
         }
-        !descriptors.is_empty()
+        any_edge || !ready.descriptors.is_empty()
     }
 
     /// Gives each polled endpoint a turn.
@@ -526,6 +546,7 @@ impl<'a, R: Role> Driver<'a, R> {
         let schedule = &mut self.schedule;
         schedule.next_check = now + schedule.interval;
         schedule.interval = if any { CHECK[0] } else { CHECK[1].min(schedule.interval * 2) };
+        new_sockets::look(&mut schedule.next_socket_look, now);
         // Told to poll always, a server arms its links only when it sleeps.
         if now >= schedule.next_sweep && config().polling != Polling::Always && !self.is_over() {
             self.schedule.next_sweep = now + SWEEP;
@@ -600,7 +621,7 @@ impl<'a, R: Role> Driver<'a, R> {
         }
         stats::SLEEPS.add(1);
         loop {
-            let timeout = self.role.before_sleep();
+            let timeout = new_sockets::look(&mut self.schedule.next_socket_look, Time::now());
             if self.check(timeout) || timeout.is_none() || self.woken || self.is_over() {
                 break;
             }

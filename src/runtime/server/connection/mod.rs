@@ -404,9 +404,10 @@ impl Source for Connection {
     fn event(&self, endpoint: &Arc<Endpoint>, fd: RawFd, events: EventFlags) -> bool {
         let state = &mut *self.state.lock();
         if fd != endpoint.fd {
-            match self.is_relay(fd) {
-                true => _ = self.relay_replies(endpoint, state),
-                false => self.acknowledge(endpoint, state),
+            if self.is_relay(fd) {
+                self.relay_replies(endpoint, state);
+            } else if events != EventFlags::IN | EventFlags::ET {
+                self.acknowledge(endpoint, state);
             }
             return true;
         }

@@ -80,17 +80,14 @@ impl Peer {
     /// Returns the outcomes that there are, and whether the connection has a link.
     pub fn poll(&self, reads_stream: bool) -> (Vec<(Xid, Outcome)>, bool) {
         self.with(|connection, state| {
-            let mut outcomes = state.session.take_outcomes();
-            if outcomes.is_empty() {
-                if state.session.poll_link(&mut state.link) {
-                    self.endpoint.notify();
-                }
-                if reads_stream {
-                    connection.attend_to_stream(&self.endpoint, state);
-                }
-                outcomes = state.session.take_outcomes();
+            // Arming the link may have taken the reactor's wake-up.
+            if state.session.poll_link(&mut state.link) {
+                self.endpoint.notify();
             }
-            (outcomes, state.link.is_some())
+            if reads_stream && !state.session.has_outcomes() {
+                connection.attend_to_stream(&self.endpoint, state);
+            }
+            (state.session.take_outcomes(), state.link.is_some())
         })
     }
 

@@ -7,7 +7,7 @@ use crate::proto::rpcrdma::Terms;
 use crate::proto::server::Guesses;
 use crate::proto::{Record, check_named};
 use crate::runtime::server::groups::Accepted;
-use crate::runtime::server::{Endpoint, acceptor, upkeep};
+use crate::runtime::server::{Endpoint, acceptor, event_loop, upkeep};
 use crate::sys::{Time, inherited_mutex, socket::Borrowed};
 use crate::wire::control::LinkId;
 use crate::wire::rpc::Xid;
@@ -44,7 +44,8 @@ impl Connection {
         if let Err(reason) = &offer {
             self.report(state, Transport::Tcp, format_args!("no {}: {reason}", question.fabric));
         }
-        let answer = Answer { workers: endpoint.takes_overlap(), offer };
+        let (workers, has_own_loop) = (endpoint.takes_overlap(), event_loop::is_in_own_loop());
+        let answer = Answer { workers, has_own_loop, offer };
         self.send(endpoint, state, Record::control(answer.write(xid)));
     }
 
@@ -112,8 +113,12 @@ impl Connection {
             }
             return endpoint.notify();
         }
+        let events = match state.link.as_ref().is_some_and(|link| link.has_edges()) {
+            true => EventFlags::IN | EventFlags::RDHUP | EventFlags::ET,
+            false => EventFlags::IN,
+        };
         let mut fds = state.link.iter().flat_map(|link| link.descriptors()).filter(|&fd| fd >= 0);
-        if let Err(error) = fds.try_for_each(|fd| endpoint.watch(fd, EventFlags::IN)) {
+        if let Err(error) = fds.try_for_each(|fd| endpoint.watch(fd, events)) {
             drop(fds);
             state.session.end_link(&mut state.link, Some(&error));
             self.perform(endpoint, state);
