@@ -317,15 +317,19 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *att
 
 static enum { COMPLETION_QUEUE, SHARED_RECEIVE_QUEUE } failing;
 
+static int has_failed_queue;
+
+/* The other end may hear of the disconnection together with its reply, and destroy its pair too. */
 int ibv_destroy_qp(struct ibv_qp *pair)
 {
-	tally->counted++;
+	tally->counted += has_failed_queue;
 	return NEXT(ibv_destroy_qp)(pair);
 }
 
 static void fail_queue(void)
 {
 	CHECK(failing == COMPLETION_QUEUE || newest_pair->srq);
+	has_failed_queue = 1;
 	HOOK(void (*)(struct ibv_cq *, struct ibv_srq *), simulated_fail_queue)(
 		failing == COMPLETION_QUEUE ? newest_pair->recv_cq : NULL, newest_pair->srq);
 }
