@@ -32,10 +32,6 @@ impl<T> Queue<T> {
         self.first.as_ref()
     }
 
-    pub fn back(&self) -> Option<&T> {
-        self.rest.back().or(self.first.as_ref())
-    }
-
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = &T> {
         self.first.iter().chain(&self.rest)
     }
@@ -103,6 +99,6 @@ fn it_keeps_the_order_that_a_list_does() {
             _ => (queue.push_back(entry), list.push(entry)).0,
         }
         assert!(queue.iter().eq(&list));
-        assert_eq!((queue.len(), queue.back()), (list.len(), list.last()));
+        assert_eq!(queue.len(), list.len());
     }
 }

@@ -7,6 +7,7 @@ enum {
 	UNREGISTER_KEPT,
 	REGISTER_KEPT,
 	DESTROY_KEPT,
+	REPLACE_BUFFERS, /* u_int: whether to reply. Frees and replaces its handle's netid and caller's address */
 	READ_IN_THREAD, /* blob; no reply. The handler returns while a thread is decoding it */
 	READ_IN_CHILD,	/* likewise, before a child has begun to */
 };
@@ -51,6 +52,29 @@ static void read_in_child(SVCXPRT *xprt)
 	}
 }
 
+/* With workers, also checks that none of the last 32 such calls has had the same handle. */
+static u_int replace_buffers(SVCXPRT *xprt)
+{
+	static SVCXPRT *_Atomic recent[32];
+	static _Atomic unsigned count;
+	void *address = malloc(xprt->xp_rtaddr.maxlen);
+	char *netid = strdup(xprt->xp_netid);
+	u_int replies = 0;
+
+	CHECK(!strcmp(netid, "tcp") && ((struct sockaddr *)xprt->xp_rtaddr.buf)->sa_family == AF_INET);
+	memcpy(address, xprt->xp_rtaddr.buf, xprt->xp_rtaddr.len);
+	free(xprt->xp_rtaddr.buf);
+	free(xprt->xp_netid);
+	xprt->xp_rtaddr.buf = address;
+	xprt->xp_netid = netid;
+	for (unsigned i = 0; i < 32 && workers; i++)
+		CHECK(recent[i] != xprt);
+	recent[count++ % 32] = xprt;
+	CHECK(svc_getargs(xprt, XDRPROC(xdr_u_int), &replies));
+	tally->counted++;
+	return replies;
+}
+
 static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 {
 	static SVCXPRT *_Atomic kept;
@@ -67,6 +91,10 @@ static void dispatch(struct svc_req *request, SVCXPRT *xprt)
 		break;
 	case DESTROY_KEPT:
 		svc_destroy(kept);
+		break;
+	case REPLACE_BUFFERS:
+		if (!replace_buffers(xprt))
+			return;
 		break;
 	case READ_IN_THREAD:
 	case READ_IN_CHILD:
@@ -94,6 +122,26 @@ static CLIENT *client_with_kept_handle(void)
 	ask(client, KEEP);
 	ping(client);
 	return client;
+}
+
+/* There are more calls than a connection has addresses for handles, and some are left unanswered. */
+static void handlers_may_replace_the_buffers_of_their_handles(void)
+{
+	begin_with(dispatch, svc_run);
+	CLIENT *client = link_to(service);
+
+	for (unsigned i = 0; i < 9000; i++) {
+		u_int replies = i % 500 > 2;
+
+		if (replies)
+			CHECK_CALL(client, REPLACE_BUFFERS, xdr_u_int, &replies, xdr_void, NULL);
+		else
+			CHECK(CALL_WITHIN((struct timeval){ 0 }, client, REPLACE_BUFFERS, xdr_u_int, &replies, xdr_void,
+					  NULL) == RPC_TIMEDOUT);
+		EVENTUALLY(tally->counted == i + 1);
+	}
+	clnt_destroy(client);
+	end();
 }
 
 static void an_answered_handle_destroys_its_connection(void)
@@ -199,6 +247,7 @@ int main(void)
 {
 	return RUN_CASES(CASE(an_answered_handle_destroys_its_connection),
 			 CASE(an_answered_handle_unregisters_and_registers),
+			 CASE(handlers_may_replace_the_buffers_of_their_handles),
 			 CASE(a_thread_decodes_while_the_handler_returns),
 			 CASE(a_child_decodes_after_the_handler_returns),
 			 WORKER_CASE(a_child_finds_the_sockets_that_workers_had));

@@ -55,28 +55,6 @@ pub unsafe fn call(xdrs: *mut Xdr, message: *mut RpcMsg) -> bool {
 /// credential and the verifier must have room for their bodies.
 #[inline(always)]
 pub unsafe fn read_call(bytes: &[u8], message: *mut RpcMsg) -> Option<usize> {
-    /// From just after its flavour and length.
-    #[inline(always)]
-    unsafe fn read_body(
-        from: &[u8],
-        [flavour, len]: [u32; 2],
-        auth: *mut OpaqueAuth,
-    ) -> Option<&[u8]> {
-        ((*auth).oa_flavor, (*auth).oa_length) = (flavour as _, len);
-        if len == 0 {
-            return Some(from);
-        } else if len as usize > MAX_AUTH_BYTES || (*auth).oa_base.is_null() {
-            return None;
-        }
-        let (body, rest) = from.split_at_checked(len.next_multiple_of(4) as usize)?;
-        (*auth).oa_base.cast::<u8>().copy_from_nonoverlapping(body.as_ptr(), len as usize);
-        Some(rest)
-    }
-    #[inline(always)]
-    fn words<const N: usize>(from: &[u8]) -> Option<([u32; N], &[u8])> {
-        let (words, rest) = from.split_at_checked(4 * N)?;
-        Some((std::array::from_fn(|index| u32::from_be_bytes(words.as_chunks().0[index])), rest))
-    }
     let call = &raw mut (*message).ru.RM_cmb;
     let ([xid, direction, rpc_version, program, version, procedure, flavour, len], rest) =
         words(bytes)?;
@@ -88,6 +66,45 @@ pub unsafe fn read_call(bytes: &[u8], message: *mut RpcMsg) -> Option<usize> {
     ((*call).cb_vers, (*call).cb_proc) = (version, procedure);
     let (verifier, rest) = words(read_body(rest, [flavour, len], &raw mut (*call).cb_cred)?)?;
     Some(bytes.len() - read_body(rest, verifier, &raw mut (*call).cb_verf)?.len())
+}
+
+/// The same for the commonest calls: under AUTH_NONE or AUTH_SYS, with an empty verifier. It sets the procedure and
+/// the credential of `request`, which must have room for the credential's body.
+#[inline(always)]
+pub unsafe fn read_plain_call(bytes: &[u8], request: *mut SvcReq) -> Option<usize> {
+    let ([_, direction, rpc_version, program, version, procedure], rest) = words(bytes)?;
+    if direction != CALL as u32 || rpc_version != RPC_VERSION {
+        return None;
+    }
+    ((*request).rq_prog, (*request).rq_vers, (*request).rq_proc) = (program, version, procedure);
+    let credential = &raw mut (*request).rq_cred;
+    if *rest.first_chunk()? == [0; 16] {
+        ((*credential).oa_flavor, (*credential).oa_length) = (AUTH_NONE, 0);
+        return Some(bytes.len() - rest.len() + 16);
+    }
+    let (start, rest) = words(rest).filter(|([flavour, _], _)| *flavour == AUTH_SYS as u32)?;
+    let (verifier, rest) = read_body(rest, start, credential)?.split_first_chunk()?;
+    (*verifier == [0; 8]).then_some(bytes.len() - rest.len())
+}
+
+#[inline(always)]
+fn words<const N: usize>(from: &[u8]) -> Option<([u32; N], &[u8])> {
+    let (words, rest) = from.split_at_checked(4 * N)?;
+    Some((std::array::from_fn(|index| u32::from_be_bytes(words.as_chunks().0[index])), rest))
+}
+
+/// Decodes a credential or a verifier, from just after its flavour and length.
+#[inline(always)]
+unsafe fn read_body(from: &[u8], [flavour, len]: [u32; 2], auth: *mut OpaqueAuth) -> Option<&[u8]> {
+    ((*auth).oa_flavor, (*auth).oa_length) = (flavour as _, len);
+    if len == 0 {
+        return Some(from);
+    } else if len as usize > MAX_AUTH_BYTES || (*auth).oa_base.is_null() {
+        return None;
+    }
+    let (body, rest) = from.split_at_checked(len.next_multiple_of(4) as usize)?;
+    (*auth).oa_base.cast::<u8>().copy_from_nonoverlapping(body.as_ptr(), len as usize);
+    Some(rest)
 }
 
 unsafe fn versions(xdrs: *mut Xdr, range: *mut [u32; 2]) -> bool {
@@ -120,6 +137,13 @@ pub unsafe fn rejected_reply(xdrs: *mut Xdr, reply: *mut RejectedReply) -> bool 
 #[inline(always)]
 fn success(xid: u32) -> [u32; 6] {
     [xid, REPLY as u32, MSG_ACCEPTED as u32, AUTH_NONE as u32, 0, SUCCESS as u32]
+}
+
+/// The length of that header, if a reply starts with it.
+#[inline(always)]
+pub fn success_len(reply: &[u8]) -> Option<usize> {
+    let header = success(0).map(u32::to_be_bytes);
+    (reply.first_chunk::<24>()?[4..] == header.as_flattened()[4..]).then_some(24)
 }
 
 /// Steps over that header, if it comes next and is easy to see.

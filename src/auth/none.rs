@@ -6,7 +6,7 @@ use super::NO_AUTH;
 use crate::abi::*;
 use libc::c_void;
 
-static OPS: AuthOps = AuthOps {
+pub(super) static OPS: AuthOps = AuthOps {
     ah_nextverf: Some(nothing),
     ah_marshal: Some(marshal),
     ah_validate: Some(validate),

@@ -70,16 +70,36 @@ pub unsafe fn authenticate(
     message: *mut RpcMsg,
     no_dispatch: &mut bool,
 ) -> AuthStat {
-    let xprt = (*request).rq_xprt;
     (*request).rq_cred = (*message).ru.RM_cmb.cb_cred;
-    *svc_auth(xprt) = PLAIN;
-    set_verifier(xprt, AUTH_NONE, &[]);
+    make_plain((*request).rq_xprt);
     *no_dispatch = false;
     match (*request).rq_cred.oa_flavor {
         AUTH_NONE => AUTH_OK,
-        AUTH_SYS => accept_sys(request, message),
+        AUTH_SYS => accept_sys(request, &(*message).ru.RM_cmb.cb_cred),
         _ => accept_other(request, message, no_dispatch),
     }
+}
+
+/// The same where `rq_cred` has been set, and is of AUTH_NONE or AUTH_SYS.
+#[inline(always)]
+pub unsafe fn authenticate_plain(request: *mut SvcReq) -> AuthStat {
+    make_plain((*request).rq_xprt);
+    match (*request).rq_cred.oa_flavor {
+        AUTH_NONE => AUTH_OK,
+        _ => accept_sys(request, &{ (*request).rq_cred }),
+    }
+}
+
+#[inline(always)]
+unsafe fn make_plain(xprt: *mut SvcXprt) {
+    *svc_auth(xprt) = PLAIN;
+    set_verifier(xprt, AUTH_NONE, &[]);
+}
+
+/// Whether it leaves a transport's arguments and results as they are.
+#[inline(always)]
+pub unsafe fn is_plain(auth: *mut SvcAuth) -> bool {
+    std::ptr::eq((*auth).svc_ah_ops, &PLAIN_OPS)
 }
 
 #[inline(never)]
@@ -109,7 +129,7 @@ struct SysCredential {
 }
 
 /// Decodes an AUTH_SYS credential into `rq_clntcred`. The contract is that of [`authenticate`].
-pub unsafe fn accept_sys(request: *mut SvcReq, message: *mut RpcMsg) -> AuthStat {
+pub unsafe fn accept_sys(request: *mut SvcReq, credential: &OpaqueAuth) -> AuthStat {
     const { assert!(size_of::<SysCredential>() <= MAX_AUTH_BYTES) };
     let area = (*request).rq_clntcred.cast::<SysCredential>();
     let read = |from: &mut Reader| {
@@ -135,7 +155,7 @@ pub unsafe fn accept_sys(request: *mut SvcReq, message: *mut RpcMsg) -> AuthStat
             aup_gids,
         })
     };
-    let Some(parms) = read(&mut Reader::new(super::body(&(*message).ru.RM_cmb.cb_cred))) else {
+    let Some(parms) = read(&mut Reader::new(super::body(credential))) else {
         return AUTH_BADCRED;
     };
     (*area).parms = parms;

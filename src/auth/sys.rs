@@ -16,7 +16,7 @@ use std::{io, ptr};
 pub(super) const MAX_MACHINE_NAME: usize = 255;
 pub(super) const MAX_GROUPS: usize = 16;
 
-static OPS: AuthOps = AuthOps {
+pub(super) static OPS: AuthOps = AuthOps {
     ah_nextverf: Some(nothing),
     ah_marshal: Some(marshal),
     ah_validate: Some(validate),

@@ -33,7 +33,7 @@ export! { "TIRPC_0.3.0":
     }
 
     fn _svcauth_unix(request: *mut SvcReq, message: *mut RpcMsg) -> AuthStat, or AUTH_FAILED, {
-        server::accept_sys(request, message)
+        server::accept_sys(request, &(*message).ru.RM_cmb.cb_cred)
     }
 
     fn _svcauth_gss(

@@ -13,6 +13,7 @@ use crate::budget::Term;
 use crate::config::Transport;
 use crate::message::{Content, Message, Part};
 use crate::pool::{Heap, Span};
+use crate::sys::Burst;
 use crate::wire::rpc::Xid;
 use crate::wire::rpcrdma::{Header, Segment};
 use std::any::Any;
@@ -32,6 +33,11 @@ pub const MAX_RECEIVES: usize = 64;
 /// Numbers the operations of a link in the order posted, which is the order they finish in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
 pub struct Serial(pub u64);
+
+impl Serial {
+    /// That of an operation which has finished by the time that it is posted.
+    pub const FINISHED: Self = Self(0);
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Access {
@@ -127,22 +133,6 @@ pub trait Memory: Any + Send + Sync {
     }
 }
 
-impl dyn Link + '_ {
-    /// Tries to [receive](Link::receive) until there is something, or it is `time_to_stop`.
-    #[inline(always)]
-    pub fn receive_within(
-        &mut self,
-        mut time_to_stop: impl FnMut(&Self) -> bool,
-    ) -> io::Result<Option<Message>> {
-        loop {
-            match self.receive() {
-                Ok(None) if !time_to_stop(self) => {}
-                received => return received,
-            }
-        }
-    }
-}
-
 /// What a thread sleeps on, without its link's lock.
 pub trait Sleeper {
     /// It may return early.
@@ -172,13 +162,24 @@ pub trait Link: Send {
     /// operations. Makes no system call and, in a steady stream, no allocation.
     fn receive(&mut self) -> io::Result<Option<Message>>;
 
+    /// The same, until there is something or the `burst` is over.
+    fn receive_within(&mut self, mut burst: Burst) -> io::Result<Option<Message>> {
+        loop {
+            match self.receive() {
+                Ok(None) if burst.pause() => {}
+                received => return received,
+            }
+        }
+    }
+
     /// Sends a copy of `pieces`, [`INLINE_SIZE`] bytes at most. Earlier exposures and writes are
     /// posted with it, at once. Unless `prompt`, [`finished`](Self::finished) may reach it only
     /// some sends later, and while messages wait to be received it may wait for their answers,
     /// for two milliseconds at most.
     fn send(&mut self, pieces: &[&[u8]], prompt: bool) -> io::Result<Serial>;
 
-    /// The same for a message behind a [plain](Header::plain) header, as most are.
+    /// The same for a message behind a [plain](Header::plain) header, as most are. One that has arrived
+    /// already may be given [`Serial::FINISHED`].
     fn send_plain(
         &mut self,
         xid: Xid,

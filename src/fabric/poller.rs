@@ -173,9 +173,14 @@ impl<T> Poller<T> {
 
     #[inline(always)]
     pub fn refresh(&self, snapshot: &mut Snapshot<T>) {
-        if self.changes.load(Acquire) != snapshot.changes {
+        if !self.is_fresh(snapshot) {
             self.copy_polled(snapshot);
         }
+    }
+
+    #[inline(always)]
+    pub fn is_fresh(&self, snapshot: &Snapshot<T>) -> bool {
+        self.changes.load(Acquire) == snapshot.changes
     }
 
     #[inline(never)]
@@ -225,13 +230,14 @@ impl<T> Poller<T> {
         if !self.is_sound() {
             return Err(Descriptor::lost());
         }
-        let waited = sys::epoll_wait(&self.epoll, timeout);
+        let mut ready = Ready { woken: false, descriptors: SmallVec::new() };
+        let waited = sys::epoll_wait(&self.epoll, timeout, |fd, events| match fd {
+            fd if fd == self.wake_up.number() => ready.woken = true,
+            fd => ready.descriptors.push((fd, events)),
+        });
         sanitizer::release(&self.epoll);
-        let mut descriptors =
-            waited.inspect_err(|_| _ = (!sys::cancelled()).then(|| self.fail()))?;
-        let found = descriptors.len();
-        descriptors.retain(|(fd, _)| *fd != self.wake_up.number());
-        Ok(Ready { woken: descriptors.len() < found, descriptors })
+        waited.inspect_err(|_| _ = (!sys::cancelled()).then(|| self.fail()))?;
+        Ok(ready)
     }
 }
 

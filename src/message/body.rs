@@ -8,7 +8,7 @@ use super::parts::Parts;
 use super::{Part, Remainder, Tail};
 use crate::budget::Charge;
 use crate::pool::{Heap, Span};
-use crate::sys::{View, cold_path, copy_payload, copy_short, thread_state};
+use crate::sys::{TINY, View, cold_path, copy_payload, copy_short, copy_tiny, thread_state};
 use std::cell::Cell;
 use std::io;
 use std::mem::ManuallyDrop;
@@ -207,8 +207,19 @@ impl Message {
         }
     }
 
+    /// The same for a Send. It must lie at the start of [`TINY`] bytes that can be read.
+    #[inline(always)]
+    pub unsafe fn short_copy_of_send(send: View) -> Option<Self> {
+        if send.len() > TINY {
+            return Self::short_copy_of(send);
+        }
+        let (message, start) = Self::in_spare(SPARE_BODIES.take()?, send.len());
+        copy_tiny(start, send.start());
+        Some(message)
+    }
+
     #[inline(never)]
-    fn any_copy_of(bytes: View) -> io::Result<Self> {
+    pub fn any_copy_of(bytes: View) -> io::Result<Self> {
         if bytes.len() > Heap::SMALL {
             return Heap::copy_of(bytes).map(Self::from);
         }

@@ -11,6 +11,7 @@ use super::parts::Parts;
 use super::{Content, Message, Part, count_copy};
 use crate::abi::xdr::{CONTROL_ITEM, advance, window_getlong, window_putlong};
 use crate::abi::{Bool, FALSE, XDR_ENCODE, Xdr, XdrOps};
+use crate::config::config;
 use crate::pool::{Heap, Span};
 use crate::stats::trace;
 use crate::sys::{View, copy_payload};
@@ -30,6 +31,11 @@ const LARGEST_WINDOW: usize = 16 << 20;
 
 /// Where a message that outgrows its first buffer is bound. Each method may decline.
 pub trait Sink {
+    /// The longest message, if that is not the process's.
+    fn limit(&self) -> Option<usize> {
+        None
+    }
+
     /// Memory that the transport can send from, for up to `len` bytes at `position`.
     fn stage(&self, _position: usize, _len: usize) -> Option<Span> {
         None
@@ -57,10 +63,19 @@ pub struct HeapOnly;
 
 impl Sink for HeapOnly {}
 
+/// The same for a message of up to so many bytes.
+pub struct Bounded(pub usize);
+
+impl Sink for Bounded {
+    #[inline]
+    fn limit(&self) -> Option<usize> {
+        Some(self.0)
+    }
+}
+
 pub struct Encoder<'a> {
     sink: &'a dyn Sink,
     message: Message,
-    limit: usize,
     /// The part under the cursor, and its position in the message.
     index: usize,
     base: usize,
@@ -94,27 +109,24 @@ static OPS: XdrOps = XdrOps {
 pub type Failure = Option<io::Error>;
 
 impl<'a> Encoder<'a> {
-    /// Has `encode` write a message of up to `limit` bytes. Returns what was not drained.
+    /// Has `encode` write a message. Returns what was not drained.
     #[inline(always)]
     pub fn run(
-        sink: &'a dyn Sink,
-        limit: usize,
+        sink: &'a impl Sink,
         mut encode: impl FnMut(*mut Xdr) -> bool,
     ) -> Result<Message, Failure> {
         // SAFETY: it is empty.
         let (message, start) = unsafe { Message::unfilled(0) }?;
         let mut encoder =
-            Self { sink, message, limit, index: 0, base: 0, gone: 0, marked: false, notes: None };
+            Self { sink, message, index: 0, base: 0, gone: 0, marked: false, notes: None };
         let mut xdrs = Xdr { x_op: XDR_ENCODE, x_ops: &OPS, ..Xdr::default() };
         (xdrs.x_private, xdrs.x_handy) = (start, Heap::SMALL as c_uint);
         xdrs.x_base = (&raw mut encoder).cast();
         let is_encoded = encode(&mut xdrs);
         let len = xdrs.x_private.addr().wrapping_sub(start.addr());
-        if is_encoded
-            && encoder.message.is_plain()
-            && encoder.notes.is_none()
-            && len.wrapping_sub(1) < limit
-        {
+        // The process's limit is above any plain message.
+        if is_encoded && encoder.message.is_plain() && sink.limit().is_none_or(|most| len <= most) {
+            debug_assert!(encoder.notes.is_none());
             let mut encoder = ManuallyDrop::new(encoder);
             // SAFETY: the cursor has passed these bytes, and the encoder has nothing else to drop.
             unsafe {
@@ -143,7 +155,7 @@ impl<'a> Encoder<'a> {
         let len = encoder.settle(&*xdrs);
         match encoder.gone {
             0 => trace::head(encoder.message.slices(0..len)),
-            _ => std::mem::take(&mut encoder.notes.get_or_insert_default().head),
+            _ => std::mem::take(&mut encoder.notes().head),
         }
     }
 
@@ -164,11 +176,21 @@ impl<'a> Encoder<'a> {
         Ok(self.message)
     }
 
+    /// A message that has any is not plain.
+    fn notes(&mut self) -> &mut Notes {
+        let _ = &mut *self.message;
+        self.notes.get_or_insert_default()
+    }
+
+    fn limit(&self) -> usize {
+        self.sink.limit().unwrap_or_else(|| config().max_message)
+    }
+
     fn check_length(&self, len: usize) -> io::Result<()> {
-        if len <= self.limit {
+        if len <= self.limit() {
             return Ok(());
         }
-        let cause = format!("the message is longer than the limit of {} bytes", self.limit);
+        let cause = format!("the message is longer than the limit of {} bytes", self.limit());
         Err(io::Error::new(io::ErrorKind::FileTooLarge, cause))
     }
 
@@ -244,10 +266,11 @@ impl<'a> Encoder<'a> {
             return Ok(false);
         }
         let next = Heap::with_capacity(if item.is_empty() { Heap::MEDIUM } else { Heap::SMALL })?;
-        let slices: Vec<_> = self.message.parts.iter().map(Part::view).chain([item]).collect();
         if self.gone == 0 && trace::is_on() {
-            self.notes.get_or_insert_default().head = trace::head(slices.iter().copied());
+            let head = trace::head(self.message.parts.iter().map(Part::view).chain([item]));
+            self.notes().head = head;
         }
+        let slices: Vec<_> = self.message.parts.iter().map(Part::view).chain([item]).collect();
         if !self.sink.drain(&slices) {
             return Ok(false);
         }
@@ -387,10 +410,7 @@ impl<'a> Encoder<'a> {
     }
 
     fn report(&mut self, result: io::Result<()>) -> Bool {
-        result
-            .map_err(|error| self.notes.get_or_insert_default().error = Some(error))
-            .is_ok()
-            .into()
+        result.map_err(|error| self.notes().error = Some(error)).is_ok().into()
     }
 }
 

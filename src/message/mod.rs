@@ -17,7 +17,7 @@ mod tests;
 pub use body::Message;
 pub use content::Content;
 pub use decoder::Decoder;
-pub use encoder::{Encoder, Failure, HeapOnly, Sink, put_file};
+pub use encoder::{Bounded, Encoder, Failure, HeapOnly, Sink, put_file};
 pub use placement::Remainder;
 pub use tail::{More, Tail, TailBuffer, TailWriter};
 

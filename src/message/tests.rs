@@ -80,7 +80,7 @@ fn patched_messages_match_a_vector_and_leave_lent_memory_alone() {
         let sink =
             TestSink { stages: seed % 3 == 1, drained: (seed % 3 == 2).then(RefCell::default) };
         let (mut model, mut cursor, mut marks) = (Vec::new(), 0, Vec::new());
-        let message = Encoder::run(&sink, 1 << 30, |xdrs| {
+        let message = Encoder::run(&sink, |xdrs| {
             for _ in 0..random.usize(..30) {
                 let len = random.usize(..100_000) >> random.u32(..12)
                     & if random.bool() { !3 } else { !0 };
@@ -123,7 +123,7 @@ fn items_from_a_file_match_a_vector_wherever_they_fall() {
         let sink =
             TestSink { stages: seed % 3 == 1, drained: (seed % 3 == 2).then(RefCell::default) };
         let (mut model, mut cursor, mut marks) = (Vec::new(), 0, Vec::new());
-        let message = Encoder::run(&sink, 1 << 30, |xdrs| {
+        let message = Encoder::run(&sink, |xdrs| {
             for _ in 0..random.usize(..40) {
                 let (offset, most) = (random.usize(..210_000), random.usize(..150_000));
                 let (most, mut bytes) = (most >> random.u32(..8), Vec::new());
@@ -220,7 +220,7 @@ fn decoding_matches_a_vector_whatever_the_parts() {
 #[test]
 fn a_message_over_the_limit_names_it() {
     for len in [2000, 200_000] {
-        let failure = Encoder::run(&HeapOnly, 1000, |xdrs| put(xdrs, View::from(&vec![0; len])))
+        let failure = Encoder::run(&Bounded(1000), |xdrs| put(xdrs, View::from(&vec![0; len])))
             .err()
             .flatten();
         assert!(failure.unwrap().to_string().contains("limit of 1000 bytes"));

@@ -138,9 +138,7 @@ impl SlotIndex {
 
 pub struct Slots {
     all: Vec<Slot>,
-    /// A call that has a caller, and was the only one when it was made. Most are.
-    lone: SlotIndex,
-    /// The others that have a caller, by a hash of the xid. The length is a power of two.
+    /// Those that have a caller, by a hash of the xid. The length is a power of two.
     chains: Vec<SlotIndex>,
     free: SlotIndex,
     used: usize,
@@ -148,8 +146,7 @@ pub struct Slots {
 
 impl Default for Slots {
     fn default() -> Self {
-        let (lone, free) = (SlotIndex::NONE, SlotIndex::NONE);
-        Self { all: Vec::new(), lone, chains: Vec::new(), free, used: 0 }
+        Self { all: Vec::new(), chains: Vec::new(), free: SlotIndex::NONE, used: 0 }
     }
 }
 
@@ -183,9 +180,6 @@ impl Slots {
     /// The call with this xid that has a caller.
     #[inline(always)]
     pub fn find(&self, xid: Xid) -> Option<SlotIndex> {
-        if self.all.get(self.lone.0 as usize).is_some_and(|lone| lone.xid() == xid) {
-            return Some(self.lone);
-        }
         let mut index = *self.chains.get(Self::chain(self.chains.len(), xid))?;
         loop {
             let slot = self.all.get(index.0 as usize)?;
@@ -219,20 +213,16 @@ impl Slots {
         if self.free.0 as usize >= self.all.len() {
             self.grow();
         }
-        let (index, others) = (self.free, self.used);
+        let index = self.free;
         let slot = &mut self.all[index.0 as usize];
-        (self.free, self.used) = (slot.next, others + 1);
+        (self.free, self.used) = (slot.next, self.used + 1);
         // A free slot holds nothing to drop.
         std::mem::forget(std::mem::replace(&mut slot.message, message));
         (slot.call, slot.is_watched) = (*call, false);
         if !call.is_one_way() {
             std::mem::forget(std::mem::replace(&mut slot.state, State::Unanswered(location)));
-            if others == 0 {
-                self.lone = index;
-            } else {
-                let chain = Self::chain(self.chains.len(), call.header.xid);
-                slot.next = std::mem::replace(&mut self.chains[chain], index);
-            }
+            let chain = Self::chain(self.chains.len(), call.header.xid);
+            slot.next = std::mem::replace(&mut self.chains[chain], index);
         }
         (index, slot)
     }
@@ -259,7 +249,7 @@ impl Slots {
         });
         if self.chains.len() < 2 * self.all.len() {
             self.chains = vec![SlotIndex::NONE; (2 * self.all.len()).next_power_of_two()];
-            let chained = self.wanted().map(|(index, _)| index).filter(|&index| index != self.lone);
+            let chained = self.wanted().map(|(index, _)| index);
             for index in chained.collect::<Vec<_>>() {
                 let chain = Self::chain(self.chains.len(), self[index].xid());
                 self[index].next = std::mem::replace(&mut self.chains[chain], index);
@@ -284,14 +274,6 @@ impl Slots {
         Some((reply, &self.put_back(index).call))
     }
 
-    /// The same for the only call, whose caller has been handed its reply.
-    #[inline(always)]
-    pub fn close_lone(&mut self, index: SlotIndex) {
-        debug_assert!(self.lone == index && !self[index].is_on_its_way());
-        self.lone = SlotIndex::NONE;
-        self.put_back(index);
-    }
-
     /// Frees a slot that holds nothing to drop.
     #[inline(always)]
     fn put_back(&mut self, index: SlotIndex) -> &Slot {
@@ -303,9 +285,6 @@ impl Slots {
 
     #[inline(always)]
     fn unchain(&mut self, index: SlotIndex, xid: Xid, next: SlotIndex) {
-        if self.lone == index {
-            return self.lone = SlotIndex::NONE;
-        }
         let chain = Self::chain(self.chains.len(), xid);
         match &mut self.chains[chain] {
             first if *first == index => *first = next,

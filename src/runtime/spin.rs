@@ -42,18 +42,6 @@ const UNEARNED: u8 = 8;
 /// So many cheap polls are made between two readings of the clock.
 pub const BURST: u32 = 16;
 
-/// For a thread that polls under a lock, and has found nothing. Pauses, unless it has used up its `polls` or the
-/// lock `is_wanted`, which is true.
-#[inline(always)]
-pub fn time_to_stop(polls: &mut u32, is_wanted: impl Fn() -> bool) -> bool {
-    *polls -= 1;
-    let stops = *polls == 0 || is_wanted();
-    if !stops {
-        std::hint::spin_loop();
-    }
-    stops
-}
-
 /// What one look found.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PollStatus {

@@ -32,6 +32,14 @@ pub struct Counter {
 
 static GAUGES: [AtomicU64; SHARD_LEN] = [const { AtomicU64::new(0) }; SHARD_LEN];
 
+/// As [`Counter::add`], for two at less cost.
+#[inline(always)]
+pub fn add_to_both((first, amount): (&Counter, usize), (second, more): (&Counter, usize)) {
+    let (shard, page) = (shard::own(), page::get());
+    first.add_in(shard, page, amount);
+    second.add_in(shard, page, more);
+}
+
 impl Counter {
     /// A shard's share, and its word on the page.
     #[inline(always)]
@@ -49,13 +57,18 @@ impl Counter {
 
     #[inline(always)]
     pub fn add(&self, amount: usize) {
-        let Some(shard) = shard::own().filter(|_| self.gauge.is_none()) else {
+        self.add_in(shard::own(), page::get(), amount);
+    }
+
+    #[inline(always)]
+    fn add_in(&self, own: Option<usize>, page: Option<&page::StatsPage>, amount: usize) {
+        let Some(shard) = own.filter(|_| self.gauge.is_none()) else {
             return self.change_in_common(amount as u64);
         };
         let (value, place) = self.share(shard);
         let sum = value.load(Relaxed).wrapping_add(amount as u64);
         value.store(sum, Relaxed);
-        if let Some(page) = page::get() {
+        if let Some(page) = page {
             page[place].store(sum, Relaxed);
         }
     }

@@ -37,7 +37,8 @@ inherited_mutex! {
 #[derive(Clone, Copy)]
 struct Last {
     key: [u64; 2],
-    found: Option<(Entry, &'static StatsPage)>,
+    /// With the page's word that tells of a trace.
+    found: Option<(Entry, &'static AtomicU64)>,
 }
 
 thread_state! {
@@ -66,10 +67,11 @@ fn find(role_and_number: u64, service: u64) -> Option<Meter> {
     };
     let entry = KNOWN.try_with(known).ok()??;
     let is_common = entry[ROLE].load(Relaxed) == OTHER || shard::own().is_none();
+    let trace = &page[header::TRACE_UNTIL];
     if !is_common {
-        LAST_PROCEDURE.set(Last { key: [role_and_number, service], found: Some((entry, page)) });
+        LAST_PROCEDURE.set(Last { key: [role_and_number, service], found: Some((entry, trace)) });
     }
-    let is_traced = page[header::TRACE_UNTIL].load(Relaxed) != 0;
+    let is_traced = trace.load(Relaxed) != 0;
     Some(Meter { entry, rare: (is_common as u64 * IS_COMMON) | (is_traced as u64 * IS_TRACED) })
 }
 
@@ -116,6 +118,12 @@ const WEIGHT_SHIFT: u32 = 3;
 const TIME_SHIFT: u32 = 9;
 const _: () = assert!(SAMPLE_EVERY < 1 << (TIME_SHIFT - WEIGHT_SHIFT));
 
+#[inline(always)]
+fn key_of(role: Role, Procedure { program, version, number }: Procedure) -> [u64; 2] {
+    let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
+    [pair(role as u32, number), pair(program, version)]
+}
+
 fn nanoseconds(time: Time) -> u64 {
     (time - Time::ZERO).as_nanos() as u64
 }
@@ -132,13 +140,17 @@ impl Meter {
 
     /// It is off until the process has a page.
     #[inline(always)]
-    pub fn start(role: Role, Procedure { program, version, number }: Procedure) -> Self {
-        let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
-        let (role_and_number, service) = (pair(role as u32, number), pair(program, version));
-        match Self::last(role_and_number, service) {
-            Some(meter) if !meter.is_due() => meter,
-            _ => Self::start_anew(role_and_number, service),
-        }
+    pub fn start(role: Role, procedure: Procedure) -> Self {
+        let [role_and_number, service] = key_of(role, procedure);
+        Self::start_if_plain(role, procedure)
+            .unwrap_or_else(|| Self::start_anew(role_and_number, service))
+    }
+
+    /// The same, if the thread's last call was of that procedure and this one is [plain](Self::is_plain).
+    #[inline(always)]
+    pub fn start_if_plain(role: Role, procedure: Procedure) -> Option<Self> {
+        let [role_and_number, service] = key_of(role, procedure);
+        Self::last(role_and_number, service).filter(|meter| !meter.is_due())
     }
 
     #[inline(never)]
@@ -157,8 +169,8 @@ impl Meter {
     #[inline(always)]
     fn last(role_and_number: u64, service: u64) -> Option<Self> {
         let Last { key, found } = LAST_PROCEDURE.get();
-        let (entry, page) = found.filter(|_| key[0] == role_and_number && key[1] == service)?;
-        (page[header::TRACE_UNTIL].load(Relaxed) == 0).then_some(Self { entry, rare: 0 })
+        let (entry, trace) = found.filter(|_| key[0] == role_and_number && key[1] == service)?;
+        (trace.load(Relaxed) == 0).then_some(Self { entry, rare: 0 })
     }
 
     #[inline(always)]
@@ -244,6 +256,12 @@ impl Meter {
         if self.is_timed() { self.record(QUEUE, since()) } else { self }
     }
 
+    /// Whether the call is only counted: not timed, nor traced.
+    #[inline(always)]
+    pub fn is_plain(self) -> bool {
+        self.rare == 0
+    }
+
     #[inline(always)]
     pub fn count_call(self, len: usize) {
         self.add([(CALLS, 1), (CALL_BYTES, len)]);
@@ -251,6 +269,11 @@ impl Meter {
 
     #[inline(always)]
     pub fn count_reply(self, len: usize) {
+        if self.is_plain() { self.add([(REPLY_BYTES, len)]) } else { self.count_rare_reply(len) }
+    }
+
+    #[inline(never)]
+    fn count_rare_reply(self, len: usize) {
         self.add([(REPLY_BYTES, len)]);
         if self.is_timed() {
             self.record(LATENCY, None);

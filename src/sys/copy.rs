@@ -26,6 +26,27 @@ pub unsafe fn copy_payload(to: *mut u8, from: *const u8, len: usize) {
     (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len);
 }
 
+/// The size of [`copy_tiny`]. It holds a call or a reply with little or nothing in it.
+pub const TINY: usize = 80;
+
+/// The same for so many bytes.
+#[inline(always)]
+pub unsafe fn copy_tiny(to: *mut u8, from: *const u8) {
+    #[cfg(any(not(target_arch = "x86_64"), miri))]
+    copy_payload(to, from, TINY);
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    std::arch::asm!(
+        ".irp at, 0, 16, 32, 48, 64",
+        r"movups {bytes}, [{from} + \at]",
+        r"movups [{to} + \at], {bytes}",
+        ".endr",
+        from = in(reg) from,
+        to = in(reg) to,
+        bytes = out(xmm_reg) _,
+        options(nostack, preserves_flags),
+    );
+}
+
 /// The lengths that [`copy_short`] takes. Most calls and replies have one.
 pub const SHORT: std::ops::RangeInclusive<usize> = 16..=240;
 

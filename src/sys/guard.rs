@@ -71,6 +71,17 @@ pub fn guard<T>(failure: impl FnOnce() -> T, body: impl FnOnce() -> T) -> T {
     })
 }
 
+/// The same for a C caller that is itself inside a guard.
+#[inline(always)]
+pub fn inner_guard<T>(failure: impl FnOnce() -> T, body: impl FnOnce() -> T) -> T {
+    notice_fork();
+    catch_panic(body).unwrap_or_else(|| {
+        crate::sys::cold_path();
+        resume_unwind();
+        failure()
+    })
+}
+
 /// For use inside a guard. `None` if `body` has panicked.
 #[inline(always)]
 pub fn catch_panic<T>(body: impl FnOnce() -> T) -> Option<T> {

@@ -107,7 +107,12 @@ pub struct DescriptorChecks {
 impl DescriptorChecks {
     #[inline]
     pub fn note_call(&mut self) {
-        self.calls = self.calls.wrapping_add(1);
+        self.note_calls(1);
+    }
+
+    #[inline]
+    pub fn note_calls(&mut self, count: u32) {
+        self.calls = self.calls.wrapping_add(count);
     }
 
     #[inline]

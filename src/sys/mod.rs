@@ -1,6 +1,7 @@
 //! The operating system, behind safe functions.
 
 mod allocator;
+mod burst;
 pub mod capability;
 mod copy;
 pub mod datagram;
@@ -35,11 +36,14 @@ mod time;
 mod view;
 
 pub use allocator::check_heap;
-pub use copy::{SHORT, copy_payload, copy_short, prepare_to_read, prepare_to_write};
+pub use burst::Burst;
+pub use copy::{
+    SHORT, TINY, copy_payload, copy_short, copy_tiny, prepare_to_read, prepare_to_write,
+};
 pub use descriptor::Descriptor;
 pub use guard::{
-    cancelled, catch_panic, catch_thread_exit, guard, guard_handlers, is_unwinding, run_handler,
-    test_cancel,
+    cancelled, catch_panic, catch_thread_exit, guard, guard_handlers, inner_guard, is_unwinding,
+    run_handler, test_cancel,
 };
 pub(crate) use inherited::inherited_mutex;
 pub use inherited::{InheritedGuard, InheritedMutex};

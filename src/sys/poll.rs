@@ -5,7 +5,6 @@ use super::guard::{CANCELLATION, Cancellation};
 use libc::{c_int, c_short, pollfd};
 use rustix::event::epoll::{EventData, EventFlags};
 use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
-use smallvec::SmallVec;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, RawFd};
@@ -105,12 +104,14 @@ pub fn epoll_data(fd: RawFd, events: EventFlags) -> EventData {
     EventData::new_u64(fd as u64 | u64::from((events & EventFlags::ET).bits()) << 32)
 }
 
-/// The descriptors that an epoll set has ready, with `ET` for those that it watches so. A signal ends
-/// the wait with none, and cancellation as it does [`poll`].
+/// Tells `found` of the descriptors that an epoll set has ready, with `ET` for those that it watches so. A signal
+/// ends the wait with none, and cancellation as it does [`poll`].
+#[inline(always)]
 pub fn epoll_wait(
     epoll: &Descriptor,
     timeout: Option<Duration>,
-) -> io::Result<SmallVec<[(RawFd, EventFlags); 8]>> {
+    mut found: impl FnMut(RawFd, EventFlags),
+) -> io::Result<()> {
     const MOST: c_int = 64;
     let mut events = MaybeUninit::<[libc::epoll_event; MOST as usize]>::uninit();
     let (epoll, events) =
@@ -130,13 +131,12 @@ pub fn epoll_wait(
         Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
         ready => ready?,
     };
-    let mut found = SmallVec::new();
     // SAFETY: the call has filled that many.
     for event in (0..ready).map(|index| unsafe { events.add(index).read() }) {
-        found.push((
+        found(
             event.u64 as RawFd,
             EventFlags::from_bits_retain(event.events | (event.u64 >> 32) as u32),
-        ));
+        );
     }
-    Ok(found)
+    Ok(())
 }

@@ -127,7 +127,7 @@ pub fn forks_made() -> u32 {
 
 /// The process that made something. Threads, verbs objects and locks do not survive a fork, and
 /// shared memory and epoll sets stay the parent's.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Process(u32);
 
 impl Process {

@@ -3,7 +3,7 @@
 #[cfg(test)]
 use super::model;
 use super::semaphore::Semaphore;
-use super::{Process, Time, futex, sanitizer, thread_state};
+use super::{Burst, Process, Time, futex, sanitizer, thread_state};
 use parking_lot::lock_api::{self, RawMutex as _};
 use std::cell::{Cell, UnsafeCell};
 use std::convert::Infallible;
@@ -276,11 +276,11 @@ impl<T: Inherit> ProcessGuard<'_, T> {
         self.0.is_steady.set(is_steady);
     }
 
-    /// The value, and a way to ask whether another thread waits for the lock.
+    /// The value, and a burst of at least one poll under this lock.
     #[inline(always)]
-    pub fn with_is_wanted(&mut self) -> (&mut T, impl Fn() -> bool) {
-        let lock = &self.0.raw.0;
-        (self, || lock.is_wanted())
+    pub fn with_burst(&mut self, polls: u32) -> (&mut T, Burst<'_>) {
+        let burst = Burst::new(polls, &self.0.raw.0);
+        (self, burst)
     }
 
     /// Lets go of the lock while `action` runs.

@@ -3,6 +3,7 @@
 //! The unsafe functions need the pointers that `clnt_call` does.
 
 mod asynchronous;
+mod results;
 
 use super::deadline::{self, Deadline};
 use super::features::{Feature, Features};
@@ -13,7 +14,7 @@ use crate::abi::*;
 use crate::auth;
 use crate::auth::gss::client::Security;
 use crate::config::{TlsMode, config};
-use crate::message::{Decoder, Encoder, Message};
+use crate::message::{Encoder, Message};
 use crate::proto::client::{Call, Expect, HandleId, Outcome, QueueLimit, RPCBIND};
 use crate::runtime::client::{
     AnyChannel, Backchannel, Channel, Marking, SharedConnection, TimedOut, Turn, Turns, destination,
@@ -25,8 +26,7 @@ use crate::wire::mark::Mark;
 use crate::wire::rpc::{CallHeader, Procedure, Xid};
 pub use asynchronous::Pending;
 use libc::c_void;
-use std::io;
-use std::mem::MaybeUninit;
+use results::Failure;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -253,32 +253,24 @@ impl Handle {
         &self,
         xdrs: *mut Xdr,
         header: CallHeader,
-        Invocation { auth, arguments: (routine, arguments), meter, .. }: Invocation,
+        Invocation { auth, arguments, meter, .. }: Invocation,
     ) -> bool {
-        let has_header = xdr::put_words(xdrs, header.words());
         sanitizer::release(&sanitizer::CALLS);
-        let ops = &*(*auth).ah_ops;
-        let encoded = has_header
-            && ops.ah_marshal.is_some_and(|marshal| marshal(auth, xdrs) != FALSE)
-            && ops.ah_wrap.is_some_and(|wrap| {
-                wrap(auth, xdrs, routine.or(Some(xdr::nothing)), arguments) != FALSE
-            });
-        let len = Encoder::len_of(xdrs);
-        meter.count_call(len);
-        if meter.is_traced() && encoded {
-            self.trace_call(xdrs, len);
+        let encoded = auth::client::put_call(xdrs, header, auth, arguments);
+        match meter.is_plain() {
+            true => meter.count_call(Encoder::len_of(xdrs)),
+            false => self.note_call(xdrs, meter, encoded),
         }
         encoded
     }
 
-    #[cold]
-    unsafe fn trace_call(&self, xdrs: *mut Xdr, len: usize) {
-        self.trace(true, &Encoder::head_of(xdrs), len);
-    }
-
-    #[cold]
-    fn trace_reply(&self, reply: &Message) {
-        self.trace(false, &trace::head(reply.all_slices()), reply.len());
+    #[inline(never)]
+    unsafe fn note_call(&self, xdrs: *mut Xdr, meter: Meter, is_encoded: bool) {
+        let len = Encoder::len_of(xdrs);
+        meter.count_call(len);
+        if meter.is_traced() && is_encoded {
+            self.trace(true, &Encoder::head_of(xdrs), len);
+        }
     }
 
     /// Makes a call, and returns its xid. The outcome is that of a synchronous call which expects a
@@ -302,8 +294,14 @@ impl Handle {
             (&call(self.xids.next()), &|| self.features.set(Feature::Marks, true));
         let header = call.header;
         let outcome = if asynchronous || call.is_one_way() {
-            let encode = move |xdrs| self.encode(xdrs, header, invocation);
-            connection.send(call, encode, None, want_marks).map(|()| Message::default())
+            let sent = connection.send(
+                call,
+                #[inline(always)]
+                move |xdrs| self.encode(xdrs, header, invocation),
+                None,
+                want_marks,
+            );
+            sent.map(|()| Message::default())
         } else {
             connection.call(
                 call,
@@ -356,86 +354,6 @@ impl Handle {
     fn not_started(&self, error: RpcError) -> RpcError {
         self.forget_destination();
         error
-    }
-
-    /// Decodes a reply. `refreshed` is set if the server refused credentials that are now renewed.
-    #[inline(always)]
-    unsafe fn read(
-        &self,
-        auth: *mut Auth,
-        reply: Message,
-        (routine, results): Object,
-        refreshed: Option<&mut bool>,
-        meter: Meter,
-    ) -> Result<(), Box<RpcError>> {
-        #[cold]
-        fn failure(status: ClntStat, detail: libc::c_int) -> Result<(), Box<RpcError>> {
-            Err(RpcError::with(status, detail).into())
-        }
-        let counted = reply.len();
-        meter.count_reply(counted);
-        if meter.is_traced() {
-            self.trace_reply(&reply);
-        }
-        let mut body = MaybeUninit::<[u8; MAX_AUTH_BYTES]>::uninit();
-        let mut verifier = OpaqueAuth { oa_base: body.as_mut_ptr().cast(), ..auth::NO_AUTH };
-        let ops = (*auth).ah_ops;
-        sanitizer::acquire(&sanitizer::REPLIES);
-        let mut decoder = Decoder::new(reply, self.lend.load(Relaxed));
-        let decoded = decoder.run(
-            #[inline(always)]
-            |xdrs| {
-                if !rpc_msg::take_success(xdrs) {
-                    read_header(xdrs, auth, &mut verifier, refreshed)?;
-                }
-                if (*ops).ah_validate.is_none_or(|validate| validate(auth, &mut verifier) == FALSE)
-                {
-                    failure(RPC_AUTHERROR, AUTH_INVALIDRESP)
-                } else if (*ops).ah_unwrap.is_none_or(|unwrap| {
-                    unwrap(auth, xdrs, routine.or(Some(xdr::nothing)), results) == FALSE
-                }) {
-                    failure(RPC_CANTDECODERES, 0)
-                } else {
-                    Ok(())
-                }
-            },
-        );
-        if !decoder.message().is_plain() || decoder.is_inlined() || self.has_inlined.load(Relaxed) {
-            return self.finish_reading(decoder, decoded, counted, meter);
-        }
-        decoder.recycle();
-        decoded
-    }
-
-    /// For a reply that may have had a tail after the `counted` bytes, or is to be kept.
-    #[inline(never)]
-    fn finish_reading(
-        &self,
-        mut decoder: Decoder,
-        decoded: Result<(), Box<RpcError>>,
-        counted: usize,
-        meter: Meter,
-    ) -> Result<(), Box<RpcError>> {
-        let tail_error = decoder.tail_error;
-        // The program may give the socket to another handle.
-        decoder.skip_tail();
-        if decoder.message().len() > counted {
-            meter.count_rest_of_reply(decoder.message().len() - counted);
-        }
-        if decoder.is_inlined() || self.has_inlined.load(Relaxed) {
-            let inlined = decoder.into_inlined();
-            self.has_inlined.store(inlined.is_some(), Relaxed);
-            *self.inlined.lock() = inlined.unwrap_or_default();
-        }
-        let error = match tail_error {
-            None => return decoded,
-            Some(io::ErrorKind::TimedOut) => RpcError::new(RPC_TIMEDOUT),
-            Some(_) => {
-                let failure = self.channel.connection().and_then(SharedConnection::failure);
-                failure.unwrap_or(RpcError::with(RPC_CANTRECV, libc::ECONNRESET))
-            }
-        };
-        Err(error.into())
     }
 
     /// `clnt_call`. A thread that finds the turn free is counted by that, and any other in `callers`.
@@ -544,18 +462,15 @@ impl Handle {
         timeout: Duration,
         refreshes: usize,
     ) -> ClntStat {
-        let mut again = false;
-        let error = match self.exchange(invocation, Expect::Reply(timeout), false).1 {
-            Ok(reply) => {
-                let refreshed = (refreshes > 0).then_some(&mut again);
-                match self.read(invocation.auth, reply, results, refreshed, invocation.meter) {
-                    Ok(()) => return self.record(Ok(())),
-                    Err(error) => error,
-                }
-            }
+        let Invocation { auth, meter, .. } = invocation;
+        let (error, again) = match self.exchange(invocation, Expect::Reply(timeout), false).1 {
+            Ok(reply) => match self.read(auth, reply, results, refreshes > 0, meter) {
+                Ok(()) => return self.record(Ok(())),
+                Err(Failure { error, is_refreshed }) => (error, is_refreshed),
+            },
             Err(error) => {
-                again = refreshes > 0 && self.was_misdirected(&error);
-                error
+                let again = refreshes > 0 && self.was_misdirected(&error);
+                (error, again)
             }
         };
         invocation.count_error();
@@ -584,35 +499,4 @@ impl Drop for Handle {
             deadline::set(self.id, None);
         }
     }
-}
-
-/// Decodes a reply's header, which is an error unless results follow.
-#[inline(never)]
-unsafe fn read_header(
-    xdrs: *mut Xdr,
-    auth: *mut Auth,
-    verifier: &mut OpaqueAuth,
-    refreshed: Option<&mut bool>,
-) -> Result<(), Box<RpcError>> {
-    let mut message = RpcMsg::default();
-    let accepted = &raw mut message.ru.RM_rmb.ru.RP_ar;
-    (*accepted).ar_verf = *verifier;
-    (*accepted).ru.AR_results.proc = Some(xdr::nothing);
-    if !rpc_msg::reply(xdrs, &raw mut message) {
-        return Err(RpcError::new(RPC_CANTDECODERES)
-            .because("the reply's RPC header is malformed")
-            .into());
-    }
-    let mut error = RpcErr::default();
-    rpc_msg::reply_error(&raw const message, &mut error);
-    if let Some(refreshed) = refreshed.filter(|_| error.re_status == RPC_AUTHERROR) {
-        let refresh = (*(*auth).ah_ops).ah_refresh;
-        *refreshed =
-            refresh.is_some_and(|refresh| refresh(auth, (&raw mut message).cast()) != FALSE);
-    }
-    if error.re_status != RPC_SUCCESS {
-        return Err(Box::new(error.into()));
-    }
-    *verifier = (*accepted).ar_verf;
-    Ok(())
 }

@@ -35,19 +35,17 @@ pub unsafe extern "C-unwind" fn rdmarpc_submit(
             return null_mut();
         };
         let timeout = client::read_duration(&timeout);
-        match handle.submit(
-            (*client).cl_auth,
-            procedure,
-            (encode, arguments),
-            (decode, results),
-            timeout,
-        ) {
-            Ok(pending) => Box::into_raw(Box::new(rdmarpc_call { handle, pending })),
-            Err(error) => {
-                handle.record(Err(error));
-                null_mut()
-            }
+        let mut call = Box::<rdmarpc_call>::new_uninit();
+        let (arguments, results) = ((encode, arguments), (decode, results));
+        let pending = &raw mut (*call.as_mut_ptr()).pending;
+        if let Err(error) =
+            handle.submit((*client).cl_auth, procedure, arguments, results, timeout, pending)
+        {
+            handle.record(Err(*error));
+            return null_mut();
         }
+        (*call.as_mut_ptr()).handle = handle;
+        Box::into_raw(call.assume_init())
     })
 }
 
@@ -56,11 +54,11 @@ unsafe fn finish(call: *mut rdmarpc_call, wait: bool) -> ClntStat {
         || RPC_FAILED,
         || {
             let handle = &*(*call).handle;
-            let Some(result) = handle.finish(&mut (*call).pending, wait) else {
+            let Some(status) = handle.finish(&mut (*call).pending, wait) else {
                 return RPC_INPROGRESS;
             };
             drop(Box::from_raw(call));
-            handle.record(result)
+            status
         },
     )
 }

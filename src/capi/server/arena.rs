@@ -8,11 +8,13 @@
 use super::ops;
 use crate::abi::SvcXprt;
 use crate::sys::{self, Mapping, inherited_mutex};
+use once_cell::race::OnceNonZeroUsize;
 use rustix::fs::{MemfdFlags, memfd_create};
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
 use std::mem::ManuallyDrop;
+use std::num::NonZeroUsize;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicUsize, Ordering::AcqRel};
 
@@ -53,8 +55,10 @@ fn retired_span() -> usize {
     RETIRED_SPAN.min(sys::limits::address_space() / SHARE_OF_LIMIT).max(SLAB)
 }
 
-fn per_page() -> usize {
-    (sys::page_size() - size_of::<Trailer>()) / size_of::<SvcXprt>()
+pub fn per_page() -> usize {
+    static COUNT: OnceNonZeroUsize = OnceNonZeroUsize::new();
+    let count = || (sys::page_size() - size_of::<Trailer>()) / size_of::<SvcXprt>();
+    COUNT.get_or_init(|| NonZeroUsize::new(count()).expect("a page holds many")).get()
 }
 
 fn trailer(page: *mut SvcXprt) -> *mut Trailer {
@@ -105,9 +109,9 @@ impl Arena {
     }
 }
 
-/// Some addresses that no call has had, the first last. Without memory, panics.
-pub fn take() -> impl Iterator<Item = Place> {
-    places(arena().take_page().expect("out of memory")).rev()
+/// Some addresses that no call has had. Without memory, panics.
+pub fn take() -> impl DoubleEndedIterator<Item = Place> {
+    places(arena().take_page().expect("out of memory"))
 }
 
 /// `place` must have come from [`take`], hold [`ops::dead`], and not be used again.

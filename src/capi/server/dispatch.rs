@@ -9,12 +9,29 @@ use crate::auth;
 use crate::rpcbind::Service;
 use crate::runtime::server::plain_calls;
 use crate::sys::{run_handler, sanitizer};
+use crate::wire::rpc::Procedure;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-/// Room for a call's credential and verifier, and for what its flavour makes of them.
+/// What a handler is given, and what that points to.
 #[repr(C, align(16))]
-struct Credentials([[u8; MAX_AUTH_BYTES]; 2], [u8; 1024]);
+pub struct Room {
+    /// What the flavour makes of the credential.
+    parsed: [u8; 1024],
+    credential: [u8; MAX_AUTH_BYTES],
+    verifier: [u8; MAX_AUTH_BYTES],
+    request: SvcReq,
+}
+
+/// Its procedure and its credential are left to be set.
+#[inline(always)]
+unsafe fn new_request(xprt: *mut SvcXprt, room: *mut Room) -> *mut SvcReq {
+    let request = &raw mut (*room).request;
+    (*request).rq_cred.oa_base = (&raw mut (*room).credential).cast();
+    ((*request).rq_clntcred, (*request).rq_xprt) = ((&raw mut (*room).parsed).cast(), xprt);
+    ((*request).rq_clntname, (*request).rq_svcname) = Default::default();
+    request
+}
 
 /// Has `receive` read a call's header, and runs the call if it did. `programs` stand in for the
 /// process's services.
@@ -22,44 +39,69 @@ struct Credentials([[u8; MAX_AUTH_BYTES]; 2], [u8; 1024]);
 pub unsafe fn run_call(
     xprt: *mut SvcXprt,
     programs: &Option<Arc<Programs>>,
+    room: *mut Room,
     receive: impl FnOnce(*mut RpcMsg) -> bool,
 ) {
-    let mut room = MaybeUninit::<Credentials>::uninit();
-    let (room, mut message) = (room.as_mut_ptr(), RpcMsg::default());
-    message.ru.RM_cmb.cb_cred.oa_base = (&raw mut (*room).0[0]).cast();
-    message.ru.RM_cmb.cb_verf.oa_base = (&raw mut (*room).0[1]).cast();
+    let mut message = RpcMsg::default();
+    message.ru.RM_cmb.cb_cred.oa_base = (&raw mut (*room).credential).cast();
+    message.ru.RM_cmb.cb_verf.oa_base = (&raw mut (*room).verifier).cast();
     if !receive(&raw mut message) {
         return;
     }
     sanitizer::acquire(&sanitizer::CALLS);
-    let CallBody { cb_prog: program, cb_vers: version, cb_proc, cb_cred, .. } = message.ru.RM_cmb;
-    let mut request = SvcReq {
-        rq_prog: program,
-        rq_vers: version,
-        rq_proc: cb_proc,
-        rq_cred: cb_cred,
-        rq_clntcred: (&raw mut (*room).1).cast(),
-        rq_xprt: xprt,
-        ..SvcReq::default()
-    };
-    let (service, mut answered) = (Service { program, version }, false);
-    match auth::authenticate(&raw mut request, &raw mut message, &mut answered) {
+    let (request, mut answered) = (new_request(xprt, room), false);
+    let CallBody { cb_prog: program, cb_vers: version, cb_proc, .. } = message.ru.RM_cmb;
+    ((*request).rq_prog, (*request).rq_vers, (*request).rq_proc) = (program, version, cb_proc);
+    match auth::authenticate(request, &raw mut message, &mut answered) {
         AUTH_OK if answered => {}
-        AUTH_OK
-            if plain_calls::is_any_protected()
-                && programs.is_none()
-                && lacks_tls(xprt, service) =>
-        {
-            deny(xprt, AUTH_TOOWEAK)
-        }
+        AUTH_OK => run_accepted(xprt, programs, Service { program, version }, request),
+        why => deny(xprt, why),
+    }
+}
+
+/// Reads a header that is [plain](rpc_msg::read_plain_call) into `room`. Returns its procedure and its length.
+#[inline(always)]
+pub unsafe fn read_plain(
+    xprt: *mut SvcXprt,
+    room: *mut Room,
+    call: &[u8],
+) -> Option<(Procedure, usize)> {
+    let request = new_request(xprt, room);
+    let len = rpc_msg::read_plain_call(call, request)?;
+    let SvcReq { rq_prog: program, rq_vers: version, rq_proc: number, .. } = *request;
+    Some((Procedure { program, version, number }, len))
+}
+
+/// Runs that call.
+#[inline(always)]
+pub unsafe fn run_plain(xprt: *mut SvcXprt, programs: &Option<Arc<Programs>>, room: *mut Room) {
+    let request = &raw mut (*room).request;
+    match auth::server::authenticate_plain(request) {
         AUTH_OK => {
-            match programs.as_ref().map_or_else(|| services::find(service), |own| own.find(service))
-            {
-                Some(dispatch) => run_handler(dispatch, &raw mut request, xprt),
-                None => refuse(xprt, programs.as_deref(), program),
-            }
+            let service = Service { program: (*request).rq_prog, version: (*request).rq_vers };
+            run_accepted(xprt, programs, service, request)
         }
         why => deny(xprt, why),
+    }
+}
+
+#[inline(always)]
+unsafe fn run_accepted(
+    xprt: *mut SvcXprt,
+    programs: &Option<Arc<Programs>>,
+    service: Service,
+    request: *mut SvcReq,
+) {
+    let dispatch = match programs {
+        Some(own) => own.find(service),
+        None if plain_calls::is_any_protected() && lacks_tls(xprt, service) => {
+            return deny(xprt, AUTH_TOOWEAK);
+        }
+        None => services::find(service),
+    };
+    match dispatch {
+        Some(dispatch) => run_handler(dispatch, request, xprt),
+        None => refuse(xprt, programs.as_deref(), service.program),
     }
 }
 
@@ -125,7 +167,7 @@ pub unsafe fn deny(xprt: *mut SvcXprt, why: AuthStat) {
 
 /// Runs one call through the transport's table, which the program may have replaced.
 pub unsafe fn run_next(xprt: *mut SvcXprt) {
-    run_call(xprt, &None, |message| {
+    run_call(xprt, &None, MaybeUninit::uninit().as_mut_ptr(), |message| {
         (*(*xprt).xp_ops).xp_recv.is_some_and(|receive| receive(xprt, message) != FALSE)
     });
 }

@@ -101,30 +101,28 @@ pub unsafe fn set_caller(c: *mut SvcXprt, address: &SockAddr) {
     (*c).xp_addrlen = len as _;
 }
 
-impl Handle {
-    /// Its `xp_p1` is left for the slot to give.
+impl Parts {
+    /// A structure that points to them, and is otherwise `like` another. Its `xp_p1` is left for the slot to give.
     #[inline(always)]
-    fn new(
-        place: Place,
-        mut parts: Box<Parts>,
-        serial: Serial,
-        like: SvcXprt,
-        datagram_size: Option<usize>,
-    ) -> Self {
-        let slot = parts.slot;
+    fn structure(&mut self, like: SvcXprt, datagram_size: Option<usize>) -> SvcXprt {
+        let slot = self.slot;
         let xp_p2 = datagram_size.map_or(null_mut(), |su_iosz| {
-            if parts.datagram.is_null() {
-                parts.datagram = Box::into_raw(Box::default());
+            if self.datagram.is_null() {
+                self.datagram = Box::into_raw(Box::default());
             }
             // SAFETY: the memory is the parts' own.
-            unsafe { (*parts.datagram).su_iosz = su_iosz };
-            parts.datagram.cast()
+            unsafe { (*self.datagram).su_iosz = su_iosz };
+            self.datagram.cast()
         });
-        let ([xp_netid, xp_tp], [xp_ltaddr, xp_rtaddr]) = (parts.names, parts.addresses);
+        let ([xp_netid, xp_tp], [xp_ltaddr, xp_rtaddr]) = (self.names, self.addresses);
         let xp_verf = OpaqueAuth { oa_base: slot.verifier.cast(), ..crate::auth::NO_AUTH };
         let (xp_p1, xp_p3) = (null_mut(), slot.extension.get().cast());
         let (xp_ops, xp_ops2) = (&raw const OPS, &raw const OPS2);
-        let c = SvcXprt {
+        // SAFETY: the slot is in no other use.
+        unsafe {
+            slot.extension.get().write(SvcXprtExt { flags: 0, xp_auth: crate::auth::server::PLAIN })
+        };
+        SvcXprt {
             xp_ops,
             xp_ops2,
             xp_netid,
@@ -136,14 +134,30 @@ impl Handle {
             xp_p2,
             xp_p3,
             ..like
-        };
-        // SAFETY: the place and the slot are in no other use.
-        unsafe {
-            slot.extension
-                .get()
-                .write(SvcXprtExt { flags: 0, xp_auth: crate::auth::server::PLAIN });
-            place.0.write(c);
         }
+    }
+
+    /// The same with copies of the names and addresses of `like`, which must be live.
+    #[inline(always)]
+    pub unsafe fn copy_of(&mut self, like: *const SvcXprt) -> SvcXprt {
+        copy_name(&mut self.names[0], (*like).xp_netid);
+        copy_name(&mut self.names[1], (*like).xp_tp);
+        set_address(&mut self.addresses[0], netbuf_bytes(&raw const (*like).xp_ltaddr));
+        set_address(&mut self.addresses[1], netbuf_bytes(&raw const (*like).xp_rtaddr));
+        let datagram_size = (*like).xp_p2.cast::<SvcDgData>().as_ref().map(|data| data.su_iosz);
+        self.structure(like.read(), datagram_size)
+    }
+
+    /// From the last structure that they were made into, where the program may have replaced them.
+    #[inline(always)]
+    pub fn take_buffers(&mut self, c: &SvcXprt) {
+        (self.names, self.addresses) = ([c.xp_netid, c.xp_tp], [c.xp_ltaddr, c.xp_rtaddr]);
+    }
+}
+
+impl Handle {
+    /// `place` must hold a structure that `parts` have been made into.
+    pub unsafe fn at(place: Place, parts: Box<Parts>, serial: Serial) -> Self {
         Self { place, parts, serial }
     }
 
@@ -158,7 +172,8 @@ impl Handle {
             set_name(&mut parts.names[1], None);
             parts.addresses.iter_mut().for_each(|address| set_address(address, None));
             set_address(&mut parts.addresses[0], description.local.map(address_bytes));
-            let handle = Self::new(place, parts, Serial::next(), like, description.datagram_size);
+            place.0.write(parts.structure(like, description.datagram_size));
+            let handle = Self::at(place, parts, Serial::next());
             if let Some(peer) = description.peer {
                 set_caller(handle.c(), peer);
             }
@@ -174,15 +189,8 @@ impl Handle {
         like: *const SvcXprt,
         serial: Serial,
     ) -> Self {
-        // SAFETY: as in `described`.
-        unsafe {
-            copy_name(&mut parts.names[0], (*like).xp_netid);
-            copy_name(&mut parts.names[1], (*like).xp_tp);
-            set_address(&mut parts.addresses[0], netbuf_bytes(&raw const (*like).xp_ltaddr));
-            set_address(&mut parts.addresses[1], netbuf_bytes(&raw const (*like).xp_rtaddr));
-            let datagram_size = (*like).xp_p2.cast::<SvcDgData>().as_ref().map(|data| data.su_iosz);
-            Self::new(place, parts, serial, like.read(), datagram_size)
-        }
+        place.0.write(parts.copy_of(like));
+        Self::at(place, parts, serial)
     }
 
     #[inline]
@@ -210,7 +218,7 @@ impl Handle {
         let xp_p1 = if is_owed { null_mut() } else { serial.to_p1() };
         // SAFETY: the structure is live, and its buffers are null or `malloc` memory.
         let c = unsafe { place.0.replace(SvcXprt { xp_p1, ..ops::dead() }) };
-        (parts.names, parts.addresses) = ([c.xp_netid, c.xp_tp], [c.xp_ltaddr, c.xp_rtaddr]);
+        parts.take_buffers(&c);
         Closed { place, parts, is_owed, endpoint }
     }
 }

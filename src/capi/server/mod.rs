@@ -10,6 +10,7 @@ mod late_readers;
 mod ops;
 mod places;
 mod pool;
+mod ring;
 mod serial;
 pub mod services;
 mod slot;

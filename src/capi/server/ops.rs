@@ -2,10 +2,12 @@
 //!
 //! Each needs one of our handles, even one that has outlived its call, and the pointers that `rpc/svc.h` describes.
 
+use super::slot::SteadyRef;
 use super::{SlotRef, Xprt, serial};
 use crate::abi::*;
+use crate::auth;
 use crate::runtime::server::{Endpoint, Listener};
-use crate::sys::guard;
+use crate::sys::{guard, inner_guard};
 use crate::wire::rpc::Xid;
 use libc::{c_int, c_uint, c_void};
 use std::any::Any;
@@ -30,10 +32,19 @@ pub static OPS2: XprtOps2 = XprtOps2 { xp_control: Some(control) };
 /// what it points to is blank.
 #[inline]
 pub fn dead() -> SvcXprt {
+    DEAD.0
+}
+
+pub struct Dead(pub SvcXprt);
+
+// SAFETY: it is only copied.
+unsafe impl Sync for Dead {}
+
+pub static DEAD: Dead = {
     static mut BLANK: [u64; 16] = [0; 16];
-    static mut EXTENSION: SvcXprtExt = SvcXprtExt { flags: 0, xp_auth: crate::auth::server::PLAIN };
+    static mut EXTENSION: SvcXprtExt = SvcXprtExt { flags: 0, xp_auth: auth::server::PLAIN };
     let address = Netbuf { maxlen: 0, len: 0, buf: (&raw mut BLANK).cast() };
-    SvcXprt {
+    Dead(SvcXprt {
         xp_fd: -1,
         xp_ops: &OPS,
         xp_ops2: &OPS2,
@@ -41,9 +52,10 @@ pub fn dead() -> SvcXprt {
         xp_ltaddr: address,
         xp_rtaddr: address,
         xp_p3: (&raw mut EXTENSION).cast(),
-        ..SvcXprt::default()
-    }
-}
+        // SAFETY: it is plain data.
+        ..unsafe { std::mem::zeroed() }
+    })
+};
 
 /// Runs `action` on the transport of `c`, if that lives.
 unsafe fn with_xprt<T>(
@@ -88,7 +100,11 @@ unsafe extern "C-unwind" fn get_arguments(
     let unwrap = (*(*auth).svc_ah_ops).svc_ah_unwrap;
     guard(Default::default, move || {
         let (Some(slot), Some(unwrap)) = (SlotRef::of(c), unwrap) else { return false };
-        slot.with_arguments(|xdrs| unwrap(auth, xdrs, routine, arguments) != FALSE)
+        let decode = |xdrs| unwrap(auth, xdrs, routine, arguments) != FALSE;
+        let steady = SteadyRef::of(c).filter(|_| !super::ANY_LENDS.load(Relaxed));
+        steady
+            .and_then(|call| call.with_arguments(decode))
+            .unwrap_or_else(|| slot.with_arguments(decode))
     })
     .into()
 }
@@ -126,8 +142,36 @@ unsafe fn is_empty(verifier: *const OpaqueAuth) -> bool {
 }
 
 /// Sends a success with an empty verifier.
-#[inline(never)]
+#[inline(always)]
 pub unsafe fn reply_with(c: *mut SvcXprt, results: Results) -> Bool {
+    match SteadyRef::of(c) {
+        Some(call) if auth::server::is_plain(auth_of(c)) => reply_steadily(c, results, call),
+        _ => reply_to_any(c, results),
+    }
+}
+
+/// Steady calls come only to the library's own loops, which are in a guard.
+#[inline(never)]
+unsafe fn reply_steadily(c: *mut SvcXprt, results: Results, call: SteadyRef) -> Bool {
+    inner_guard(
+        || FALSE,
+        #[inline(always)]
+        move || {
+            let sent = call.reply(
+                #[inline(always)]
+                move |xdrs, Xid(xid)| {
+                    rpc_msg::put_success(xdrs, xid)
+                        && auth::run_unprotected(results.proc, xdrs, results.r#where)
+                },
+            );
+            sent.map_or_else(|| reply_to_any(c, results), Bool::from)
+        },
+    )
+}
+
+/// The same for any call, from any thread.
+#[inline(never)]
+unsafe fn reply_to_any(c: *mut SvcXprt, results: Results) -> Bool {
     let auth = auth_of(c);
     send(
         c,

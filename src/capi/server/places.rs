@@ -10,11 +10,30 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// An address is kept from at least the first of these many later calls, and from up to the second,
-const QUARANTINE: [usize; 2] = [32, 8192];
+pub const QUARANTINE: [usize; 2] = [32, 8192];
 /// while all transports together keep no more than this many beyond their least.
 const MOST_EXTRA: usize = 2 * QUARANTINE[1];
 
 static EXTRA: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether a transport may keep so many `more`.
+pub fn take_extra(more: usize) -> bool {
+    let may = EXTRA.load(Relaxed) < MOST_EXTRA;
+    if may {
+        EXTRA.fetch_add(more, Relaxed);
+    }
+    may
+}
+
+pub fn give_back_extra(count: usize) {
+    EXTRA.fetch_sub(count, Relaxed);
+}
+
+/// `place` must have come from the arena, and no call may have it.
+pub unsafe fn retire(place: Place) {
+    place.0.write(ops::dead());
+    arena::retire(place);
+}
 
 /// Oldest first.
 #[derive(Default)]
@@ -34,25 +53,17 @@ impl Inherit for Quarantine {
 
 impl Quarantine {
     fn may_grow(&mut self) -> bool {
-        let may = QUARANTINE[0] + self.extra < QUARANTINE[1] && EXTRA.load(Relaxed) < MOST_EXTRA;
-        if may {
-            EXTRA.fetch_add(1, Relaxed);
-            self.extra += 1;
-        }
+        let may = QUARANTINE[0] + self.extra < QUARANTINE[1] && take_extra(1);
+        self.extra += usize::from(may);
         may
     }
 }
 
 impl Drop for Quarantine {
     fn drop(&mut self) {
-        EXTRA.fetch_sub(self.extra, Relaxed);
-        for place in self.places.drain(..) {
-            // SAFETY: its handle has been closed, and its transport has gone.
-            unsafe {
-                place.0.write(ops::dead());
-                arena::retire(place);
-            }
-        }
+        give_back_extra(self.extra);
+        // SAFETY: their handles have been closed, and their transport has gone.
+        self.places.drain(..).for_each(|place| unsafe { retire(place) });
     }
 }
 

@@ -1,10 +1,10 @@
 //! The handles of single calls, and what is kept for those that have had no reply.
 
+use super::Xprt;
 use super::arena::{self, Place};
 use super::handle::{Closed, Handle, Parts};
-use super::places::Places;
+use super::places::{self, Places};
 use super::slot::CallStatus;
-use super::{Xprt, ops};
 use crate::sys::{inherited_mutex, thread_state};
 use rustc_hash::FxHashMap;
 use std::cell::Cell;
@@ -131,6 +131,15 @@ pub fn take_own() -> (Place, Box<Parts>) {
     pool.take(place.flatten())
 }
 
+/// For a transport's [ring](super::ring).
+pub fn take_parts() -> Box<Parts> {
+    shared().get_or_insert_default().parts.pop().unwrap_or_else(Parts::new)
+}
+
+pub fn release_parts(parts: Box<Parts>) {
+    shared().get_or_insert_default().parts.push(parts);
+}
+
 pub fn release_own(handle: Handle) {
     let Closed { place, parts, is_owed, .. } = handle.close();
     let mut pool = shared();
@@ -150,10 +159,7 @@ fn retire(Closed { place, parts, is_owed, endpoint }: Closed) -> Box<Parts> {
     match endpoint.as_deref().and_then(Xprt::of) {
         Some(xprt) if !is_owed => xprt.places.keep(place),
         // SAFETY: the handle has been closed.
-        _ => unsafe {
-            place.0.write(ops::dead());
-            arena::retire(place)
-        },
+        _ => unsafe { places::retire(place) },
     }
     parts
 }
@@ -163,7 +169,7 @@ impl HandlePool {
     #[inline(always)]
     pub fn take(&mut self, reused: Option<Place>) -> (Place, Box<Parts>) {
         if reused.is_none() && self.unused.is_empty() {
-            self.unused.extend(arena::take());
+            self.unused.extend(arena::take().rev());
         }
         let place = reused.or_else(|| self.unused.pop()).expect("there is one");
         (place, self.parts.pop().unwrap_or_else(Parts::new))

@@ -3,6 +3,7 @@
 //! The program may use an `SVCXPRT` from any thread and at any time, so a slot is never freed. It
 //! is reused under a new generation, and a pointer of an older one finds nothing.
 
+mod steady;
 mod unanswered;
 
 use super::handle::Handle;
@@ -12,7 +13,7 @@ use super::{Xprt, late_readers};
 use crate::abi::c_memory::netbuf_bytes;
 use crate::abi::*;
 use crate::message::{Decoder, Encoder, Message};
-use crate::runtime::server::{Endpoint, Incoming, Request, Unsent};
+use crate::runtime::server::{Endpoint, Incoming, Request, Route, Unsent};
 use crate::stats::{Meter, Role, trace};
 use crate::sys::socket::address_from;
 use crate::sys::sync::atomic::{AtomicBool, Ordering};
@@ -23,6 +24,8 @@ use std::cell::{Cell, UnsafeCell};
 use std::ffi::CStr;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Weak};
+use steady::SteadyCall;
+pub use steady::{Arrival, SteadyRef};
 pub use unanswered::CallStatus;
 
 /// Addresses leave the bits from here on free, for the generation.
@@ -51,6 +54,8 @@ struct State {
     destroyed: Weak<Endpoint>,
     /// It is the transport's own, and so may always answer its last call again.
     is_own: bool,
+    /// While there is one, it stands for all that follows but the procedure and the meter.
+    steady: SteadyCall,
     /// The last call, and the process that received it.
     last: Option<(Xid, Process)>,
     procedure: Procedure,
@@ -108,19 +113,34 @@ impl Slot {
         slots.split_off_first().expect("there are some")
     }
 
+    #[inline(always)]
+    fn lock(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        if state.steady.is_some() {
+            state.enter_in_full();
+        }
+        state
+    }
+
+    /// What `xp_p1` holds for it.
+    #[inline(always)]
+    fn name(&self, generation: u16) -> *mut libc::c_void {
+        let tag = usize::from(generation) << GENERATION_SHIFT;
+        std::ptr::from_ref(self).map_addr(|address| address | tag).cast_mut().cast()
+    }
+
     /// Puts it to use for `endpoint`, and returns what `xp_p1` is to hold.
     #[inline]
     pub fn open(&self, endpoint: &Arc<Endpoint>, is_own: bool) -> *mut libc::c_void {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         (state.endpoint, state.is_own) = (Some(endpoint.clone()), is_own);
-        let tag = usize::from(state.generation) << GENERATION_SHIFT;
-        std::ptr::from_ref(self).map_addr(|address| address | tag).cast_mut().cast()
+        self.name(state.generation)
     }
 
     /// Ends its use. Returns whether the program may still think that it owes a reply, and its endpoint.
     #[inline(always)]
     pub fn close(&self) -> (bool, Option<Arc<Endpoint>>) {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         let owed = state.request.is_some() || state.is_own && state.was_deferred;
         (state.generation, state.last, state.meter) =
             (state.generation.wrapping_add(1), None, Meter::OFF);
@@ -141,7 +161,7 @@ impl Slot {
 
     /// The transport is being destroyed; false if it had been.
     pub fn detach(&self) -> bool {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         let (endpoint, request) = (state.endpoint.take(), state.request.take());
         state.was_deferred |= request.is_some();
         state.arguments = None;
@@ -214,14 +234,7 @@ impl Slot {
         let state = &mut *self.lock_empty();
         let request =
             Request::new(endpoint, Xid((*header).rm_xid), std::mem::take(&mut call.route));
-        state.note_call(&request);
-        (state.procedure, state.meter) = (procedure_of(header), meter);
-        // There is nothing to drop.
-        std::mem::forget(state.request.replace(request));
-        std::mem::forget(state.arguments.replace(arguments(call)));
-        if meter.is_traced() {
-            state.trace_call(c);
-        }
+        state.open(c, request, procedure_of(header), meter, arguments(call));
     }
 
     /// Gives up what is left of its last call.
@@ -234,7 +247,7 @@ impl Slot {
                 MutexGuard::unlocked(state, || give_up(request, reader));
             }
         }
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         if !state.is_empty() {
             empty(&mut state);
         }
@@ -242,7 +255,7 @@ impl Slot {
     }
 
     pub fn procedure(&self) -> [u32; 3] {
-        let Procedure { program, version, number } = self.state.lock().procedure;
+        let Procedure { program, version, number } = self.lock().procedure;
         [program, version, number]
     }
 
@@ -287,7 +300,27 @@ impl Slot {
     /// The handler has returned. False if the call may still be answered.
     #[inline(always)]
     pub fn finish(&self) -> bool {
+        let mut state = self.state.lock();
+        state.finish_steadily() || self.finish_any(state)
+    }
+
+    /// The same for a steady call alone, whose `SVCXPRT` then fails. Calls `forget` just before that, and returns
+    /// the next call's `xp_p1`.
+    #[inline(always)]
+    pub fn finish_and_reopen(&self, forget: impl FnOnce()) -> Option<*mut libc::c_void> {
         let state = &mut *self.state.lock();
+        state.finish_steadily().then(|| {
+            forget();
+            state.generation = state.generation.wrapping_add(1);
+            self.name(state.generation)
+        })
+    }
+
+    #[inline(never)]
+    fn finish_any(&self, mut state: MutexGuard<State>) -> bool {
+        if state.steady.is_some() {
+            state.enter_in_full();
+        }
         state.in_handler = false;
         if state.request.is_some() {
             state.keep_for_later();
@@ -318,9 +351,14 @@ impl SlotRef {
     /// `c` must be one of ours, a copy of one, or one whose operations the program has wrapped.
     #[inline]
     pub unsafe fn of(c: *mut SvcXprt) -> Option<Self> {
-        let tagged = Some((*c).xp_p1).filter(|&p1| Serial::from_p1(p1).is_none())?.cast::<Slot>();
-        let slot = tagged.map_addr(|address| address & ((1 << GENERATION_SHIFT) - 1)).as_ref()?;
-        Some(Self { slot, generation: (tagged.addr() >> GENERATION_SHIFT) as u16 })
+        Some((*c).xp_p1).filter(|&p1| Serial::from_p1(p1).is_none()).and_then(|p1| Self::named(p1))
+    }
+
+    /// `name` must be null, or a slot's.
+    #[inline(always)]
+    unsafe fn named(name: *mut libc::c_void) -> Option<Self> {
+        let slot = name.map_addr(|address| address & ((1 << GENERATION_SHIFT) - 1)).cast::<Slot>();
+        Some(Self { slot: slot.as_ref()?, generation: (name.addr() >> GENERATION_SHIFT) as u16 })
     }
 
     /// `c` must be null or a transport. Programs that wrap `xp_ops` leave `xp_ops2` alone.
@@ -330,21 +368,27 @@ impl SlotRef {
 
     /// The endpoint of `c`, which must be null or a transport, if it is ours and lives.
     pub unsafe fn endpoint_of(c: *mut SvcXprt) -> Option<Arc<Endpoint>> {
-        Self::is_ours(c).then(|| Self::of(c))??.lock()?.endpoint.clone()
+        Self::is_ours(c).then(|| Self::of(c))??.lock_transport()?.endpoint.clone()
     }
 
     #[inline(always)]
     fn lock(self) -> Option<MutexGuard<'static, State>> {
-        let state = self.slot.state.lock();
-        if state.generation == self.generation { Some(state) } else { None }
+        Some(self.slot.lock()).filter(|state| state.generation == self.generation)
+    }
+
+    /// The same for a look at the transport, and not at the call.
+    #[inline(always)]
+    fn lock_transport(self) -> Option<MutexGuard<'static, State>> {
+        Some(self.slot.state.lock()).filter(|state| state.generation == self.generation)
     }
 
     pub fn last_endpoint(self) -> Option<Arc<Endpoint>> {
-        self.lock().and_then(|state| state.endpoint.clone().or_else(|| state.destroyed.upgrade()))
+        let state = self.lock_transport()?;
+        state.endpoint.clone().or_else(|| state.destroyed.upgrade())
     }
 
     pub fn is_own(self) -> bool {
-        self.lock().is_some_and(|state| state.is_own)
+        self.lock_transport().is_some_and(|state| state.is_own)
     }
 
     /// Whether its last call was received by another process.
@@ -359,7 +403,7 @@ impl SlotRef {
     }
 
     /// Has `decode` read the call's arguments.
-    #[inline(always)]
+    #[inline(never)]
     pub fn with_arguments(self, decode: impl FnOnce(*mut Xdr) -> bool) -> bool {
         let Some(mut state) = self.lock() else { return false };
         if !state.may_reply() {
@@ -521,6 +565,26 @@ impl State {
         (self.in_handler, self.has_moved) = (true, false);
     }
 
+    /// Takes a call. It must be empty, and `c` must be the slot's `SVCXPRT`.
+    #[inline(always)]
+    unsafe fn open(
+        &mut self,
+        c: *mut SvcXprt,
+        request: Request,
+        procedure: Procedure,
+        meter: Meter,
+        arguments: Decoder,
+    ) {
+        self.note_call(&request);
+        (self.procedure, self.meter) = (procedure, meter);
+        // There is nothing to drop.
+        std::mem::forget(self.request.replace(request));
+        std::mem::forget(self.arguments.replace(arguments));
+        if meter.is_traced() {
+            self.trace_call(c);
+        }
+    }
+
     /// Whether nothing is left of a call.
     #[inline(always)]
     fn is_empty(&self) -> bool {
@@ -592,13 +656,14 @@ impl State {
             && (self.in_handler || self.is_own || self.request.is_some())
     }
 
-    /// Makes the request for a second reply. A datagram transport can send one without any call.
+    /// Makes the request for a second reply, which libtirpc sends if asked. A datagram transport can send one without any call.
     #[cold]
     fn answer_again(&mut self, is_datagram: bool) -> bool {
         let last = self.last.or(is_datagram.then(|| (Xid(0), Process::current())));
         let again = self.endpoint.as_ref().zip(last);
-        self.request =
-            again.map(|(endpoint, (xid, process))| Request::again(endpoint, xid, process));
+        self.request = again.map(|(endpoint, (xid, process))| {
+            Request::received_by(process, endpoint, xid, Route::Stream)
+        });
         self.request.is_some()
     }
 }

@@ -4,9 +4,10 @@ use super::context::Context;
 use super::handle::{Handle, set_caller};
 use super::ops::OPS;
 use super::places::Places;
+use super::ring::{HandleRing, SharedRing};
 use super::serial::Serial;
 use super::services::Programs;
-use super::slot::{CallStatus, Slot};
+use super::slot::{Arrival, CallStatus, Slot};
 use super::{dispatch, fdset, pool};
 use crate::abi::*;
 use crate::runtime::server::*;
@@ -15,10 +16,11 @@ use crate::sys::{BEFORE_FORK, catch_panic, cold_path, is_unwinding, on_longjmp, 
 use std::any::Any;
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 /// Whether every transport lends pool memory for large arguments.
 pub static LEND_ALL: AtomicBool = AtomicBool::new(false);
@@ -29,6 +31,7 @@ pub static ANY_LENDS: AtomicBool = AtomicBool::new(false);
 pub struct Xprt {
     own: ManuallyDrop<Handle>,
     pub(super) places: Places,
+    ring: SharedRing,
     pub lend: AtomicBool,
     pub context: Context,
     /// The slots that may hold the long arguments of its unanswered calls, by address. A thread
@@ -44,20 +47,19 @@ pub struct Xprt {
 
 /// What follows a handler.
 struct Ending<'a, F> {
-    slot: &'static Slot,
-    /// That of the handler which the thread was in before.
+    /// The slot of the handler which the thread was in before.
     outer: Option<&'static Slot>,
     endpoint: &'a Arc<Endpoint>,
-    after: F,
+    /// Finishes the call in its slot.
+    conclude: F,
 }
 
-impl<F: Fn(bool)> Ending<'_, F> {
+impl<F: Fn(&Arc<Endpoint>)> Ending<'_, F> {
     #[inline(always)]
     fn finish(&self) {
         Slot::set_handling(self.outer);
-        let finished = self.slot.finish();
+        (self.conclude)(self.endpoint);
         self.endpoint.source.finish(self.endpoint);
-        (self.after)(finished);
     }
 
     /// The handler has not returned, and the loop that would have gone on to other calls is left too.
@@ -85,6 +87,7 @@ impl Xprt {
         Self {
             own: ManuallyDrop::new(Handle::described(place, parts, description)),
             places: Places::new(),
+            ring: SharedRing::default(),
             lend: lend.into(),
             context: Context::default(),
             keeping: Mutex::default(),
@@ -133,26 +136,32 @@ impl Xprt {
         decoded
     }
 
-    /// Runs a call on a handle. Then `after` is told whether it is done with.
+    /// Runs a call on a handle. Then `conclude` must [finish](Slot::finish) it.
     #[inline(always)]
     fn run_on(
         &self,
         (c, slot): (*mut SvcXprt, &'static Slot),
         endpoint: &Arc<Endpoint>,
         call: &mut Incoming,
-        after: impl Fn(bool),
+        conclude: impl Fn(&Arc<Endpoint>),
     ) {
         let outer = Slot::set_handling(Some(slot));
-        let end = Ending { slot, outer, endpoint, after };
+        let end = Ending { outer, endpoint, conclude };
         let leave = || end.leave();
         // SAFETY: the handle is live, and the endpoint starts no other call on it meanwhile.
         let run = move || unsafe {
-            dispatch::run_call(
-                c,
-                &self.programs,
-                #[inline(always)]
-                move |header| Self::begin((c, slot), endpoint, call, header),
-            )
+            let mut room = MaybeUninit::uninit();
+            let room = room.as_mut_ptr();
+            if let Some(plain) = call.route.plain_call()
+                && let Some(bytes) = call.message.plain()
+                && let Some((procedure, header_len)) = dispatch::read_plain(c, room, bytes)
+            {
+                let arrival = Arrival { call: plain, procedure, header_len };
+                slot.begin_steadily(c, endpoint, call, arrival);
+                dispatch::run_plain(c, &self.programs, room);
+            } else {
+                self.run_any((c, slot), endpoint, call, room);
+            }
         };
         if on_longjmp(
             leave,
@@ -168,9 +177,30 @@ impl Xprt {
         end.finish();
     }
 
+    /// The handler of a call that is not [steady](Slot::begin_steadily).
+    #[inline(never)]
+    unsafe fn run_any(
+        &self,
+        view: (*mut SvcXprt, &'static Slot),
+        endpoint: &Arc<Endpoint>,
+        call: &mut Incoming,
+        room: *mut dispatch::Room,
+    ) {
+        dispatch::run_call(view.0, &self.programs, room, |header| {
+            Self::begin(view, endpoint, call, header)
+        })
+    }
+
     #[inline(never)]
     fn run_on_own(&self, endpoint: &Arc<Endpoint>, call: &mut Incoming) {
-        self.run_on(self.own.view(), endpoint, call, |_| ());
+        let (c, slot) = self.own.view();
+        self.run_on(
+            (c, slot),
+            endpoint,
+            call,
+            #[inline(always)]
+            move |_| _ = slot.finish(),
+        );
     }
 
     /// The transport's own handle may have a call that must be kept.
@@ -181,6 +211,48 @@ impl Xprt {
         }
         self.overlapped.store(call.concurrency == Concurrency::Deferred, Relaxed);
         self.run_on_own(endpoint, call);
+    }
+
+    /// Other handlers of the transport may be running.
+    #[inline(never)]
+    fn run_beside_others(&self, endpoint: &Arc<Endpoint>, call: &mut Incoming) {
+        // SAFETY: the ring is this thread's until it is put back, and the handles are the endpoint's.
+        unsafe {
+            let taken = call.route.plain_call().and_then(|_| self.ring.take(&self.own, endpoint));
+            let Some(ring) = taken else { return self.run_apart(endpoint, call) };
+            let (c, slot) = (*ring.as_ptr()).begin(&self.own, endpoint);
+            self.run_on(
+                (c, slot),
+                endpoint,
+                call,
+                #[inline(always)]
+                move |endpoint| {
+                    if !(*ring.as_ptr()).finish(c, slot, self.own.serial) {
+                        self.finish_apart_from(ring, endpoint);
+                    }
+                    self.ring.put_back(ring);
+                },
+            );
+        }
+    }
+
+    /// For a call that this thread's `ring` cannot finish.
+    #[cold]
+    unsafe fn finish_apart_from(&self, mut ring: NonNull<HandleRing>, endpoint: &Arc<Endpoint>) {
+        let handle = ring.as_mut().detach(&self.own, endpoint, &self.places);
+        let len = handle.slot().arguments_len();
+        self.finish_apart(handle, len);
+    }
+
+    #[inline(always)]
+    fn finish_apart(&self, handle: Handle, len: usize) {
+        match handle.slot().finish() {
+            true => pool::with_local(
+                #[inline(always)]
+                |pool| pool.release(handle),
+            ),
+            false => self.keep_unanswered(handle, len),
+        }
     }
 
     #[inline(never)]
@@ -197,16 +269,7 @@ impl Xprt {
             endpoint,
             call,
             #[inline(always)]
-            |is_finished| {
-                let handle = handle.take().expect("a call ends once");
-                match is_finished {
-                    true => pool::with_local(
-                        #[inline(always)]
-                        |pool| pool.release(handle),
-                    ),
-                    false => self.keep_unanswered(handle, len),
-                }
-            },
+            |_| self.finish_apart(handle.take().expect("a call ends once"), len),
         );
     }
 
@@ -266,7 +329,7 @@ impl Xprt {
         if self.own.slot().detach() {
             endpoint.close((fd >= 0).then(|| OwnedFd::from_raw_fd(fd)));
             // A program that receives calls itself will not say that the last is over.
-            if !self.is_wrapped() || !event_loop::is_this_thread_looping() {
+            if !endpoint.is_wrapped() || !event_loop::is_this_thread_looping() {
                 self.finish_own(endpoint);
             }
         }
@@ -301,7 +364,7 @@ impl Service for Xprt {
     fn run(&self, endpoint: &Arc<Endpoint>, call: &mut Incoming) {
         match call.concurrency {
             Concurrency::Alone if !self.overlapped.load(Relaxed) => self.run_on_own(endpoint, call),
-            Concurrency::Running => self.run_apart(endpoint, call),
+            Concurrency::Running => self.run_beside_others(endpoint, call),
             _ => self.run_after_overlap(endpoint, call),
         }
     }
@@ -314,14 +377,14 @@ impl Service for Xprt {
         Slot::is_replying_here()
     }
 
-    #[inline]
-    fn is_wrapped(&self) -> bool {
-        // SAFETY: the structure lives as long as `self`.
-        !std::ptr::eq(unsafe { (*self.own.c()).xp_ops }, &OPS)
+    fn wrapping(&self) -> Wrapping {
+        // SAFETY: a structure's memory stays readable for ever.
+        let present = unsafe { AtomicUsize::from_ptr((&raw mut (*self.own.c()).xp_ops).cast()) };
+        Wrapping { present, original: (&raw const OPS).addr() }
     }
 
     fn run_wrapped(&self, endpoint: &Arc<Endpoint>) -> bool {
-        // SAFETY: as above.
+        // SAFETY: the structure lives as long as `self`.
         unsafe {
             dispatch::run_next(self.own.c());
             self.finish_own(endpoint);
@@ -336,6 +399,7 @@ impl Service for Xprt {
 
     fn ended(&self) {
         self.context.end();
+        self.ring.close();
         // They would count against the memory budget until their thread's next sweep.
         let keeping = self.keeping.try_lock().map(|mut it| std::mem::take(&mut *it));
         keeping.into_iter().flatten().for_each(|(_, slot)| slot.drop_orphaned_arguments());
@@ -372,8 +436,8 @@ impl Foreign {
 }
 
 impl Service for Foreign {
-    fn is_wrapped(&self) -> bool {
-        true
+    fn wrapping(&self) -> Wrapping {
+        Wrapping::ALWAYS
     }
 
     fn run_wrapped(&self, endpoint: &Arc<Endpoint>) -> bool {

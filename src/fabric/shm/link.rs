@@ -3,12 +3,12 @@
 use super::early_copy::{EarlyCopy, Reader};
 use super::layout::{CELLS, DROPPED, Directions, ENDED, ON_FUTEX, ON_SOCKET, Shared, Side};
 use super::memory::ShmMemory;
-use super::ring::Rings;
+use super::ring::{Awaited, Rings};
 use crate::config::Transport;
 use crate::fabric::{Access, Lease, Link, Memory, Serial, Sleeper};
 use crate::message::{Message, Part, count_copy};
 use crate::pool::Span;
-use crate::sys::{Descriptor, Process, stream};
+use crate::sys::{Burst, Descriptor, Process, stream};
 use crate::wire::Malformed;
 use crate::wire::rpc::Xid;
 use crate::wire::rpcrdma::{Header, Segment};
@@ -79,15 +79,37 @@ impl ShmLink {
         }
     }
 
+    #[inline(always)]
+    fn poll(&mut self, mut burst: Burst) -> io::Result<Option<Message>> {
+        let incoming = self.directions.incoming();
+        let awaited = self.rings.awaited(incoming);
+        while !awaited.has_arrived() {
+            if self.closed || !self.reader.is_idle(&incoming.early_copy.0) {
+                return self.copy_early(burst);
+            } else if !burst.pause() {
+                self.receiving = false;
+                return Ok(None);
+            }
+        }
+        if awaited.cell.confirmed.load(Ordering::Relaxed) == 0
+            && self.confirmed.is_none()
+            && let Some(message) = Rings::copy_from_cell(awaited.cell)
+        {
+            self.rings.release(incoming, awaited);
+            return Ok(Some(message));
+        }
+        self.take_send()
+    }
+
     /// Any Send that has arrived.
     #[inline(never)]
     fn take_send(&mut self) -> io::Result<Option<Message>> {
         let (incoming, shared) = (self.directions.incoming(), &self.memory.shared);
-        let cell = self.rings.next_cell(incoming);
+        let awaited @ Awaited { cell, .. } = self.rings.awaited(incoming);
         let number = cell.confirmed.load(Ordering::Relaxed);
         let bytes = Rings::in_cell(cell).map_or_else(|| Rings::in_slot(shared, cell), Ok)?;
         let message = Message::copy_of(bytes)?;
-        self.rings.release(incoming, cell);
+        self.rings.release(incoming, awaited);
         if number != 0 || self.confirmed.is_some() {
             self.confirmed = (number != 0).then(|| self.reader.finish(number)).flatten();
         }
@@ -105,7 +127,7 @@ impl ShmLink {
         {
             return self.wake_peer();
         }
-        Ok(self.next_serial())
+        Ok(Serial::FINISHED)
     }
 
     #[cold]
@@ -114,19 +136,26 @@ impl ShmLink {
         self.memory.wake_peer(outgoing);
         self.closed |= outgoing.gone.0.load(Ordering::Relaxed) != 0
             || self.memory.has_failed.load(Ordering::Relaxed);
-        self.check_open().map(|()| self.next_serial())
+        self.check_open().map(|()| Serial::FINISHED)
     }
 
     #[inline(never)]
     fn send_behind_header(&mut self, xid: Xid, credits: u32, message: &[u8]) -> io::Result<Serial> {
-        self.send(&[Header::plain(xid, credits).as_flattened(), message], false)
+        self.send(&[Header::plain(xid, credits).as_flattened(), message], false)?;
+        Ok(Serial::FINISHED)
     }
 
     #[cold]
-    fn copy_early(&mut self) -> io::Result<Option<Message>> {
-        self.check_open()?;
-        self.receiving = !self.in_place && self.reader.advance(&self.memory.shared);
-        Ok(None)
+    fn copy_early(&mut self, mut burst: Burst) -> io::Result<Option<Message>> {
+        loop {
+            self.check_open()?;
+            self.receiving = !self.in_place && self.reader.advance(&self.memory.shared);
+            if !burst.pause() {
+                return Ok(None);
+            } else if self.rings.awaited(self.directions.incoming()).has_arrived() {
+                return self.take_send();
+            }
+        }
     }
 
     fn next_serial(&mut self) -> Serial {
@@ -170,30 +199,18 @@ impl Link for ShmLink {
     }
 
     fn receive(&mut self) -> io::Result<Option<Message>> {
-        let incoming = self.directions.incoming();
-        if self.rings.has_arrived(incoming) {
-            let cell = self.rings.next_cell(incoming);
-            if cell.confirmed.load(Ordering::Relaxed) == 0
-                && self.confirmed.is_none()
-                && let Some(message) = Rings::in_cell(cell).and_then(Message::short_copy_of)
-            {
-                self.rings.release(incoming, cell);
-                return Ok(Some(message));
-            }
-            return self.take_send();
-        }
-        if self.closed || !self.reader.is_idle(&incoming.early_copy.0) {
-            return self.copy_early();
-        }
-        self.receiving = false;
-        Ok(None)
+        self.poll(Burst::ONE)
+    }
+
+    fn receive_within(&mut self, burst: Burst) -> io::Result<Option<Message>> {
+        self.poll(burst)
     }
 
     fn send(&mut self, pieces: &[&[u8]], _prompt: bool) -> io::Result<Serial> {
         self.check_open()?;
         let confirmed = self.to_confirm.take().map_or(0, NonZeroU32::get);
         self.rings.send(self.directions.outgoing(), &self.memory.shared, pieces, confirmed);
-        let serial = self.announce();
+        let serial = self.announce().map(|_| self.next_serial());
         self.rings.prepare_next_slot(&self.memory.shared);
         serial
     }

@@ -2,6 +2,7 @@
 
 use super::layout::{CELL_BYTES, CELLS, Cell, Direction, LINE, Shared};
 use crate::fabric::{INLINE_SIZE, write_plain};
+use crate::message::Message;
 use crate::sys::{self, View};
 use crate::wire::Malformed;
 use crate::wire::rpc::Xid;
@@ -20,6 +21,22 @@ pub struct Rings {
     next_slot: usize,
     /// and the length of that one if so.
     taken_len: usize,
+}
+
+/// The next Send from the peer.
+#[derive(Clone, Copy)]
+pub struct Awaited<'a> {
+    pub cell: &'a Cell,
+    sequence: u32,
+}
+
+impl Awaited<'_> {
+    #[inline(always)]
+    pub fn has_arrived(self) -> bool {
+        // Most Sends reach into the second line, which should be on its way with the first.
+        sys::prepare_to_read(std::ptr::from_ref(self.cell).wrapping_byte_add(LINE));
+        self.cell.sequence.load(Acquire) == self.sequence
+    }
 }
 
 impl Rings {
@@ -128,20 +145,12 @@ impl Rings {
     }
 
     #[inline(always)]
-    pub fn next_cell<'a>(&self, incoming: &'a Direction) -> &'a Cell {
-        &incoming.cells[self.received as usize % CELLS]
+    pub fn awaited<'a>(&self, incoming: &'a Direction) -> Awaited<'a> {
+        let cell = &incoming.cells[self.received as usize % CELLS];
+        Awaited { cell, sequence: self.received.wrapping_add(1) }
     }
 
-    /// Whether the next Send has come.
-    #[inline(always)]
-    pub fn has_arrived(&self, incoming: &Direction) -> bool {
-        let cell = self.next_cell(incoming);
-        // Most Sends reach into the second line, which should be on its way with the first.
-        sys::prepare_to_read(std::ptr::from_ref(cell).wrapping_byte_add(LINE));
-        cell.sequence.load(Acquire) == self.received.wrapping_add(1)
-    }
-
-    /// The bytes of that Send, if they are in its cell.
+    /// The bytes of a Send, if they are in its cell.
     #[inline(always)]
     pub fn in_cell(cell: &Cell) -> Option<View<'_>> {
         let place = cell.place.load(Relaxed) as usize;
@@ -149,7 +158,15 @@ impl Rings {
         (place <= CELL_BYTES).then(|| unsafe { View::new(cell.bytes.get().cast(), place) })
     }
 
-    /// Or in its slot.
+    /// A copy of them, if that needs no call.
+    #[inline(always)]
+    pub fn copy_from_cell(cell: &Cell) -> Option<Message> {
+        const { assert!(CELL_BYTES >= sys::TINY) };
+        // SAFETY: they begin the cell's bytes.
+        unsafe { Message::short_copy_of_send(Self::in_cell(cell)?) }
+    }
+
+    /// The bytes of a Send that is in its slot.
     pub fn in_slot<'a>(shared: &'a Shared, cell: &Cell) -> Result<View<'a>, Malformed> {
         let place = cell.place.load(Relaxed) as usize;
         let len = place & 0xffff;
@@ -159,11 +176,11 @@ impl Rings {
             .ok_or(Malformed("a Send lies outside its ring"))
     }
 
-    /// That Send has been copied out of the next `cell`.
+    /// The awaited Send has been copied out.
     #[inline(always)]
-    pub fn release(&mut self, incoming: &Direction, cell: &Cell) {
+    pub fn release(&mut self, incoming: &Direction, Awaited { cell, sequence }: Awaited) {
         self.acknowledged = cell.consumed.load(Relaxed);
-        self.received = self.received.wrapping_add(1);
+        self.received = sequence;
         incoming.read.0.store(self.received, Relaxed);
         // A sender that is ahead has filled the next cell, which can come while this one is handled.
         let next = &raw const incoming.cells[self.received as usize % CELLS];

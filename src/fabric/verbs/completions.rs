@@ -7,6 +7,7 @@ use super::queue_error::QueueError;
 use super::standing::with_room;
 use super::status;
 use crate::fabric::rdma_core::ibverbs::*;
+use crate::sys::Burst;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
@@ -60,6 +61,22 @@ impl Completions {
         let count = count.map_err(|_| End::DeviceFailed)?;
         // SAFETY: the device has filled as many entries as it says.
         Ok(unsafe { std::slice::from_raw_parts(start, count) })
+    }
+
+    /// The same, until there are some or the `burst` is over.
+    #[inline(always)]
+    pub fn poll_within<'a>(
+        &self,
+        batch: &'a mut Batch,
+        burst: &mut Burst,
+    ) -> Result<&'a [ibv_wc], End> {
+        loop {
+            let count = self.poll(batch)?.len();
+            if count > 0 || !burst.pause() {
+                // SAFETY: the poll has filled so many.
+                return Ok(unsafe { std::slice::from_raw_parts(batch.as_ptr().cast(), count) });
+            }
+        }
     }
 
     /// Empties the queue into `take`.

@@ -9,7 +9,7 @@
 
 mod member;
 
-pub use member::Member;
+pub use member::{Member, Received};
 
 use super::channel::Channel;
 use super::completions::{BATCH, Batch, Completions};
@@ -27,6 +27,7 @@ use slab::Slab;
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// The sizes of queues are one less than a power of two, since NICs add an entry and round up.
 const FIRST_ENTRIES: [usize; 2] = [255, 4095];
@@ -77,7 +78,11 @@ struct State {
     indices: FxHashMap<u32, usize>,
     /// The one of those that was looked up last.
     latest: Option<(u32, usize)>,
+    /// Whether there has been no other since a [busy member](Group::busy_member) was last sought.
+    is_latest_alone: bool,
     ready: Queue<usize>,
+    /// Whether a link has been listed there since then.
+    any_listed: Arc<AtomicBool>,
     receives: Option<SharedReceives>,
     /// The size of that, and zero if there can be none.
     most_receives: usize,
@@ -109,6 +114,7 @@ impl State {
     fn list(&mut self, index: usize) {
         if !std::mem::replace(&mut self.mailboxes[index].is_listed, true) {
             self.ready.push_back(index);
+            self.any_listed.store(true, Relaxed);
         }
     }
 
@@ -175,6 +181,7 @@ impl State {
     #[cold]
     fn look_up(&mut self, pair: u32) {
         self.latest = self.indices.get(&pair).map(|&index| (pair, index));
+        self.is_latest_alone = false;
     }
 
     #[inline(always)]
@@ -194,6 +201,7 @@ impl State {
         }
         if polling != Some(index) && !std::mem::replace(&mut mailbox.is_listed, true) {
             self.ready.push_back(index);
+            self.any_listed.store(true, Relaxed);
         }
     }
 
@@ -226,7 +234,9 @@ impl Group {
             mailboxes: Slab::new(),
             indices: FxHashMap::default(),
             latest: None,
+            is_latest_alone: false,
             ready: Queue::default(),
+            any_listed: Arc::default(),
             receives: None,
             most_receives: (receives.clamp(SHARED_RECEIVES[0], SHARED_RECEIVES[1]))
                 .min(device.shared_queue),
@@ -275,6 +285,18 @@ impl Group {
             }
         }
         Poll::Idle
+    }
+
+    /// The owner of a link that shares the receives, and has had every completion since this was last asked. It
+    /// may be polled in the group's place until the flag rises.
+    pub fn busy_member(&self) -> Option<(Owner, Arc<AtomicBool>)> {
+        let state = &mut *self.state.lock();
+        if !std::mem::replace(&mut state.is_latest_alone, true) || !state.ready.is_empty() {
+            return None;
+        }
+        let mailbox = Some(&state.mailboxes[state.latest?.1]).filter(|it| it.credits > 0)?;
+        state.any_listed.store(false, Relaxed);
+        Some((mailbox.owner.clone()?, state.any_listed.clone()))
     }
 
     /// Readable when an armed group has news. The second may [move](Self::take_moved).

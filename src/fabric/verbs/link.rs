@@ -8,7 +8,7 @@ use super::allowance::Allowance;
 use super::cm::Id;
 use super::completions::{self, Completions};
 use super::domain::{Buffer, Domain};
-use super::group::Member;
+use super::group::{Member, Received};
 use super::leases::Leases;
 use super::memory::LinkMemory;
 use super::outcome::{Completion, End};
@@ -21,7 +21,7 @@ use crate::config::Transport;
 use crate::fabric::{Access, Lease, Link, Memory, Owner, Serial, write_plain};
 use crate::message::Message;
 use crate::pool::Span;
-use crate::sys::{self, interest};
+use crate::sys::{self, Burst, interest};
 use crate::wire::rpc::Xid;
 use crate::wire::rpcrdma::{Header, Segment};
 use rdma_sys::ibv_wc;
@@ -185,6 +185,20 @@ impl VerbsLink {
         }
     }
 
+    /// The same for the rest of a `burst`.
+    #[inline(never)]
+    fn go_on_receiving(
+        &mut self,
+        polled: &[ibv_wc],
+        mut burst: Burst,
+    ) -> io::Result<Option<Message>> {
+        let mut received = self.receive_after(polled);
+        while matches!(received, Ok(None)) && burst.pause() {
+            received = self.receive();
+        }
+        received
+    }
+
     #[inline(never)]
     fn send_behind_header(
         &mut self,
@@ -327,36 +341,41 @@ impl Link for VerbsLink {
     }
 
     fn receive(&mut self) -> io::Result<Option<Message>> {
+        self.receive_within(Burst::ONE)
+    }
+
+    fn receive_within(&mut self, mut burst: Burst) -> io::Result<Option<Message>> {
         let (Some(pair), false) = (&self.pair, self.sends.has_unposted()) else {
-            return self.receive_after(&[]);
+            return self.go_on_receiving(&[], burst);
         };
         let mut batch = completions::Batch::uninit();
-        match &self.side {
-            Side::Connecting(queue) if self.arrivals == 0 => match queue.poll(&mut batch) {
-                Ok([]) => Ok(None),
-                Ok(polled) => {
-                    if let [only] = polled
-                        && let Some(len) = Completion::of(only).plain_receive(RECEIVE)
-                        && let Some(message) = self.receives.take_at_once(only.wr_id, len, pair)
-                    {
-                        self.was_active = true;
-                        return Ok(Some(message));
-                    }
-                    self.receive_after(polled)
-                }
-                Err(end) => {
-                    self.end(end.error(false));
-                    self.receive_after(&[])
-                }
-            },
+        let polled = match &self.side {
+            Side::Connecting(queue) if self.arrivals == 0 => {
+                queue.poll_within(&mut batch, &mut burst)
+            }
             Side::Accepting(member, _) if member.shares_receives => {
-                let Some((message, more)) = member.take_message() else {
-                    return self.receive_after(&[]);
+                let Received::Message(message, more) = member.receive(&mut burst) else {
+                    return self.go_on_receiving(&[], burst);
                 };
                 self.arrivals = more;
+                return Ok(message);
+            }
+            _ => return self.go_on_receiving(&[], burst),
+        };
+        match polled {
+            Ok([]) => Ok(None),
+            Ok([only])
+                if let Some(len) = Completion::of(only).plain_receive(RECEIVE)
+                    && let Some(message) = self.receives.take_at_once(only.wr_id, len, pair) =>
+            {
+                self.was_active = true;
                 Ok(Some(message))
             }
-            _ => self.receive_after(&[]),
+            Ok(polled) => self.go_on_receiving(polled, burst),
+            Err(end) => {
+                self.end(end.error(false));
+                self.receive_after(&[])
+            }
         }
     }
 
@@ -368,9 +387,9 @@ impl Link for VerbsLink {
         prompt: bool,
     ) -> io::Result<Serial> {
         let len = Header::MIN_LEN + message.len();
-        if self.pair.is_none()
-            || !sys::SHORT.contains(&message.len())
+        if !sys::SHORT.contains(&message.len())
             || !self.sends.takes_short(len)
+            || self.pair.is_none()
             || self.arrivals > 0
             || self.sends.batch.is_holding()
         {

@@ -9,6 +9,7 @@ use super::{doorbell, explain, status};
 use crate::config::config;
 use crate::fabric::MAX_RECEIVES;
 use crate::fabric::rdma_core::ibverbs::*;
+use crate::stats;
 use crate::sys::thread::without_sigpipe;
 use rdma_sys::ibv_qp_state::*;
 use std::io;
@@ -200,13 +201,17 @@ impl SendQueue {
     /// until they finish or the pair is gone.
     #[inline(always)]
     pub unsafe fn post(&self, chain: &mut [WorkRequest]) -> io::Result<()> {
-        let mut first = null_mut();
+        let (mut first, mut sends) = (null_mut(), 0);
         for (request, element) in chain.iter_mut().rev() {
+            use ibv_wr_opcode::{IBV_WR_SEND, IBV_WR_SEND_WITH_INV};
+            sends += usize::from(matches!(request.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_INV));
             (request.sg_list, request.next) = (element, first);
             first = request;
         }
-        self.files.as_ref().map_or(Ok(()), Files::check)?;
-        crate::stats::POSTS.add(1);
+        if let Some(files) = &self.files {
+            files.check()?;
+        }
+        stats::add_to_both((&stats::POSTS, 1), (&stats::SENDS, sends));
         if self.is_siw { self.post_on_siw(first) } else { self.ring(first) }
     }
 
@@ -235,7 +240,7 @@ impl SendQueue {
             // After a plain Send the peer invalidates its key itself (RFC 8797, section 4.1).
             Err(_) if refused.as_ref().is_some_and(invalidates) => {
                 self.invalidates.store(false, Relaxed);
-                crate::stats::REMOTE_INVALIDATIONS.take_back_one();
+                stats::REMOTE_INVALIDATIONS.take_back_one();
                 (*refused).opcode = ibv_wr_opcode::IBV_WR_SEND;
                 let mut next = null_mut();
                 let result = ibv_post_send(self.pair, refused, &mut next);

@@ -3,10 +3,11 @@
 use super::domain::{Buffer, Domain};
 use super::queue_pair::QueuePair;
 use super::status;
+use crate::fabric::CALL_INLINE;
 use crate::fabric::rdma_core::ibverbs::*;
 use crate::message::Message;
 use crate::queue::Queue;
-use crate::sys::View;
+use crate::sys::{TINY, View};
 use std::io;
 use std::ptr::null_mut;
 
@@ -36,9 +37,19 @@ impl Receive {
         &raw mut self.request
     }
 
-    /// The message that it has received.
+    /// A copy of the message that it has received.
     #[inline(always)]
-    pub fn bytes(&self, len: usize) -> View<'_> {
+    pub fn message(&self, len: usize) -> io::Result<Message> {
+        const { assert!(CALL_INLINE >= TINY) };
+        // SAFETY: they begin the buffer, and none is shorter than that.
+        match unsafe { Message::short_copy_of_send(self.bytes(len)) } {
+            Some(message) => Ok(message),
+            None => Message::any_copy_of(self.bytes(len)),
+        }
+    }
+
+    #[inline(always)]
+    fn bytes(&self, len: usize) -> View<'_> {
         // Only a Write With Immediate, which no peer should send, can claim more than the buffer.
         let len = if len <= self.element.length as usize { len } else { 0 };
         // SAFETY: the element is that of the buffer.
@@ -92,7 +103,7 @@ impl Receives {
     #[inline(always)]
     pub fn take_at_once(&mut self, id: u64, len: usize, pair: &QueuePair) -> Option<Message> {
         let receive = self.buffers.get_mut((id & !RECEIVE) as usize)?;
-        let message = Message::copy_of(receive.bytes(len)).ok()?;
+        let message = receive.message(len).ok()?;
         // SAFETY: the buffers outlive the pair.
         (unsafe { post(pair, receive.before(null_mut())) } == 0).then_some(message)
     }
@@ -111,7 +122,7 @@ impl Receives {
     pub fn take(&mut self, pair: Option<&QueuePair>) -> io::Result<Option<Message>> {
         if self.copied.is_empty() && !self.arrived.is_empty() {
             for &(index, len) in &self.arrived {
-                let message = Message::copy_of(self.buffers[index].bytes(len));
+                let message = self.buffers[index].message(len);
                 let message = message.inspect_err(|_| self.copied = Queue::default())?;
                 self.copied.push_back(message);
             }

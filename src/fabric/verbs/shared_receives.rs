@@ -82,7 +82,21 @@ impl SharedReceives {
     pub fn complete(&mut self, id: u64, len: Option<usize>) -> Option<io::Result<Message>> {
         let index = (id & !SHARED) as usize;
         self.consumed.push(index);
-        len.map(|len| Message::copy_of(self.buffers[index].bytes(len)))
+        len.map(|len| self.buffers[index].message(len))
+    }
+
+    /// Takes the message of a receive that has completed, and posts its buffer again. `None` does nothing.
+    #[inline(always)]
+    pub fn take_at_once(&mut self, id: u64, len: usize) -> Option<Message> {
+        if self.buffers.len() > self.credits + SLACK {
+            return None;
+        }
+        let receive = self.buffers.get_mut((id & !SHARED) as usize)?;
+        let message = receive.message(len).ok()?;
+        let request = receive.before(null_mut());
+        // SAFETY: the buffer is registered, and outlives the queue.
+        (unsafe { ibv_post_srq_recv(self.queue.raw(), request, &mut null_mut()) } == 0)
+            .then_some(message)
     }
 
     /// Must follow completions, before any of their messages is answered.

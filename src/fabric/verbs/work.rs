@@ -49,7 +49,6 @@ pub fn request(opcode: Type, id: u64, element: ibv_sge) -> WorkRequest {
 
 #[inline(always)]
 pub fn send(id: u64, element: ibv_sge) -> WorkRequest {
-    stats::SENDS.add(1);
     request(IBV_WR_SEND, id, element)
 }
 

@@ -140,7 +140,7 @@ impl Encoder<'_> {
             self.check_length(start + file.left())?;
         }
         // One byte more shows that the item is too long.
-        file.limit_to(self.limit.saturating_sub(start) + 1);
+        file.limit_to(self.limit().saturating_sub(start) + 1);
         // Parts end on whole words, so that no chunk needs padding.
         let words = file.left() & !3;
         // With a new window for the length, the message could leave the transport whose memory has the item.

@@ -228,7 +228,7 @@ impl PendingCalls {
     }
 
     /// What a lone synchronous call on a link does not need.
-    #[inline(never)]
+    #[inline(always)]
     fn note_answer(&mut self, index: SlotIndex, location: Location) {
         let slot = &mut self.slots[index];
         if self.uncollected >= super::FEW
@@ -241,8 +241,9 @@ impl PendingCalls {
         if slot.is_watched {
             self.completed.push(slot.xid());
         }
-        if self.unanswered > 0 {
-            self.restart_after(self.slots[index].number);
+        let number = slot.number;
+        if self.unanswered > 0 && !self.restarts.note_next_answer(number, self.now) {
+            self.restart_after(number);
         }
     }
 
@@ -261,7 +262,7 @@ impl PendingCalls {
     }
 
     /// The timeouts of the calls after this one start now.
-    #[inline]
+    #[inline(never)]
     fn restart_after(&mut self, number: u64) {
         self.restarts.note_answer(number, self.now);
         if self.restarts.len() > 2 * self.slots.capacity() + 64 {
@@ -306,13 +307,6 @@ impl PendingCalls {
             (self.asynchronous, self.uncollected) = (self.asynchronous - 1, self.uncollected - 1);
         }
         Some((reply, call))
-    }
-
-    /// See [`Slots::close_lone`]. The call is synchronous, and was on the link.
-    #[inline(always)]
-    pub fn close_lone(&mut self, index: SlotIndex) {
-        self.unanswered = 0;
-        self.slots.close_lone(index);
     }
 
     /// The caller leaves. A call that has no outcome has timed out. The slot is yet to be released.

@@ -31,6 +31,13 @@ impl Restarts {
         self.answers.clear();
     }
 
+    /// The same as [`note_answer`](Self::note_answer), if the last answer was to the call before. False does nothing.
+    #[inline(always)]
+    pub fn note_next_answer(&mut self, number: u64, now: Time) -> bool {
+        let last = self.answers.last_mut().filter(|(answered, _)| answered + 1 == number);
+        last.map(|last| *last = (number, now)).is_some()
+    }
+
     pub fn note_answer(&mut self, number: u64, now: Time) {
         while self.answers.pop_if(|(answered, _)| *answered >= number).is_some() {}
         self.answers.push((number, now));
@@ -55,5 +62,30 @@ impl Restarts {
     /// Every unanswered call has taken its time from [`of`](Self::of).
     pub fn forget_answers(&mut self) {
         self.answers.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::time::Duration;
+
+    #[test]
+    fn an_open_call_restarts_at_the_last_answer_to_an_earlier_one() {
+        for seed in 0..100 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut restarts, mut now) = (Restarts::default(), Time::ZERO);
+            let mut open: Vec<_> = (1..40).map(|number| (number, now)).collect();
+            while !open.is_empty() {
+                let index = if random.bool() { 0 } else { random.usize(..open.len()) };
+                let (number, _) = open.remove(index);
+                now = now + Duration::from_secs(1);
+                if !restarts.note_next_answer(number, now) {
+                    restarts.note_answer(number, now);
+                }
+                open[index..].iter_mut().for_each(|(_, restarted)| *restarted = now);
+                assert!(open.iter().all(|&(it, at)| restarts.of(it) == at), "seed {seed}");
+            }
+        }
     }
 }

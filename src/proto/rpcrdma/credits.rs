@@ -28,15 +28,20 @@ impl Credits {
         self.spent == 0 && self.posted > 1 || self.has_another(link)
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_another(&mut self, link: &mut dyn Link) -> bool {
         self.wants_several |= self.spent > 0;
         // The call that takes the last asks for more, since all the others may be held for long.
         if self.spent + 1 >= self.posted && self.posted + self.reserved < MAX_RECEIVES {
-            let wanted = MAX_RECEIVES.min(self.posted * 2 + self.reserved);
-            self.posted = link.ensure_receives(wanted) - self.reserved;
+            self.post_more(link);
         }
         self.spent < self.granted.min(self.posted)
+    }
+
+    #[cold]
+    fn post_more(&mut self, link: &mut dyn Link) {
+        let wanted = MAX_RECEIVES.min(self.posted * 2 + self.reserved);
+        self.posted = link.ensure_receives(wanted) - self.reserved;
     }
 
     /// Sets receives aside for good; false if there are too few, or calls have them.

@@ -6,11 +6,11 @@ use super::{REVERSE_CREDITS, ReverseResponder, Staging, Terms, send_plain};
 use crate::fabric::{INLINE_SIZE, Link, Memory, Serial};
 use crate::message::Message;
 use crate::proto::slots::{Call, Slot, SlotIndex, Slots};
-use crate::queue::Queue;
 use crate::wire::control::CallNumber;
 use crate::wire::rpc::{REPLY, Xid};
 use crate::wire::rpcrdma::Header;
 use crate::wire::{Malformed, Reader};
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
@@ -36,7 +36,7 @@ pub struct Transfer {
     pub(super) expected: usize,
     /// The bytes of a call with chunks that have been sent, and the Send that did it last.
     pub(super) sent: usize,
-    pub(super) serial: Serial,
+    pub serial: Serial,
     /// It has had an answer that was not its last, and so may have made more Sends.
     is_continued: bool,
     /// `None` for a call that is one plain Send.
@@ -99,7 +99,7 @@ pub struct Requester {
     terms: Terms,
     credits: Credits,
     /// In the order sent.
-    calls: Queue<SlotIndex>,
+    calls: VecDeque<SlotIndex>,
     next_number: CallNumber,
     /// False only if every call is wanted.
     any_unwanted: bool,
@@ -116,7 +116,7 @@ impl Requester {
             let offered = terms.largest_chunk.saturating_sub(2 * link.overhead());
             terms.largest_chunk = offered.min(memory.largest_chunk()).max(INLINE_SIZE) & !3;
         }
-        let (calls, next_number) = (Queue::default(), CallNumber(0));
+        let (calls, next_number) = (VecDeque::new(), CallNumber(0));
         let (any_unwanted, is_sending_pieces, reverse) = Default::default();
         Self {
             memory,
@@ -214,8 +214,18 @@ impl Requester {
         call: &Call,
         expected: usize,
     ) -> io::Result<()> {
-        let Slot { transfer, message, .. } = slot;
-        let (xid, one_way) = (call.header.xid, call.is_one_way());
+        self.enter(index, slot, call);
+        match self.send_if_plain(link, call.header.xid, &slot.message, expected, call.is_one_way())
+        {
+            Some(sent) => sent.map(|serial| slot.transfer.serial = serial),
+            None => self.submit_with_chunks(link, slot, expected),
+        }
+    }
+
+    /// Gives the `call` of a slot its credit and its number.
+    #[inline(always)]
+    pub fn enter(&mut self, index: SlotIndex, Slot { transfer, .. }: &mut Slot, call: &Call) {
+        let one_way = call.is_one_way();
         self.calls.push_back(index);
         (transfer.credit, transfer.number) = (Some(self.credits.take()), self.next_number);
         (transfer.wanted, transfer.must_arrive) = (!one_way, true);
@@ -223,15 +233,25 @@ impl Requester {
         self.any_unwanted |= one_way;
         // It asks for credits before it is short of them.
         self.credits.wants_several |= call.asynchronous;
-        if Header::MIN_LEN + expected <= self.terms.receive_inline
-            && (message.is_plain() || !message.has_destination())
-            && let start = (xid, self.credits.requested())
-            && let Some(sent) = send_plain(link, &self.terms, start, message, one_way)
+    }
+
+    /// Sends a call, unless it or its reply needs chunks. If it has not been [entered](Self::enter), that or its
+    /// [reply](Self::take_lone) must come next.
+    #[inline(always)]
+    pub fn send_if_plain(
+        &mut self,
+        link: &mut dyn Link,
+        xid: Xid,
+        message: &Message,
+        expected: usize,
+        prompt: bool,
+    ) -> Option<io::Result<Serial>> {
+        if Header::MIN_LEN + expected > self.terms.receive_inline
+            || !message.is_plain() && message.has_destination()
         {
-            transfer.serial = sent?;
-            return Ok(());
+            return None;
         }
-        self.submit_with_chunks(link, slot, expected)
+        send_plain(link, &self.terms, (xid, self.credits.requested()), message, prompt)
     }
 
     #[inline(never)]
@@ -262,30 +282,34 @@ impl Requester {
     #[inline(always)]
     pub fn take_plain(&mut self, slots: &mut Slots, send: &mut Message) -> Option<SlotIndex> {
         let (xid, credits) = read_plain_reply(send)?;
-        let index = self.calls.take_first(|&index| slots[index].awaits_plain_reply(xid))?;
-        self.end_plain(&mut slots[index], send, credits);
-        Some(index)
-    }
-
-    /// The same where the link has no call but that of `slot`.
-    #[inline(always)]
-    pub fn take_lone(&mut self, slot: &mut Slot, send: &mut Message) -> bool {
-        let Some((_, credits)) =
-            read_plain_reply(send).filter(|&(xid, _)| slot.awaits_plain_reply(xid))
-        else {
-            return false;
-        };
-        self.calls.pop_front();
-        self.end_plain(slot, send, credits);
-        true
-    }
-
-    #[inline(always)]
-    fn end_plain(&mut self, slot: &mut Slot, send: &mut Message, credits: u32) {
+        let is_its = |index: &SlotIndex| slots[*index].awaits_plain_reply(xid);
+        let index = match is_its(self.calls.front()?) {
+            true => self.calls.pop_front(),
+            false => self.remove_call(is_its),
+        }?;
+        let slot = &mut slots[index];
         send.skip(Header::MIN_LEN);
         self.credits.grant(credits);
         self.restore_credit(slot);
         std::mem::take(&mut slot.message).recycle();
+        Some(index)
+    }
+
+    #[inline(never)]
+    fn remove_call(&mut self, is_wanted: impl Fn(&SlotIndex) -> bool) -> Option<SlotIndex> {
+        self.calls.remove(self.calls.iter().position(is_wanted)?)
+    }
+
+    /// As [`take_plain`](Self::take_plain), where the link has no call but `xid`, which has not been entered.
+    #[inline(always)]
+    pub fn take_lone(&mut self, xid: Xid, send: &mut Message) -> bool {
+        let Some((_, credits)) = read_plain_reply(send).filter(|&(its, _)| its == xid) else {
+            return false;
+        };
+        send.skip(Header::MIN_LEN);
+        self.credits.grant(credits);
+        self.next_number.0 += 1;
+        true
     }
 
     #[inline(always)]
@@ -318,7 +342,7 @@ impl Requester {
         self.credits.grant(header.credits);
         let ended = match self.sender(link).advance(slot, &header, inline)? {
             Step::Done(outcome) => {
-                self.calls.take_first(|&other| other == index);
+                self.remove_call(|&other| other == index);
                 self.restore_credit(slot);
                 (slot.transfer.chunks, slot.transfer.is_continued) = (None, false);
                 Some((index, outcome))

@@ -192,14 +192,23 @@ impl Responder {
         let (xid, credits) = Header::read_plain(bytes)?;
         if bytes[Header::MIN_LEN..] != (u64::from(xid.0) << 32 | u64::from(CALL)).to_be_bytes()
             || xid == OVERLAP_XID
-            || self.open + self.held.len() >= self.grant(link, credits)
         {
             return None;
         }
-        send.skip(Header::MIN_LEN);
+        if credits as usize <= self.credits && self.open + self.held.len() < self.credits {
+            send.skip(Header::MIN_LEN);
+        } else {
+            self.has_credit_after(link, credits).then(|| send.skip(Header::MIN_LEN))?;
+        }
         self.confirm(link);
         (self.open, self.accepted.0) = (self.open + 1, self.accepted.0 + 1);
         Some(xid)
+    }
+
+    /// Whether there is one for such a call, once the `requested` have been granted.
+    #[inline(never)]
+    fn has_credit_after(&mut self, link: &mut dyn Link, requested: u32) -> bool {
+        self.open + self.held.len() < self.grant(link, requested)
     }
 
     /// Frees the buffers of the replies that have arrived.
@@ -482,7 +491,11 @@ impl Responder {
             return Err(message);
         };
         self.open -= 1;
-        Ok(!self.keep(link, serial, message))
+        match serial {
+            Serial::FINISHED => message.recycle(),
+            _ => self.unconfirmed.push(serial, message, link),
+        }
+        Ok(serial == Serial::FINISHED)
     }
 
     /// The items that the call's binding makes eligible go in its Write chunks, in order.
@@ -548,15 +561,11 @@ impl Responder {
             && (held == 0 || held < MAX_HELD && budget::has_room(len, Term::Lasting))
     }
 
-    /// False if the requester has the reply already.
-    #[inline(always)]
-    fn keep(&mut self, link: &mut dyn Link, serial: Serial, reply: Message) -> bool {
-        let acknowledged = link.acknowledged();
-        match serial > acknowledged {
-            true => self.unconfirmed.push(serial, reply, acknowledged),
-            false => reply.recycle(),
+    /// Unless the requester has the reply already.
+    fn keep(&mut self, link: &mut dyn Link, serial: Serial, reply: Message) {
+        if serial > link.acknowledged() {
+            self.unconfirmed.push(serial, reply, link);
         }
-        serial > acknowledged
     }
 
     fn fetch(&mut self, link: &mut dyn Link, request: Header) -> io::Result<()> {

@@ -1,6 +1,6 @@
 //! Replies that the requester may not have, to be sent over TCP if the link fails.
 
-use crate::fabric::{INLINE_SIZE, Serial};
+use crate::fabric::{INLINE_SIZE, Link, Serial};
 use crate::message::Message;
 use std::collections::VecDeque;
 
@@ -15,13 +15,30 @@ const SHORTEST: usize = 20;
 struct ShortReply {
     serial: Serial,
     len: u32,
-    bytes: [u8; SHORT],
+    /// Its first bytes and its last, which may overlap.
+    start: [u8; SHORTEST],
+    end: [u8; SHORT - SHORTEST],
+}
+
+impl ShortReply {
+    #[inline(always)]
+    fn of(serial: Serial, bytes: &[u8]) -> Option<Self> {
+        let (len, (start, end)) = (bytes.len() as u32, (bytes.first_chunk()?, bytes.last_chunk()?));
+        (bytes.len() <= SHORT).then_some(Self { serial, len, start: *start, end: *end })
+    }
+
+    fn message(&self) -> Option<Message> {
+        let (mut bytes, len) = ([0; SHORT], self.len as usize);
+        bytes[..SHORTEST].copy_from_slice(&self.start);
+        bytes[len - self.end.len()..len].copy_from_slice(&self.end);
+        Message::copy_of(&bytes[..len]).ok()
+    }
 }
 
 #[derive(Default)]
 pub struct Unconfirmed {
     /// They are confirmed only when their room is needed.
-    short: VecDeque<ShortReply>,
+    short: Vec<ShortReply>,
     whole: VecDeque<(Serial, Message)>,
 }
 
@@ -32,7 +49,7 @@ impl Unconfirmed {
     }
 
     pub fn any_after(&self, finished: Serial) -> bool {
-        self.short.back().is_some_and(|reply| reply.serial > finished)
+        self.short.last().is_some_and(|reply| reply.serial > finished)
             || self.whole.back().is_some_and(|(serial, _)| *serial > finished)
     }
 
@@ -45,25 +62,29 @@ impl Unconfirmed {
         self.whole.iter().map(|(_, reply)| reply.len()).filter(|&len| len > INLINE_SIZE).sum()
     }
 
-    /// Keeps a reply, when all up to `finished` have arrived.
-    #[inline(never)]
-    pub fn push(&mut self, serial: Serial, reply: Message, finished: Serial) {
-        let Some(bytes) = reply.plain().filter(|it| (SHORTEST..=SHORT).contains(&it.len())) else {
-            return self.push_whole(serial, reply);
-        };
-        if self.short.len() == self.short.capacity() {
-            self.make_room(finished);
+    /// Keeps a reply that `link` has sent.
+    #[inline(always)]
+    pub fn push(&mut self, serial: Serial, reply: Message, link: &dyn Link) {
+        if self.short.len() < self.short.capacity()
+            && let Some(short) = reply.plain().and_then(|bytes| ShortReply::of(serial, bytes))
+        {
+            self.short.push(short);
+            return reply.recycle();
         }
-        self.short.push_back(ShortReply { serial, len: bytes.len() as u32, bytes: [0; SHORT] });
-        if let Some(ShortReply { bytes: copy, .. }) = self.short.back_mut() {
-            let rest = bytes.len() - SHORTEST;
-            copy[rest..][..SHORTEST].copy_from_slice(&bytes[rest..]);
-            copy[..SHORTEST].copy_from_slice(&bytes[..SHORTEST]);
-        }
-        reply.recycle();
+        self.push_any(serial, reply, link);
     }
 
     #[inline(never)]
+    fn push_any(&mut self, serial: Serial, reply: Message, link: &dyn Link) {
+        match reply.plain().and_then(|bytes| ShortReply::of(serial, bytes)) {
+            Some(short) => {
+                self.make_room(link.acknowledged());
+                self.short.push(short);
+            }
+            None => self.push_whole(serial, reply),
+        }
+    }
+
     fn push_whole(&mut self, serial: Serial, reply: Message) {
         if self.whole.capacity() == 0 {
             self.whole.reserve_exact(USUAL);
@@ -71,7 +92,6 @@ impl Unconfirmed {
         self.whole.push_back((serial, reply));
     }
 
-    #[cold]
     fn make_room(&mut self, finished: Serial) {
         self.short.drain(..self.short.partition_point(|reply| reply.serial <= finished));
         if self.short.capacity() == 0 {
@@ -89,12 +109,25 @@ impl Unconfirmed {
 
     /// In order. Without those for which there is no memory, whose calls then time out.
     pub fn into_replies(self, finished: Serial) -> impl Iterator<Item = Message> {
-        let copy = |ShortReply { serial, len, bytes }| {
-            Some((serial, Message::copy_of(&bytes[..len as usize]).ok()?))
-        };
+        let copy = |short: ShortReply| Some((short.serial, short.message()?));
         let short = self.short.into_iter().filter(|it| it.serial > finished).filter_map(copy);
         let mut all: Vec<_> = short.chain(self.whole).filter(|it| it.0 > finished).collect();
         all.sort_by_key(|(serial, _)| serial.0);
         all.into_iter().map(|(_, reply)| reply)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_reply_is_kept_whole_at_each_length() {
+        let bytes: Vec<u8> = (1..=2 * SHORT as u8).collect();
+        for len in 0..bytes.len() {
+            let kept = ShortReply::of(Serial(1), &bytes[..len]).map(|it| it.message().unwrap());
+            let wanted = (SHORTEST..=SHORT).contains(&len).then(|| bytes[..len].to_vec());
+            assert_eq!(kept.map(|message| message.to_vec()), wanted);
+        }
     }
 }

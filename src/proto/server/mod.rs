@@ -86,6 +86,12 @@ pub enum Replied {
     Lost,
 }
 
+/// See [`ServerSession::is_short_of_memory`].
+pub enum Room {
+    Enough,
+    Short,
+}
+
 #[derive(Clone, Copy)]
 pub enum Leaving {
     /// The link reads the program's memory, or writes it.
@@ -448,8 +454,13 @@ impl ServerSession {
         self.running == 0 || self.workers
     }
 
+    /// Handles what the link has `received`, other than a plain call that is accepted at once.
     #[cold]
-    fn take_other(&mut self, link: &mut LinkSlot, received: io::Result<Option<Message>>) -> bool {
+    pub fn take_other(
+        &mut self,
+        link: &mut LinkSlot,
+        received: io::Result<Option<Message>>,
+    ) -> bool {
         self.take_all(link, received).unwrap_or_else(|error| self.link_failed(link, error))
     }
 
@@ -586,17 +597,30 @@ impl ServerSession {
 
     #[inline(always)]
     pub fn reply(&mut self, link: &mut LinkSlot, ticket: &Ticket, mut message: Message) -> Replied {
-        if let &Ticket::Plain(call) = ticket
-            && let Some((responder, link)) = self.responder_of(link, call.link())
-        {
-            message = match responder.reply_plain(link, call.xid(), message) {
-                Ok(true) if !responder.has_arrivals() => return Replied::Sent,
-                Ok(_) if responder.is_short_of_memory(link) => return Replied::AwaitsMemory,
-                Ok(_) => return Replied::Sent,
+        if let &Ticket::Plain(call) = ticket {
+            message = match self.reply_plain(link, call, message) {
+                Ok(Room::Enough) => return Replied::Sent,
+                Ok(Room::Short) => return Replied::AwaitsMemory,
                 Err(message) => message,
             };
         }
         self.reply_with_chunks(link, ticket, message)
+    }
+
+    /// The same if the reply can be one Send. Otherwise it is given back.
+    #[inline(always)]
+    pub fn reply_plain(
+        &mut self,
+        link: &mut LinkSlot,
+        call: PlainCall,
+        message: Message,
+    ) -> Result<Room, Message> {
+        let Some((responder, link)) = self.responder_of(link, call.link()) else {
+            return Err(message);
+        };
+        let is_done =
+            responder.reply_plain(link, call.xid(), message)? && !responder.has_arrivals();
+        Ok(if !is_done && responder.is_short_of_memory(link) { Room::Short } else { Room::Enough })
     }
 
     /// A handler has returned without a reply. The credit goes back, and any reply will take the

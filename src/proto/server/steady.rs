@@ -6,14 +6,16 @@
 use super::{PlainCall, ServerSession};
 use crate::message::Message;
 use crate::proto::LinkSlot;
+use crate::sys::{Burst, cold_path};
+use std::io;
 
 pub enum Polled {
     /// After these two, the session is still steady.
     Nothing,
     /// It is to be [started](ServerSession::start_steadily) or [kept](ServerSession::keep_ready).
     Call(Message, PlainCall),
-    /// The link has brought something else, which has made progress or not.
-    Other(bool),
+    /// The link has brought something else, which is to be [taken](ServerSession::take_other).
+    Other(io::Result<Message>),
 }
 
 impl ServerSession {
@@ -30,27 +32,29 @@ impl ServerSession {
             && self.actions.is_empty()
     }
 
-    /// Polls the link until there is something, or it is `time_to_stop`. The session must be steady.
+    /// Polls the link until there is something, or the `burst` is over. The session must be steady.
     #[inline(always)]
-    pub fn poll_for_call(
-        &mut self,
-        link: &mut LinkSlot,
-        mut time_to_stop: impl FnMut() -> bool,
-    ) -> Polled {
+    pub fn poll_for_call(&mut self, link: &mut LinkSlot, burst: Burst) -> Polled {
         let (Some((responder, id)), Some(open)) = (&mut self.responder, link.as_deref_mut()) else {
             unreachable!("a steady session has a link");
         };
-        let mut send = match open.receive_within(|_| time_to_stop()) {
+        let mut send = match open.receive_within(burst) {
             Ok(Some(send)) => send,
             Ok(None) => {
                 responder.confirm(open);
                 return Polled::Nothing;
             }
-            failed => return Polled::Other(self.take_other(link, failed)),
+            Err(error) => {
+                cold_path();
+                return Polled::Other(Err(error));
+            }
         };
         match responder.take_plain(open, &mut send) {
             Some(xid) => Polled::Call(send, PlainCall::new(*id, xid)),
-            None => Polled::Other(self.take_other(link, Ok(Some(send)))),
+            None => {
+                cold_path();
+                Polled::Other(Ok(send))
+            }
         }
     }
 
@@ -62,5 +66,11 @@ impl ServerSession {
             self.count_start();
         }
         len <= self.max_call
+    }
+
+    /// A handler has returned. The session must be steady.
+    #[inline(always)]
+    pub fn finish_steadily(&mut self) {
+        self.running = self.running.saturating_sub(1);
     }
 }

@@ -14,12 +14,12 @@ pub enum Ticket {
 }
 
 /// A link and an xid, in one register.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct PlainCall(u64);
 
 impl PlainCall {
     #[inline(always)]
-    pub(super) fn new(link: LinkId, xid: Xid) -> Self {
+    pub fn new(link: LinkId, xid: Xid) -> Self {
         Self(u64::from(link.0) << 32 | u64::from(xid.0))
     }
 
@@ -29,7 +29,7 @@ impl PlainCall {
     }
 
     #[inline(always)]
-    pub(super) fn xid(self) -> Xid {
+    pub fn xid(self) -> Xid {
         Xid(self.0 as u32)
     }
 }

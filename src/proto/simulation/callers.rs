@@ -325,7 +325,7 @@ impl World {
             self.reached.note_if(is_steady, Path::SteadyCall);
             self.client_event(|session, link| {
                 if is_steady {
-                    let exchanged = session.exchange(link, &call, message, || true);
+                    let exchanged = session.exchange(link, &call, message, crate::sys::Burst::ONE);
                     return assert!(!matches!(exchanged, Exchanged::Reply(_)), "no server has run");
                 }
                 let slot = session.submit(link, &call, message).unwrap();

@@ -60,7 +60,7 @@ impl Server {
 
 /// A call is kept, since its handler is a step of its own.
 fn poll_steadily(session: &mut ServerSession, link: &mut LinkSlot) -> bool {
-    let polled = session.poll_for_call(link, || true);
+    let polled = session.poll_for_call(link, crate::sys::Burst::ONE);
     assert!(matches!(polled, Polled::Other(_)) || session.is_steady(), "it is steady no longer");
     match polled {
         Polled::Nothing => return false,
@@ -70,7 +70,7 @@ fn poll_steadily(session: &mut ServerSession, link: &mut LinkSlot) -> bool {
                 && (session.status() == Status::Ready || !session.has_thread());
             assert!(is_next, "a call that must wait would have started at once");
         }
-        Polled::Other(moved) => return moved,
+        Polled::Other(received) => return session.take_other(link, received.map(Some)),
     }
     true
 }

@@ -7,7 +7,6 @@ use super::waiters::{Interests, Source, Waiters};
 use super::{Calls, Channel, Encode, Turn, unencodable};
 use crate::abi::RPC_CANTSEND;
 use crate::abi::error::RpcError;
-use crate::config::config;
 use crate::message::{Encoder, HeapOnly};
 use crate::proto::client::{self, Call, Location, Outcome, Overlap, PendingCalls, SlotIndex};
 use crate::runtime::server::{Endpoint, Peer};
@@ -132,7 +131,7 @@ impl Backchannel {
 
 impl Channel for Backchannel {
     fn start(&self, call: &Call, encode: Encode, _marking: Option<Turn>) -> Result<(), RpcError> {
-        let message = Encoder::run(&HeapOnly, config().max_message, encode).map_err(unencodable)?;
+        let message = Encoder::run(&HeapOnly, encode).map_err(unencodable)?;
         let (xid, mut shared) = (call.header.xid, self.0.lock_now());
         let Replies { peer, calls, nap, .. } = &mut shared.source;
         if !peer.is_of_this_process() {

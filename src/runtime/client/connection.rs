@@ -336,7 +336,7 @@ impl SharedConnection {
     ) -> Result<Option<(Message, bool)>, Box<RpcError>> {
         let destination = call.places.then(destination::take);
         let mut long = LongCall::new(self, call);
-        let encoded = Encoder::run(&long, config().max_message, encode);
+        let encoded = Encoder::run(&long, encode);
         let is_prepared = long.is_begun();
         let mut message = match encoded {
             Ok(message) if !is_prepared => message,
@@ -357,7 +357,7 @@ impl SharedConnection {
 
 impl Connection {
     /// Sends a call, and waits for its outcome.
-    #[inline(never)]
+    #[inline(always)]
     fn exchange(
         &self,
         call: &Call,
@@ -369,12 +369,9 @@ impl Connection {
         if !is_steady || shared.source.is_upkeep_due() {
             return self.exchange_with_care(shared, call, message, is_prepared, want_marks);
         }
-        let (open, is_wanted) = shared.with_is_wanted();
-        let mut polls = open.spinner.burst();
-        match open
-            .source
-            .exchange(call, message, move || spin::time_to_stop(&mut polls, &is_wanted))
-        {
+        let polls = shared.spinner.burst();
+        let (open, burst) = shared.with_burst(polls);
+        match open.source.exchange(call, message, burst) {
             Exchanged::Reply(reply) => {
                 open.spinner.note_quick_wait();
                 shared.unlock_as(true);

@@ -7,7 +7,7 @@ use super::waiters::{Interests, Source, Waiters};
 use super::{Calls, Channel, Encode, Marking, Turn, unencodable};
 use crate::abi::error::RpcError;
 use crate::abi::{RPC_CANTRECV, RPC_CANTSEND};
-use crate::message::{Encoder, HeapOnly, Message};
+use crate::message::{Bounded, Encoder, Message};
 use crate::pool::Heap;
 use crate::proto::client::{self, Call, Location, Marks, Occasion, Outcome, Overlap, PendingCalls};
 use crate::sys::socket::Borrowed;
@@ -483,7 +483,7 @@ impl Channel for Datagram {
 
     fn start(&self, call: &Call, encode: Encode, _marking: Option<Turn>) -> Result<(), RpcError> {
         let message =
-            Encoder::run(&HeapOnly, self.send_size, encode).map_err(|_| unencodable(None))?;
+            Encoder::run(&Bounded(self.send_size), encode).map_err(|_| unencodable(None))?;
         let settings = self.settings();
         let (xid, mut shared) = (call.header.xid, self.waiters.lock_now());
         if !shared.source.calls.add(call, Location::OnSocket) {

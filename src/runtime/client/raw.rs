@@ -4,7 +4,6 @@ use super::waiters::{Interests, Source, Waiters};
 use super::{Calls, Channel, Encode, Turn, unencodable};
 use crate::abi::RPC_CANTDECODERES;
 use crate::abi::error::RpcError;
-use crate::config::config;
 use crate::message::{Encoder, HeapOnly, Message};
 use crate::proto::client::{Call, Overlap, PendingCalls};
 use crate::sys::sync::{Inherit, replace_inherited};
@@ -59,7 +58,7 @@ impl Raw {
 
 impl Channel for Raw {
     fn start(&self, call: &Call, encode: Encode, _marking: Option<Turn>) -> Result<(), RpcError> {
-        let message = Encoder::run(&HeapOnly, config().max_message, encode).map_err(unencodable)?;
+        let message = Encoder::run(&HeapOnly, encode).map_err(unencodable)?;
         let unanswered =
             || RpcError::new(RPC_CANTDECODERES).because("the raw transport sent no reply");
         let reply = (self.serve)(message).ok_or_else(|| unanswered().into());

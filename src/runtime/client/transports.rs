@@ -28,7 +28,7 @@ use crate::runtime::stream::{Inbox, Outbox};
 use crate::stats::{self, Row};
 use crate::sys::limits::DescriptorChecks;
 use crate::sys::sync::{Event, Inherit, replace_inherited};
-use crate::sys::{Time, cold_path};
+use crate::sys::{Burst, Time, cold_path};
 use crate::tls::Session;
 use crate::wire::rpc::Xid;
 use crate::{log, sys};
@@ -200,14 +200,9 @@ impl Transports {
 
     /// See [`ClientSession::exchange`]. After anything but a reply, an [`event`](Self::event) must follow.
     #[inline(always)]
-    pub fn exchange(
-        &mut self,
-        call: &Call,
-        message: Message,
-        time_to_stop: impl FnMut() -> bool,
-    ) -> Exchanged {
+    pub fn exchange(&mut self, call: &Call, message: Message, burst: Burst) -> Exchanged {
         self.count(call);
-        let exchanged = self.session.exchange(&mut self.link, call, message, time_to_stop);
+        let exchanged = self.session.exchange(&mut self.link, call, message, burst);
         if let Exchanged::Reply(_) = exchanged {
             self.row.finish(call.header.xid.0, true);
         }

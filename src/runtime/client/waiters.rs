@@ -402,19 +402,21 @@ impl<S: Source> Waiters<S> {
     /// another thread wants it, so that a call takes it once.
     #[inline(always)]
     pub fn await_slot(&self, shared: &mut Guard<S>, slot: SlotIndex) -> Outcome {
-        let (open, is_wanted) = shared.with_is_wanted();
-        if !open.has_leader && open.source.awaits_only_link() {
-            let mut polls = open.spinner.burst();
-            while polls > 0 && open.source.calls().slots[slot].location().is_some() {
-                if open.source.poll_only_link() {
-                    open.spinner.note_quick_wait();
-                    polls -= 1;
-                } else if spin::time_to_stop(&mut polls, &is_wanted) {
-                    break;
-                }
-            }
+        if shared.source.calls().slots[slot].location().is_none() {
+            return self.collect_slot(shared, slot);
         }
-        drop(is_wanted);
+        let polls = shared.spinner.burst();
+        let (open, mut burst) = shared.with_burst(polls);
+        let mut goes_on = !open.has_leader && open.source.awaits_only_link();
+        while goes_on {
+            goes_on = match open.source.poll_only_link() {
+                true => {
+                    open.spinner.note_quick_wait();
+                    open.source.calls().slots[slot].location().is_some() && burst.count()
+                }
+                false => burst.pause(),
+            };
+        }
         self.await_slot_after_burst(shared, slot)
     }
 

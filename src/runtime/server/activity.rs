@@ -33,9 +33,9 @@ impl HandlerState {
         self.0 & (IN_HANDLER | LENT) == IN_HANDLER
     }
 
-    /// True for one handler in eight.
+    /// True for one handler in sixteen.
     pub fn is_sampled(self) -> bool {
-        (self.0 / STEP).is_multiple_of(8)
+        (self.0 / STEP).is_multiple_of(16)
     }
 }
 
@@ -50,17 +50,18 @@ impl Activity {
         HandlerState(self.word.fetch_add(STEP + IN_HANDLER, SeqCst) + STEP + IN_HANDLER)
     }
 
-    /// For the worker. If its reactor was lent, runs `reclaim` once nobody else drives it.
+    /// For the worker. False if its reactor was lent, and then it must be [reclaimed](Self::reclaim).
     #[inline(always)]
-    pub fn leave_handler(&self, entered: HandlerState, reclaim: impl FnOnce()) {
-        let left = entered.0 - IN_HANDLER;
-        if self.word.compare_exchange(entered.0, left, SeqCst, SeqCst).is_err() {
-            crate::sys::cold_path();
-            // Under the lock, or the standby would spin on a reactor that it may not drive.
-            let _loan = self.loan.lock();
-            self.word.store(left, SeqCst);
-            reclaim();
-        }
+    pub fn leave_handler(&self, entered: HandlerState) -> bool {
+        self.word.compare_exchange(entered.0, entered.0 - IN_HANDLER, SeqCst, SeqCst).is_ok()
+    }
+
+    /// Runs `reclaim` once nobody else drives the reactor.
+    pub fn reclaim(&self, entered: HandlerState, reclaim: impl FnOnce()) {
+        // Under the lock, or the standby would spin on a reactor that it may not drive.
+        let _loan = self.loan.lock();
+        self.word.store(entered.0 - IN_HANDLER, SeqCst);
+        reclaim();
     }
 
     /// Runs `lend` if the worker is still in the handler of `state`, and its reactor not yet lent.

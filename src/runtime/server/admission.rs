@@ -19,6 +19,21 @@ pub enum Dispatcher {
     Offered,
 }
 
+impl Dispatcher {
+    /// `Some` if it is sure to get the call `first`, while none has been offered. That has the call's procedure if
+    /// it gets it for being quick.
+    #[inline(always)]
+    pub fn grant<'a>(self, first: impl FnOnce() -> &'a Message) -> Option<Option<history::Key>> {
+        match self {
+            Self::Any | Self::Offered => Some(None),
+            Self::Owner { .. } => {
+                Some(history::key(first())).filter(|&key| history::is_quick(key)).map(Some)
+            }
+            Self::Peek | Self::Standby => None,
+        }
+    }
+}
+
 /// Calls stay with their endpoint until they start, also when they have been offered to workers.
 #[derive(Default)]
 pub struct Admission {
@@ -36,13 +51,8 @@ impl Admission {
         dispatcher: Dispatcher,
         first: impl FnOnce() -> &'a Message,
     ) -> bool {
-        match dispatcher {
-            Dispatcher::Any | Dispatcher::Offered => true,
-            Dispatcher::Owner { .. } => {
-                self.offered == 0 && history::is_quick(history::key(first()))
-            }
-            Dispatcher::Peek | Dispatcher::Standby => false,
-        }
+        let is_behind_offers = self.offered > 0 && matches!(dispatcher, Dispatcher::Owner { .. });
+        !is_behind_offers && dispatcher.grant(first).is_some()
     }
 
     /// For a dispatcher that was not granted one outright. An error is how many more of the `ready` calls

@@ -1,7 +1,7 @@
 //! An endpoint's source. Most are connections, whose calls are compiled into the reactor's loop.
 
 use super::connection::Connection;
-use super::{Dispatcher, Endpoint, Next, Source};
+use super::{Endpoint, Source};
 use std::any::Any;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -18,20 +18,6 @@ impl AnySource {
             return Self::Other(source);
         }
         Self::Connection((source as Box<dyn Any>).downcast().expect("it has just been checked"))
-    }
-
-    /// See [`Source::next_within`].
-    #[inline(always)]
-    pub fn next_within(
-        &self,
-        endpoint: &Arc<Endpoint>,
-        dispatcher: Dispatcher,
-        polls: u32,
-    ) -> Next {
-        match self {
-            Self::Connection(connection) => connection.next_call(endpoint, dispatcher, polls),
-            Self::Other(source) => source.next_within(endpoint, dispatcher, polls),
-        }
     }
 
     /// See [`Source::finish`].

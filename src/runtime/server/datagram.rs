@@ -5,7 +5,7 @@ use super::cache::{Cache, Run, Seen};
 use super::datagram_clients::Clients;
 use super::request::{Reply, Route, Unsent};
 use super::{Concurrency, Description, Dispatcher, Endpoint, Incoming, NewService, Next, Source};
-use crate::message::{Encoder, HeapOnly, Message};
+use crate::message::{Bounded, Encoder, Message};
 use crate::pool::Heap;
 use crate::sys::socket::{Borrowed, address_bytes};
 use crate::sys::sync::{Inherit, ProcessMutex, replace_inherited};
@@ -199,7 +199,7 @@ impl Source for DatagramSocket {
 
     fn reply(&self, endpoint: &Arc<Endpoint>, reply: &mut Reply) -> Result<(), Unsent> {
         let Route::Datagram(sender) = &*reply.route else { return Err(Unsent::Failed) };
-        let message = Encoder::run(&HeapOnly, self.size, |xdrs| (reply.encode)(xdrs, reply.xid))
+        let message = Encoder::run(&Bounded(self.size), |xdrs| (reply.encode)(xdrs, reply.xid))
             .map_err(|_| Unsent::Unencodable)?;
         if let Some(run) = sender.run.as_ref().filter(|_| !reply.forked)
             && let Some(cache) = &mut self.state.lock().cache

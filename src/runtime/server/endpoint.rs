@@ -3,7 +3,8 @@
 use super::any_source::AnySource;
 use super::reactor::Reactor;
 use super::{
-    DatagramSocket, Description, Listing, NewService, Parting, Service, Source, endpoints, workers,
+    DatagramSocket, Description, Listing, NewService, Parting, Service, Source, Wrapping,
+    endpoints, workers,
 };
 use crate::log;
 use crate::sys::Time;
@@ -57,6 +58,7 @@ pub struct Endpoint {
     pub fd: RawFd,
     pub source: AnySource,
     pub service: Box<dyn Service>,
+    wrapping: Wrapping,
     /// It has had work since its reactor last asked.
     pub(super) active: AtomicBool,
     /// The count of `svc_exit` calls when it was registered. Another unregisters it.
@@ -75,10 +77,12 @@ pub struct Endpoint {
 impl Endpoint {
     /// It is not registered yet.
     pub fn new(description: &Description, source: impl Source, service: NewService) -> Arc<Self> {
+        let service = service(description);
         let endpoint = Arc::new(Self {
             fd: description.fd,
             source: AnySource::new(source),
-            service: service(description),
+            wrapping: service.wrapping(),
+            service,
             active: false.into(),
             registered: UNREGISTERED.into(),
             closed: false.into(),
@@ -95,6 +99,12 @@ impl Endpoint {
     #[inline]
     pub fn is_registered(&self) -> bool {
         self.registered.load(Acquire) == endpoints::exits()
+    }
+
+    /// See [`Wrapping`].
+    #[inline]
+    pub fn is_wrapped(&self) -> bool {
+        self.wrapping.is_wrapped()
     }
 
     #[inline]
@@ -146,7 +156,7 @@ impl Endpoint {
     /// Whether its handlers run side by side.
     #[inline]
     pub(super) fn has_workers(&self) -> bool {
-        workers::count() > 0 && !self.service.is_wrapped()
+        workers::count() > 0 && !self.is_wrapped()
     }
 
     /// Whether its clients are told that their calls may overlap.

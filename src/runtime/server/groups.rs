@@ -14,6 +14,7 @@ use crate::sys::{PerProcess, Process};
 use rustix::event::epoll::EventFlags;
 use std::io;
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
@@ -146,6 +147,12 @@ impl Source for Shared {
         }
         reunite(endpoint, &member);
         Next::Progress
+    }
+
+    fn busy_member(&self, endpoint: &Arc<Endpoint>) -> Option<(Arc<Endpoint>, Arc<AtomicBool>)> {
+        let (owner, other_news) = self.0.busy_member()?;
+        let member = owner.downcast::<Endpoint>().expect("only endpoints own links");
+        member.shares_reactor_with(endpoint).then_some((member, other_news))
     }
 
     fn arm(&self, endpoint: &Arc<Endpoint>) -> bool {

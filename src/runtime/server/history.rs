@@ -3,6 +3,7 @@
 
 use crate::message::Message;
 use crate::runtime::spin::sleep_cost;
+use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -14,12 +15,12 @@ const BEST: u32 = 7;
 const QUICK: u32 = 4;
 const FALL: u32 = 3;
 
-/// A key with its score in the low bits.
+/// A key with its score in the low bits, which it has all set.
 static SCORES: [AtomicU32; 1024] = [const { AtomicU32::new(0) }; 1024];
 
 /// A hash of a call's program, version and procedure.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Key(u32);
+pub struct Key(NonZeroU32);
 
 #[inline(always)]
 pub fn key(call: &Message) -> Key {
@@ -37,32 +38,37 @@ pub fn key(call: &Message) -> Key {
 
 #[inline(always)]
 fn hash(&[service @ .., a, b, c, d]: &[u8; 12]) -> Key {
-    let number = u64::from(u32::from_be_bytes([a, b, c, d]));
-    let hash = (u64::from_be_bytes(service) ^ number << 16 ^ 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    Key((hash >> 32) as u32 & !BEST)
+    let number = u64::from(u32::from_le_bytes([a, b, c, d]));
+    let hash = (u64::from_le_bytes(service) ^ number << 16).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    Key(const { NonZeroU32::new(BEST).unwrap() } | (hash >> 32) as u32)
 }
 
 #[inline]
-fn score(Key(key): Key) -> (&'static AtomicU32, Option<u32>) {
-    let entry = &SCORES[(key >> 22) as usize];
-    let value = entry.load(Relaxed);
-    (entry, (value & !BEST == key).then_some(value & BEST))
+fn entry(Key(key): Key) -> &'static AtomicU32 {
+    &SCORES[(key.get() >> 22) as usize]
 }
 
 /// A procedure that has not been seen is not.
 #[inline]
 pub fn is_quick(key: Key) -> bool {
-    score(key).1 >= Some(QUICK)
+    key.0.get() ^ entry(key).load(Relaxed) <= BEST - QUICK
 }
 
-pub fn record(key: Key, taken: Duration) {
-    let (entry, old) = score(key);
-    let new = match taken < SLOW_IN_SLEEPS * sleep_cost() {
+/// A handler that takes this long is slow.
+pub fn slow() -> Duration {
+    SLOW_IN_SLEEPS * sleep_cost()
+}
+
+#[inline]
+pub fn record(key: Key, was_quick: bool) {
+    let (entry, value) = (entry(key), entry(key).load(Relaxed));
+    let old = (value | BEST == key.0.get()).then_some(value & BEST);
+    let new = match was_quick {
         true => old.map_or(QUICK, |old| BEST.min(old + 1)),
         false => old.map_or(0, |old| old.saturating_sub(FALL)),
     };
     if old != Some(new) {
-        entry.store(key.0 | new, Relaxed);
+        entry.store(key.0.get() & !BEST | new, Relaxed);
     }
 }
 
@@ -74,7 +80,7 @@ mod tests {
     fn one_slow_run_is_forgiven_and_two_are_not() {
         let key = key(&Message::copy_of(&[9; 40]).unwrap());
         let after = |runs: &[u64]| {
-            runs.iter().for_each(|&seconds| record(key, Duration::from_secs(seconds)));
+            runs.iter().for_each(|&seconds| record(key, Duration::from_secs(seconds) < slow()));
             is_quick(key)
         };
         assert_eq!(

@@ -1,12 +1,16 @@
 //! A source that stands in for a link, for checks under [`model`].
 
 use super::admission::Admission;
-use super::request::{Reply, Route, Unsent};
+use super::request::{Reply, Request, Route, Unanswered, Unsent};
 use super::{Concurrency, Dispatcher, Endpoint, Incoming, Next, Source};
+use crate::abi::Xdr;
 use crate::message::{Encoder, HeapOnly, Message};
+use crate::proto::server::{PlainCall, Ticket};
 use crate::sys::model;
 use crate::sys::sync::Mutex;
 use crate::sys::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use crate::wire::control::LinkId;
+use crate::wire::rpc::Xid;
 use rustix::event::epoll::EventFlags;
 use rustix::event::{EventfdFlags, eventfd};
 use std::any::Any;
@@ -18,12 +22,31 @@ pub const PROGRAM: u32 = 0x2000_0099;
 
 /// A call of version 1 with no credential, whose xid is its procedure's number.
 pub fn message(number: u32) -> Message {
-    let words = [number, 0, 2, PROGRAM, 1, number, 0, 0, 0, 0];
+    message_of_version(1, number)
+}
+
+pub fn message_of_version(version: u32, number: u32) -> Message {
+    let words = [number, 0, 2, PROGRAM, version, number, 0, 0, 0, 0];
     Message::copy_of(words.map(u32::to_be_bytes).as_flattened()).unwrap()
 }
 
 pub fn incoming(number: u32, concurrency: Concurrency) -> Incoming {
     Incoming::new(message(number), Route::Stream, concurrency)
+}
+
+/// The same as a link brings it.
+pub fn plain_incoming(number: u32, concurrency: Concurrency) -> Incoming {
+    let route = Route::Link(Ticket::Plain(PlainCall::new(LinkId(0), Xid(number))));
+    Incoming::new(message(number), route, concurrency)
+}
+
+pub fn reply_to_plain(
+    endpoint: &Arc<Endpoint>,
+    call: PlainCall,
+    encode: impl FnMut(*mut Xdr, Xid) -> bool,
+) -> Result<usize, Box<Unanswered>> {
+    let request = || Request::new(endpoint, call.xid(), Route::Link(Ticket::Plain(call)));
+    Mock::of(endpoint).send(call.xid(), encode).map_err(|cause| Box::new((cause, request())))
 }
 
 #[derive(Default)]
@@ -54,6 +77,22 @@ impl Mock {
 
     pub fn of(endpoint: &Endpoint) -> &Self {
         (&*endpoint.source as &dyn Any).downcast_ref().unwrap()
+    }
+
+    fn send(
+        &self,
+        xid: Xid,
+        mut encode: impl FnMut(*mut Xdr, Xid) -> bool,
+    ) -> Result<usize, Unsent> {
+        model::step();
+        if self.refuses.swap(false, SeqCst) {
+            return Err(Unsent::Unencodable);
+        }
+        let reply = Encoder::run(&HeapOnly, |xdrs| encode(xdrs, xid));
+        let reply = reply.map_err(|_| Unsent::Unencodable)?;
+        let len = reply.len();
+        self.replies.lock().push(reply);
+        Ok(len)
     }
 
     pub fn receive(&self, number: u32) {
@@ -106,12 +145,6 @@ impl Source for Mock {
     }
 
     fn reply(&self, _: &Arc<Endpoint>, reply: &mut Reply) -> Result<(), Unsent> {
-        model::step();
-        if self.refuses.swap(false, SeqCst) {
-            return Err(Unsent::Unencodable);
-        }
-        let encoded = Encoder::run(&HeapOnly, 1024, |xdrs| (reply.encode)(xdrs, reply.xid));
-        self.replies.lock().push(encoded.map_err(|_| Unsent::Unencodable)?);
-        Ok(())
+        self.send(reply.xid, &mut *reply.encode).map(drop)
     }
 }

@@ -48,7 +48,7 @@ pub use connection::{Peer, is_one as is_connection, open_connection, tls_session
 pub use datagram::{DatagramSocket, open_datagram};
 pub use endpoint::Endpoint;
 pub use listener::{Listener, MAX_RECORD, open_listener};
-pub use request::{Request, Route, Unsent};
+pub use request::{Request, Route, Unanswered, Unsent, reply_to_plain};
 
 use crate::message::Message;
 use crate::sys::Time;
@@ -60,6 +60,7 @@ use std::any::Any;
 use std::ffi::CStr;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 /// A call whose handler is about to run. Its route must become a [`Request`], and [`Source::finish`] must
 /// follow.
@@ -70,11 +71,13 @@ pub struct Incoming {
     pub more: More,
     /// When the [round](reactor::round) began that found it. Zero for the present one.
     noticed: Time,
+    /// Its procedure, if that has just been found to be quick.
+    quick: Option<history::Key>,
 }
 
 impl Incoming {
     fn new(message: Message, route: Route, concurrency: Concurrency) -> Self {
-        Self { message, route, concurrency, more: More::Likely, noticed: Time::ZERO }
+        Self { message, route, concurrency, more: More::Likely, noticed: Time::ZERO, quick: None }
     }
 
     /// One that no reactor has found.
@@ -100,7 +103,7 @@ pub enum More {
 impl More {
     #[inline(always)]
     fn is_last(self, is_polled: bool) -> bool {
-        self == Self::No || self == Self::Unlikely && is_polled
+        if is_polled { self != Self::Likely } else { self == Self::No }
     }
 }
 
@@ -155,6 +158,12 @@ pub trait Source: Any + Send + Sync {
     /// The same, for a thread that has nothing else to poll. It may poll up to so many times.
     fn next_within(&self, endpoint: &Arc<Endpoint>, dispatcher: Dispatcher, _polls: u32) -> Next {
         self.next(endpoint, dispatcher)
+    }
+
+    /// For a group: the member that has had all its news since this was last asked, and a flag that rises
+    /// when there is news which polling that member would not find.
+    fn busy_member(&self, _endpoint: &Arc<Endpoint>) -> Option<(Arc<Endpoint>, Arc<AtomicBool>)> {
+        None
     }
 
     /// Prepares not to be polled; false if there is work after all.
@@ -263,6 +272,26 @@ pub enum Listing {
     Reactor,
 }
 
+/// Tells whether the program has put in operations of its own, which must see every call.
+#[derive(Clone, Copy)]
+pub struct Wrapping {
+    /// The address of the transport's operations, and that of the library's.
+    pub present: &'static AtomicUsize,
+    pub original: usize,
+}
+
+static NO_OPERATIONS: AtomicUsize = AtomicUsize::new(0);
+
+impl Wrapping {
+    pub const NEVER: Self = Self { present: &NO_OPERATIONS, original: 0 };
+    pub const ALWAYS: Self = Self { present: &NO_OPERATIONS, original: 1 };
+
+    #[inline(always)]
+    pub fn is_wrapped(self) -> bool {
+        self.present.load(Relaxed) != self.original
+    }
+}
+
 /// The program's side of an endpoint.
 pub trait Service: Any + Send + Sync {
     /// The endpoint has been made.
@@ -290,9 +319,9 @@ pub trait Service: Any + Send + Sync {
         false
     }
 
-    /// Whether the program has put in operations of its own, which must see every call.
-    fn is_wrapped(&self) -> bool {
-        false
+    /// It is asked once.
+    fn wrapping(&self) -> Wrapping {
+        Wrapping::NEVER
     }
 
     /// Receives and runs a call through those, and tells whether more wait.

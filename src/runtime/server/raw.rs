@@ -2,7 +2,6 @@
 
 use super::request::{Reply, Unsent};
 use super::{Description, Endpoint, Incoming, NewService, Source};
-use crate::config::config;
 use crate::message::{Encoder, HeapOnly, Message};
 use once_cell::sync::OnceCell;
 use std::cell::Cell;
@@ -18,7 +17,7 @@ struct Raw;
 impl Source for Raw {
     fn reply(&self, _: &Arc<Endpoint>, reply: &mut Reply) -> Result<(), Unsent> {
         let encode = |xdrs| (reply.encode)(xdrs, reply.xid);
-        let message = Encoder::run(&HeapOnly, config().max_message, encode);
+        let message = Encoder::run(&HeapOnly, encode);
         message.map(|message| REPLY.set(Some(message))).map_err(|_| Unsent::Unencodable)
     }
 

@@ -4,7 +4,7 @@ use super::Endpoint;
 use super::any_source::AnySource;
 use super::datagram::Sender;
 use crate::abi::Xdr;
-use crate::proto::server::Ticket;
+use crate::proto::server::{PlainCall, Ticket};
 use crate::sys::Process;
 use crate::wire::rpc::Xid;
 use socket2::SockAddr;
@@ -49,6 +49,11 @@ impl Route {
     #[inline(always)]
     pub fn sender(&self) -> Option<&SockAddr> {
         if let Self::Datagram(sender) = self { Some(&sender.address) } else { None }
+    }
+
+    #[inline(always)]
+    pub fn plain_call(&self) -> Option<PlainCall> {
+        if let Self::Link(Ticket::Plain(call)) = self { Some(*call) } else { None }
     }
 
     /// Any further reply takes the stream.
@@ -96,15 +101,13 @@ pub struct Request {
 impl Request {
     #[inline(always)]
     pub fn new(endpoint: &Arc<Endpoint>, xid: Xid, route: Route) -> Self {
-        let route = ManuallyDrop::new(route);
-        Self { endpoint: endpoint.clone(), xid, route, process: Process::current(), deferral: None }
+        Self::received_by(Process::current(), endpoint, xid, route)
     }
 
-    /// For another reply to a call that `process` received. libtirpc sends one if asked.
-    pub fn again(endpoint: &Arc<Endpoint>, xid: Xid, process: Process) -> Self {
-        let mut request = Self::new(endpoint, xid, Route::Stream);
-        request.process = process;
-        request
+    #[inline(always)]
+    pub fn received_by(process: Process, endpoint: &Arc<Endpoint>, xid: Xid, route: Route) -> Self {
+        let route = ManuallyDrop::new(route);
+        Self { endpoint: endpoint.clone(), xid, route, process, deferral: None }
     }
 
     #[inline]
@@ -189,5 +192,24 @@ impl Drop for Request {
         if !matches!(*self.route, Route::Stream) {
             self.decline();
         }
+    }
+}
+
+pub type Unanswered = (Unsent, Request);
+
+/// Answers a call of this process's from its handler, and returns the reply's length. The call has no
+/// [`Request`] unless that fails.
+#[inline(always)]
+pub fn reply_to_plain(
+    endpoint: &Arc<Endpoint>,
+    call: PlainCall,
+    encode: impl FnMut(*mut Xdr, Xid) -> bool,
+) -> Result<usize, Box<Unanswered>> {
+    match &endpoint.source {
+        AnySource::Connection(it) => it.reply_to_plain(endpoint, call, encode),
+        #[cfg(test)]
+        AnySource::Other(_) => super::mock::reply_to_plain(endpoint, call, encode),
+        #[cfg(not(test))]
+        AnySource::Other(_) => unreachable!("only a connection has a link"),
     }
 }

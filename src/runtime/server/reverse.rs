@@ -2,7 +2,6 @@
 
 use super::request::{Reply, Unsent};
 use super::{Description, Endpoint, Incoming, NewService, Source};
-use crate::config::config;
 use crate::message::{Encoder, HeapOnly, Message};
 use crate::wire::rpc::Xid;
 use std::any::Any;
@@ -22,7 +21,7 @@ struct Reverse(Box<dyn Caller>);
 impl Source for Reverse {
     fn reply(&self, _: &Arc<Endpoint>, reply: &mut Reply) -> Result<(), Unsent> {
         let encode = |xdrs| (reply.encode)(xdrs, reply.xid);
-        let message = Encoder::run(&HeapOnly, config().max_message, encode);
+        let message = Encoder::run(&HeapOnly, encode);
         let message = message.map_err(|_| Unsent::Unencodable)?;
         self.0.answer(reply.xid, Some(message)).then_some(()).ok_or(Unsent::Failed)
     }

@@ -77,7 +77,7 @@ impl Standby {
     }
 
     /// A worker has entered a handler.
-    #[inline]
+    #[inline(always)]
     pub fn note_handler(&self) {
         if self.parked.load(SeqCst) && self.parked.swap(false, SeqCst) {
             self.wake();

@@ -1,8 +1,9 @@
 //! A worker's loop: its reactor's calls, and those on offer.
 
-use super::activity::Activity;
+use super::activity::{Activity, HandlerState};
 use super::load::{self, Load, LoadMeter};
 use super::reactor::{Driver, Reactor, Role};
+use super::standby::Standby;
 use super::workers::WorkerPool;
 use super::{Dispatcher, Endpoint, Incoming, Next, history};
 use crate::log;
@@ -40,8 +41,18 @@ impl Worker {
     pub fn run(self: &Arc<Self>, pool: &Arc<WorkerPool>) {
         self.thread.store(crate::sys::this_thread(), Relaxed);
         let (process, meter) = (Process::current(), LoadMeter::new(Time::now()));
-        let role =
-            Owner { worker: self, pool, process, meter, plan: Plan::Keep, has_exited: false };
+        let (standby, plan) = (pool.standby.wait(), Plan::Keep);
+        let role = Owner {
+            worker: self,
+            pool,
+            activity: &self.activity,
+            standby,
+            slow: history::slow(),
+            process,
+            meter,
+            plan,
+            has_exited: false,
+        };
         let mut driver = Driver::new(&self.reactor, role);
         if let Err(error) = driver.run() {
             log::error!("a worker cannot wait: {error}");
@@ -56,6 +67,11 @@ impl Worker {
 struct Owner<'a> {
     worker: &'a Arc<Worker>,
     pool: &'a Arc<WorkerPool>,
+    /// Those of the worker and of the pool, one step nearer.
+    activity: &'a Activity,
+    standby: &'a Standby,
+    /// See [`history::slow`].
+    slow: Duration,
     process: Process,
     meter: LoadMeter,
     plan: Plan,
@@ -75,6 +91,49 @@ enum Plan {
 }
 
 impl Owner<'_> {
+    #[inline(always)]
+    fn run_handler(&mut self, endpoint: &Arc<Endpoint>, call: &mut Incoming) {
+        self.standby.note_handler();
+        if catch_thread_exit(|| endpoint.service.run(endpoint, call)) {
+            self.has_exited = true;
+        }
+    }
+
+    /// For a call that may be slow, and for some of the others.
+    #[inline(never)]
+    fn run_timed(&mut self, endpoint: &Arc<Endpoint>, call: &mut Incoming, entered: HandlerState) {
+        let key = call.quick.unwrap_or_else(|| history::key(&call.message));
+        let is_quick = call.quick.is_some() || history::is_quick(key);
+        if !is_quick && self.pool.may_have_free_thread() {
+            self.standby.take_over(self.pool, self.worker, entered);
+        }
+        let began = (!is_quick || entered.is_sampled()).then(Time::now);
+        self.run_handler(endpoint, call);
+        if !self.process.is_current() {
+            return;
+        }
+        let mut was_quick = began.map(|began| Time::now() < began + self.slow);
+        if !self.activity.leave_handler(entered) {
+            self.reclaim(endpoint, entered);
+            was_quick.get_or_insert(false);
+        }
+        if let Some(was_quick) = was_quick {
+            history::record(key, was_quick);
+        }
+    }
+
+    /// The reactor has been lent during a handler of `endpoint`.
+    #[cold]
+    fn reclaim(&self, endpoint: &Arc<Endpoint>, entered: HandlerState) {
+        self.activity.reclaim(entered, || {
+            self.standby.give_back(self.worker);
+            if self.worker.owns(endpoint) {
+                endpoint.start_polling();
+                endpoint.source.disarm();
+            }
+        });
+    }
+
     /// False if another thread has been first.
     #[inline(never)]
     fn take_offer(&mut self) -> bool {
@@ -104,7 +163,7 @@ impl Owner<'_> {
     #[cold]
     fn follow_plan(&mut self, endpoint: &Arc<Endpoint>) {
         let to = match &mut self.plan {
-            _ if !self.worker.owns(endpoint) => return,
+            _ if !self.process.is_current() || !self.worker.owns(endpoint) => return,
             Plan::Keep => return,
             Plan::Join(reactor) => Some(reactor.clone()),
             Plan::Share { first, left } => {
@@ -135,32 +194,22 @@ impl Role for Owner<'_> {
     }
 
     #[inline(always)]
+    fn plain_dispatcher(&self) -> Dispatcher {
+        Dispatcher::Owner { may_block: false }
+    }
+
+    #[inline(always)]
     fn run(&mut self, endpoint: &Arc<Endpoint>, call: &mut Incoming) {
-        let Self { worker, pool, .. } = *self;
-        let (key, standby) = (history::key(&call.message), pool.standby.wait());
-        let (quick, entered) = (history::is_quick(key), worker.activity.enter_handler());
-        if !quick && pool.may_have_free_thread() {
-            standby.take_over(pool, worker, entered);
-        }
-        standby.note_handler();
-        let began = (!quick || entered.is_sampled()).then(Time::now);
-        if catch_thread_exit(|| endpoint.service.run(endpoint, call)) {
-            self.has_exited = true;
-        }
-        if !self.process.is_current() {
-            return;
-        }
-        let mut taken = began.map(|began| Time::now() - began);
-        worker.activity.leave_handler(entered, || {
-            standby.give_back(worker);
-            taken.get_or_insert(Duration::MAX);
-            if worker.owns(endpoint) {
-                endpoint.start_polling();
-                endpoint.source.disarm();
+        let entered = self.activity.enter_handler();
+        match call.quick {
+            Some(key) if !entered.is_sampled() => {
+                self.run_handler(endpoint, call);
+                if !self.activity.leave_handler(entered) && self.process.is_current() {
+                    self.reclaim(endpoint, entered);
+                    history::record(key, false);
+                }
             }
-        });
-        if let Some(taken) = taken {
-            history::record(key, taken);
+            _ => self.run_timed(endpoint, call, entered),
         }
         if !matches!(self.plan, Plan::Keep) {
             self.follow_plan(endpoint);
@@ -201,7 +250,7 @@ pub fn run_as_spare(endpoint: &Arc<Endpoint>) -> bool {
     take_offered(endpoint).as_mut().is_none_or(|call| {
         let (key, began) = (history::key(&call.message), Time::now());
         let has_exited = catch_thread_exit(|| endpoint.service.run(endpoint, call));
-        history::record(key, Time::now() - began);
+        history::record(key, Time::now() < began + history::slow());
         !has_exited
     })
 }

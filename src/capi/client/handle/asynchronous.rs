@@ -51,7 +51,7 @@ impl Handle {
                 Err(error) if refreshes > 0 && Sent::is_context_lost(&error.to_c()) => {
                     refreshes -= 1
                 }
-                result => return self.record(result),
+                result => return self.record(result.map_err(|error| *error)),
             }
             gss_turn = match self.gss_turn.take_by(self.deadline()) {
                 Ok(turn) => turn,
@@ -60,7 +60,8 @@ impl Handle {
         }
     }
 
-    /// Starts an asynchronous call. `auth` and `results` must last until it has been finished.
+    /// Starts an asynchronous call, and writes it `to` there. `auth` and `results` must last until it has been finished.
+    #[inline(always)]
     pub unsafe fn submit(
         &self,
         auth: *mut Auth,
@@ -68,13 +69,14 @@ impl Handle {
         arguments: Object,
         results: Object,
         asked: Option<Duration>,
-    ) -> Result<Pending, RpcError> {
+        to: *mut Pending,
+    ) -> Result<(), Box<RpcError>> {
         let is_gss = (*auth).ah_cred.oa_flavor == RPCSEC_GSS;
         let (security, _begun) = (Security::of(auth), self.begin_deadline());
         if is_gss && security.is_none() {
             let cause = "calls cannot overlap under the program's own RPCSEC_GSS operations";
             let error = RpcError::with(RPC_SYSTEMERROR, libc::ENOTSUP).because(cause);
-            return Err(self.not_started(error));
+            return Err(self.not_started(error).into());
         }
         // The calls that fill the queue may be waiting for those of a notification.
         let is_limited = self.queue_limit.is_set()
@@ -93,36 +95,62 @@ impl Handle {
         if let Err(error) = started {
             self.queue_limit.give_back(permit);
             invocation.count_error();
-            return Err(*error);
+            return Err(error);
         }
         let meter = invocation.meter;
-        Ok(Pending { xid, auth, results, gss: security.map(Security::last_sent), meter, permit })
+        let gss = security.map(Security::last_sent);
+        to.write(Pending { xid, auth, results, gss, meter, permit });
+        Ok(())
     }
 
-    /// The result of an asynchronous call; `None` if it has none yet and we are not to `wait`.
-    pub unsafe fn finish(&self, call: &mut Pending, wait: bool) -> Option<Result<(), RpcError>> {
+    /// The status of an asynchronous call, which is recorded; `None` if it has none yet and we are not to `wait`.
+    #[inline(always)]
+    pub unsafe fn finish(&self, call: &mut Pending, wait: bool) -> Option<ClntStat> {
         let calls = self.channel.calls();
         let reply = if wait { calls.finish(call.xid) } else { calls.try_finish(call.xid)? };
         self.queue_limit.give_back(call.permit.take());
-        Some(self.conclude(call, reply))
+        Some(self.record(self.conclude(call, reply).map_err(|error| *error)))
     }
 
     /// Decodes the results of a call that has its outcome.
-    #[inline]
-    unsafe fn conclude(&self, call: &Pending, reply: Outcome) -> Result<(), RpcError> {
-        let mut as_sent = call.gss.as_ref().map(|sent| sent.auth());
-        let auth = as_sent.as_mut().map_or(call.auth, std::ptr::from_mut);
-        let meter = call.meter.take_over();
-        let result = reply.and_then(|reply| self.read(auth, reply, call.results, None, meter));
-        if let Err(error) = &result {
-            meter.count_error();
-            // The arguments have gone, so this call fails. The next has a new context.
-            if let Some(sent) = call.gss.as_ref().filter(|_| Sent::is_context_lost(&error.to_c())) {
-                let _gss_turn = self.gss_turn.take();
-                sent.renew_context(call.auth);
-            }
+    #[inline(always)]
+    unsafe fn conclude(&self, call: &Pending, reply: Outcome) -> Result<(), Box<RpcError>> {
+        match &call.gss {
+            None => self.decode(call, call.auth, reply),
+            Some(sent) => self.decode_as_sent(call, sent, reply),
         }
-        result.map_err(|error| *error)
+    }
+
+    #[inline(always)]
+    unsafe fn decode(
+        &self,
+        call: &Pending,
+        auth: *mut Auth,
+        reply: Outcome,
+    ) -> Result<(), Box<RpcError>> {
+        let meter = call.meter.take_over();
+        let result = match reply {
+            Ok(reply) => self.read(auth, reply, call.results, false, meter).map_err(|it| it.error),
+            Err(error) => Err(error),
+        };
+        result.inspect_err(|_| meter.count_error())
+    }
+
+    /// For a call under RPCSEC_GSS.
+    #[inline(never)]
+    unsafe fn decode_as_sent(
+        &self,
+        call: &Pending,
+        sent: &Sent,
+        reply: Outcome,
+    ) -> Result<(), Box<RpcError>> {
+        let result = self.decode(call, &mut sent.auth(), reply);
+        // The arguments have gone, so this call fails. The next has a new context.
+        if result.as_ref().is_err_and(|error| Sent::is_context_lost(&error.to_c())) {
+            let _gss_turn = self.gss_turn.take();
+            sent.renew_context(call.auth);
+        }
+        result
     }
 
     pub fn watch(&self, call: &Pending, context: usize) {

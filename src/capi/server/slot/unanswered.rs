@@ -54,14 +54,19 @@ impl Slot {
             }
             request.defer();
         }
-        let state = &mut *self.state.lock();
+        let state = &mut *self.lock();
         (state.last, state.on_link, state.deferred) = (last, on_link, Some(handle.into()));
         (state.request, state.arguments, state.meter) = (Some(request), arguments, meter);
     }
 
     #[inline]
     pub fn status(&self) -> CallStatus {
-        let state = self.state.lock();
+        let mut state = self.state.lock();
+        if state.steady.is_over() {
+            return CallStatus::Answered;
+        } else if state.steady.is_some() {
+            state.enter_in_full();
+        }
         match &state.endpoint {
             _ if self.is_replying() => CallStatus::Replying,
             _ if state.request.is_none() => CallStatus::Answered,
@@ -74,7 +79,7 @@ impl Slot {
 
     /// If the call is unanswered and no reply has begun, sees that none will. False otherwise.
     pub fn revoke(&self) -> bool {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         let revoked = !self.is_replying() && state.request.is_some();
         state.generation = state.generation.wrapping_add(revoked.into());
         revoked
@@ -82,15 +87,20 @@ impl Slot {
 
     /// If its call's connection has gone. It may have another's call by now.
     pub fn drop_orphaned_arguments(&self) {
-        let state = &mut *self.state.lock();
+        let state = &mut *self.lock();
         let is_orphaned = state.endpoint.as_ref().is_some_and(|it| it.is_closed());
         if is_orphaned && !state.in_handler && state.reader.is_none() && state.deferred.is_none() {
             state.arguments = None;
         }
     }
 
+    /// The length of the call, while it has the arguments.
+    pub fn arguments_len(&self) -> usize {
+        self.lock().arguments.as_ref().map_or(0, |it| it.message().whole_len())
+    }
+
     pub fn drop_arguments(&self) {
-        self.state.lock().arguments = None;
+        self.lock().arguments = None;
     }
 }
 

@@ -1,14 +1,15 @@
 //! A link's place in a group.
 
-use super::{Group, Mailbox};
+use super::{Group, Mailbox, State};
 use crate::fabric::verbs::channel::Channel;
+use crate::fabric::verbs::completions::Batch;
 use crate::fabric::verbs::outcome::{Completion, End};
 use crate::fabric::verbs::queue_pair::{Capacity, QueuePair, Queues};
-use crate::fabric::verbs::shared_receives::SharedReceives;
+use crate::fabric::verbs::shared_receives::{SHARED, SharedReceives};
 use crate::fabric::{MAX_RECEIVES, Owner};
 use crate::message::Message;
-use crate::sys::Process;
-use rdma_sys::{ibv_qp, ibv_wc_status};
+use crate::sys::{Burst, Process};
+use rdma_sys::{ibv_qp, ibv_wc, ibv_wc_status};
 use std::io;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -25,6 +26,13 @@ pub struct Member {
     /// Its queue pair has failed, and takes no more of the shared receives.
     has_last_wqe: AtomicBool,
     process: Process,
+}
+
+pub enum Received {
+    /// If there is one, and how many more wait.
+    Message(Option<Message>, usize),
+    /// [`Member::collect`] must follow.
+    News,
 }
 
 impl Member {
@@ -105,19 +113,41 @@ impl Member {
         Ok(())
     }
 
-    /// The next message of the shared receives and how many more wait, unless there is other news.
+    /// The next message of the shared receives, unless there is other news. It polls only if none waits.
     #[inline(always)]
-    pub fn take_message(&self) -> Option<(Message, usize)> {
-        let state = &mut *self.group.state.lock();
-        let mailbox = state.mailboxes.get_mut(self.index)?;
+    pub fn receive(&self, burst: &mut Burst) -> Received {
+        let Group { state, completions, .. } = &*self.group;
+        let state = &mut *state.lock();
+        let mailbox = &mut state.mailboxes[self.index];
         if !mailbox.completions.is_empty() || mailbox.end.is_some() {
-            return None;
+            return Received::News;
+        } else if !mailbox.messages.is_empty() {
+            let (message, more) = (mailbox.messages.pop_front(), mailbox.messages.len());
+            if more > 0 {
+                state.list(self.index);
+            }
+            return Received::Message(message, more);
         }
-        let (message, more) = (mailbox.messages.pop_front()?, mailbox.messages.len());
-        if more > 0 {
-            state.list(self.index);
+        let mut batch = Batch::uninit();
+        match completions.poll_within(&mut batch, burst) {
+            Ok([]) => return Received::Message(None, 0),
+            Ok([only])
+                if state.latest == Some((only.qp_num, self.index))
+                    && let Some(len) = Completion::of(only).plain_receive(SHARED)
+                    && let Some(receives) = &mut state.receives
+                    && let Some(message) = receives.take_at_once(only.wr_id, len) =>
+            {
+                return Received::Message(Some(message), 0);
+            }
+            Ok(polled) => self.sort(state, polled),
+            Err(end) => state.fail(end),
         }
-        Some((message, more))
+        Received::News
+    }
+
+    #[inline(never)]
+    fn sort(&self, state: &mut State, polled: &[ibv_wc]) {
+        state.sort_from(polled, &self.group.completions, Some(self.index));
     }
 
     /// Hands `note` the link's completions. If it is to `take` a message of the shared receives, it

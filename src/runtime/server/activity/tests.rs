@@ -41,7 +41,9 @@ fn a_worker_and_the_standby_never_drive_a_reactor_at_once() {
             if fastrand::bool() {
                 worker.lend(entered);
             }
-            worker.activity.leave_handler(entered, || *worker.watched.lock() = false);
+            if !worker.activity.leave_handler(entered) {
+                worker.activity.reclaim(entered, || *worker.watched.lock() = false);
+            }
             assert!(!*worker.watched.lock(), "it has not been taken back");
             worker.drive();
         }

@@ -15,6 +15,39 @@ use std::sync::Arc;
 
 type Guard<'a> = ProcessGuard<'a, State>;
 
+/// Who asks a connection for its next call, and what becomes of the answer.
+pub trait Taker: Sized {
+    type Result;
+
+    fn dispatcher(&self) -> Dispatcher;
+
+    /// One that is [granted](Dispatcher::grant) the same calls outright, and costs less to name.
+    #[inline(always)]
+    fn plain_dispatcher(&self) -> Dispatcher {
+        self.dispatcher()
+    }
+
+    fn follow(self, next: Next) -> Self::Result;
+
+    /// The same for a call that has come while the connection was steady.
+    #[inline(always)]
+    fn run(self, call: Incoming) -> Self::Result {
+        self.follow(Next::Call(call))
+    }
+}
+
+impl Taker for Dispatcher {
+    type Result = Next;
+
+    fn dispatcher(&self) -> Dispatcher {
+        *self
+    }
+
+    fn follow(self, next: Next) -> Next {
+        next
+    }
+}
+
 impl State {
     /// See [`ServerSession::is_steady`](crate::proto::server::ServerSession::is_steady). It holds only until
     /// the mode changes.
@@ -26,20 +59,24 @@ impl State {
             && self.row.is_described()
             && !self.admission.is_stalled()
             && turns::spell() == 0
-            && !endpoint.service.is_wrapped()
+            && !endpoint.is_wrapped()
             && self.session.workers == endpoint.has_workers()
     }
 
-    /// Hands out a call that the session has started. It `is_last` if no other is ready, and more may come.
+    /// Unlocks it, and says whether it is steady.
     #[inline(always)]
-    fn hand_out(
-        &mut self,
-        message: Message,
-        route: Route,
-        is_last: bool,
-        is_told_of_more: bool,
-    ) -> Incoming {
-        let Self { session, row, .. } = self;
+    fn unlock(mut guard: Guard, endpoint: &Endpoint) {
+        let is_steady = guard.is_steady(endpoint);
+        if is_steady {
+            guard.steady_calls = guard.outlook(true, endpoint.is_grouped());
+        }
+        guard.unlock_as(is_steady);
+    }
+
+    /// For a call that `is_last` if no other is ready, and more may come.
+    #[inline(always)]
+    fn outlook(&self, is_last: bool, is_told_of_more: bool) -> (Concurrency, More) {
+        let session = &self.session;
         let concurrency = match session.client_overlaps() {
             _ if session.workers => Concurrency::Running,
             true => Concurrency::Deferred,
@@ -51,9 +88,21 @@ impl State {
             () if session.client_overlaps() => More::Likely,
             () => More::Unlikely,
         };
+        (concurrency, more)
+    }
+
+    /// Hands out a call that the session has started.
+    #[inline(always)]
+    fn hand_out(
+        &mut self,
+        message: Message,
+        route: Route,
+        (concurrency, more): (Concurrency, More),
+    ) -> Incoming {
+        let Self { session, row, .. } = self;
         row.start(|| (session.running() == 1).then_some(0));
         spin::note_message(message.len());
-        Incoming { message, route, concurrency, more, noticed: Time::ZERO }
+        Incoming { message, route, concurrency, more, noticed: Time::ZERO, quick: None }
     }
 }
 
@@ -61,34 +110,34 @@ impl Connection {
     /// See [`Source::next_within`](crate::runtime::server::Source::next_within). The endpoint must not be
     /// wrapped.
     #[inline(always)]
-    pub fn next_call(
-        &self,
-        endpoint: &Arc<Endpoint>,
-        dispatcher: Dispatcher,
-        mut polls: u32,
-    ) -> Next {
+    pub fn next_call<T: Taker>(&self, endpoint: &Arc<Endpoint>, polls: u32, taker: T) -> T::Result {
         let (mut guard, is_steady) = self.state.lock_and_tell();
         if !is_steady || guard.mode_changes != mode::changes() || !guard.session.has_thread() {
-            return self.next_with_care(endpoint, guard, dispatcher, polls);
+            let next = self.next_with_care(endpoint, guard, taker.dispatcher(), polls);
+            return taker.follow(next);
         }
-        let (state, is_wanted) = guard.with_is_wanted();
-        let State { session, link, admission, .. } = state;
-        match session.poll_for_call(link, move || spin::time_to_stop(&mut polls, &is_wanted)) {
+        let (state, burst) = guard.with_burst(polls);
+        let State { session, link, .. } = state;
+        let next = match session.poll_for_call(link, burst) {
             Polled::Call(message, call) => {
-                if admission.is_granted(dispatcher, || &message)
+                if let Some(quick) = taker.plain_dispatcher().grant(|| &message)
                     && session.start_steadily(message.len())
                 {
                     let route = Route::Link(Ticket::Plain(call));
-                    let call = state.hand_out(message, route, true, endpoint.is_grouped());
+                    let call = state.hand_out(message, route, state.steady_calls);
                     guard.unlock_as(true);
-                    return Next::Call(call);
+                    return taker.run(Incoming { quick, ..call });
                 }
                 session.keep_ready(message, call);
-                self.next_after_poll(endpoint, guard, dispatcher, true)
+                self.next_after_poll(endpoint, guard, taker.dispatcher(), true)
             }
             Polled::Nothing => Self::find_nothing(endpoint, guard),
-            Polled::Other(moved) => self.next_after_poll(endpoint, guard, dispatcher, moved),
-        }
+            Polled::Other(received) => {
+                let moved = session.take_other(link, received.map(Some));
+                self.next_after_poll(endpoint, guard, taker.dispatcher(), moved)
+            }
+        };
+        taker.follow(next)
     }
 
     #[inline(never)]
@@ -109,9 +158,9 @@ impl Connection {
         endpoint: &Arc<Endpoint>,
         mut guard: Guard,
         dispatcher: Dispatcher,
-        mut polls: u32,
+        polls: u32,
     ) -> Next {
-        let (state, is_wanted) = guard.with_is_wanted();
+        let (state, mut burst) = guard.with_burst(polls);
         state.follow_mode(endpoint);
         let awaited = (turns::spell() != 0).then(|| Self::await_turn(endpoint, state)).flatten();
         let moved = awaited.unwrap_or_else(move || {
@@ -120,7 +169,7 @@ impl Connection {
                 if session.poll_link(link) || link.as_ref().is_some_and(|link| link.is_receiving())
                 {
                     return true;
-                } else if spin::time_to_stop(&mut polls, &is_wanted) {
+                } else if !burst.pause() {
                     break;
                 }
             }
@@ -148,8 +197,7 @@ impl Connection {
                 endpoint.start_polling()
             }
         }
-        let is_steady = state.is_steady(endpoint);
-        state.unlock_as(is_steady);
+        State::unlock(state, endpoint);
         next
     }
 
@@ -205,7 +253,8 @@ impl Connection {
         let (route, is_last) =
             (ticket.map_or(Route::Stream, Route::Link), state.session.awaits_calls());
         let is_told_of_more = state.link.is_none() || moved && endpoint.is_grouped();
-        Next::Call(Incoming { noticed, ..state.hand_out(message, route, is_last, is_told_of_more) })
+        let outlook = state.outlook(is_last, is_told_of_more);
+        Next::Call(Incoming { noticed, ..state.hand_out(message, route, outlook) })
     }
 
     /// Must follow each look for a call.
@@ -234,8 +283,8 @@ impl Connection {
     #[inline(always)]
     pub fn finish_call(&self, endpoint: &Arc<Endpoint>) {
         let (mut state, is_steady) = self.state.lock_and_tell();
-        state.session.finish_call();
         if is_steady && !state.row.is_timing() {
+            state.session.finish_steadily();
             state.unlock_as(true);
         } else {
             self.finish_with_care(endpoint, state);
@@ -245,14 +294,14 @@ impl Connection {
     #[inline(never)]
     fn finish_with_care(&self, endpoint: &Arc<Endpoint>, mut guard: Guard) {
         let state = &mut *guard;
+        state.session.finish_call();
         state.row.finish(0, true);
         let closing = state.closing.take_if(|_| state.session.running() == 0);
         self.perform(endpoint, state);
         if state.admission.is_stalled() {
             self.notify_if_needed(endpoint, state);
         }
-        let is_steady = state.is_steady(endpoint);
-        guard.unlock_as(is_steady);
+        State::unlock(guard, endpoint);
         if closing.is_some() {
             endpoint.service.ended();
         }

@@ -106,7 +106,7 @@ pub fn drain(endpoint: &Arc<Endpoint>, is_late: bool) {
     let lacks_call = |state: &State| state.inbox.is_in_record() && !state.inbox.has_tail();
     if !state.session.is_draining() {
         (0..MAX_RECEIVES).take_while(|_| state.session.poll_link(&mut state.link)).for_each(drop);
-        if state.wants_records() && !endpoint.service.is_wrapped() {
+        if state.wants_records() && !endpoint.is_wrapped() {
             connection.read_stream(endpoint, state);
         }
         state.session.drain(lacks_call(state).into());

@@ -29,8 +29,9 @@ struct Way<'a> {
     most_gathered: OnceCell<usize>,
     /// Where it begins in the Reply chunk, if some of it may have been encoded there.
     start: OnceCell<usize>,
-    /// Its record, if it has taken the stream instead.
+    /// Its record, if it has taken the stream instead, and the bytes that this has been given.
     record: OnceCell<RecordWriter<'a>>,
+    drained: Cell<usize>,
 }
 
 impl<'a, 'c> LinkSink<'a, 'c> {
@@ -41,6 +42,16 @@ impl<'a, 'c> LinkSink<'a, 'c> {
         ticket: &'a Ticket,
     ) -> Self {
         Self { connection, endpoint, ticket, way: OnceCell::new() }
+    }
+
+    /// Whether the reply has asked anything of it.
+    #[inline(always)]
+    pub fn is_used(&self) -> bool {
+        self.way.get().is_some()
+    }
+
+    pub fn drained(&self) -> usize {
+        self.way.get().map_or(0, |way| way.drained.get())
     }
 
     #[inline(always)]
@@ -56,9 +67,26 @@ impl<'a, 'c> LinkSink<'a, 'c> {
     fn way(&self) -> &Way<'c> {
         self.way.get_or_init(|| {
             let staging = self.connection.state.lock().session.staging(self.ticket);
-            let (admitted, most_gathered, start, record) = Default::default();
-            Box::new(Way { staging, admitted, most_gathered, start, record })
+            let (admitted, most_gathered, start, record, drained) = Default::default();
+            Box::new(Way { staging, admitted, most_gathered, start, record, drained })
         })
+    }
+
+    fn send_on_stream(&self, slices: &[View], len: usize) -> bool {
+        let way = self.way();
+        if let Some(record) = way.record.get() {
+            return record.drain(slices);
+        }
+        let item = slices.last().map_or(0, |item| item.len());
+        let Some(outbox) =
+            self.connection.outbox.as_ref().filter(|_| self.prefers_stream(len, item))
+        else {
+            return false;
+        };
+        match self.ticket.reply_place().filter(|_| way.start.get().is_some()) {
+            Some(chunk) => self.drain_from(chunk, outbox.record(), slices, len),
+            None => self.take_stream(outbox.record()).drain(slices),
+        }
     }
 
     /// For a reply that has come to `len` bytes, of which the last `item` have not been copied yet.
@@ -127,21 +155,10 @@ impl Sink for LinkSink<'_, '_> {
     }
 
     fn drain(&self, slices: &[View]) -> bool {
-        let way = self.way();
-        if let Some(record) = way.record.get() {
-            return record.drain(slices);
-        }
         let len = slices.iter().map(|slice| slice.len()).sum();
-        let item = slices.last().map_or(0, |item| item.len());
-        let Some(outbox) =
-            self.connection.outbox.as_ref().filter(|_| self.prefers_stream(len, item))
-        else {
-            return false;
-        };
-        match self.ticket.reply_place().filter(|_| way.start.get().is_some()) {
-            Some(chunk) => self.drain_from(chunk, outbox.record(), slices, len),
-            None => self.take_stream(outbox.record()).drain(slices),
-        }
+        let is_drained = self.send_on_stream(slices, len);
+        self.way().drained.update(|sum| sum + if is_drained { len } else { 0 });
+        is_drained
     }
 
     /// A sealed reply is kept until the client has acknowledged it, which may be long after the handler.

@@ -16,6 +16,7 @@ mod tail;
 mod tls;
 mod upgrade;
 
+pub use calls::Taker;
 pub use life::{close_if_quiet, drain, give_turn, is_one};
 pub use open::{accept_standard, adopt_connection, open_connection, usual_policy};
 pub use peer::Peer;
@@ -26,7 +27,9 @@ use super::acceptor::OpenOffer;
 use super::admission::Admission;
 use super::any_source::AnySource;
 use super::request::{Reply, Route, Unsent};
-use super::{Dispatcher, Endpoint, Next, Parting, Source, event_loop, limits, mode};
+use super::{
+    Concurrency, Dispatcher, Endpoint, More, Next, Parting, Source, event_loop, limits, mode,
+};
 use crate::budget::{self, Term};
 use crate::config::Transport;
 use crate::proto::server::{Action, Comparison, ServerSession, Status, Ticket};
@@ -96,6 +99,8 @@ struct State {
     gate: Option<Box<tls::Gate>>,
     /// The [count](mode::changes) that the session knows of.
     mode_changes: u32,
+    /// What holds for each call while it is steady.
+    steady_calls: (Concurrency, More),
 }
 
 impl State {
@@ -429,11 +434,14 @@ impl Source for Connection {
     }
 
     fn next(&self, endpoint: &Arc<Endpoint>, dispatcher: Dispatcher) -> Next {
-        self.next_within(endpoint, dispatcher, 1)
+        self.next_with_care(endpoint, self.state.lock(), dispatcher, 1)
     }
 
     fn next_within(&self, endpoint: &Arc<Endpoint>, dispatcher: Dispatcher, polls: u32) -> Next {
-        self.next_with_care(endpoint, self.state.lock(), dispatcher, polls)
+        if dispatcher == Dispatcher::Peek {
+            return self.next_with_care(endpoint, self.state.lock(), dispatcher, polls);
+        }
+        self.next_call(endpoint, polls, dispatcher)
     }
 
     fn arm(&self, endpoint: &Arc<Endpoint>) -> bool {

@@ -9,7 +9,9 @@ use crate::proto::server::ServerSession;
 use crate::proto::{Ends, LinkSlot};
 use crate::rpcbind::socket::Kind;
 use crate::runtime::server::groups::{self, Accepted};
-use crate::runtime::server::{Description, Endpoint, MAX_RECORD, NewService, limits, workers};
+use crate::runtime::server::{
+    Concurrency, Description, Endpoint, MAX_RECORD, More, NewService, limits, workers,
+};
 use crate::runtime::stream::{Inbox, Outbox};
 use crate::sys::socket::Borrowed;
 use crate::sys::sync::ProcessMutex;
@@ -57,6 +59,7 @@ impl State {
             gate: None,
             longest_reply: u32::MAX,
             mode_changes: 0,
+            steady_calls: (Concurrency::Alone, More::Likely),
         }
     }
 }

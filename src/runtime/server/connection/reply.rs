@@ -4,12 +4,11 @@ use super::link_sink::LinkSink;
 use super::notices::Notices;
 use super::{Connection, room};
 use crate::abi::Xdr;
-use crate::config::config;
 use crate::log;
 use crate::message::{Encoder, Failure, Message, Sink};
 use crate::pool::Heap;
-use crate::proto::server::{Leaving, Replied, Status};
-use crate::runtime::server::request::{Reply, Route, Unsent};
+use crate::proto::server::{Leaving, PlainCall, Replied, Room, Status, Ticket};
+use crate::runtime::server::request::{Reply, Request, Route, Unanswered, Unsent};
 use crate::runtime::server::slow_client::{LINGER, flush_last_replies};
 use crate::runtime::server::{Endpoint, Parting, drain, event_loop, lingering, slow_client};
 use crate::runtime::spin::{self, PollStatus, Spinner};
@@ -17,6 +16,7 @@ use crate::runtime::stream::{Outbox, RecordWriter, STALL};
 use crate::sys::{self, Time, View};
 use crate::wire::rpc::Xid;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -43,7 +43,7 @@ impl Sink for RecordWriter<'_> {
 
 #[inline(always)]
 fn encode(
-    sink: &dyn Sink,
+    sink: &impl Sink,
     mut write: impl FnMut(*mut Xdr, Xid) -> bool,
     xid: Xid,
 ) -> Result<Message, Unsent> {
@@ -56,7 +56,6 @@ fn encode(
     }
     Encoder::run(
         sink,
-        config().max_message,
         #[inline(always)]
         |xdrs| write(xdrs, xid),
     )
@@ -85,7 +84,86 @@ impl Connection {
         let Route::Link(ticket) = &*route else { return Err(Unsent::Failed) };
         let sink = LinkSink::new(self, endpoint, ticket);
         let encoded = encode(&sink, write, xid);
-        if let Some(record) = sink.into_record() {
+        let record = sink.into_record();
+        self.deliver(endpoint, route, record, encoded, in_handler)
+    }
+
+    /// The same from its handler, for a call that has no request. Returns the reply's length.
+    #[inline(always)]
+    pub fn reply_to_plain(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        call: PlainCall,
+        write: impl FnMut(*mut Xdr, Xid) -> bool,
+    ) -> Result<usize, Box<Unanswered>> {
+        /// Gives the call up if its encoding panics.
+        struct Open<'a>(&'a Arc<Endpoint>, PlainCall);
+        impl Drop for Open<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                self.0.source.decline(self.0, Route::Link(Ticket::Plain(self.1)));
+            }
+        }
+        let (open, ticket) = (Open(endpoint, call), ManuallyDrop::new(Ticket::Plain(call)));
+        let sink = LinkSink::new(self, endpoint, &ticket);
+        let encoded = encode(&sink, write, call.xid());
+        std::mem::forget(open);
+        let message = match encoded {
+            Ok(message) if !sink.is_used() => message,
+            encoded => {
+                let streamed = (sink.drained(), sink.into_record());
+                return self.deliver_to_plain(endpoint, call, streamed, encoded);
+            }
+        };
+        // It has nothing to drop.
+        std::mem::forget(sink);
+        let len = message.len();
+        spin::note_message(len);
+        let (mut state, is_steady) = self.state.lock_and_tell();
+        let super::State { session, link, .. } = &mut *state;
+        match session.reply_plain(link, call, message) {
+            Ok(Room::Enough) => state.unlock_as(is_steady),
+            Ok(Room::Short) => {
+                drop(state);
+                endpoint.notify();
+            }
+            Err(message) => {
+                state.unlock_as(is_steady);
+                return self.deliver_to_plain(endpoint, call, (0, None), Ok(message));
+            }
+        }
+        Ok(len)
+    }
+
+    /// For such a reply that is not simply one Send.
+    #[cold]
+    fn deliver_to_plain(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        call: PlainCall,
+        (drained, record): (usize, Option<RecordWriter>),
+        encoded: Result<Message, Unsent>,
+    ) -> Result<usize, Box<Unanswered>> {
+        let mut route = Route::Link(Ticket::Plain(call));
+        let len = drained + encoded.as_ref().map_or(0, Message::len);
+        let delivered = self.deliver(endpoint, &mut route, record, encoded, true);
+        delivered
+            .map(|()| len)
+            .map_err(|cause| Box::new((cause, Request::new(endpoint, call.xid(), route))))
+    }
+
+    /// Sends what has been `encoded`, which is the rest of the `record` if there is one.
+    #[inline(always)]
+    fn deliver(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        route: &mut Route,
+        record: Option<RecordWriter>,
+        encoded: Result<Message, Unsent>,
+        in_handler: bool,
+    ) -> Result<(), Unsent> {
+        let Route::Link(ticket) = &*route else { return Err(Unsent::Failed) };
+        if let Some(record) = record {
             sys::cold_path();
             *route = Route::Stream;
             return self.finish_on_stream(endpoint, record, None, in_handler, encoded);
@@ -223,7 +301,7 @@ impl Connection {
             return false;
         }
         let state = &mut *self.state.lock();
-        let is_unread = if state.wants_records() && !endpoint.service.is_wrapped() {
+        let is_unread = if state.wants_records() && !endpoint.is_wrapped() {
             self.read_stream(endpoint, state);
             false
         } else {

@@ -58,8 +58,8 @@ fn a_blocked_handler_holds_up_no_call() {
         // A worker soon stops polling.
         model::set_pace(Duration::from_micros(200));
         for number in 0..CALLS {
-            let taken = if fastrand::u8(..3) == 0 { Duration::MAX } else { Duration::ZERO };
-            (0..8).for_each(|_| history::record(history::key(&mock::message(number)), taken));
+            let is_quick = fastrand::u8(..3) > 0;
+            (0..8).for_each(|_| history::record(history::key(&mock::message(number)), is_quick));
         }
         let (pool, threads) = start_pool();
         let reactors: Vec<_> = pool.workers().map(|worker| &worker.reactor).collect();
