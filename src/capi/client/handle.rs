@@ -26,7 +26,7 @@ use crate::wire::mark::Mark;
 use crate::wire::rpc::{CallHeader, Procedure, Xid};
 pub use asynchronous::Pending;
 use libc::c_void;
-use results::Failure;
+use results::ReadError;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -466,7 +466,7 @@ impl Handle {
         let (error, again) = match self.exchange(invocation, Expect::Reply(timeout), false).1 {
             Ok(reply) => match self.read(auth, reply, results, refreshes > 0, meter) {
                 Ok(()) => return self.record(Ok(())),
-                Err(Failure { error, is_refreshed }) => (error, is_refreshed),
+                Err(ReadError { error, is_refreshed }) => (error, is_refreshed),
             },
             Err(error) => {
                 let again = refreshes > 0 && self.was_misdirected(&error);

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 /// What a handler is given, and what that points to.
 #[repr(C, align(16))]
-pub struct Room {
+pub struct CallStorage {
     /// What the flavour makes of the credential.
     parsed: [u8; 1024],
     credential: [u8; MAX_AUTH_BYTES],
@@ -25,10 +25,10 @@ pub struct Room {
 
 /// Its procedure and its credential are left to be set.
 #[inline(always)]
-unsafe fn new_request(xprt: *mut SvcXprt, room: *mut Room) -> *mut SvcReq {
-    let request = &raw mut (*room).request;
-    (*request).rq_cred.oa_base = (&raw mut (*room).credential).cast();
-    ((*request).rq_clntcred, (*request).rq_xprt) = ((&raw mut (*room).parsed).cast(), xprt);
+unsafe fn new_request(xprt: *mut SvcXprt, storage: *mut CallStorage) -> *mut SvcReq {
+    let request = &raw mut (*storage).request;
+    (*request).rq_cred.oa_base = (&raw mut (*storage).credential).cast();
+    ((*request).rq_clntcred, (*request).rq_xprt) = ((&raw mut (*storage).parsed).cast(), xprt);
     ((*request).rq_clntname, (*request).rq_svcname) = Default::default();
     request
 }
@@ -39,17 +39,17 @@ unsafe fn new_request(xprt: *mut SvcXprt, room: *mut Room) -> *mut SvcReq {
 pub unsafe fn run_call(
     xprt: *mut SvcXprt,
     programs: &Option<Arc<Programs>>,
-    room: *mut Room,
+    storage: *mut CallStorage,
     receive: impl FnOnce(*mut RpcMsg) -> bool,
 ) {
     let mut message = RpcMsg::default();
-    message.ru.RM_cmb.cb_cred.oa_base = (&raw mut (*room).credential).cast();
-    message.ru.RM_cmb.cb_verf.oa_base = (&raw mut (*room).verifier).cast();
+    message.ru.RM_cmb.cb_cred.oa_base = (&raw mut (*storage).credential).cast();
+    message.ru.RM_cmb.cb_verf.oa_base = (&raw mut (*storage).verifier).cast();
     if !receive(&raw mut message) {
         return;
     }
     sanitizer::acquire(&sanitizer::CALLS);
-    let (request, mut answered) = (new_request(xprt, room), false);
+    let (request, mut answered) = (new_request(xprt, storage), false);
     let CallBody { cb_prog: program, cb_vers: version, cb_proc, .. } = message.ru.RM_cmb;
     ((*request).rq_prog, (*request).rq_vers, (*request).rq_proc) = (program, version, cb_proc);
     match auth::authenticate(request, &raw mut message, &mut answered) {
@@ -59,14 +59,14 @@ pub unsafe fn run_call(
     }
 }
 
-/// Reads a header that is [plain](rpc_msg::read_plain_call) into `room`. Returns its procedure and its length.
+/// Reads a header that is [plain](rpc_msg::read_plain_call) into `storage`. Returns its procedure and its length.
 #[inline(always)]
 pub unsafe fn read_plain(
     xprt: *mut SvcXprt,
-    room: *mut Room,
+    storage: *mut CallStorage,
     call: &[u8],
 ) -> Option<(Procedure, usize)> {
-    let request = new_request(xprt, room);
+    let request = new_request(xprt, storage);
     let len = rpc_msg::read_plain_call(call, request)?;
     let SvcReq { rq_prog: program, rq_vers: version, rq_proc: number, .. } = *request;
     Some((Procedure { program, version, number }, len))
@@ -74,8 +74,12 @@ pub unsafe fn read_plain(
 
 /// Runs that call.
 #[inline(always)]
-pub unsafe fn run_plain(xprt: *mut SvcXprt, programs: &Option<Arc<Programs>>, room: *mut Room) {
-    let request = &raw mut (*room).request;
+pub unsafe fn run_plain(
+    xprt: *mut SvcXprt,
+    programs: &Option<Arc<Programs>>,
+    storage: *mut CallStorage,
+) {
+    let request = &raw mut (*storage).request;
     match auth::server::authenticate_plain(request) {
         AUTH_OK => {
             let service = Service { program: (*request).rq_prog, version: (*request).rq_vers };

@@ -25,7 +25,7 @@ use std::ffi::CStr;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Weak};
 use steady::SteadyCall;
-pub use steady::{Arrival, SteadyRef};
+pub use steady::{SteadyRef, SteadyStart};
 pub use unanswered::CallStatus;
 
 /// Addresses leave the bits from here on free, for the generation.

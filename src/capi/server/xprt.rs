@@ -7,7 +7,7 @@ use super::places::Places;
 use super::ring::{HandleRing, SharedRing};
 use super::serial::Serial;
 use super::services::Programs;
-use super::slot::{Arrival, CallStatus, Slot};
+use super::slot::{CallStatus, Slot, SteadyStart};
 use super::{dispatch, fdset, pool};
 use crate::abi::*;
 use crate::runtime::server::*;
@@ -150,17 +150,17 @@ impl Xprt {
         let leave = || end.leave();
         // SAFETY: the handle is live, and the endpoint starts no other call on it meanwhile.
         let run = move || unsafe {
-            let mut room = MaybeUninit::uninit();
-            let room = room.as_mut_ptr();
+            let mut storage = MaybeUninit::uninit();
+            let storage = storage.as_mut_ptr();
             if let Some(plain) = call.route.plain_call()
                 && let Some(bytes) = call.message.plain()
-                && let Some((procedure, header_len)) = dispatch::read_plain(c, room, bytes)
+                && let Some((procedure, header_len)) = dispatch::read_plain(c, storage, bytes)
             {
-                let arrival = Arrival { call: plain, procedure, header_len };
-                slot.begin_steadily(c, endpoint, call, arrival);
-                dispatch::run_plain(c, &self.programs, room);
+                let start = SteadyStart { call: plain, procedure, header_len };
+                slot.begin_steadily(c, endpoint, call, start);
+                dispatch::run_plain(c, &self.programs, storage);
             } else {
-                self.run_any((c, slot), endpoint, call, room);
+                self.run_any((c, slot), endpoint, call, storage);
             }
         };
         if on_longjmp(
@@ -184,9 +184,9 @@ impl Xprt {
         view: (*mut SvcXprt, &'static Slot),
         endpoint: &Arc<Endpoint>,
         call: &mut Incoming,
-        room: *mut dispatch::Room,
+        storage: *mut dispatch::CallStorage,
     ) {
-        dispatch::run_call(view.0, &self.programs, room, |header| {
+        dispatch::run_call(view.0, &self.programs, storage, |header| {
             Self::begin(view, endpoint, call, header)
         })
     }

@@ -3,7 +3,7 @@
 use super::early_copy::{EarlyCopy, Reader};
 use super::layout::{CELLS, DROPPED, Directions, ENDED, ON_FUTEX, ON_SOCKET, Shared, Side};
 use super::memory::ShmMemory;
-use super::ring::{Awaited, Rings};
+use super::ring::{NextSend, Rings};
 use crate::config::Transport;
 use crate::fabric::{Access, Lease, Link, Memory, Serial, Sleeper};
 use crate::message::{Message, Part, count_copy};
@@ -82,8 +82,8 @@ impl ShmLink {
     #[inline(always)]
     fn poll(&mut self, mut burst: Burst) -> io::Result<Option<Message>> {
         let incoming = self.directions.incoming();
-        let awaited = self.rings.awaited(incoming);
-        while !awaited.has_arrived() {
+        let next = self.rings.next_send(incoming);
+        while !next.has_arrived() {
             if self.closed || !self.reader.is_idle(&incoming.early_copy.0) {
                 return self.copy_early(burst);
             } else if !burst.pause() {
@@ -91,11 +91,11 @@ impl ShmLink {
                 return Ok(None);
             }
         }
-        if awaited.cell.confirmed.load(Ordering::Relaxed) == 0
+        if next.cell.confirmed.load(Ordering::Relaxed) == 0
             && self.confirmed.is_none()
-            && let Some(message) = Rings::copy_from_cell(awaited.cell)
+            && let Some(message) = Rings::copy_from_cell(next.cell)
         {
-            self.rings.release(incoming, awaited);
+            self.rings.release(incoming, next);
             return Ok(Some(message));
         }
         self.take_send()
@@ -105,11 +105,11 @@ impl ShmLink {
     #[inline(never)]
     fn take_send(&mut self) -> io::Result<Option<Message>> {
         let (incoming, shared) = (self.directions.incoming(), &self.memory.shared);
-        let awaited @ Awaited { cell, .. } = self.rings.awaited(incoming);
+        let next @ NextSend { cell, .. } = self.rings.next_send(incoming);
         let number = cell.confirmed.load(Ordering::Relaxed);
         let bytes = Rings::in_cell(cell).map_or_else(|| Rings::in_slot(shared, cell), Ok)?;
         let message = Message::copy_of(bytes)?;
-        self.rings.release(incoming, awaited);
+        self.rings.release(incoming, next);
         if number != 0 || self.confirmed.is_some() {
             self.confirmed = (number != 0).then(|| self.reader.finish(number)).flatten();
         }
@@ -152,7 +152,7 @@ impl ShmLink {
             self.receiving = !self.in_place && self.reader.advance(&self.memory.shared);
             if !burst.pause() {
                 return Ok(None);
-            } else if self.rings.awaited(self.directions.incoming()).has_arrived() {
+            } else if self.rings.next_send(self.directions.incoming()).has_arrived() {
                 return self.take_send();
             }
         }

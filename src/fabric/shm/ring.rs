@@ -25,12 +25,12 @@ pub struct Rings {
 
 /// The next Send from the peer.
 #[derive(Clone, Copy)]
-pub struct Awaited<'a> {
+pub struct NextSend<'a> {
     pub cell: &'a Cell,
     sequence: u32,
 }
 
-impl Awaited<'_> {
+impl NextSend<'_> {
     #[inline(always)]
     pub fn has_arrived(self) -> bool {
         // Most Sends reach into the second line, which should be on its way with the first.
@@ -145,9 +145,9 @@ impl Rings {
     }
 
     #[inline(always)]
-    pub fn awaited<'a>(&self, incoming: &'a Direction) -> Awaited<'a> {
+    pub fn next_send<'a>(&self, incoming: &'a Direction) -> NextSend<'a> {
         let cell = &incoming.cells[self.received as usize % CELLS];
-        Awaited { cell, sequence: self.received.wrapping_add(1) }
+        NextSend { cell, sequence: self.received.wrapping_add(1) }
     }
 
     /// The bytes of a Send, if they are in its cell.
@@ -176,9 +176,9 @@ impl Rings {
             .ok_or(Malformed("a Send lies outside its ring"))
     }
 
-    /// The awaited Send has been copied out.
+    /// The next Send has been copied out.
     #[inline(always)]
-    pub fn release(&mut self, incoming: &Direction, Awaited { cell, sequence }: Awaited) {
+    pub fn release(&mut self, incoming: &Direction, NextSend { cell, sequence }: NextSend) {
         self.acknowledged = cell.consumed.load(Relaxed);
         self.received = sequence;
         incoming.read.0.store(self.received, Relaxed);

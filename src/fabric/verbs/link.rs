@@ -364,14 +364,16 @@ impl Link for VerbsLink {
         };
         match polled {
             Ok([]) => Ok(None),
-            Ok([only])
-                if let Some(len) = Completion::of(only).plain_receive(RECEIVE)
-                    && let Some(message) = self.receives.take_at_once(only.wr_id, len, pair) =>
-            {
-                self.was_active = true;
-                Ok(Some(message))
+            Ok(polled) => {
+                if let [only] = polled
+                    && let Some(len) = Completion::of(only).plain_receive(RECEIVE)
+                    && let Some(message) = self.receives.take_at_once(only.wr_id, len, pair)
+                {
+                    self.was_active = true;
+                    return Ok(Some(message));
+                }
+                self.go_on_receiving(polled, burst)
             }
-            Ok(polled) => self.go_on_receiving(polled, burst),
             Err(end) => {
                 self.end(end.error(false));
                 self.receive_after(&[])

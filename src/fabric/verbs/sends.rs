@@ -85,7 +85,7 @@ impl Sends {
         Ok(sends)
     }
 
-    /// With a word to read, a probe asks for each completion from now on, and takes a slot too.
+    /// With memory to read, a probe asks for each completion from now on, and takes a slot too.
     pub fn set_probe(&mut self, probe: Probe) {
         self.probe = probe;
         if self.confirms_by_reads() {

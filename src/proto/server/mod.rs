@@ -87,7 +87,7 @@ pub enum Replied {
 }
 
 /// See [`ServerSession::is_short_of_memory`].
-pub enum Room {
+pub enum MemoryStatus {
     Enough,
     Short,
 }
@@ -599,8 +599,8 @@ impl ServerSession {
     pub fn reply(&mut self, link: &mut LinkSlot, ticket: &Ticket, mut message: Message) -> Replied {
         if let &Ticket::Plain(call) = ticket {
             message = match self.reply_plain(link, call, message) {
-                Ok(Room::Enough) => return Replied::Sent,
-                Ok(Room::Short) => return Replied::AwaitsMemory,
+                Ok(MemoryStatus::Enough) => return Replied::Sent,
+                Ok(MemoryStatus::Short) => return Replied::AwaitsMemory,
                 Err(message) => message,
             };
         }
@@ -614,13 +614,17 @@ impl ServerSession {
         link: &mut LinkSlot,
         call: PlainCall,
         message: Message,
-    ) -> Result<Room, Message> {
+    ) -> Result<MemoryStatus, Message> {
         let Some((responder, link)) = self.responder_of(link, call.link()) else {
             return Err(message);
         };
         let is_done =
             responder.reply_plain(link, call.xid(), message)? && !responder.has_arrivals();
-        Ok(if !is_done && responder.is_short_of_memory(link) { Room::Short } else { Room::Enough })
+        Ok(if !is_done && responder.is_short_of_memory(link) {
+            MemoryStatus::Short
+        } else {
+            MemoryStatus::Enough
+        })
     }
 
     /// A handler has returned without a reply. The credit goes back, and any reply will take the

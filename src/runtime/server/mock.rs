@@ -1,7 +1,7 @@
 //! A source that stands in for a link, for checks under [`model`].
 
 use super::admission::Admission;
-use super::request::{Reply, Request, Route, Unanswered, Unsent};
+use super::request::{Reply, Request, Route, Unsent, UnsentReply};
 use super::{Concurrency, Dispatcher, Endpoint, Incoming, Next, Source};
 use crate::abi::Xdr;
 use crate::message::{Encoder, HeapOnly, Message};
@@ -44,7 +44,7 @@ pub fn reply_to_plain(
     endpoint: &Arc<Endpoint>,
     call: PlainCall,
     encode: impl FnMut(*mut Xdr, Xid) -> bool,
-) -> Result<usize, Box<Unanswered>> {
+) -> Result<usize, Box<UnsentReply>> {
     let request = || Request::new(endpoint, call.xid(), Route::Link(Ticket::Plain(call)));
     Mock::of(endpoint).send(call.xid(), encode).map_err(|cause| Box::new((cause, request())))
 }

@@ -48,7 +48,7 @@ pub use connection::{Peer, is_one as is_connection, open_connection, tls_session
 pub use datagram::{DatagramSocket, open_datagram};
 pub use endpoint::Endpoint;
 pub use listener::{Listener, MAX_RECORD, open_listener};
-pub use request::{Request, Route, Unanswered, Unsent, reply_to_plain};
+pub use request::{Request, Route, Unsent, UnsentReply, reply_to_plain};
 
 use crate::message::Message;
 use crate::sys::Time;

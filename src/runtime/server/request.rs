@@ -195,7 +195,7 @@ impl Drop for Request {
     }
 }
 
-pub type Unanswered = (Unsent, Request);
+pub type UnsentReply = (Unsent, Request);
 
 /// Answers a call of this process's from its handler, and returns the reply's length. The call has no
 /// [`Request`] unless that fails.
@@ -204,7 +204,7 @@ pub fn reply_to_plain(
     endpoint: &Arc<Endpoint>,
     call: PlainCall,
     encode: impl FnMut(*mut Xdr, Xid) -> bool,
-) -> Result<usize, Box<Unanswered>> {
+) -> Result<usize, Box<UnsentReply>> {
     match &endpoint.source {
         AnySource::Connection(it) => it.reply_to_plain(endpoint, call, encode),
         #[cfg(test)]

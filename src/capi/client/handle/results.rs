@@ -14,13 +14,13 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub struct Failure {
+pub struct ReadError {
     pub error: Box<RpcError>,
     /// The server has refused credentials that are now renewed.
     pub is_refreshed: bool,
 }
 
-impl From<RpcError> for Failure {
+impl From<RpcError> for ReadError {
     #[cold]
     fn from(error: RpcError) -> Self {
         Self { error: error.into(), is_refreshed: false }
@@ -36,7 +36,7 @@ impl Handle {
         (routine, results): Object,
         may_refresh: bool,
         meter: Meter,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ReadError> {
         sanitizer::acquire(&sanitizer::REPLIES);
         let header_len = reply.plain().and_then(rpc_msg::success_len);
         let Some(header_len) = header_len.filter(|_| auth::client::is_plain(auth)) else {
@@ -65,7 +65,7 @@ impl Handle {
         &(routine, results): &Object,
         may_refresh: bool,
         meter: Meter,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ReadError> {
         self.note_reply(&reply, meter);
         let mut body = MaybeUninit::<[u8; MAX_AUTH_BYTES]>::uninit();
         let mut verifier = OpaqueAuth { oa_base: body.as_mut_ptr().cast(), ..auth::NO_AUTH };
@@ -104,10 +104,10 @@ impl Handle {
     fn finish_reading(
         &self,
         mut decoder: Decoder,
-        decoded: Result<(), Failure>,
+        decoded: Result<(), ReadError>,
         counted: usize,
         meter: Meter,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ReadError> {
         let tail_error = decoder.tail_error;
         // The program may give the socket to another handle.
         decoder.skip_tail();
@@ -137,7 +137,7 @@ unsafe fn read_header(
     auth: *mut Auth,
     verifier: &mut OpaqueAuth,
     may_refresh: bool,
-) -> Result<(), Failure> {
+) -> Result<(), ReadError> {
     let mut message = RpcMsg::default();
     let accepted = &raw mut message.ru.RM_rmb.ru.RP_ar;
     (*accepted).ar_verf = *verifier;
@@ -154,7 +154,7 @@ unsafe fn read_header(
         let is_refreshed = may_refresh
             && error.re_status == RPC_AUTHERROR
             && refresh.is_some_and(|refresh| refresh(auth, (&raw mut message).cast()) != FALSE);
-        return Err(Failure { error: Box::new(error.into()), is_refreshed });
+        return Err(ReadError { error: Box::new(error.into()), is_refreshed });
     }
     *verifier = (*accepted).ar_verf;
     Ok(())

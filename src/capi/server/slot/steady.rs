@@ -8,7 +8,7 @@ use crate::abi::*;
 use crate::message::{Decoder, Message};
 use crate::proto::server::{PlainCall, Ticket};
 use crate::runtime::server::{
-    Endpoint, Incoming, Request, Route, Unanswered, Unsent, reply_to_plain,
+    Endpoint, Incoming, Request, Route, Unsent, UnsentReply, reply_to_plain,
 };
 use crate::stats::{Meter, Role};
 use crate::sys::{Process, sanitizer, thread_state};
@@ -61,7 +61,7 @@ impl SteadyCall {
 
 /// What a handler is about to be given.
 #[derive(Clone, Copy)]
-pub struct Arrival {
+pub struct SteadyStart {
     pub call: PlainCall,
     pub procedure: Procedure,
     pub header_len: usize,
@@ -69,8 +69,8 @@ pub struct Arrival {
 
 impl State {
     #[inline(always)]
-    fn open_steadily(&mut self, incoming: &mut Incoming, arrival: Arrival, meter: Meter) {
-        let Arrival { call, procedure, header_len } = arrival;
+    fn open_steadily(&mut self, incoming: &mut Incoming, start: SteadyStart, meter: Meter) {
+        let SteadyStart { call, procedure, header_len } = start;
         let (message, process) = (Some(std::mem::take(&mut incoming.message)), Process::current());
         let new =
             SteadyCall { stage: Stage::Open, call, process, message, header_len: header_len as _ };
@@ -120,17 +120,17 @@ impl Slot {
         c: *mut SvcXprt,
         endpoint: &Arc<Endpoint>,
         incoming: &mut Incoming,
-        arrival: Arrival,
+        start: SteadyStart,
     ) {
         STEADY_HANDLE.set((*c).xp_p1);
-        if let Some(meter) = Meter::start_if_plain(Role::Server, arrival.procedure) {
+        if let Some(meter) = Meter::start_if_plain(Role::Server, start.procedure) {
             let state = &mut *self.state.lock();
             if state.steady.is_over() {
                 meter.count_call(incoming.message.len());
-                return state.open_steadily(incoming, arrival, meter);
+                return state.open_steadily(incoming, start, meter);
             }
         }
-        self.begin_with_care(c, endpoint, incoming, &{ arrival });
+        self.begin_with_care(c, endpoint, incoming, &{ start });
     }
 
     /// The same after another kind of call, or for one that is timed or traced.
@@ -140,20 +140,21 @@ impl Slot {
         c: *mut SvcXprt,
         endpoint: &Arc<Endpoint>,
         incoming: &mut Incoming,
-        arrival: &Arrival,
+        start: &SteadyStart,
     ) {
-        let meter = Meter::start(Role::Server, arrival.procedure);
+        let meter = Meter::start(Role::Server, start.procedure);
         let meter = meter.dequeue(|| Some(incoming.noticed()));
         meter.count_call(incoming.message.len());
-        let state = &mut *self.lock_empty();
+        let emptied =
+            Some(self.state.lock()).filter(|it| it.steady.is_over() && !meter.is_traced());
+        let state = &mut *emptied.unwrap_or_else(|| self.lock_empty());
         // A steady call tells ThreadSanitizer nothing.
         if state.endpoint.is_some() && !meter.is_traced() && !sanitizer::is_present() {
-            return state.open_steadily(incoming, *arrival, meter);
+            return state.open_steadily(incoming, *start, meter);
         }
-        let arguments = Decoder::after(std::mem::take(&mut incoming.message), arrival.header_len);
-        let request =
-            Request::new(endpoint, arrival.call.xid(), std::mem::take(&mut incoming.route));
-        state.open(c, request, arrival.procedure, meter, arguments);
+        let arguments = Decoder::after(std::mem::take(&mut incoming.message), start.header_len);
+        let request = Request::new(endpoint, start.call.xid(), std::mem::take(&mut incoming.route));
+        state.open(c, request, start.procedure, meter, arguments);
         sanitizer::acquire(&sanitizer::CALLS);
     }
 }
@@ -219,7 +220,7 @@ impl SteadyRef {
     }
 
     #[cold]
-    fn note_unsent(self, (cause, request): Unanswered, meter: Meter) {
+    fn note_unsent(self, (cause, request): UnsentReply, meter: Meter) {
         if cause == Unsent::Unencodable {
             let last = Some((request.xid(), Process::current()));
             return self.slot().keep_request(request, meter, last);

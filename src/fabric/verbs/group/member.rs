@@ -131,15 +131,17 @@ impl Member {
         let mut batch = Batch::uninit();
         match completions.poll_within(&mut batch, burst) {
             Ok([]) => return Received::Message(None, 0),
-            Ok([only])
-                if state.latest == Some((only.qp_num, self.index))
+            Ok(polled) => {
+                if let [only] = polled
+                    && state.latest == Some((only.qp_num, self.index))
                     && let Some(len) = Completion::of(only).plain_receive(SHARED)
                     && let Some(receives) = &mut state.receives
-                    && let Some(message) = receives.take_at_once(only.wr_id, len) =>
-            {
-                return Received::Message(Some(message), 0);
+                    && let Some(message) = receives.take_at_once(only.wr_id, len)
+                {
+                    return Received::Message(Some(message), 0);
+                }
+                self.sort(state, polled)
             }
-            Ok(polled) => self.sort(state, polled),
             Err(end) => state.fail(end),
         }
         Received::News

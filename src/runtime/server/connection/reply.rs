@@ -7,8 +7,8 @@ use crate::abi::Xdr;
 use crate::log;
 use crate::message::{Encoder, Failure, Message, Sink};
 use crate::pool::Heap;
-use crate::proto::server::{Leaving, PlainCall, Replied, Room, Status, Ticket};
-use crate::runtime::server::request::{Reply, Request, Route, Unanswered, Unsent};
+use crate::proto::server::{Leaving, MemoryStatus, PlainCall, Replied, Status, Ticket};
+use crate::runtime::server::request::{Reply, Request, Route, Unsent, UnsentReply};
 use crate::runtime::server::slow_client::{LINGER, flush_last_replies};
 use crate::runtime::server::{Endpoint, Parting, drain, event_loop, lingering, slow_client};
 use crate::runtime::spin::{self, PollStatus, Spinner};
@@ -95,7 +95,7 @@ impl Connection {
         endpoint: &Arc<Endpoint>,
         call: PlainCall,
         write: impl FnMut(*mut Xdr, Xid) -> bool,
-    ) -> Result<usize, Box<Unanswered>> {
+    ) -> Result<usize, Box<UnsentReply>> {
         /// Gives the call up if its encoding panics.
         struct Open<'a>(&'a Arc<Endpoint>, PlainCall);
         impl Drop for Open<'_> {
@@ -122,8 +122,8 @@ impl Connection {
         let (mut state, is_steady) = self.state.lock_and_tell();
         let super::State { session, link, .. } = &mut *state;
         match session.reply_plain(link, call, message) {
-            Ok(Room::Enough) => state.unlock_as(is_steady),
-            Ok(Room::Short) => {
+            Ok(MemoryStatus::Enough) => state.unlock_as(is_steady),
+            Ok(MemoryStatus::Short) => {
                 drop(state);
                 endpoint.notify();
             }
@@ -143,7 +143,7 @@ impl Connection {
         call: PlainCall,
         (drained, record): (usize, Option<RecordWriter>),
         encoded: Result<Message, Unsent>,
-    ) -> Result<usize, Box<Unanswered>> {
+    ) -> Result<usize, Box<UnsentReply>> {
         let mut route = Route::Link(Ticket::Plain(call));
         let len = drained + encoded.as_ref().map_or(0, Message::len);
         let delivered = self.deliver(endpoint, &mut route, record, encoded, true);

@@ -79,7 +79,8 @@ pub(super) fn take_turn<R: Role>(
     endpoint: &Arc<Endpoint>,
     polls: Option<u32>,
 ) -> Served {
-    let (turn, polls) = (Turn { role, endpoint, is_polled: polls.is_some() }, polls.unwrap_or(1));
+    let (turn, polls) =
+        (TurnStart { role, endpoint, is_polled: polls.is_some() }, polls.unwrap_or(1));
     match &endpoint.source {
         AnySource::Connection(it) if is_servable(endpoint) => it.next_call(endpoint, polls, turn),
         _ => {
@@ -89,14 +90,14 @@ pub(super) fn take_turn<R: Role>(
     }
 }
 
-/// One that has yet to have its first answer.
-struct Turn<'a, R> {
+/// A turn that has yet to have its first answer.
+struct TurnStart<'a, R> {
     role: &'a mut R,
     endpoint: &'a Arc<Endpoint>,
     is_polled: bool,
 }
 
-impl<R: Role> Taker for Turn<'_, R> {
+impl<R: Role> Taker for TurnStart<'_, R> {
     type Result = Served;
 
     #[inline(always)]
