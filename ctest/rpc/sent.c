@@ -3,6 +3,8 @@
 #include "../support/waiting.h"
 #include "../support/wire.h"
 
+#include <fcntl.h>
+
 /* NOTE has no reply: one to a client that has gone would reset the connection, and lose the later calls. */
 enum { REPLY_AND_EXIT = FIRST_OWN_PROCEDURE, NOTE, REPLY_AND_END };
 
@@ -307,6 +309,31 @@ static void neither_other_clients_nor_a_signal_wait_that_long(void)
 	clnt_destroy(other);
 }
 
+/* The client's empty socket raises the signal, so it comes within the server's next write of the reply. */
+static void a_signal_may_exit_within_a_write(void)
+{
+	setenv("RDMARPC_TRANSPORT", "tcp", 1);
+	struct service service = start_service(dispatch, run_until_signal);
+	CLIENT *client = link_to(service);
+	struct blob blob = { 0 };
+	rdmarpc_call *call = ask_for_the_end(client, BY_DESTROY, &blob);
+	char bytes[1 << 14];
+	int fd;
+
+	CHECK(clnt_control(client, CLGET_FD, (char *)&fd) && is_readable(fd, 60000));
+	await_rest(service.pid);
+	CHECK(kill(service.pid, SIGSTOP) == 0);
+	while (is_readable(fd, 300))
+		CHECK(recv(fd, bytes, sizeof bytes, 0) > 0);
+	CHECK(fcntl(fd, F_SETOWN, service.pid) == 0 && fcntl(fd, F_SETSIG, SIGUSR1) == 0);
+	CHECK(fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_ASYNC) == 0);
+	CHECK(kill(service.pid, SIGCONT) == 0);
+	await_success(service.pid);
+	CHECK(fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) & ~O_ASYNC) == 0 && shutdown(fd, SHUT_RDWR) == 0);
+	rdmarpc_cancel(call);
+	clnt_destroy(client);
+}
+
 int main(void)
 {
 	return RUN_CASES(CASE(calls_that_time_out_all_run), SERIAL_CASE(no_call_is_left_half_written_for_a_child),
@@ -314,5 +341,6 @@ int main(void)
 			 CASE(a_slow_client_gets_the_reply_of_a_handler_that_exits),
 			 LONG_CASE(a_handler_that_exits_waits_for_a_client_that_pauses),
 			 LONG_CASE(a_reply_outlasts_its_transport), LONG_CASE(a_reply_is_written_before_its_socket_is_handed_back),
-			 SERIAL_CASE(datagrams_that_time_out_have_left), LONG_CASE(neither_other_clients_nor_a_signal_wait_that_long));
+			 SERIAL_CASE(datagrams_that_time_out_have_left), LONG_CASE(neither_other_clients_nor_a_signal_wait_that_long),
+			 LONG_CASE(a_signal_may_exit_within_a_write));
 }

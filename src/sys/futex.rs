@@ -4,7 +4,8 @@
 //! has none of the waiters that `parking_lot` would hand it in the parent's table.
 
 use super::{Process, sanitizer};
-use rustix::thread::futex::{self, Flags};
+use rustix::thread::futex::{self, Flags, Timespec};
+use std::cell::Cell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -22,6 +23,24 @@ const YIELDS: u32 = 4;
 /// The word of a free lock, as the first try expects it. Under ThreadSanitizer it is that of no
 /// lock, so that only the slow paths need tell the sanitizer.
 static EXPECTED: AtomicU32 = AtomicU32::new(free_in(0));
+
+/// At exit, the longest sleep on a lock, and the same once one has been in vain.
+const EXIT_TIMEOUTS: [Timespec; 2] =
+    [Timespec { tv_sec: 1, tv_nsec: 0 }, Timespec { tv_sec: 0, tv_nsec: 1_000_000 }];
+
+thread_local! {
+    static TIMEOUT: Cell<Option<Timespec>> = const { Cell::new(None) };
+}
+
+/// Runs `steps` for a thread that ends the process. It may be in a signal handler that has interrupted the
+/// holder of any lock. A step that waits for one in vain is left by unwinding, and the next one runs.
+pub fn run_at_exit(steps: impl IntoIterator<Item = impl FnOnce()>) {
+    let outer = TIMEOUT.replace(Some(EXIT_TIMEOUTS[0]));
+    for step in steps {
+        super::catch_panic(step);
+    }
+    TIMEOUT.set(outer);
+}
 
 const fn free_in(process: u32) -> u32 {
     (process + 1) * (FLAGS + 1)
@@ -108,10 +127,18 @@ impl Lock {
                     std::hint::spin_loop()
                 }
             } else {
-                // Whatever ends it, the loop looks again.
-                let _ = futex::wait(&self.0, Flags::PRIVATE, marked, None);
+                self.sleep(marked);
                 flags = WANTED | SLEEPING;
             }
+        }
+    }
+
+    /// Whatever ends it, the caller looks again. But see [`run_at_exit`].
+    fn sleep(&self, word: u32) {
+        let slept = futex::wait(&self.0, Flags::PRIVATE, word, TIMEOUT.get().as_ref());
+        if slept == Err(rustix::io::Errno::TIMEDOUT) && !std::thread::panicking() {
+            TIMEOUT.set(Some(EXIT_TIMEOUTS[1]));
+            std::panic::resume_unwind(Box::new(()));
         }
     }
 

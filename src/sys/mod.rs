@@ -41,6 +41,7 @@ pub use copy::{
     SHORT, TINY, copy_payload, copy_short, copy_tiny, prepare_to_read, prepare_to_write,
 };
 pub use descriptor::Descriptor;
+pub use futex::run_at_exit;
 pub use guard::{
     cancelled, catch_panic, catch_thread_exit, guard, guard_handlers, inner_guard, is_unwinding,
     run_handler, test_cancel,

@@ -177,7 +177,7 @@ pub fn run(exits: usize) -> io::Result<bool> {
 /// Waits for the last handler, and for the last replies to leave.
 pub fn finish() {
     workers::dismiss_and_join();
-    linger();
+    last_steps().for_each(|step| step());
 }
 
 /// `svc_exit`. Safe in a signal handler.
@@ -253,16 +253,20 @@ fn serve_reactor(main: &'static Reactor) {
     reactor::set_round(Time::ZERO);
 }
 
-fn linger() {
+/// Each waits for the last replies of one endpoint, and the final one for those that have outlasted theirs.
+fn last_steps() -> impl Iterator<Item = impl FnOnce()> {
     let (all, began) = (endpoints::all(), Time::now());
     let interrupted = is_this_thread_looping()
         && !reactor::is_asleep()
         && !all.iter().any(|endpoint| endpoint.service.is_in_handler());
     let parting = if interrupted { Parting::InterruptedProcess } else { Parting::Process };
-    all.iter().for_each(|endpoint| endpoint.source.linger(endpoint, began, parting));
-    if !interrupted {
-        super::lingering::finish(began);
-    }
+    all.into_iter().map(Some).chain([None]).map(move |endpoint| {
+        move || match endpoint {
+            Some(endpoint) => endpoint.source.linger(&endpoint, began, parting),
+            None if interrupted => {}
+            None => super::lingering::finish(began),
+        }
+    })
 }
 
 /// A handler may reply and exit, and libtirpc would have had the reply in the socket by then.
@@ -271,7 +275,7 @@ pub(super) fn linger_at_exit() {
         // A child has nothing of its own to send. The exit may come from a signal handler that
         // interrupted the holder of the table's lock.
         if Reactor::existing_main().is_some() && endpoints::is_unlocked() {
-            sys::guard(|| (), linger);
+            sys::guard(|| (), || sys::run_at_exit(last_steps()));
         }
     }
     static ONCE: Once = Once::new();
