@@ -350,6 +350,10 @@ impl ServerSession {
         self.streamed
     }
 
+    pub fn streamed_bytes(&self) -> usize {
+        self.streamed_bytes
+    }
+
     /// The calls that are ready were found by then.
     pub fn notice_calls(&mut self, time: Time) {
         let new = self.ready.iter_mut().rev().take_while(|call| call.noticed == Time::ZERO);

@@ -23,13 +23,22 @@ const SPACING: [Duration; 2] = [Duration::from_micros(500), Duration::from_milli
 /// Names the present spell of turns. Zero if there is none.
 static SPELL: AtomicU32 = AtomicU32::new(0);
 
+/// What a connection is known by when it begins to wait.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    /// The calls that it has made.
+    pub served: u64,
+    /// Its calls that wait, and then the bytes that do.
+    pub queued: (usize, usize),
+}
+
 #[derive(Default)]
 struct Queue {
     /// The slow clients that are remembered, and when the last was dropped.
     slow: usize,
     last_slow: Time,
-    /// Oldest first, each with the calls that it has made.
-    waiting: Vec<(u64, Weak<Endpoint>)>,
+    /// Oldest first.
+    waiting: Vec<(Demand, Weak<Endpoint>)>,
     given: usize,
     is_timed: bool,
 }
@@ -45,14 +54,15 @@ impl Queue {
         self.recently_slow() == 0 && self.waiting.is_empty()
     }
 
-    /// In rotation: the one that has been served most, the newest, and the oldest. So a good client is
-    /// soon found behind a backlog of bad ones, and none waits for ever.
+    /// In rotation: the one that has been served most, the one that asks least, the newest, and the oldest. So
+    /// a good client is soon found among a backlog of bad ones, and none waits for ever.
     fn next(&mut self) -> Option<Weak<Endpoint>> {
         let newest = self.waiting.len().checked_sub(1)?;
         self.given += 1;
-        let index = match self.given % 3 {
-            1 => (0..=newest).max_by_key(|&index| self.waiting[index].0)?,
-            2 => newest,
+        let index = match self.given % 4 {
+            1 => (0..=newest).max_by_key(|&index| self.waiting[index].0.served)?,
+            2 => (0..=newest).min_by_key(|&index| self.waiting[index].0.queued)?,
+            3 => newest,
             _ => 0,
         };
         Some(self.waiting.remove(index).1)
@@ -98,8 +108,8 @@ fn end_spell(timer: &Arc<Endpoint>) {
     }
 }
 
-/// Queues a connection that has made so many `calls`. False if it can go on at once.
-pub fn wait(endpoint: &Arc<Endpoint>, calls: u64) -> bool {
+/// Queues a connection. False if it can go on at once.
+pub fn wait(endpoint: &Arc<Endpoint>, demand: Demand) -> bool {
     let queue = &mut *QUEUE.get_or(Mutex::default).lock();
     // A forked child has the spell without its timer.
     if queue.is_over() {
@@ -110,7 +120,7 @@ pub fn wait(endpoint: &Arc<Endpoint>, calls: u64) -> bool {
         queue.set_timer(SPACING[0]);
     }
     let waits = queue.is_timed && endpoint.hold().is_ok();
-    queue.waiting.extend(waits.then(|| (calls, Arc::downgrade(endpoint))));
+    queue.waiting.extend(waits.then(|| (demand, Arc::downgrade(endpoint))));
     waits
 }
 
@@ -126,5 +136,25 @@ fn give_turn(_: &Arc<Endpoint>) {
     drop(queue);
     if let Some(endpoint) = next.and_then(|next| next.upgrade()) {
         connection::give_turn(&endpoint);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_first_call_in_the_middle_of_a_backlog_has_its_turn_within_a_rotation() {
+        for given in 0..4 {
+            let waiter = |index: usize| {
+                let queued =
+                    [(64, 3000), (1, 9000), (1, 40)][if index == 500 { 2 } else { index % 2 }];
+                (Demand { served: u64::from(index < 100), queued }, Weak::new())
+            };
+            let mut queue =
+                Queue { waiting: (0..1000).map(waiter).collect(), given, ..Queue::default() };
+            assert_eq!(std::iter::from_fn(|| queue.next()).take(4).count(), 4);
+            assert!(queue.waiting.iter().all(|(demand, _)| demand.queued != (1, 40)));
+        }
     }
 }

@@ -41,12 +41,19 @@ impl Connection {
         let moved = state.session.poll_link(&mut state.link);
         if state.turn != Turn::Awaited
             && state.session.status() == Status::Ready
-            && turns::wait(endpoint, state.session.started())
+            && turns::wait(endpoint, Self::demand(endpoint, state))
         {
             state.turn = Turn::Awaited;
             state.session.pause(true);
         }
         Some(moved)
+    }
+
+    fn demand(endpoint: &Endpoint, state: &State) -> turns::Demand {
+        let State { session, inbox, .. } = state;
+        let unread = rustix::io::ioctl_fionread(&*crate::sys::socket::Borrowed::new(endpoint.fd));
+        let bytes = session.streamed_bytes() + inbox.received() + unread.unwrap_or(0) as usize;
+        turns::Demand { served: session.started(), queued: (session.ready().len(), bytes) }
     }
 }
 
